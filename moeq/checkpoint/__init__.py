@@ -1,0 +1,1 @@
+"""Checkpoints as files: safetensors, side files, model families and the Hub."""

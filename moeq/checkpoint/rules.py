@@ -1,0 +1,34 @@
+"""How an MoE block routes tokens and activates its experts, as data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Score the logits in fp32, choose `top_k` by score plus correction bias, weight by the unbiased scores."""
+
+    top_k: int
+    scoring: str = "softmax"
+    """A key of `runtime.routing.SCORES`."""
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 2
+    """A group's score is the sum of its best this many."""
+    weight_on_input: bool = False
+
+
+@dataclass(frozen=True)
+class Activation:
+    """function(gate) * (up + up_offset), or function(up) where there is no gate."""
+
+    function: str = "silu"
+    """A key of `runtime.activations.FUNCTIONS`."""
+    alpha: float = 1.0
+    """silu is g * sigmoid(alpha * g)."""
+    limit: float | None = None
+    """Caps the gate from above and clamps up on both sides."""
+    limit_after: bool = False
+    """The gate is capped after the function, not before it."""
+    up_offset: float = 0.0

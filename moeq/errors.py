@@ -1,0 +1,35 @@
+"""The errors that moeq raises on purpose, and how it matches the names that users type."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class MoeqError(Exception):
+    """The input or the flags were refused. The message names the cause and the way out."""
+
+    exit_code = 2
+
+
+class RunError(MoeqError):
+    """The input was accepted, but the run could not finish."""
+
+    exit_code = 1
+
+
+def suggestion(typed: str, choices: Iterable[str]) -> str:
+    """The end of a message about a name that is not among `choices`."""
+    choices = list(choices)
+    close = difflib.get_close_matches(typed, choices, n=1)
+    return (f"Did you mean {close[0]}? " if close else "") + f"Choose from: {', '.join(choices)}."
+
+
+def look_up(kind: str, typed: str, table: Mapping[str, T], aliases: Mapping[str, str] | None = None) -> T:
+    """The row of `table` that `typed` names, in any letter case and with `_` for `-`."""
+    name = str(typed).strip().lower().replace("_", "-")
+    name = (aliases or {}).get(name, name)
+    if name not in table:
+        raise MoeqError(f"Unknown {kind} {typed!r}. {suggestion(name, table)}")
+    return table[name]

@@ -1,0 +1,1 @@
+"""Invertible pad, permute and pack steps."""

@@ -1,0 +1,1 @@
+"""FusedMoE: routing, the torch reference and the Triton kernels."""
