@@ -1,0 +1,49 @@
+"""`numpy.transpose` for items of any width from a nibble up, by the fastest of three routes.
+
+Runs that stay together are copied as one item. Shorter runs in a small array (scales) are gathered through a cached
+index. Nibbles, and the single bytes of a large array, are exchanged between 64-bit words by a compiled kernel.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import numpy as np
+
+Sizes = tuple[int, ...]
+Move = Callable[[np.ndarray], np.ndarray]
+
+LONG_RUN = 16
+"""Bytes. From here on numpy's strided copy beats its gather."""
+WORTH_COMPILING = 128 << 10
+"""Bytes. Below this the kernel does not repay the import of numba."""
+
+
+def transpose(array: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -> np.ndarray:
+    """The bytes of `array`, seen as items of `bits` in the shape `sizes`, with the axes put in `order`. Flat uint8."""
+    return _route(bits, sizes, order)(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def transpose_plainly(data: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -> np.ndarray:
+    """The specification: flat uint8 in and out."""
+    if bits == 4:
+        nibbles = transpose_plainly(np.stack([data & 15, data >> 4], axis=-1), 8, sizes, order)
+        return nibbles[0::2] | nibbles[1::2] << 4
+    return data.view(f"V{bits // 8}").reshape(sizes).transpose(order).ravel().view(np.uint8)
+
+
+@lru_cache(maxsize=64)
+def _route(bits: int, sizes: Sizes, order: Sizes) -> Move:
+    while order and order[-1] == len(order) - 1:
+        bits, sizes, order = bits * sizes[-1], sizes[:-1], order[:-1]
+    if bits <= 8 and math.prod(sizes) * bits >= 8 * WORTH_COMPILING:
+        from moeq.formats.layouts.words import plan_transpose
+
+        if move := plan_transpose(bits, sizes, order):
+            return move
+    if bits == 4 or bits >= 8 * LONG_RUN or not order:
+        return partial(transpose_plainly, bits=bits, sizes=sizes, order=order)
+    kept = next(place for place, axis in enumerate(order) if axis != place)
+    index = np.arange(math.prod(sizes[kept:])).reshape(sizes[kept:]).transpose([a - kept for a in order[kept:]]).ravel()
+    # "wrap" is the mode with the cheapest bounds check.
+    return lambda data: data.reshape(-1, len(index), bits // 8).take(index, axis=1, mode="wrap").reshape(-1)

@@ -1,0 +1,119 @@
+"""Compiled kernels that move bits within and between 64-bit words. Importing this module imports numba.
+
+A transposition permutes the bits of each item's address. Exchanging two of the six address bits inside a word, or one
+of them with an address bit outside it, is one masked swap; what remains only moves whole words.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numba
+import numpy as np
+
+WORD = 6
+"""Address bits inside a word."""
+BATCH = 128
+"""Words of each plane that are swapped together: enough to fill vectors, few enough to stay in the first cache."""
+
+Swap = tuple[int, int, int]
+"""(planes, shift, mask): the bits under `mask << shift` change places with those under `mask` in the plane whose
+number differs by `planes`, or with 0 in the same word."""
+
+_WORDS = numba.types.Array(numba.uint64, 1, "C", readonly=True)
+_TABLE = numba.uint64[:, ::1]
+
+
+@numba.njit(numba.void(_WORDS, numba.uint64[::1], _TABLE, _TABLE, _TABLE, _TABLE), nogil=True, cache=True)
+def _gather_swap_scatter(
+    source: np.ndarray, out: np.ndarray, batches: np.ndarray, planes: np.ndarray, lanes: np.ndarray, swaps: np.ndarray
+) -> None:
+    """A word's place is the sum of its batch's, plane's and lane's: [0] in `source`, [1] in `out`."""
+    count = lanes.shape[1]
+    held = np.empty((planes.shape[1], count), np.uint64)
+    for batch in range(batches.shape[1]):
+        for plane in range(len(held)):
+            start = batches[0, batch] + planes[0, plane]
+            for lane in range(count):
+                held[plane, lane] = source[start + lanes[0, lane]]
+        for swap in range(len(swaps)):
+            apart, shift, mask = np.int64(swaps[swap, 0]), swaps[swap, 1], swaps[swap, 2]
+            for plane in range(len(held)):
+                if not apart:
+                    for lane in range(count):
+                        word = held[plane, lane]
+                        differ = (word >> shift ^ word) & mask
+                        held[plane, lane] = word ^ differ ^ differ << shift
+                elif not plane & apart:
+                    for lane in range(count):
+                        first, second = held[plane, lane], held[plane + apart, lane]
+                        differ = (first >> shift ^ second) & mask
+                        held[plane, lane], held[plane + apart, lane] = first ^ differ << shift, second ^ differ
+        for plane in range(len(held)):
+            start = batches[1, batch] + planes[1, plane]
+            for lane in range(count):
+                out[start + lanes[1, lane]] = held[plane, lane]
+
+
+def plan_transpose(bits: int, sizes: Sequence[int], order: Sequence[int]) -> Callable[[np.ndarray], np.ndarray] | None:
+    """A function from flat uint8 to flat uint8, or None if the axes do not divide into whole words."""
+    factors = [_factors(axis, size) for axis, size in enumerate([*sizes, bits])]
+    source = [factor for axis in factors for factor in axis][::-1]  # fastest first, so that a place is an address bit
+    result = [factor for axis in [*order, len(sizes)] for factor in factors[axis]][::-1]
+    word, wanted = source[:WORD], result[:WORD]
+    if len(word) < WORD or any(size != 2 for size, *_ in word + wanted):
+        return None
+
+    swaps: list[Swap] = []
+    entering = [factor for factor in wanted if factor not in word]
+    leaving = []
+    for number, factor in enumerate(entering):
+        place = wanted.index(factor)
+        while word[place] in wanted:  # following the chain leaves the fewest swaps inside the word
+            place = wanted.index(word[place])
+        swaps.append((1 << number, 1 << place, _mask(clear=place)))
+        leaving.append(word[place])
+        word[place] = factor
+    for low, factor in enumerate(wanted):
+        if (high := word.index(factor)) != low:
+            swaps.append((0, (1 << high) - (1 << low), _mask(clear=high) & ~_mask(clear=low)))
+            word[low], word[high] = word[high], word[low]
+
+    rest = [factor for factor in result[WORD:] if factor not in leaving]
+    split = next((n for n in range(len(rest)) if math.prod(size for size, *_ in rest[:n]) >= BATCH), len(rest))
+    tables = [
+        np.stack([_offsets(read, source[WORD:]), _offsets(written, result[WORD:])])
+        for read, written in ((rest[split:], rest[split:]), (entering, leaving), (rest[:split], rest[:split]))
+    ]
+    tables.append(np.array(swaps, np.uint64).reshape(-1, 3))
+
+    def move(data: np.ndarray) -> np.ndarray:
+        words = np.require(data.view(np.uint64), requirements="A")
+        out = np.empty_like(words)
+        _gather_swap_scatter(words, out, *tables)
+        return out.view(np.uint8)
+
+    return move
+
+
+Factor = tuple[int, int, int]
+"""Its size, then the axis and the place in it that tell it from the others."""
+
+
+def _factors(axis: int, size: int) -> list[Factor]:
+    """Slowest first: the odd part, then every 2."""
+    twos = (size & -size).bit_length() - 1
+    return [(factor, axis, place) for place, factor in enumerate([size >> twos] + [2] * twos) if factor > 1]
+
+
+def _mask(clear: int) -> int:
+    """The bits of a word whose address has this bit clear."""
+    return sum(1 << bit for bit in range(64) if not bit >> clear & 1)
+
+
+def _offsets(factors: Sequence[Factor], memory: Sequence[Factor]) -> np.ndarray:
+    """The word offset of each combination of `factors`. Both lists have the fastest first."""
+    offsets = np.zeros(1, np.uint64)
+    for factor in factors:
+        stride = math.prod(size for size, *_ in memory[: memory.index(factor)])
+        offsets = np.add.outer(np.arange(factor[0], dtype=np.uint64) * stride, offsets).ravel()
+    return offsets
