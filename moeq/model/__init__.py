@@ -1,0 +1,1 @@
+"""A transformers model run one layer at a time, and the text that it reads."""
