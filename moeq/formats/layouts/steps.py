@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from itertools import takewhile
 
 import numpy as np
 
 from moeq.formats.layouts.base import Like
-from moeq.formats.layouts.transpose import transpose
+from moeq.formats.layouts.transpose import Sizes, transpose
 
 NIBBLE, BYTE, ELEMENT = 4, 8, 0
 """What a `Shuffle` moves, in bits. An element is as wide as the array's own."""
@@ -58,7 +58,7 @@ class Pad:
 
 @dataclass(frozen=True)
 class Recode:
-    """A function and its inverse, neither of which needs to know the shape that the other was given."""
+    """A function and its inverse. The inverse need only get the bytes right."""
 
     name: str
     forward: Callable[[np.ndarray], np.ndarray]
@@ -68,7 +68,7 @@ class Recode:
         return self.forward(array)
 
     def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
-        return self.backward(array)
+        return self.backward(array).view(like.dtype).reshape(like.shape)
 
 
 @dataclass(frozen=True)
@@ -86,40 +86,37 @@ class Shuffle:
     fill: int | None = None
     """Pads to whole tiles. None where the vendor's function does not pad."""
     then: Recode | None = None
-    """Applied last, so that padding decodes to what `fill` does."""
-
-    @cached_property
-    def _axes(self) -> list[list[list[str]]]:
-        """By side of the arrow, then by side of the comma."""
-        return [[group.split() for group in side.split(",")] for side in self.pattern.split("->")]
-
-    def _plan(self, like: Like) -> tuple[Pad, int, list[int], list[int], tuple[int, int]]:
-        """The padding, the unit's bits, the size of each source axis, their new order and the result's shape."""
-        source, result = self._axes
-        element_bits = 8 * like.dtype.itemsize
-        bits = self.unit or element_bits
-        sizes = {axis: int(re.sub(r"\D", "", axis) or 0) for group in source for axis in group}
-        height, width = (math.prod(sizes[axis] or 1 for axis in group) for group in source)
-        parts = math.prod(takewhile(bool, (sizes[axis] for axis in source[0])))
-        pad = Pad(height // parts, max(width * bits // element_bits, 1), self.fill or 0, parts)
-        rows, columns = shape = pad.padded(like.shape)
-        if self.fill is None and shape != like.shape:
-            raise ValueError(f"{self.name} needs multiples of {height} by {pad.columns}, not {like.shape}")
-        for group, rest in zip(source, (rows // height, columns * element_bits // bits // width), strict=True):
-            sizes |= {axis: rest for axis in group if not sizes[axis]}
-        if len(result) == 2:
-            new_rows = math.prod(sizes[axis] for axis in result[0])
-            shape = new_rows, rows * columns // new_rows
-        order = [list(sizes).index(axis) for group in result for axis in group]
-        return pad, bits, list(sizes.values()), order, shape
+    """Applied to the bytes last, so that padding decodes to what `fill` does."""
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        pad, bits, sizes, order, shape = self._plan(Like(array.shape, array.dtype))
-        moved = transpose(pad.apply(array), bits, tuple(sizes), tuple(order)).view(array.dtype).reshape(shape)
-        return self.then.forward(moved) if self.then else moved
+        pad, bits, sizes, order, shape = _plan(self, Like(array.shape, array.dtype))
+        moved = transpose(pad.apply(array), bits, sizes, order)
+        return (self.then.forward(moved) if self.then else moved).view(array.dtype).reshape(shape)
 
     def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
-        pad, bits, sizes, order, _ = self._plan(like)
-        moved = self.then.backward(array) if self.then else array
-        back = transpose(moved, bits, tuple(sizes[axis] for axis in order), tuple(np.argsort(order).tolist()))
+        pad, bits, sizes, order, _ = _plan(self, like)
+        moved = self.then.backward(array.view(np.uint8)) if self.then else array
+        back = transpose(moved, bits, tuple(sizes[axis] for axis in order), tuple(map(order.index, range(len(order)))))
         return pad.undo(back.view(like.dtype).reshape(pad.padded(like.shape)), like)
+
+
+@lru_cache(maxsize=256)
+def _plan(shuffle: Shuffle, like: Like) -> tuple[Pad, int, Sizes, Sizes, Sizes]:
+    """The padding, the unit's bits, the size of each source axis, their new order and the result's shape."""
+    source, result = ([group.split() for group in side.split(",")] for side in shuffle.pattern.split("->"))
+    element_bits = 8 * like.dtype.itemsize
+    bits = shuffle.unit or element_bits
+    sizes = {axis: int(re.sub(r"\D", "", axis) or 0) for group in source for axis in group}
+    height, width = (math.prod(sizes[axis] or 1 for axis in group) for group in source)
+    parts = math.prod(takewhile(bool, (sizes[axis] for axis in source[0])))
+    pad = Pad(height // parts, max(width * bits // element_bits, 1), shuffle.fill or 0, parts)
+    rows, columns = shape = pad.padded(like.shape)
+    if shuffle.fill is None and shape != like.shape:
+        raise ValueError(f"{shuffle.name} needs multiples of {height} by {pad.columns}, not {like.shape}")
+    for group, rest in zip(source, (rows // height, columns * element_bits // bits // width), strict=True):
+        sizes |= {axis: rest for axis in group if not sizes[axis]}
+    if len(result) == 2:
+        new_rows = math.prod(sizes[axis] for axis in result[0])
+        shape = new_rows, rows * columns // new_rows
+    order = tuple(list(sizes).index(axis) for group in result for axis in group)
+    return pad, bits, tuple(sizes.values()), order, shape

@@ -45,5 +45,4 @@ def _route(bits: int, sizes: Sizes, order: Sizes) -> Move:
         return partial(transpose_plainly, bits=bits, sizes=sizes, order=order)
     kept = next(place for place, axis in enumerate(order) if axis != place)
     index = np.arange(math.prod(sizes[kept:])).reshape(sizes[kept:]).transpose([a - kept for a in order[kept:]]).ravel()
-    # "wrap" is the mode with the cheapest bounds check.
-    return lambda data: data.reshape(-1, len(index), bits // 8).take(index, axis=1, mode="wrap").reshape(-1)
+    return lambda data: data.reshape(-1, len(index), bits // 8).take(index, axis=1).reshape(-1)
