@@ -137,3 +137,21 @@ PLAIN = {number: Scheme(number.name, Grid(number)) for number in (BF16, FP16, FP
 
 def scheme_named(name: str) -> Scheme:
     return look_up("scheme", name, SCHEMES, ALIASES)
+
+
+def identify(weights: Grid, activations: Grid | None) -> Scheme:
+    """The scheme that a config describes by its grids. Configs do not say that integer scales are bf16."""
+    if weights.element.is_integer:
+        weights = replace(weights, scale=BF16)
+
+    def likeness(scheme: Scheme) -> tuple[bool, ...]:
+        ours, inputs = scheme.weights, scheme.activations
+        return (
+            (ours.element.bits, ours.element.is_integer) == (weights.element.bits, weights.element.is_integer),
+            ours.outer == weights.outer,
+            ours.element != E4M3 or [min(size, 2) for size in ours.block] == [min(size, 2) for size in weights.block],
+            (inputs and inputs.element) == (activations and activations.element),
+            ours.scale == weights.scale,
+        )
+
+    return Scheme(max(SCHEMES.values(), key=likeness).name, weights, activations)

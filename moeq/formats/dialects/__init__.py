@@ -1,0 +1,1 @@
+"""On-disk conventions for quantized experts. `table` lists them."""

@@ -1,0 +1,147 @@
+"""Steps that change how values are spelled, not where they lie."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeq.errors import MoeqError
+from moeq.formats.layouts.base import Like
+from moeq.formats.numbers import BF16, E4M3, E8M0, FP16, FP32, Number
+
+
+def _e4m3_values() -> np.ndarray:
+    byte = np.arange(256)
+    exponent, mantissa = (byte >> 3) & 15, byte & 7
+    size = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
+    return np.where(byte & 127 == 127, np.nan, np.where(byte < 128, size, -size)).astype(np.float32)
+
+
+VALUES_BY_BYTE = {E4M3: _e4m3_values(), E8M0: np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)}
+
+
+def widen(bits: np.ndarray, number: Number) -> np.ndarray:
+    """The bits of floats of type `number`, to float32."""
+    if number == BF16:
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    if number.bits == 8:
+        return VALUES_BY_BYTE[number].take(bits)
+    return bits.view(np.float16 if number == FP16 else np.float32).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """float32 to the bits of a narrower float type. It never rounds: a value that does not fit is refused."""
+
+    number: Number
+
+    @property
+    def name(self) -> str:
+        return f"as_{self.number.name}"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        if self.number == FP32:
+            return array
+        if self.number == FP16:
+            with np.errstate(over="ignore"):
+                bits = array.astype(np.float16).view(np.uint16)
+            exact = np.array_equal(widen(bits, FP16), array)
+        else:
+            # Rebiased like this, the narrow type's bits are the top bits of a float32, subnormals included.
+            words = (array * np.float32(2.0**-120) if self.number == E4M3 else array).view(np.uint32)
+            shift = {BF16: 16, E4M3: 20, E8M0: 23}[self.number]
+            bits = (words >> shift).astype(f"u{self.number.bits // 8}")
+            # E8M0's byte 0 is 2^-127, which float32 holds as a subnormal.
+            exact = not (words & ((1 << shift) - 1)).any() or np.array_equal(widen(bits, self.number), array)
+            exact = exact and (self.number == BF16 or 0 <= array.min() <= array.max() <= self.number.high)
+        if not exact:
+            raise MoeqError(
+                f"its values do not fit {self.number.name} exactly, and storing them would round again. "
+                "Use `moeq quantize` to make this output from the original model."
+            )
+        return bits
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        return widen(array, self.number)
+
+
+@dataclass(frozen=True)
+class Reshape:
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"reshape({','.join(map(str, self.shape))})"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(self.shape)
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        return array.reshape(like.shape)
+
+
+FLAT, SCALAR = Reshape((-1,)), Reshape(())
+
+
+@dataclass(frozen=True)
+class FlipBits:
+    """Flipping each code's top bit turns two's complement into offset binary."""
+
+    mask: int
+
+    @property
+    def name(self) -> str:
+        return f"xor({self.mask:#x})"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return array ^ np.uint8(self.mask)
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        return self.apply(array)
+
+
+@dataclass(frozen=True)
+class Reciprocal:
+    """Exact for powers of two, as moeq's outer scales are; another writer's can move by one float32 step."""
+
+    name = "reciprocal"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.float32(1) / array
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        return self.apply(array)
+
+
+@dataclass(frozen=True)
+class OnePerByte:
+    """Packed int4 [N, K/2] to int8 [N, K]."""
+
+    name = "one_per_byte"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        wide = array.astype(np.uint16)
+        pairs = (wide | wide << 4) & 0x0F0F
+        return (pairs | (pairs & 0x0808) * 0x1E).view(np.int8)
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        pairs = array.view(np.uint16) & 0x0F0F
+        return (pairs | pairs >> 4).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """Rows of bytes that hold [N, K] elements of `itemsize` bytes, to those of [K, N]."""
+
+    itemsize: int
+    name = "transposed"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        source = np.ascontiguousarray(array).view(f"u{self.itemsize}")
+        result = np.empty(source.shape[::-1], source.dtype)
+        for row in range(0, len(source), 64):  # a band at a time, so that the strided reads stay in the cache
+            result[:, row : row + 64] = source[row : row + 64].T
+        return result.view(np.uint8)
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        return self.apply(array)
