@@ -9,8 +9,7 @@ from moeq.formats.layouts.steps import BYTE, NIBBLE, Recode, Shuffle, call
 
 def _unsigned(sign_bits: int) -> Recode:
     """Two's complement to the code plus half its range."""
-    flip = partial(np.bitwise_xor, np.uint8(sign_bits))
-    return Recode("unsigned", flip, flip)
+    return Recode("unsigned", lambda own: np.bitwise_xor(own, sign_bits, out=own), lambda codes: codes ^ sign_bits)
 
 
 def _sign_and_magnitude(codes: np.ndarray, back: bool = False) -> np.ndarray:

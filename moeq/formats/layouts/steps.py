@@ -86,7 +86,7 @@ class Shuffle:
     fill: int | None = None
     """Pads to whole tiles. None where the vendor's function does not pad."""
     then: Recode | None = None
-    """Applied to the bytes last, so that padding decodes to what `fill` does."""
+    """Applied last, so that padding is recoded too, to a copy of the bytes that it may overwrite."""
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         pad, bits, sizes, order, shape = _plan(self, Like(array.shape, array.dtype))

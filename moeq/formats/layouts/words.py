@@ -12,7 +12,7 @@ import numpy as np
 
 WORD = 6
 """Address bits inside a word."""
-BATCH = 128
+BATCH = 256
 """Words of each plane that are swapped together: enough to fill vectors, few enough to stay in the first cache."""
 
 Swap = tuple[int, int, int]
