@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from moeq.checkpoint.rules import Activation
+from moeq.errors import MoeqError
 from moeq.formats.codecs import dequantize
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.nearest import round_activations
 from moeq.runtime.activations import activate
+from moeq.runtime.router import Router
 
 
 class GroupedLinear(nn.Module):
@@ -51,8 +53,13 @@ class TorchExperts(nn.Module):
         self.gate = experts.gate and GroupedLinear(experts.gate)
         self.up, self.down = GroupedLinear(experts.up), GroupedLinear(experts.down)
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """x [T, H], ids and weights [T, k], to [T, H] in x's type. An id of -1 adds nothing."""
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        """x [T, H], ids and weights [T, k], to [T, H] in x's type. An id of -1, given or mapped to, adds nothing."""
+        known = len(self.up.stacked.codes if expert_map is None else expert_map)
+        if ((topk_ids < -1) | (topk_ids >= known)).any():
+            raise MoeqError(f"Expert ids must be from 0 to {known - 1}, or -1 for none.")
+        if expert_map is not None:
+            topk_ids = expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
         token, slot = (topk_ids >= 0).nonzero(as_tuple=True)
         expert, weight = topk_ids[token, slot], topk_weights[token, slot, None].float()
         grid = self.scheme.activations
@@ -68,3 +75,8 @@ class TorchExperts(nn.Module):
         slots = rows.new_zeros(*topk_ids.shape, self.down.outputs)
         slots[token, slot] = rows if self.weight_on_input else rows * weight
         return slots.sum(1).to(x.dtype)
+
+
+def route_in_torch(router: Router, x: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Tokens [T, H], or their logits [T, E] if given, to ids and weights [T, k]."""
+    return router.choose(router.logits(x) if logits is None else logits)
