@@ -1,0 +1,101 @@
+"""safetensors headers. The library's own writer needs a whole shard in memory, and its reader hides offsets."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moeq.checkpoint.documents import LFS_POINTER, parse_object, refuse_lfs_pointer
+from moeq.errors import MoeqError
+from moeq.formats.dtypes import BITS, TensorType
+
+LARGEST_HEADER = 100_000_000  # safetensors' own limit
+MOST_AXES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Located(TensorType):
+    """A tensor and where its bytes begin."""
+
+    file: str
+    start: int
+
+
+def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, tuple[TensorType, int]]:
+    """Each tensor's type and first byte. `read` takes an offset and a length in the file, which has `size` bytes."""
+
+    def refuse(cause: str) -> MoeqError:
+        return MoeqError(f"{path} {cause}. Fetch or export this file again.")
+
+    start = read(0, min(size, len(LFS_POINTER)))
+    refuse_lfs_pointer(start, path)
+    length = int.from_bytes(start[:8], "little")
+    if length > LARGEST_HEADER:
+        raise refuse(f"is not a safetensors file: its header would be {length:,} bytes, over {LARGEST_HEADER:,}")
+    if size < 8 + length:
+        raise refuse(f"is truncated: it ends inside its header, after {size:,} bytes")
+    entries = parse_object(read(8, length), f"The header of {path}")
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        if problem := _problem_with(entry):
+            raise refuse(f"describes tensor {name} wrongly: {problem}")
+
+    tensors, covered = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        begin, end = entry["data_offsets"]
+        if begin != covered:
+            raise refuse(f"has {'overlapping offsets' if begin < covered else 'a gap'} at tensor {name}")
+        tensors[name], covered = (TensorType(entry["dtype"], tuple(entry["shape"])), 8 + length + begin), end
+    if size != (whole := 8 + length + covered):
+        raise refuse(f"is {'truncated' if size < whole else 'too long'}: {size:,} bytes where {whole:,} are expected")
+    return tensors
+
+
+def _problem_with(entry: Any) -> str | None:
+    if not isinstance(entry, dict):
+        return "it is not an object"
+    dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(dtype, str) or dtype not in BITS:
+        return f"unknown dtype {dtype!r}"
+    if not (_are_sizes(shape) and _are_sizes(offsets) and len(offsets) == 2):  # type: ignore[arg-type]
+        return "its shape or offsets are not lists of sizes"
+    if math.prod(shape) * BITS[dtype] != 8 * (offsets[1] - offsets[0]):  # type: ignore[arg-type, index]
+        return f"offsets {offsets} do not fit {dtype} {shape}"
+    return None
+
+
+def _are_sizes(values: Any) -> bool:
+    return type(values) is list and len(values) <= MOST_AXES and all(type(v) is int and 0 <= v < 2**63 for v in values)
+
+
+def read_header(path: Path) -> dict[str, tuple[TensorType, int]]:
+    try:
+        with path.open("rb") as file:
+
+            def read(offset: int, length: int) -> bytes:
+                file.seek(offset)
+                return file.read(length)
+
+            return parse_header(path, path.stat().st_size, read)
+    except OSError as error:
+        raise MoeqError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def build_header(tensors: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
+    """The bytes before the data, and each tensor's offset in the file.
+
+    The format allows no padding, so tensors of odd lengths go last, widest first, and all stay aligned.
+    """
+    order = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, 8))
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in order:
+        tensor = tensors[name]
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
+        offset += tensor.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + entries[name]["data_offsets"][0] for name in order}

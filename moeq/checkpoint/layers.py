@@ -1,0 +1,150 @@
+"""Finding the MoE layers and the other quantized modules, from headers alone."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from moeq.checkpoint.documents import Json
+from moeq.checkpoint.families import Family, expert_count, language_config
+from moeq.errors import MoeqError
+from moeq.formats.dialects.base import Dialect, Stored
+from moeq.formats.dialects.codec import ExpertCodec
+from moeq.formats.dialects.fields import MatrixCodec, check_stored, fields_as_found, linear_codec, logical_shape
+from moeq.formats.dialects.storage import LINEAR, STORAGES, Storage
+from moeq.formats.schemes import Scheme
+
+EXPERT_NUMBER = re.compile(r"\.experts\.(\d{1,9})\.")
+LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,9})(?:\.|$)")
+BESIDE_THE_MODEL = re.compile(r"(^|[._])(mtp|nextn|vision|visual|audio|talker)([._]|$)")
+STACKED_DOWNS = [f".{s.slots[-1].stem}.weight" for s in STORAGES.values() if "experts" not in s.slots[-1].stem]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`name` is the MoE block's, and `index` is that of the decoder layer which holds it."""
+
+    name: str
+    index: int
+    codec: ExpertCodec
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A quantized module outside the routed experts."""
+
+    scheme: Scheme
+    shape: tuple[int, int]
+    codec: MatrixCodec
+
+
+def natural_order(name: str) -> list[str | int]:
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d{1,9})", name))]
+
+
+def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list[Layer]:
+    """Experts are chosen positively: what looks like experts and matches no form is refused, never passed over."""
+    config = language_config(stored.documents["config.json"])
+    layers, known = [], {}
+    for block, names in _blocks(stored, family).items():
+        index = _layer_index(block)
+        if _is_extra(block, index, config):
+            continue
+        numbered = max((int(match[1]) + 1 for name in names if (match := EXPERT_NUMBER.search(name))), default=None)
+        count = expert_count(config, index) or numbered
+        if count and count > len(stored.tensors) and numbered:
+            raise MoeqError(f"config.json promises {count} experts, and {block} has {numbered}. Fetch both again.")
+        forms = _forms(family, names)
+        codec = next(filter(None, (_matching(dialect, stored, block, form, count) for form in forms)), None)
+        if codec is None:
+            raise MoeqError(_unmatched(block, names, forms, stored))
+        codec = known.setdefault(codec, codec)  # equal layers share one codec, and so trace their layouts once
+        expected = codec.tensors(block)
+        check_stored(expected, stored.tensors)
+        if count and count != codec.shape.count:
+            raise MoeqError(f"config.json says {count} experts, but {block} has {codec.shape.count}. Fetch both again.")
+        if stray := next((name for name in names if name not in expected), None):
+            raise MoeqError(
+                f"Tensor {stray} lies among the experts, but is no part of {codec.shape.count} {codec.scheme.name} "
+                "experts. moeq will not drop it or guess its meaning: start from the unquantized model."
+            )
+        layers.append(Layer(block, index, codec))
+    return sorted(layers, key=lambda layer: natural_order(layer.name))
+
+
+def _blocks(stored: Stored, family: Family | None) -> dict[str, list[str]]:
+    """Everything that looks like an MoE block, with the tensors that look like its experts'."""
+    blocks: dict[str, list[str]] = {}
+    for name, tensor in stored.tensors.items():
+        block, found, _ = name.partition(".experts.")
+        if found:
+            blocks.setdefault(block, []).append(name)
+        elif len(tensor.shape) == 3 and (suffix := next(filter(name.endswith, STACKED_DOWNS), None)):
+            blocks.setdefault(name.removesuffix(suffix), []).append(name)
+    if family is not None:  # a router without experts is a layer that has lost them
+        endings = tuple({f"{LAYER_NUMBER.split(block, 1)[-1]}.{family.router}" for block in blocks})
+        for name in stored.tensors:
+            if name.endswith(endings):
+                blocks.setdefault(name.removesuffix(f".{family.router}"), [])
+    return blocks
+
+
+def _layer_index(block: str) -> int:
+    match = LAYER_NUMBER.search(block)
+    return int(match[1]) if match else 0
+
+
+def _is_extra(block: str, index: int, config: Json) -> bool:
+    """Multi-token prediction layers and towers are kept as they are."""
+    depth = config.get("num_hidden_layers")
+    return bool(BESIDE_THE_MODEL.search(block)) or (type(depth) is int and index >= depth)
+
+
+def _forms(family: Family | None, names: Iterable[str]) -> list[Storage]:
+    if family is not None:
+        own = [STORAGES[name] for name in family.storages]
+        return [*own, *(form for form in (STORAGES["per-expert"], STORAGES["fused"]) if form.gated == own[0].gated)]
+    has_gate = any(".gate_proj." in name for name in names)
+    return [form for form in STORAGES.values() if form.gated == has_gate or not _is_per_expert_proj(form)]
+
+
+def _is_per_expert_proj(form: Storage) -> bool:
+    return form.slots[-1].stem == STORAGES["per-expert"].slots[-1].stem
+
+
+def _matching(dialect: Dialect, stored: Stored, block: str, form: Storage, count: int | None) -> ExpertCodec | None:
+    codec = dialect.read_layer(stored, block, form, count)
+    if codec is None or codec.slots[0][0] != form.slots[0] or form.slots[0].per_expert:
+        return codec
+    # Fused forms share their names, and either tensor may be square, so only the pair tells them apart.
+    found = [(stored.tensors.get(name), wanted) for name, wanted in codec.tensors(block).items()]
+    return codec if all(tensor is None or tensor.shape == wanted.shape for tensor, wanted in found) else None
+
+
+def _unmatched(block: str, names: list[str], forms: list[Storage], stored: Stored) -> str:
+    if not names:
+        return f"{block} has a router and no experts. The checkpoint is incomplete: fetch or export it again."
+    method = stored.quantization.get("quant_method")
+    down = forms[0].per_expert.slots[-1].module(block) if EXPERT_NUMBER.search(names[0]) else None
+    hint = f"the weight or scale of {down} is missing, or " if down else ""
+    return (
+        f"The experts of {block}, such as {names[0]} ({stored.tensors[names[0]]}), match no form that moeq knows for "
+        f"{f'quant_method {method}' if method else 'unquantized weights'}: {hint}their names or shapes are unusual. "
+        "Fetch the checkpoint again, or start from the publisher's own."
+    )
+
+
+def find_linears(stored: Stored, dialect: Dialect, names: Iterable[str]) -> dict[str, Linear]:
+    """The quantized modules that own any of the tensors `names`."""
+    linears = {}
+    for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        if stored.plain_scheme(f"{module}.weight") or (scheme := dialect.declared(stored, module)) is None:
+            continue
+        fields = fields_as_found(dialect.fields(scheme, LINEAR), module, stored.tensors)
+        codes = stored.tensors.get(module + fields[0].suffix)
+        if codes is None or len(codes.shape) != 2 or not codes.nbytes:
+            raise MoeqError(f"{module} has scales, but no matrix {fields[0].suffix[1:]}. Fetch the checkpoint again.")
+        shape = logical_shape(fields[0], scheme, codes)
+        codec = linear_codec(fields, scheme, *shape)
+        check_stored({module + suffix: wanted for suffix, wanted in codec.types.items()}, stored.tensors)
+        linears[module] = Linear(scheme, shape, codec)
+    return linears

@@ -1,0 +1,115 @@
+"""An opened checkpoint: what it holds, and reads of its tensors and experts. Reads are safe from many threads."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from moeq.checkpoint.documents import read_json
+from moeq.checkpoint.families import family_of
+from moeq.checkpoint.layers import Layer, find_layers, find_linears
+from moeq.checkpoint.location import Location, locate
+from moeq.checkpoint.shards import find_tensors
+from moeq.errors import MoeqError
+from moeq.formats.dialects.base import Stored
+from moeq.formats.dialects.fields import Matrix
+from moeq.formats.dialects.table import SIDE_FILES, dialect_of
+from moeq.formats.tensor import Expert
+
+CONFIG = "config.json"
+Allocate = Callable[[int], np.ndarray]
+NEW_BYTES: Allocate = partial(np.empty, dtype=np.uint8)
+
+
+class Checkpoint:
+    """Every tensor belongs to one of `layers`, to one of `linears`, or to `others`."""
+
+    def __init__(self, location: Location) -> None:
+        self.location, self.folder = location, location.folder
+        self.tensors = find_tensors(location)
+        present = [name for name in SIDE_FILES if (self.folder / name).exists()]
+        self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
+        self.config = self.documents[CONFIG]
+        try:
+            self._classify(Stored(self.documents, self.tensors))
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            # Configs are free-form, so they are not validated key by key before the tables read them.
+            raise MoeqError(
+                f"{self.folder / CONFIG} lacks a key or has a value that does not fit the tensors "
+                f"({type(error).__name__}: {error}). Restore the config that came with these weights."
+            ) from error
+
+    def _classify(self, stored: Stored) -> None:
+        self.family, self.dialect = family_of(self.config), dialect_of(stored)
+        self.layers = find_layers(stored, self.dialect, self.family)
+        if not self.layers:
+            raise MoeqError(
+                f"No experts were found in {self.location.model} (model_type {self.config.get('model_type')!r}). "
+                "It looks like a dense model, and moeq is only for mixtures of experts."
+            )
+        taken = {name for layer in self.layers for name in layer.codec.tensors(layer.name)}
+        self.linears = find_linears(stored, self.dialect, (name for name in self.tensors if name not in taken))
+        taken.update(module + suffix for module, linear in self.linears.items() for suffix in linear.codec.types)
+        self.others = [name for name in self.tensors if name not in taken]
+        for name in self.others:
+            tensor = self.tensors[name]
+            packed = name.endswith("weight_packed") or (name.endswith(".weight") and tensor.dtype in ("I8", "U8"))
+            if packed or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
+                raise MoeqError(
+                    f"Tensor {name} is quantized ({tensor}), but its scale is missing or the config does not declare "
+                    "it. Fetch the checkpoint again, or start from the unquantized model."
+                )
+
+    @classmethod
+    def open(cls, model: str | Path, revision: str | None = None, weights: bool = True) -> "Checkpoint":
+        """Without `weights`, a Hub model is read only as far as its headers, until `fetch` is called."""
+        checkpoint = cls(locate(model, revision))
+        if weights:
+            checkpoint.fetch()
+        return checkpoint
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted({tensor.file for tensor in self.tensors.values()})
+
+    def fetch(self) -> None:
+        self.location.fetch(self.shards)
+
+    def layer(self, index: int) -> Layer:
+        """The MoE block of decoder layer `index`."""
+        for layer in self.layers:
+            if layer.index == index:
+                return layer
+        indexes = ", ".join(str(layer.index) for layer in self.layers)
+        raise MoeqError(f"Layer {index!r} of {self.location.model} has no experts. These layers have: {indexes}.")
+
+    def read(self, name: str, offset: int = 0, length: int | None = None, allocate: Allocate = NEW_BYTES) -> np.ndarray:
+        """A tensor's bytes, or some of them. They are copied, not mapped, so memory is given back with the array."""
+        tensor = self.tensors[name]
+        data = allocate(tensor.nbytes - offset if length is None else length)
+        read_into(self.folder / tensor.file, tensor.start + offset, data)
+        return data
+
+    def read_expert(self, layer: Layer, index: int, allocate: Allocate = NEW_BYTES) -> Expert[np.ndarray]:
+        """In the logical form, whatever the dialect, layout and tensor-parallel size on disk."""
+        return layer.codec.decode(layer.name, index, partial(self.read, allocate=allocate))
+
+    def read_linear(self, module: str) -> Matrix:
+        return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix))
+
+
+def read_into(path: Path, offset: int, data: np.ndarray) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            done = 0
+            while done < len(data):
+                if not (count := os.preadv(descriptor, [data[done:].data], offset + done)):
+                    raise MoeqError(f"{path} became shorter while it was being read. Fetch it again.")
+                done += count
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise MoeqError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,71 @@
+"""A checkpoint's contents as torch tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeq.checkpoint.layers import Layer
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+from moeq.formats.codecs import dequantize
+from moeq.formats.tensor import Expert
+
+TORCH_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def has_tensor(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether `load_tensor` can give `name`."""
+    return name in checkpoint.tensors or (name.endswith(".weight") and name[:-7] in checkpoint.linears)
+
+
+def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
+    """A tensor outside the routed experts. The `.weight` of a quantized module comes dequantized, as float32."""
+    if name.endswith(".weight") and (module := name.removesuffix(".weight")) in checkpoint.linears:
+        return dequantize(checkpoint.read_linear(module).map(as_tensor))
+    stored = checkpoint.tensors.get(name)
+    if stored is None or stored.dtype not in TORCH_DTYPES:
+        raise MoeqError(f"Tensor {name} is {stored or 'missing'} in {checkpoint.location.model}. Fetch it again.")
+    if not stored.nbytes:
+        return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype])
+    return as_tensor(checkpoint.read(name)).view(TORCH_DTYPES[stored.dtype]).reshape(stored.shape)
+
+
+def load_experts(
+    checkpoint: Checkpoint, layer: Layer, indexes: Sequence[int] | None = None, device: torch.device | str = "cpu"
+) -> Expert[Tensor]:
+    """The experts `indexes`, or all of them, stacked [E, ...] and still packed."""
+    indexes = range(layer.codec.shape.count) if indexes is None else indexes
+    return stack_experts(partial(checkpoint.read_expert, layer), indexes, device)
+
+
+def stack_experts(
+    read: Callable[[int], Expert[np.ndarray]], indexes: Sequence[int], device: torch.device | str
+) -> Expert[Tensor]:
+    """Filled one expert at a time, so that only the stack itself is ever in memory."""
+    stacked = None
+    for position, index in enumerate(indexes):
+        expert = read(index).map(as_tensor)
+        stacked = stacked or expert.map(lambda part: part.new_empty(len(indexes), *part.shape, device=device))
+        for name, matrix in expert.projections.items():
+            for key, part in matrix.parts.items():
+                stacked.projections[name].parts[key][position] = part
+    assert stacked is not None
+    return stacked
