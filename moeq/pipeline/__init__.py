@@ -1,0 +1,1 @@
+"""Plan from headers, run, resume."""

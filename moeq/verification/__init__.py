@@ -1,0 +1,1 @@
+"""The checks of a written checkpoint, and their report."""
