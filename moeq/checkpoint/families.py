@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moeq.checkpoint.documents import Json
-from moeq.checkpoint.rules import Activation, Routing
+from moeq.checkpoint.rules import Routing
 
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
@@ -32,16 +32,34 @@ class Family:
     router: str
     """The router's weight, relative to the MoE block."""
     routing: Callable[[Json], Routing]
-    activation: Callable[[Json], Activation] = lambda _: Activation()
+    correction_bias: str | None = None
+    shared: str | None = None
+    shared_gate: str | None = None
 
 
 def _softmax(config: Json) -> Routing:
     return Routing(config["num_experts_per_tok"])
 
 
+def _qwen(config: Json) -> Routing:
+    return Routing(config["num_experts_per_tok"], renormalize=bool(config.get("norm_topk_prob")))
+
+
+def _grouped(config: Json) -> Routing:
+    groups = config["n_group"], config["topk_group"]
+    return Routing(
+        config["num_experts_per_tok"], "sigmoid", config["norm_topk_prob"], config["routed_scaling_factor"], *groups
+    )
+
+
+P, GATE = ("per-expert",), "gate.weight"
 FAMILIES = (
     Family("GraniteMoE", ("granitemoe",), ("granite",), "router.layer.weight", _softmax),
-    Family("Mixtral", ("mixtral",), ("per-expert-w123",), "gate.weight", _softmax),
+    Family("Mixtral", ("mixtral",), ("per-expert-w123",), GATE, _softmax),
+    Family("Qwen2-MoE", ("qwen2_moe",), P, GATE, _qwen, None, "shared_expert", "shared_expert_gate.weight"),
+    Family("Qwen3-MoE", ("qwen3_moe",), P, GATE, _qwen),
+    Family("OLMoE", ("olmoe",), P, GATE, _qwen),
+    Family("DeepSeek-V3", ("deepseek_v3",), P, GATE, _grouped, "gate.e_score_correction_bias", "shared_experts"),
 )
 
 
