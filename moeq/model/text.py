@@ -42,6 +42,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _RECORD_FORMS = 'Write each record as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 # Chat templates may print today's date, which would make a run's bytes depend on the day.
+_TODAY = re.compile(r"""strftime_now\(\s*(?P<format>'[^']*'|"[^"]*")\s*\)""")
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 # Cutting a text changes the last few tokens before the cut; this many are left unused.
 _UNSETTLED_TOKENS = 64
@@ -92,6 +93,7 @@ def token_windows(source: Source, tokenizer: Any, tokens: int | None, window: in
         separator = [] if closed else [tokenizer.eos_token_id]
     if not ids:
         raise MoeqError(f"{os.fspath(source)} gives no tokens with this model's tokenizer. Give another text.")
+    ids = ids[:tokens]
     window = min(window, len(ids))
     return torch.tensor(ids[: len(ids) // window * window]).view(-1, window)
 
@@ -103,8 +105,9 @@ def _render(document: Document, tokenizer: Any) -> tuple[str, bool]:
     if isinstance(document, str):
         return document, False
     if tokenizer.chat_template:
+        template = _TODAY.sub(lambda call: _TEMPLATE_DATE.strftime(call["format"]), tokenizer.get_chat_template())
         with contextlib.suppress(TemplateError):  # some templates refuse a system or tool turn
-            return tokenizer.apply_chat_template(document, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime), True
+            return tokenizer.apply_chat_template(document, chat_template=template, tokenize=False), True
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in document), False
 
 
