@@ -1,11 +1,11 @@
 """The kernel-ready format: experts stacked, padded and shuffled for one target, under a name that engines refuse."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from moeq.errors import MoeqError
 from moeq.formats.dialects.base import Contents, Dialect, Json, Stored
-from moeq.formats.dialects.codec import ExpertCodec, ExpertShape
+from moeq.formats.dialects.codec import ExpertCodec, ExpertShape, rank_channels
 from moeq.formats.dialects.fields import Field, floats
 from moeq.formats.dialects.storage import GATE_UP, STORAGES, Slot, Storage
 from moeq.formats.dtypes import DTYPE_OF
@@ -59,19 +59,29 @@ class Native(Dialect):
 
     def codec(self, scheme: Scheme, shape: ExpertShape, storage: Storage) -> ExpertCodec:
         assert self.target is not None
+        adapted = self.adapt(scheme, shape)
+        if refusal := self.refusal(scheme, shape):
+            raise MoeqError(f"These experts cannot be laid out: {refusal}.")
+        if (adapted.weights, adapted.down_rotation) != (scheme.weights, scheme.down_rotation):
+            raise MoeqError(
+                f"Target {self.target.name} takes another variant of {scheme.name} than these experts have. "
+                f"Use `moeq quantize --target {self.target.name}` on the original model."
+            )
         kernel = self.target.kernel(scheme)
+        share = replace(shape, intermediate=len(rank_channels(shape.intermediate, scheme, self.tp)[0]))
+        multiples = kernel.padding(scheme, share)
         fields = plain_fields(scheme, "_")
         if shape.bias is not None:
             fields["bias"] = floats("_bias", "bias", shape.bias)
         prefix = "experts." if self.tp == 1 else "experts.rank{rank}."
-        sizes = ExpertCodec(scheme, shape, storage, (), self.tp, kernel.multiples).padded
+        sizes = ExpertCodec(scheme, shape, storage, (), self.tp, multiples).padded
         slots = []
         for slot in Slot(prefix + "w13", GATE_UP if shape.gated else ("up",)), Slot(prefix + "w2", ("down",)):
-            arranged = kernel.arrange(fields, Site(scheme, slot.projections, *sizes, self.tp))
+            arranged = kernel.arrange(fields, Site(scheme, slot.projections, *sizes))
             slots.append((slot, tuple(one.then(FLAT) if one.part == "bias" else one for one in arranged)))
         # Quantized experts forget a stacked origin, as in every other dialect, so that all routes give one config.
         storage = storage.per_expert if scheme.quantized else storage
-        return ExpertCodec(scheme, shape, storage, tuple(slots), self.tp, kernel.multiples)
+        return ExpertCodec(scheme, shape, storage, tuple(slots), self.tp, multiples)
 
     def describe(self, contents: Contents) -> dict[str, Json]:
         assert self.target is not None
@@ -106,11 +116,13 @@ class Native(Dialect):
         if group is None:
             return None
         saved = group["shape"]
-        sizes = [int(saved[key]) for key in ("count", "hidden", "intermediate")]
-        shape = ExpertShape(*sizes, gated=bool(saved["gated"]), bias=saved["bias"] and NUMBERS[saved["bias"]])  # type: ignore[misc]
+        count, hidden, intermediate = sizes = [int(saved[key]) for key in ("count", "hidden", "intermediate")]
+        shape = ExpertShape(count, hidden, intermediate, bool(saved["gated"]), saved["bias"] and NUMBERS[saved["bias"]])
         held = sum(tensor.nbytes for name, tensor in stored.tensors.items() if name.startswith(f"{block}.experts."))
         if min(sizes) < 1 or not 1 <= config["tp"] <= shape.intermediate or shape.count * shape.weights_each > 4 * held:
             raise MoeqError(f"The tensors of {block} cannot hold what config.json describes. Fetch the model again.")
+        if config["target"] not in TARGETS:
+            raise MoeqError(f"config.json has target {config['target']!r}, which this moeq lacks. Upgrade moeq.")
         writer = Native(TARGETS[config["target"]], config["tp"])
         codec = writer.codec(Scheme.from_json(group["scheme"]), shape, STORAGES[group["storage"]])
         if _describe(codec) | {"blocks": group["blocks"]} != group:

@@ -8,6 +8,9 @@ from moeq.formats.layouts.steps import BYTE, Recode, Shuffle, call
 
 NV_SCALE_128X4 = Shuffle("nv_scale_128x4", "N m4 n32, C c4 -> N C n32 m4 c4", fill=0)
 TRTLLM_BLOCK_MAJOR_K = Shuffle("trtllm_block_major_k", "N a8 b2, B c128 -> B, N b2 a8 c128", BYTE)
+BLOCK_MAJOR_K = Shuffle("block_major_k", "N, B c128 -> B, N c128", BYTE)
+"""`trtllm_block_major_k` without its row order."""
+SCALE_PER_ROW = Recode("repeat_rows(128)", lambda scales: scales.repeat(128, axis=0), lambda scales: scales[::128])
 DEEPGEMM_UE8M0 = Shuffle("deepgemm_ue8m0", "N n4, C c4 -> C, N n4 c4", fill=0)
 """Takes an exponent byte for every row. The kernel sees int32 [C / 4, N] transposed."""
 

@@ -17,6 +17,7 @@ def _without_negative_zero(codes: np.ndarray) -> np.ndarray:
 
 FP8_FN_TO_FNUZ = Recode("fp8_fn_to_fnuz", _without_negative_zero, lambda codes: codes)
 """Every byte means half as much in e4m3fnuz, so the scales must double. Negative zero comes back as zero."""
+FNUZ_SCALE = Recode("doubled", lambda scales: scales * 2, lambda scales: scales / 2)
 
 AITER_TILE16 = Shuffle("aiter_tile16", "N n16, B b16 -> N B n16 b16", BYTE)
 AITER_E8M0 = Shuffle("aiter_e8m0", "N m8 h2 n16, C d2 c4 -> N m8 C c4 n16 d2 h2", fill=0)

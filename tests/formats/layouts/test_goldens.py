@@ -11,8 +11,8 @@ import pytest
 
 from moeq.formats.layouts import rocm, transpose
 from moeq.formats.layouts.ascend import ascend_scale_bias
-from moeq.formats.layouts.catalog import LAYOUTS, layout_named
 from moeq.formats.layouts.steps import Pad, call
+from tests.formats.layouts.catalog import LAYOUTS
 
 GOLDENS = json.loads((Path(__file__).parents[2] / "data" / "layout-goldens.json").read_text())
 
@@ -36,7 +36,7 @@ def function_of(entry):
         return lambda codes: ascend_scale_bias(codes, np.ones((len(codes), 1), np.float32), **arguments)
     if name == "fastdeploy_w4afp8_scale":
         arguments = {"grouped": entry["in_shape"][2] > 1}
-    return layout_named(call(name, **arguments) if arguments else name).apply
+    return LAYOUTS[call(name, **arguments) if arguments else name].apply
 
 
 def check(entry, function):

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moeq.errors import MoeqError
 from moeq.formats.layouts import ascend, paddle, rocm, words
 from moeq.formats.layouts.base import Like
-from moeq.formats.layouts.catalog import LAYOUTS, layout_named
 from moeq.formats.layouts.steps import ELEMENT, Pad, Shuffle
 from moeq.formats.layouts.transpose import transpose, transpose_plainly
+from tests.formats.layouts.catalog import LAYOUTS
 
 seeds = st.integers(0, 2**32)
 quick = settings(deadline=None, derandomize=True)
@@ -77,7 +76,6 @@ def test_pad_grows_each_part_at_its_own_end(rows, columns, row_multiple, column_
     expected = np.vstack([np.pad(part, extra, constant_values=0x7F) for part in np.split(array, parts)])
     assert np.array_equal(pad.apply(array), expected)
     assert np.array_equal(pad.undo(expected, Like(array.shape, array.dtype)), array)
-    assert layout_named(pad.name) == pad
 
 
 def test_fnuz_halves_every_finite_code():
@@ -99,8 +97,3 @@ def test_scale_bias_is_eight_times_the_sum_of_the_weights(columns, chunks):
 def test_a_layout_that_does_not_pad_refuses_partial_tiles():
     with pytest.raises(ValueError, match="aiter_tile16 needs multiples of 16 by 16"):
         rocm.AITER_TILE16.apply(random_bytes(0, 24, 32))
-
-
-def test_an_unknown_name_is_refused():
-    with pytest.raises(MoeqError, match="aiter_tile32"):
-        layout_named("aiter_tile32")

@@ -1,15 +1,10 @@
-"""Every layout by its recorded name. Checkpoints hold these names, so a name keeps its meaning for ever."""
+"""Every vendor's layout, by the name that checkpoints record."""
 
-import re
-
-from moeq.errors import MoeqError
 from moeq.formats.layouts import ascend, nvidia, paddle, rocm, rows
-from moeq.formats.layouts.base import Layout
-from moeq.formats.layouts.steps import Pad
 
 BOTH = (False, True)
 
-_ALL: list[Layout] = [
+_ALL = [
     rows.GATE_UP_INTERLEAVE,
     rows.GATE_UP_DEINTERLEAVE,
     rows.UP_GATE_SWAP,
@@ -41,13 +36,3 @@ _ALL: list[Layout] = [
     *map(paddle.fastdeploy_w4afp8_scale, BOTH),
 ]
 LAYOUTS = {layout.name: layout for layout in _ALL}
-
-_PAD = re.compile(r"pad\(rows=([1-9]\d{0,5}), columns=([1-9]\d{0,5}), fill=(\d{1,3}), parts=([12])\)")
-
-
-def layout_named(name: str) -> Layout:
-    if pad := _PAD.fullmatch(name):
-        return Pad(*map(int, pad.groups()))
-    if name not in LAYOUTS:
-        raise MoeqError(f"Unknown layout {name!r}. A later moeq may have written it: try upgrading.")
-    return LAYOUTS[name]

@@ -1,0 +1,20 @@
+"""Targets: for each chip, a table from scheme to the padding and the layouts that its kernel reads.
+
+Checkpoints are read back through these tables, so a released row never changes: a new layout needs a new target.
+"""
+
+from moeq.errors import look_up
+from moeq.formats.targets.ascend import ASCEND
+from moeq.formats.targets.base import Site, Target
+from moeq.formats.targets.nvidia import BLACKWELL, BLACKWELL_TRTLLM, HOPPER
+from moeq.formats.targets.paddle import PADDLE
+from moeq.formats.targets.rocm import MI300, MI355
+
+__all__ = ["ALIASES", "TARGETS", "Site", "Target", "target_named"]
+
+TARGETS = {target.name: target for target in (MI355, MI300, HOPPER, BLACKWELL, BLACKWELL_TRTLLM, ASCEND, PADDLE)}
+ALIASES = {"mi355": "rocm", "mi300": "rocm-mi300", "cuda": "hopper", "h100": "hopper"}
+
+
+def target_named(name: str) -> Target:
+    return look_up("target", name, TARGETS, ALIASES)

@@ -1,0 +1,67 @@
+"""AMD Instinct, through AITER."""
+
+from dataclasses import replace
+
+from moeq.formats.layouts import rocm
+from moeq.formats.schemes import WHOLE
+from moeq.formats.targets.base import Kernel, Target, as_fp32, label, lay, mxfp8_activations
+
+TILED = Kernel((as_fp32("scales"), lay(codes=rocm.AITER_TILE16)), multiples=(32, 32))
+# The 16-bit kernel works in tiles of 64 channels on narrow experts, and of 128 on the rest.
+UNQUANTIZED = replace(TILED, multiples=lambda share: (32, 64 if share.intermediate <= 192 else 128))
+FP8 = ("fp8-tensor", "fp8-channel", "fp8-block", "fp8-block-ue8m0")
+W4A8 = Kernel((as_fp32("scales"), lay(codes=rocm.AITER_INT4_W4A8)), multiples=(256, 256), groups=(WHOLE,))
+
+# AITER cannot see the order of gate and up in the bytes: its caller passes gate_mode INTERLEAVE or SEPARATED.
+MX_INTERLEAVED = Kernel(
+    (
+        as_fp32("bias"),
+        lay(
+            codes=lambda site: rocm.aiter_a16w4_weight(site.gated),
+            scales=lambda site: rocm.aiter_a16w4_scale(site.gated),
+        ),
+    ),
+    multiples=(256, 256),
+)
+MX_SEPARATED = Kernel((as_fp32("bias"), lay(codes=rocm.AITER_TILE16, scales=rocm.AITER_E8M0)), multiples=(256, 256))
+
+MI355 = Target(
+    "rocm",
+    "MI350, MI355 (gfx950)",
+    {
+        "bf16": UNQUANTIZED,
+        **dict.fromkeys([*FP8, "w8a8"], TILED),
+        "mxfp8": MX_INTERLEAVED,
+        "mxfp4": MX_INTERLEAVED,
+        "mxfp4-a8": replace(MX_INTERLEAVED, variant=mxfp8_activations),
+        "mxfp4-a4": MX_SEPARATED,
+        "w4a8-fp8": W4A8,
+    },
+)
+
+# The codes are labelled U8 because a safetensors reader that does not know e4m3fnuz refuses the whole file.
+FNUZ = (
+    as_fp32("scales"),
+    lay(codes=rocm.FP8_FN_TO_FNUZ, scales=rocm.FNUZ_SCALE, input_scale=rocm.FNUZ_SCALE),
+    lay(codes=rocm.AITER_TILE16),
+    label("codes", "U8"),
+)
+FNUZ_INPUTS = lay(input_scale=rocm.FNUZ_SCALE)
+
+MI300 = Target(
+    "rocm-mi300",
+    "MI300, MI325 (gfx942)",
+    {
+        "bf16": UNQUANTIZED,
+        "w8a8": TILED,
+        **dict.fromkeys(FP8, replace(TILED, steps=FNUZ)),
+        **dict.fromkeys(["mxfp4", "mxfp4-a4"], Kernel((as_fp32("bias"),), multiples=(256, 256))),
+        "mxfp4-a8": Kernel((as_fp32("bias"), FNUZ_INPUTS), multiples=(256, 256)),
+        "w4a8-fp8": replace(W4A8, steps=(*W4A8.steps, FNUZ_INPUTS)),
+        "w4a16": Kernel(
+            (lay(codes=rocm.AITER_INT4_W4A16_WEIGHT, scales=rocm.AITER_INT4_W4A16_SCALE),),
+            multiples=(64, 64),
+            groups=(32,),
+        ),
+    },
+)

@@ -1,0 +1,118 @@
+from dataclasses import replace
+
+import pytest
+
+from moeq.errors import MoeqError
+from moeq.formats.dialects.codec import ExpertShape
+from moeq.formats.dialects.native import Native
+from moeq.formats.dialects.storage import STORAGES
+from moeq.formats.numbers import BF16, FP16, FP32, INT4_BALANCED
+from moeq.formats.schemes import MXFP8, PLAIN, SCHEMES, WHOLE
+from moeq.formats.targets import TARGETS, target_named
+from tests.formats.targets.experts import PAIRS, codec_of, contents, read, write
+
+SHAPE = ExpertShape(2, 2048, 1024)
+# No tile divides these sizes, and at four ranks the last share is short.
+AWKWARD = [
+    (ExpertShape(2, 72, 424, bias=BF16), 1),
+    (ExpertShape(2, 136, 424, gated=False, bias=FP32), 2),
+    (ExpertShape(1, 72, 424, bias=BF16), 4),
+]
+
+
+def assert_round_trip(target, scheme, shape, tp):
+    experts, stored, data = write(target, scheme, shape, tp)
+    for index, expert in enumerate(experts):
+        assert contents(read(stored, data, index)) == contents(expert)
+
+
+@pytest.mark.parametrize(("target", "name"), PAIRS)
+def test_awkward_experts_come_back_byte_for_byte(target, name):
+    scheme = SCHEMES[name]
+    for shape, tp in AWKWARD:
+        assert_round_trip(target, scheme, shape, tp)
+    if scheme.activations:
+        assert_round_trip(target, scheme.with_static_activations(), *AWKWARD[2])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_unquantized_layers_keep_their_type(target):
+    for number in (FP16, FP32):
+        assert_round_trip(target, PLAIN[number], *AWKWARD[0])
+
+
+@pytest.mark.parametrize(("target", "name"), PAIRS)
+def test_adapting_twice_changes_nothing_and_layers_share_one_codec(target, name):
+    dialect = Native(TARGETS[target], 4)
+    scheme = dialect.adapt(SCHEMES[name], SHAPE)
+    assert dialect.adapt(scheme, SHAPE) == scheme
+    assert len({dialect.codec(scheme, SHAPE, STORAGES["fused"]) for _ in range(2)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "asked", "group"),
+    [
+        ("ascend", "w4a8", 128, WHOLE),
+        ("rocm", "w4a8-fp8", 128, WHOLE),
+        ("mi300", "w4a16", 128, 32),
+        ("paddle", "w4a16", 128, WHOLE),
+        ("paddle", "w4a8-fp8", WHOLE, 128),
+        ("h100", "w4a8-fp8", 32, 128),
+        ("h100", "w4a16", 32, 32),
+    ],
+)
+def test_a_target_picks_a_group_that_its_kernel_takes(target, name, asked, group):
+    assert target_named(target).adapt(SCHEMES[name].with_group(asked), SHAPE, 1).weights.block == (1, group)
+
+
+def test_other_variants():
+    assert TARGETS["blackwell"].adapt(SCHEMES["fp8-block"], SHAPE, 1) == SCHEMES["fp8-block-ue8m0"]
+    assert TARGETS["rocm"].adapt(SCHEMES["mxfp4-a8"], SHAPE, 1).activations == MXFP8
+    static = TARGETS["paddle"].adapt(SCHEMES["w4a8-fp8"].with_static_activations(), SHAPE, 1)
+    assert (static.weights.element, static.weights.block) == (INT4_BALANCED, (1, WHOLE))
+
+
+@pytest.mark.parametrize(("intermediate", "tp", "size"), [(768, 1, 128), (768, 4, 64), (768, 8, 32), (704, 1, 64)])
+def test_the_rotation_divides_each_rank(intermediate, tp, size):
+    assert TARGETS["paddle"].adapt(SCHEMES["w4a8"], replace(SHAPE, intermediate=intermediate), tp).down_rotation == size
+
+
+@pytest.mark.parametrize(("tp", "padded"), [(1, 768), (2, 384), (4, 192), (8, 128)])
+def test_aiter_pads_16_bit_experts_to_its_tile(tp, padded):
+    codec = Native(TARGETS["rocm"], tp).codec(SCHEMES["bf16"], replace(SHAPE, intermediate=704), STORAGES["fused"])
+    assert codec.padded == (2048, padded)
+
+
+def test_a_scheme_without_a_kernel_is_refused_with_those_that_have_one():
+    assert TARGETS["ascend"].refusal(SCHEMES["nvfp4"], SHAPE).endswith("no kernel for nvfp4; it has w8a8, w4a8, bf16")
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme"),
+    [
+        ("paddle", SCHEMES["w4a8-fp8"]),
+        ("ascend", SCHEMES["w4a8"]),
+        ("ascend", replace(SCHEMES["w4a8"].with_group(WHOLE), down_rotation=128)),
+    ],
+)
+def test_weights_of_another_variant_are_never_laid_out(target, scheme):
+    with pytest.raises(MoeqError, match="another variant"):
+        Native(TARGETS[target]).codec(scheme, SHAPE, STORAGES["fused"])
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [("target", "rocm-mi300", "not those of target"), ("target", "tpu", "Upgrade"), ("format_version", 2, "Upgrade")],
+)
+def test_a_config_that_does_not_describe_the_bytes_is_refused(key, value, message):
+    _, stored, _ = write("rocm", SCHEMES["mxfp4"], *AWKWARD[0])
+    stored.quantization[key] = value
+    with pytest.raises(MoeqError, match=message):
+        codec_of(stored)
+
+
+def test_names_as_users_type_them():
+    typed = ["MI355", "mi300", "cuda", "H100", "blackwell_trtllm"]
+    assert [target_named(name).name for name in typed] == ["rocm", "rocm-mi300", "hopper", "hopper", "blackwell-trtllm"]
+    with pytest.raises(MoeqError, match="Did you mean ascend"):
+        target_named("acsend")
