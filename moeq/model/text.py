@@ -106,7 +106,7 @@ def _render(document: Document, tokenizer: Any) -> tuple[str, bool]:
         return document, False
     if tokenizer.chat_template:
         template = _TODAY.sub(lambda call: _TEMPLATE_DATE.strftime(call["format"]), tokenizer.get_chat_template())
-        with contextlib.suppress(TemplateError):  # some templates refuse a system or tool turn
+        with contextlib.suppress(TemplateError, TypeError):  # some templates refuse a system or tool turn
             return tokenizer.apply_chat_template(document, chat_template=template, tokenize=False), True
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in document), False
 
@@ -252,6 +252,8 @@ def _document(record: Any) -> Document:
     elif "instruction" in fields or {"input", "output"} <= fields.keys():
         parts = (_content(fields.get(key, "")) for key in ("instruction", "input", "context"))
         question = "\n\n".join(filter(None, parts))
+    elif any(key.lower() in ("text", "content") for key in record):
+        return ""  # null, as tables write an empty cell
     else:
         raise ValueError(f"no text, content, messages, conversations, prompt or instruction in {list(fields)!s:.100}")
     answer = next((fields[key] for key in ("completion", "output", "response") if key in fields), None)

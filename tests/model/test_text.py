@@ -66,7 +66,7 @@ def lines(*records):
     ],
 )
 def test_record_forms(save, record, document):
-    assert read_documents(save("a.jsonl", lines(record, {"text": " "}, record))) == [document] * 2
+    assert read_documents(save("a.jsonl", lines(record, {"text": " "}, {"text": None}, record))) == [document] * 2
     assert read_documents(save("a.json", json.dumps([record, record], indent=2))) == [document] * 2
 
 
