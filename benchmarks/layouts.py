@@ -11,9 +11,11 @@ import numpy as np
 from moeq.formats.layouts import ascend, nvidia, paddle, rocm
 from moeq.formats.layouts.base import Like
 from moeq.formats.layouts.steps import Recode
+from moeq.formats.layouts.values import Transposed
 
 CODES = [
     Recode("copy", np.copy, np.copy),
+    Transposed(2),
     rocm.AITER_TILE16,
     rocm.aiter_a16w4_weight(gate_up=True),
     rocm.FP8_FN_TO_FNUZ,

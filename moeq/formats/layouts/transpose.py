@@ -1,7 +1,7 @@
 """`numpy.transpose` for items of any width from a nibble up, by the fastest of three routes.
 
-Runs that stay together are copied as one item. Shorter runs in a small array (scales) are gathered through a cached
-index. Nibbles, and the single bytes of a large array, are exchanged between 64-bit words by a compiled kernel.
+Runs that stay together are copied as one item. Runs shorter than 64 bits are exchanged between words by a compiled
+kernel or, in a small array such as scales, gathered through a cached index.
 """
 
 import math
@@ -36,12 +36,13 @@ def transpose_plainly(data: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -
 def _route(bits: int, sizes: Sizes, order: Sizes) -> Move:
     while order and order[-1] == len(order) - 1:
         bits, sizes, order = bits * sizes[-1], sizes[:-1], order[:-1]
-    if bits <= 8 and math.prod(sizes) * bits >= 8 * WORTH_COMPILING:
+    large = math.prod(sizes) * bits >= 8 * WORTH_COMPILING
+    if large and bits < 64:
         from moeq.formats.layouts.words import plan_transpose
 
         if move := plan_transpose(bits, sizes, order):
             return move
-    if bits == 4 or bits >= 8 * LONG_RUN or not order:
+    if large or bits == 4 or bits >= 8 * LONG_RUN or not order:
         return partial(transpose_plainly, bits=bits, sizes=sizes, order=order)
     kept = next(place for place, axis in enumerate(order) if axis != place)
     index = np.arange(math.prod(sizes[kept:])).reshape(sizes[kept:]).transpose([a - kept for a in order[kept:]]).ravel()

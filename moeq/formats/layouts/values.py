@@ -6,6 +6,7 @@ import numpy as np
 
 from moeq.errors import MoeqError
 from moeq.formats.layouts.base import Like
+from moeq.formats.layouts.transpose import transpose
 from moeq.formats.numbers import BF16, E4M3, E8M0, FP16, FP32, Number
 
 
@@ -120,9 +121,13 @@ class OnePerByte:
     name = "one_per_byte"
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        wide = array.astype(np.uint16)
-        pairs = (wide | wide << 4) & 0x0F0F
-        return (pairs | (pairs & 0x0808) * 0x1E).view(np.int8)
+        pairs = array.astype(np.uint16, order="C")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        codes = pairs.view(np.int8)
+        codes ^= 8  # with the next line, extends the sign
+        codes -= 8
+        return codes
 
     def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
         pairs = array.view(np.uint16) & 0x0F0F
@@ -137,11 +142,8 @@ class Transposed:
     name = "transposed"
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        source = np.ascontiguousarray(array).view(f"u{self.itemsize}")
-        result = np.empty(source.shape[::-1], source.dtype)
-        for row in range(0, len(source), 64):  # a band at a time, so that the strided reads stay in the cache
-            result[:, row : row + 64] = source[row : row + 64].T
-        return result.view(np.uint8)
+        columns = array.shape[1] * array.itemsize // self.itemsize
+        return transpose(array, 8 * self.itemsize, (len(array), columns), (1, 0)).reshape(columns, -1)
 
     def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
         return self.apply(array)

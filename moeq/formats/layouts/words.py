@@ -79,6 +79,7 @@ def plan_transpose(bits: int, sizes: Sequence[int], order: Sequence[int]) -> Cal
             word[low], word[high] = word[high], word[low]
 
     rest = [factor for factor in result[WORD:] if factor not in leaving]
+    rest.sort(key=lambda factor: min(_stride(factor, source), _stride(factor, result)))  # whole cache lines both ways
     split = next((n for n in range(len(rest)) if math.prod(size for size, *_ in rest[:n]) >= BATCH), len(rest))
     tables = [
         np.stack([_offsets(read, source[WORD:]), _offsets(written, result[WORD:])])
@@ -110,10 +111,13 @@ def _mask(clear: int) -> int:
     return sum(1 << bit for bit in range(64) if not bit >> clear & 1)
 
 
+def _stride(factor: Factor, memory: Sequence[Factor]) -> int:
+    return math.prod(size for size, *_ in memory[: memory.index(factor)])
+
+
 def _offsets(factors: Sequence[Factor], memory: Sequence[Factor]) -> np.ndarray:
     """The word offset of each combination of `factors`. Both lists have the fastest first."""
     offsets = np.zeros(1, np.uint64)
     for factor in factors:
-        stride = math.prod(size for size, *_ in memory[: memory.index(factor)])
-        offsets = np.add.outer(np.arange(factor[0], dtype=np.uint64) * stride, offsets).ravel()
+        offsets = np.add.outer(np.arange(factor[0], dtype=np.uint64) * _stride(factor, memory), offsets).ravel()
     return offsets

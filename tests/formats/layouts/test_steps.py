@@ -10,6 +10,7 @@ from moeq.formats.layouts import ascend, paddle, rocm, words
 from moeq.formats.layouts.base import Like
 from moeq.formats.layouts.steps import ELEMENT, Pad, Shuffle
 from moeq.formats.layouts.transpose import transpose, transpose_plainly
+from moeq.formats.layouts.values import OnePerByte, Transposed
 from tests.formats.layouts.catalog import LAYOUTS
 
 seeds = st.integers(0, 2**32)
@@ -76,6 +77,20 @@ def test_pad_grows_each_part_at_its_own_end(rows, columns, row_multiple, column_
     expected = np.vstack([np.pad(part, extra, constant_values=0x7F) for part in np.split(array, parts)])
     assert np.array_equal(pad.apply(array), expected)
     assert np.array_equal(pad.undo(expected, Like(array.shape, array.dtype)), array)
+
+
+@pytest.mark.parametrize("shape", [(6, 10), (360, 264), (301, 263)], ids=["small", "whole words", "odd"])
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
+def test_transposed_equals_numpy(shape, dtype):
+    array = np.random.default_rng(0).integers(2**16, size=shape, dtype=dtype)
+    assert np.array_equal(Transposed(array.itemsize).apply(array.view(np.uint8)).view(dtype), array.T)
+
+
+def test_one_per_byte_extends_the_sign():
+    codes = np.arange(256, dtype=np.uint8)[None]
+    signed = [*range(8), *range(-8, 0)]
+    assert OnePerByte().apply(codes).tolist() == [[value for high in signed for low in signed for value in (low, high)]]
+    assert np.array_equal(OnePerByte().undo(OnePerByte().apply(codes), Like(codes.shape, codes.dtype)), codes)
 
 
 def test_fnuz_halves_every_finite_code():
