@@ -48,7 +48,7 @@ CODES_PER_SCALE = 16
 def rate(function, size):
     """The best of several runs in this thread's own CPU time, so that other load on the machine matters little."""
     best = float("inf")
-    for _ in range(7):
+    for _ in range(25):
         start = time.thread_time()
         function()
         best = min(best, time.thread_time() - start)

@@ -81,9 +81,10 @@ def plan_transpose(bits: int, sizes: Sequence[int], order: Sequence[int]) -> Cal
     rest = [factor for factor in result[WORD:] if factor not in leaving]
     rest.sort(key=lambda factor: min(_stride(factor, source), _stride(factor, result)))  # whole cache lines both ways
     split = next((n for n in range(len(rest)) if math.prod(size for size, *_ in rest[:n]) >= BATCH), len(rest))
+    lanes, batches = (sorted(some, key=result.index) for some in (rest[:split], rest[split:]))
     tables = [
         np.stack([_offsets(read, source[WORD:]), _offsets(written, result[WORD:])])
-        for read, written in ((rest[split:], rest[split:]), (entering, leaving), (rest[:split], rest[:split]))
+        for read, written in ((batches, batches), (entering, leaving), (lanes, lanes))
     ]
     tables.append(np.array(swaps, np.uint64).reshape(-1, 3))
 
