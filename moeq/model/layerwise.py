@@ -25,7 +25,7 @@ from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 from moeq.model.coroutine import Coroutine, pause
-from moeq.model.experts import RoutedExperts, RunExperts, UnsupportedModel, packed_experts
+from moeq.model.experts import PackedExperts, RoutedExperts, RunExperts, UnsupportedModel, packed_experts
 from moeq.model.skeleton import Skeleton, quiet, unsupported_on_failure
 
 __all__ = ["LayerwiseModel", "Logits", "Pass", "RunExperts", "Saved", "Step", "UnsupportedModel"]
@@ -128,7 +128,7 @@ class LayerwiseModel:
         weights: Expert[Tensor] | None = None,
         scheme: Scheme | None = None,
         weights_only: bool = False,
-    ) -> RunExperts:
+    ) -> PackedExperts:
         """FusedMoE on the checkpoint's experts of `layer`, or on other stacked `weights` [E, ...] of `scheme`."""
         return packed_experts(self.checkpoint, self._places[layer.name], self.device, weights, scheme, weights_only)
 

@@ -1,0 +1,153 @@
+"""A checkpoint and its source run side by side on real text."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+from moeq.model.layerwise import LayerwiseModel, Pass, RunExperts, Step, run_in_pieces
+from moeq.model.text import VERIFY_TEXT, Source, token_windows
+from moeq.model.tokenizer import load_tokenizer
+
+SAMPLED_TOKENS = 128
+"""A layer's error is taken on this many tokens,"""
+SAMPLED_PER_EXPERT = 32
+"""and an expert's on at least this many, where that many came to it."""
+RUNS = 32
+"""Neighbouring tokens are not independent, so the standard error is that of the means of this many runs of them."""
+
+
+@torch.no_grad()
+def compare_models(
+    checkpoint: Checkpoint,
+    source: Checkpoint,
+    text: Source | None,
+    tokens: int,
+    device: torch.device | str,
+    weights_only: bool = False,
+) -> dict[str, Any]:
+    """Raises `UnsupportedModel` where transformers cannot run them. A figure that is not a number comes as infinity.
+
+    The source's activations are never quantized. Errors by layer and expert are the layer's own: both sets of experts
+    get the source's inputs and routing. The other figures include what earlier layers passed on.
+    """
+    _check_alike(checkpoint, source)
+    windows = token_windows(text or VERIFY_TEXT, load_tokenizer(source), tokens)
+    if windows.shape[1] < 2:
+        raise MoeqError("One token is too few to compare two models. Give a longer text, or more --tokens.")
+    model, original = LayerwiseModel(checkpoint, device), LayerwiseModel(source, device)
+    layers, backends = [], set()
+    with model.start(windows) as run, original.start(windows) as source_run:
+        steps = zip(run, source_run, strict=True)
+        for step, reference in tqdm(steps, "Comparing", len(source.layers), leave=False, unit="layer", disable=None):
+            # One layer's experts at a time: a source's can be tens of gigabytes.
+            sample = _Sample(reference)
+            experts = original.experts(reference.layer, weights_only=True)
+            reference.output, expected = _run(experts, reference), sample.run(experts)
+            del experts
+            experts = model.experts(step.layer, weights_only=weights_only)
+            step.output, found = _run(experts, step), sample.run(experts)
+            backends.add(experts.moe.backend)
+            del experts
+            changed = {"routing_changed": routing_changed(step.ids, reference.ids)}
+            layers.append({"name": step.layer.name} | changed | sample.errors(found, expected))
+        figures = _compare_logits(run, source_run)
+    return figures | {
+        "routing_changed": sum(layer["routing_changed"] for layer in layers) / len(layers),
+        "tokens": windows.numel(),
+        "backend": ", ".join(sorted(backends)),
+        "layers": layers,
+    }
+
+
+def routing_changed(ids: Tensor, source_ids: Tensor) -> float:
+    """The share of the source's choices [T, k] that were not made again, in any order."""
+    return 1 - (source_ids[:, :, None] == ids[:, None, :]).any(2).double().mean().item()
+
+
+def _check_alike(checkpoint: Checkpoint, source: Checkpoint) -> None:
+    ours, theirs = ([(layer.index, layer.codec.shape.count) for layer in c.layers] for c in (checkpoint, source))
+    if ours != theirs:
+        raise MoeqError(
+            f"{checkpoint.location.model} and {source.location.model} differ in their layers or numbers of experts. "
+            "Give the model that it was made from as --against."
+        )
+
+
+def _run(experts: RunExperts, step: Step) -> Tensor:
+    return run_in_pieces(experts, step.x, step.ids, step.weights)
+
+
+class _Sample:
+    """Pairs of a token and one of its experts, each run alone so that the experts' errors can be told apart."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.count = step, step.layer.codec.shape.count
+        order = torch.randperm(len(step.ids), generator=torch.Generator().manual_seed(0)).to(step.ids.device)
+        ids = step.ids[order].long()
+        self.rank, slot = (ids >= 0).nonzero(as_tuple=True)
+        experts, by_expert = ids[self.rank, slot].sort(stable=True)
+        arrival = torch.arange(len(experts), device=ids.device) - torch.searchsorted(experts, experts)
+        kept = by_expert[(arrival < SAMPLED_PER_EXPERT) | (self.rank[by_expert] < SAMPLED_TOKENS)]
+        self.rank, self.slot = self.rank[kept], slot[kept]
+        self.token = order[self.rank]
+
+    def run(self, experts: RunExperts) -> Tensor:
+        """[pairs, H]"""
+        step, pair = self.step, (self.token, self.slot, None)
+        return run_in_pieces(experts, step.x[self.token], step.ids[pair], step.weights[pair])
+
+    def errors(self, found: Tensor, expected: Tensor) -> dict[str, Any]:
+        both = torch.stack([found - expected, expected], 1).double()
+        whole = self.rank < SAMPLED_TOKENS
+        summed = both.new_zeros(SAMPLED_TOKENS, *both.shape[1:]).index_add(0, self.rank[whole], both[whole])
+        ids = self.step.ids[self.token, self.slot].long()
+        energies = both.new_zeros(self.count, 2).index_add(0, ids, both.square().sum(2)).tolist()
+        visited = set(ids.tolist())
+        return {
+            "relative_error": _relative(*summed.square().sum((0, 2)).tolist()),
+            "experts": [_relative(*pair) if expert in visited else None for expert, pair in enumerate(energies)],
+        }
+
+
+def _relative(error: float, signal: float) -> float:
+    if error == 0:
+        return 0.0
+    return _number(math.sqrt(error / signal)) if signal else math.inf
+
+
+def _number(value: float | Tensor) -> float:
+    """NaN would pass every test of the form `value > limit`."""
+    return math.inf if math.isnan(value) else float(value)
+
+
+def _compare_logits(run: Pass, source_run: Pass) -> dict[str, float]:
+    kl = torch.empty(run.windows.numel(), dtype=torch.float64, device=run.windows.device)
+    losses, agreed = kl.new_zeros(2), 0
+    for chunk, reference in zip(run.logits(), source_run.logits(), strict=True):
+        if chunk.values.shape != reference.values.shape:
+            raise MoeqError("The checkpoint and its source differ in vocabulary. Give the right model as --against.")
+        # Few rows at a time stay in the processor's cache.
+        for values, source_values, targets, places in zip(
+            *(part.split(8 if kl.is_cpu else len(part)) for part in (chunk.values, reference.values, *chunk[1:])),
+            strict=True,
+        ):
+            q, p = values.log_softmax(1), source_values.log_softmax(1)
+            kl[places] = (p.exp() * (p - q).masked_fill(p.isneginf(), 0)).sum(1).double()
+            losses += torch.stack([torch.nn.functional.nll_loss(side, targets, reduction="sum") for side in (q, p)])
+            agreed += int((values.max(1).indices == source_values.max(1).indices).sum())
+    kl = kl.clamp(min=0)  # rounding
+    means = torch.stack([part.mean() for part in kl.tensor_split(min(RUNS, len(kl)))])
+    perplexity, source_perplexity = (losses / run.windows[:, 1:].numel()).exp()
+    return {
+        "kl": _number(kl.mean()),
+        "kl_standard_error": _number(means.std() / math.sqrt(len(means))),
+        "kl_p99": _number(kl.quantile(0.99)),
+        "top1_agreement": agreed / len(kl),
+        "perplexity": _number(perplexity),
+        "source_perplexity": _number(source_perplexity),
+    }
