@@ -1,15 +1,17 @@
 """What a dialect is. This base class is also the dialect of unquantized checkpoints."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from moeq.errors import MoeqError
 from moeq.formats.dialects.codec import ExpertCodec, ExpertShape
 from moeq.formats.dialects.fields import Field, bias_fields, fields_as_found, logical_shape, plain_weight
 from moeq.formats.dialects.storage import Slot, Storage
 from moeq.formats.dtypes import FLOATS, TensorType
-from moeq.formats.schemes import PLAIN, Scheme
+from moeq.formats.numbers import E8M0
+from moeq.formats.schemes import PLAIN, Scheme, identify
 
 Json = dict[str, Any]
 
@@ -26,6 +28,9 @@ class Stored:
     def quantization(self) -> Json:
         config = self.documents["config.json"]
         return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+    def has(self, module: str, *suffixes: str) -> bool:
+        return any(module + suffix in self.tensors for suffix in suffixes)
 
     def plain_scheme(self, weight: str) -> Scheme | None:
         stored = self.tensors.get(weight)
@@ -45,15 +50,53 @@ class Contents:
     tensors: Mapping[str, TensorType] = field(default_factory=dict)
     engine: str | None = None
 
+    @property
+    def blocks(self) -> dict[Scheme, list[str]]:
+        """The quantized MoE blocks, by scheme."""
+        return _by_scheme({block: codec.scheme for block, codec in self.layers.items() if codec.scheme.quantized})
+
+    @property
+    def modules(self) -> dict[Scheme, list[str]]:
+        """`linears`, by scheme."""
+        return _by_scheme(dict(sorted(self.linears.items())))
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Every quantized scheme, the experts' first."""
+        return list(self.blocks | self.modules)
+
+
+def _by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
+    names: dict[Scheme, list[str]] = {}
+    for name, scheme in schemes.items():
+        names.setdefault(scheme, []).append(name)
+    return names
+
 
 class Dialect:
-    """A subclass gives `fields`, `declared` and `describe`, and overrides the rest only where it differs."""
+    """A subclass gives `holds`, `fields`, `declared` and `describe`, and overrides the rest only where it differs."""
 
     name = "plain"
     quant_method: str | None = None
     side_files: tuple[str, ...] = ()
     mixes_schemes = False
     """Quantized layers may differ in their scheme."""
+    one_scale_format = False
+    """One key, `scale_fmt`, says for the whole checkpoint that the scales of FP8 blocks are powers of two."""
+    model_types: tuple[str, ...] = ()
+    """If it belongs to one family."""
+    summary = "only unquantized experts"
+    """What it holds, for messages."""
+    widened: frozenset[Scheme] = frozenset()
+    """Modules outside the experts that it could declare, but that the chosen engine could not load."""
+    names_in_full = False
+    """The chosen engine misreads a catch-all pattern among the unquantized modules."""
+
+    def but(self, **changes: object) -> Self:
+        """A copy with other attributes, for one engine."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     def recognises(self, stored: Stored) -> bool:
         return stored.quantization.get("quant_method") == self.quant_method
@@ -64,7 +107,34 @@ class Dialect:
 
     def refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         """Why experts like these cannot be written, if they cannot."""
-        return f"it cannot hold {scheme.name}" if scheme.quantized else None
+        if not scheme.quantized:
+            return None
+        if scheme.down_rotation:
+            return "it cannot declare the rotation of down_proj"
+        if not self.holds(scheme):
+            return f"it holds {self.summary}, not {scheme}"
+        unit = self.unit(scheme)
+        if shape.hidden % unit or shape.intermediate % unit:
+            return f"it needs sizes that {unit} divides, and these experts are {shape.hidden} by {shape.intermediate}"
+        return None
+
+    def holds(self, scheme: Scheme) -> bool:
+        """Whether its config can say all of a quantized `scheme`, so that reading gives it back."""
+        return False
+
+    def unit(self, scheme: Scheme) -> int:
+        """What must divide H and I: groups are whole, and 4-bit codes fill words."""
+        rows, group = scheme.weights.block
+        return group if rows == 1 and group else 8 if scheme.weights.element.bits == 4 else 1
+
+    def mixture_refusal(self, schemes: Sequence[Scheme]) -> str | None:
+        """Why these cannot be in one checkpoint, if they cannot."""
+        quantized = {scheme for scheme in schemes if scheme.quantized}
+        if len(quantized) > 1 and not self.mixes_schemes:
+            return "it holds one scheme for all quantized layers"
+        if self.one_scale_format and len({scheme.weights.scale for scheme in quantized if is_blocked(scheme)}) > 1:
+            return "it cannot hold FP8 blocks both with and without power-of-two scales"
+        return None
 
     def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
         """The tensors of one quantized matrix, codes first, without its bias."""
@@ -76,7 +146,11 @@ class Dialect:
 
     def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         """Whether a quantized module outside the experts can be declared beside them. If not, it is widened."""
-        return False
+        declarable = any(scheme.quantized for scheme in experts) and self.holds_beside(linear, experts)
+        return declarable and linear not in self.widened
+
+    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+        return self.holds(linear) and not linear.down_rotation and not self.mixture_refusal([*experts, linear])
 
     def declared(self, stored: Stored, module: str) -> Scheme | None:
         """The scheme of `module`, or None if it has no quantized weight of this dialect."""
@@ -84,6 +158,10 @@ class Dialect:
 
     def describe(self, contents: Contents) -> dict[str, Json]:
         """Its side files by name, and under "quantization_config" what goes into config.json."""
+        return {}
+
+    def model_keys(self, contents: Contents) -> Json:
+        """What the config.json of `model_types` says of the experts, whichever dialect holds them."""
         return {}
 
     def codec(self, scheme: Scheme, shape: ExpertShape, storage: Storage) -> ExpertCodec:
@@ -97,9 +175,10 @@ class Dialect:
         if scheme is None:
             slots = self.slots(storage)
             down = slots[-1]
-            if (scheme := self.declared(stored, down.module(block))) is None:
+            scheme = stored.plain_scheme(down.module(block) + down.weight) or self.declared(stored, down.module(block))
+            if scheme is None:
                 return None
-        codes = self._matrix_fields(scheme, down)[0]
+        codes = fields_as_found(self._matrix_fields(scheme, down), down.module(block), stored.tensors)[0]
         weight = stored.tensors.get(down.module(block) + codes.suffix)
         bias = stored.tensors.get(down.module(block) + down.bias)
         stacked = not (down.per_expert or down.concatenated)
@@ -114,7 +193,7 @@ class Dialect:
         if not count or not weight.nbytes:
             raise MoeqError(f"Tensor {down.module(block)}{codes.suffix} is empty. Fetch or export the model again.")
         hidden, intermediate = logical_shape(codes, scheme, weight)
-        shape = ExpertShape(count, hidden, intermediate, storage.gated, bias and FLOATS.get(bias.dtype))
+        shape = ExpertShape(count, hidden, intermediate, storage.gated, FLOATS.get(bias.dtype) if bias else None)
         codec = self._codec(scheme, shape, storage, slots)
         found = [(slot, fields_as_found(fields, slot.module(block), stored.tensors)) for slot, fields in codec.slots]
         return replace(codec, slots=tuple(found))
@@ -125,3 +204,19 @@ class Dialect:
     def _codec(self, scheme: Scheme, shape: ExpertShape, storage: Storage, slots: Sequence[Slot]) -> ExpertCodec:
         fields = [(slot, self._matrix_fields(scheme, slot) + bias_fields(slot, shape.bias)) for slot in slots]
         return ExpertCodec(scheme, shape, storage, tuple(fields))
+
+
+def is_blocked(scheme: Scheme) -> bool:
+    return scheme.weights.block[0] > 1
+
+
+def scale_format(schemes: Sequence[Scheme]) -> Json:
+    return {"scale_fmt": "ue8m0"} if any(is_blocked(one) and one.weights.scale == E8M0 for one in schemes) else {}
+
+
+def with_scale_format(scheme: Scheme, config: Json) -> Scheme:
+    """The inverse of `scale_format`."""
+    if not is_blocked(scheme) or config.get("scale_fmt") != "ue8m0":
+        return scheme
+    inputs = scheme.activations
+    return identify(replace(scheme.weights, scale=E8M0), inputs and replace(inputs, scale=E8M0))

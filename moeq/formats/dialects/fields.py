@@ -11,7 +11,7 @@ from moeq.formats.dialects.storage import Slot
 from moeq.formats.dtypes import BITS, DTYPE_OF, NUMBER_OF, TensorType
 from moeq.formats.layouts.base import Layout, Like, apply_chain, trace_chain, undo_chain
 from moeq.formats.layouts.values import FLAT, Narrow, Transposed
-from moeq.formats.numbers import Number
+from moeq.formats.numbers import FP32, Number
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import QuantizedTensor
 
@@ -27,12 +27,23 @@ class Field:
     part: str | Callable[[Matrix], np.ndarray]
     """A function derives a tensor that a kernel or an engine wants, and that reading does not need."""
     chain: tuple[Layout, ...] = ()
+    fold: Callable[[Matrix, np.ndarray], Matrix] | None = None
+    """How reading takes in a derived tensor that other writers fill otherwise, such as a second scale."""
+    alternatives: tuple[tuple["Field", ...], ...] = ()
+    """What other writers store in its place. The first tensor of each tells which it is."""
+
+    @property
+    def needed(self) -> bool:
+        return isinstance(self.part, str) or self.fold is not None
 
     def source(self, matrix: Matrix) -> np.ndarray:
         return matrix.parts[self.part] if isinstance(self.part, str) else self.part(matrix)
 
     def then(self, *layouts: Layout) -> "Field":
         return replace(self, chain=(*self.chain, *layouts))
+
+    def or_named(self, *suffixes: str) -> "Field":
+        return replace(self, alternatives=tuple((replace(self, suffix=suffix),) for suffix in suffixes))
 
     def as_found(self, dtype: str) -> "Field":
         """Writers disagree on the float type of scales and biases, so these are read in the type that they have."""
@@ -41,9 +52,28 @@ class Field:
         return replace(self, dtype=dtype, chain=(Narrow(NUMBER_OF[dtype]), *self.chain[1:]))
 
 
+@dataclass(frozen=True)
+class Unread:
+    """Stands for a derived tensor that another writer gave a type of its own."""
+
+    stored: TensorType
+
+    def __call__(self, matrix: Matrix) -> np.ndarray:
+        return np.zeros(self.stored.shape, f"u{BITS[self.stored.dtype] // 8}")
+
+
 def floats(suffix: str, part: str, number: Number, *layouts: Layout) -> Field:
     """Scales or a bias, stored as `number`."""
     return Field(suffix, DTYPE_OF[number], part, (Narrow(number), *layouts))
+
+
+def scale_factor(suffix: str, ones: Callable[[Matrix], np.ndarray], *layouts: Layout) -> Field:
+    """A second scale, which multiplies the first. moeq keeps the whole scale in the first."""
+    return Field(suffix, "F32", ones, (Narrow(FP32), *layouts), _scaled)
+
+
+def _scaled(matrix: Matrix, factor: np.ndarray) -> Matrix:
+    return replace(matrix, scales=matrix.parts["scales"] * factor)
 
 
 def plain_weight(slot: Slot, number: Number) -> Field:
@@ -88,13 +118,17 @@ class MatrixCodec:
 
     def decode(self, read: Callable[[str], np.ndarray]) -> Matrix:
         """`read` gives the bytes of the tensor with a suffix."""
-        parts = {}
+
+        def undone(field: Field) -> np.ndarray:
+            trace = self._traces[field.suffix]
+            return undo_chain(field.chain, read(field.suffix).view(trace[-1].dtype).reshape(trace[-1].shape), trace)
+
+        parts = {field.part: undone(field) for field in self.fields if isinstance(field.part, str)}
+        matrix = QuantizedTensor(self.grid, **parts)
         for field in self.fields:
-            if isinstance(field.part, str):
-                trace = self._traces[field.suffix]
-                array = read(field.suffix).view(trace[-1].dtype).reshape(trace[-1].shape)
-                parts[field.part] = undo_chain(field.chain, array, trace)
-        return QuantizedTensor(self.grid, **parts)
+            if field.fold is not None:
+                matrix = field.fold(matrix, undone(field))
+        return matrix
 
 
 def _stored_type(dtype: str, like: Like) -> TensorType:
@@ -110,13 +144,18 @@ def linear_codec(fields: tuple[Field, ...], scheme: Scheme, rows: int, columns: 
 
 
 def fields_as_found(fields: Sequence[Field], module: str, tensors: Mapping[str, TensorType]) -> tuple[Field, ...]:
-    """`fields` as another writer stored them: in its float types, and without derived tensors that it left out."""
+    """`fields` as another writer stored them: in its names and types, and without derived tensors that it left out."""
+
+    def spelling(usual: Field) -> tuple[Field, ...]:
+        return next((one for one in ((usual,), *usual.alternatives) if module + one[0].suffix in tensors), (usual,))
+
     found = []
-    for field in fields:
-        if stored := tensors.get(module + field.suffix):
-            found.append(field.as_found(stored.dtype))
-        elif isinstance(field.part, str):
-            found.append(field)
+    for field in (field for usual in fields for field in spelling(usual)):
+        stored = tensors.get(module + field.suffix)
+        if field.needed:
+            found.append(field.as_found(stored.dtype) if stored else field)
+        elif stored:
+            found.append(field if stored.dtype == field.dtype else Field(field.suffix, stored.dtype, Unread(stored)))
     return tuple(found)
 
 

@@ -3,13 +3,33 @@
 from moeq.errors import MoeqError
 from moeq.formats.dialects.base import Dialect, Stored
 from moeq.formats.dialects.compressed_tensors import CompressedTensors
-from moeq.formats.dialects.fp8 import Fp8
+from moeq.formats.dialects.fp8 import DeepSeekV4, Fp8
+from moeq.formats.dialects.gpt_oss import GptOss
+from moeq.formats.dialects.modelopt import ModelOpt
+from moeq.formats.dialects.modelslim import ModelSlim
 from moeq.formats.dialects.native import Native
+from moeq.formats.dialects.quark import Quark
+from moeq.formats.dialects.w4afp8 import W4AFp8
 
 UNQUANTIZED = Dialect()
 DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect for dialect in (CompressedTensors(), Fp8(), Native(), UNQUANTIZED)
+    dialect.name: dialect
+    for dialect in (
+        GptOss(),
+        DeepSeekV4(),
+        Fp8(),
+        CompressedTensors(),
+        ModelOpt(),
+        Quark(),
+        ModelSlim(),
+        W4AFp8(),
+        Native(),
+        UNQUANTIZED,
+    )
 }
+"""The first that recognises a checkpoint reads it."""
+STANDARD = (DIALECTS["fp8"], DIALECTS["compressed-tensors"])
+"""Those that no flag need ask for, as no vendor owns them."""
 SIDE_FILES = tuple(name for dialect in DIALECTS.values() for name in dialect.side_files)
 
 
