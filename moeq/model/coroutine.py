@@ -18,7 +18,7 @@ class Coroutine:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._requests: SimpleQueue[Any] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(function,), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(function,), name="moeq-coroutine", daemon=True)
 
     def resume(self, reply: Any = None) -> Any:
         """Go on until the next `pause`, and give its request; at the end, the function's result."""

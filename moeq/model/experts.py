@@ -75,12 +75,21 @@ def replace_experts(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Route
     for (name, _, module), layer in zip(found, checkpoint.layers, strict=True):
         if getattr(module, "has_post_expert_norm", False):
             raise UnsupportedModel(f"{type(module).__name__} normalises each expert's output, which FusedMoE cannot.")
+        if isinstance(module, nn.ModuleList):
+            raise UnsupportedModel(
+                f"{type(model).__name__} calls its experts one by one, so FusedMoE cannot stand in for them. "
+                "If that is the checkpoint's own code, leave out trust_remote_code."
+            )
         block = model.get_submodule(name.removesuffix(".experts"))
         if forward := WEIGHTED_INPUT_BLOCKS.get(type(block).__name__):
             block.forward = MethodType(forward, block)
         identities = bool(getattr(module, "zero_expert_num", 0))
         block.experts = replaced[name] = RoutedExperts(layer, forward is not None, identities)
     return replaced
+
+
+def stored_bytes(layer: Layer) -> int:
+    return sum(tensor.nbytes for tensor in layer.codec.tensors(layer.name).values())
 
 
 class PackedExperts(nn.Module):
@@ -97,16 +106,16 @@ class PackedExperts(nn.Module):
 
 def packed_experts(
     checkpoint: Checkpoint,
-    place: RoutedExperts,
+    layer: Layer,
+    weight_on_input: bool,
     device: torch.device | str,
     weights: Expert[Tensor] | None = None,
     scheme: Scheme | None = None,
     weights_only: bool = False,
 ) -> PackedExperts:
-    """The checkpoint's experts for `place`, or else the stacked `weights` of `scheme`."""
-    layer = place.layer
+    """The checkpoint's experts of `layer`, or else the stacked `weights` of `scheme`."""
     weights = weights or load_experts(checkpoint, layer, device=device)
     scheme = scheme or layer.codec.scheme
     if weights_only:
         scheme = replace(scheme, activations=None)
-    return PackedExperts(Experts(weights, scheme, activation_of(checkpoint, layer.index)), place.weight_on_input)
+    return PackedExperts(Experts(weights, scheme, activation_of(checkpoint, layer.index)), weight_on_input)

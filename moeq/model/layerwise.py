@@ -21,12 +21,11 @@ from torch import Tensor
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 from moeq.model.coroutine import Coroutine, pause
 from moeq.model.experts import PackedExperts, RoutedExperts, RunExperts, UnsupportedModel, packed_experts
-from moeq.model.skeleton import Skeleton, quiet, unsupported_on_failure
+from moeq.model.skeleton import Skeleton, check_tokens, quiet, unsupported_on_failure
 
 __all__ = ["LayerwiseModel", "Logits", "Pass", "RunExperts", "Saved", "Step", "UnsupportedModel"]
 
@@ -114,12 +113,7 @@ class LayerwiseModel:
         It stops at the entrance of decoder layer `until`. With `gradients`, autograd follows whatever requires them
         in `saved.outputs` or a `Step.output`, and so keeps each layer that it runs in memory.
         """
-        vocabulary = self.skeleton.model.get_input_embeddings().weight.shape[0]
-        if (largest := int(windows.max())) >= vocabulary:
-            raise MoeqError(
-                f"The tokenizer gives token {largest}, but {self.checkpoint.location.model} has only {vocabulary}. "
-                "Restore the tokenizer that came with these weights."
-            )
+        check_tokens(self.checkpoint, self.skeleton.model, windows)
         return Pass(self, windows.to(self.device), saved, until, gradients)
 
     def experts(
@@ -130,7 +124,8 @@ class LayerwiseModel:
         weights_only: bool = False,
     ) -> PackedExperts:
         """FusedMoE on the checkpoint's experts of `layer`, or on other stacked `weights` [E, ...] of `scheme`."""
-        return packed_experts(self.checkpoint, self._places[layer.name], self.device, weights, scheme, weights_only)
+        on_input = self._places[layer.name].weight_on_input
+        return packed_experts(self.checkpoint, layer, on_input, self.device, weights, scheme, weights_only)
 
     def hold(self, depth: int | None) -> None:
         """Have this decoder layer in memory, and no other."""

@@ -124,8 +124,7 @@ class Skeleton:
             for name, twin in (pair, pair[::-1]):
                 if twin in loaded and name in names:
                     loaded.setdefault(name, loaded[twin])
-        if missing := [name for name in names if name not in loaded]:
-            raise unloaded(self.checkpoint, missing)
+        check_loaded(self.checkpoint, [name for name in names if name not in loaded])
         for name, tensor in loaded.items():
             self._set(name, tensor)
 
@@ -167,9 +166,20 @@ class Skeleton:
         setattr(self.model.get_submodule(owner), key, nn.Parameter(tensor, False) if is_parameter else tensor)
 
 
-def unloaded(checkpoint: Checkpoint, names: list[str]) -> MoeqError:
-    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-    return MoeqError(
-        f"{checkpoint.location.model} holds no tensor for the model's {names[0]}{more}. "
-        "The checkpoint is incomplete, or config.json is not its own: fetch both again."
-    )
+def check_loaded(checkpoint: Checkpoint, missing: list[str]) -> None:
+    """transformers would fill a missing tensor at random."""
+    if missing:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise MoeqError(
+            f"{checkpoint.location.model} holds no tensor for the model's {missing[0]}{more}. "
+            "The checkpoint is incomplete, or config.json is not its own: fetch both again."
+        )
+
+
+def check_tokens(checkpoint: Checkpoint, model: Any, ids: torch.Tensor) -> None:
+    vocabulary = len(model.get_input_embeddings().weight)
+    if (largest := int(ids.max())) >= vocabulary:
+        raise MoeqError(
+            f"The tokenizer gives token {largest}, but {checkpoint.location.model} has only {vocabulary}. "
+            "Restore the tokenizer that came with these weights."
+        )

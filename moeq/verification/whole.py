@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
+from moeq.model.experts import stored_bytes
 from moeq.model.layerwise import LayerwiseModel, Pass, RunExperts, Step, run_in_pieces
 from moeq.model.text import VERIFY_TEXT, Source, token_windows
 from moeq.model.tokenizer import load_tokenizer
+from moeq.progress import Progress
 
 SAMPLED_TOKENS = 128
 """A layer's error is taken on this many tokens,"""
@@ -40,10 +41,11 @@ def compare_models(
     if windows.shape[1] < 2:
         raise MoeqError("One token is too few to compare two models. Give a longer text, or more --tokens.")
     model, original = LayerwiseModel(checkpoint, device), LayerwiseModel(source, device)
-    layers, backends = [], set()
-    with model.start(windows) as run, original.start(windows) as source_run:
-        steps = zip(run, source_run, strict=True)
-        for step, reference in tqdm(steps, "Comparing", len(source.layers), leave=False, unit="layer", disable=None):
+    layers: list[dict[str, Any]] = []
+    backends = set()
+    progress = Progress("Running both models", sum(map(stored_bytes, source.layers)))
+    with model.start(windows) as run, original.start(windows) as source_run, progress:
+        for step, reference in zip(run, source_run, strict=True):
             # One layer's experts at a time: a source's can be tens of gigabytes.
             sample = _Sample(reference)
             experts = original.experts(reference.layer, weights_only=True)
@@ -55,6 +57,7 @@ def compare_models(
             del experts
             changed = {"routing_changed": routing_changed(step.ids, reference.ids)}
             layers.append({"name": step.layer.name} | changed | sample.errors(found, expected))
+            progress.advance(stored_bytes(reference.layer))
         figures = _compare_logits(run, source_run)
     return figures | {
         "routing_changed": sum(layer["routing_changed"] for layer in layers) / len(layers),

@@ -1,0 +1,132 @@
+import copy
+import math
+
+import pytest
+import torch
+
+import moeq
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+from moeq.model.layerwise import UnsupportedModel
+from moeq.verification import whole
+from moeq.verification.whole import compare_models
+from tests.models import tiny_model
+
+TEXT = "Each token goes to a few of many small networks, and a router decides which of them. Is that all? No: 42!"
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT * 12)
+    return tmp_path / "text.txt"
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny_model("mixtral", tmp_path / "source", dtype=torch.float32, tokenizer=True)
+
+
+def compare(folder, text, name="changed", tokens=100, **options):
+    return compare_models(
+        Checkpoint.open(folder / name), Checkpoint.open(folder / "source"), text, tokens, "cpu", **options
+    )
+
+
+def changed_copy(source, folder, change):
+    model = copy.deepcopy(source)
+    with torch.no_grad():
+        change(model)
+    model.save_pretrained(folder / "changed")
+    return model
+
+
+def traced(model, ids):
+    """Log-probabilities, the loss, and each layer's expert inputs, all from transformers' own forward."""
+    inputs = []
+    hooks = [
+        layer.mlp.experts.register_forward_pre_hook(lambda _, args: inputs.append(args)) for layer in model.model.layers
+    ]
+    output = model(ids, labels=ids)
+    for hook in hooks:
+        hook.remove()
+    return output.logits.flatten(0, 1).double().log_softmax(1), output.loss, inputs
+
+
+@torch.no_grad()
+def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text, monkeypatch):
+    def add_noise(model):
+        generator = torch.Generator().manual_seed(1)
+        for layer in model.model.layers:
+            weight = layer.mlp.experts.gate_up_proj
+            weight += 0.03 * torch.randn(weight.shape, generator=generator)
+
+    monkeypatch.setattr(whole, "SAMPLED_TOKENS", 1024)
+    changed = changed_copy(source, tmp_path, add_noise)
+    result = compare(tmp_path, text, tokens=1100)
+    ids = whole.token_windows(text, whole.load_tokenizer(Checkpoint.open(tmp_path / "source")), 1100)
+    (p, source_loss, source_inputs), (q, loss, inputs) = traced(source, ids), traced(changed, ids)
+    kl = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(1)
+    expected = {
+        "kl": kl.mean(),
+        "kl_p99": kl.quantile(0.99),
+        "kl_standard_error": kl.view(32, -1).mean(1).std() / 32**0.5,
+    }
+    expected |= {"perplexity": loss.exp(), "source_perplexity": source_loss.exp(), "tokens": 1024}
+    expected["top1_agreement"] = (p.argmax(1) == q.argmax(1)).double().mean()
+    assert {key: result[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-3)
+    assert result["kl"] > 1e-3
+
+    for index, layer in enumerate(result["layers"]):
+        x, chosen, weights = source_inputs[index]
+        pairs = zip(chosen.tolist(), inputs[index][1].tolist(), strict=True)
+        assert layer["routing_changed"] == pytest.approx(sum(len(set(a) - set(b)) for a, b in pairs) / chosen.numel())
+        errors = []
+        for kept in [weights, *(weights * (chosen == expert) for expert in range(8))]:
+            before, after = (model.model.layers[index].mlp.experts(x, chosen, kept) for model in (source, changed))
+            errors.append(float((after - before).norm() / before.norm()) if kept.any() else None)
+        assert [layer["relative_error"], *layer["experts"]] == pytest.approx(errors, abs=1e-4)
+    assert result["routing_changed"] == result["layers"][1]["routing_changed"] / 2 > 0
+
+
+def test_a_model_does_not_differ_from_itself(source, tmp_path, text):
+    result = compare(tmp_path, text, "source")
+    assert (result["kl"], result["top1_agreement"], result["routing_changed"]) == (0, 1, 0)
+    assert result["perplexity"] == result["source_perplexity"]
+
+
+def test_one_damaged_expert_is_singled_out_even_if_few_tokens_come_to_it(source, tmp_path, text, monkeypatch):
+    monkeypatch.setattr(whole, "SAMPLED_TOKENS", 1)
+    changed_copy(source, tmp_path, lambda model: model.model.layers[1].mlp.experts.down_proj[5].mul_(1.5))
+    first, second = compare(tmp_path, text)["layers"]
+    assert second["experts"].pop(5) == pytest.approx(0.5)
+    assert set(first["experts"] + second["experts"]) <= {0, None}
+
+
+def test_an_expert_that_no_token_came_to_has_no_error(source, tmp_path, text):
+    assert compare(tmp_path, text, "source", tokens=2)["layers"][0]["experts"].count(None) >= 4
+
+
+def test_nan_weights_fail_any_limit(source, tmp_path, text):
+    changed_copy(source, tmp_path, lambda model: model.model.layers[1].mlp.experts.down_proj.fill_(math.nan))
+    result = compare(tmp_path, text)
+    assert result["kl"] == result["layers"][1]["relative_error"] == math.inf
+
+
+def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
+    tiny_model("mixtral", tmp_path / "source", tokenizer=True)
+    for scheme in ("mxfp4", "mxfp4-a4"):
+        moeq.quantize(tmp_path / "source", scheme=scheme, output=tmp_path / scheme)
+    weights_alone = compare(tmp_path, text, "mxfp4")
+    assert compare(tmp_path, text, "mxfp4-a4", weights_only=True) == weights_alone
+    assert compare(tmp_path, text, "mxfp4-a4")["kl"] > 1.2 * weights_alone["kl"] > 0
+
+
+def test_what_cannot_be_compared_is_refused(source, tmp_path, text):
+    tiny_model("mixtral", tmp_path / "deeper", layers=3)
+    with pytest.raises(MoeqError, match="differ in their layers"):
+        compare(tmp_path, text, "deeper")
+    with pytest.raises(MoeqError, match="One token is too few"):
+        compare(tmp_path, text, "source", tokens=1)
+    (tmp_path / "source" / "tokenizer.json").unlink()
+    with pytest.raises(UnsupportedModel, match="has no tokenizer"):
+        compare(tmp_path, text, "source")
