@@ -16,7 +16,8 @@ from moeq.formats.schemes import Scheme
 EXPERT_NUMBER = re.compile(r"\.experts\.(\d{1,9})\.")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,9})(?:\.|$)")
 BESIDE_THE_MODEL = re.compile(r"(^|[._])(mtp|nextn|vision|visual|audio|talker)([._]|$)")
-STACKED_DOWNS = [f".{s.slots[-1].stem}.weight" for s in STORAGES.values() if "experts" not in s.slots[-1].stem]
+STACKED = [f".{slot.stem}.weight" for form in STORAGES.values() for slot in form.slots if "experts" not in slot.stem]
+"""Endings that mean experts only on a tensor with three axes."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Layer:
     name: str
     index: int
     codec: ExpertCodec
+
+    def describe(self, expert: int, projection: str) -> str:
+        """Names one matrix of one expert for the user, by the tensor that holds it."""
+        slot, fields = next((slot, fields) for slot, fields in self.codec.slots if projection in slot.projections)
+        tensor = slot.module(self.name, expert) + fields[0].suffix
+        return f"Tensor {tensor}" + ("" if slot.per_expert else f" (expert {expert}, {projection})")
 
 
 @dataclass(frozen=True)
@@ -44,20 +51,23 @@ def natural_order(name: str) -> list[str | int]:
 def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list[Layer]:
     """Experts are chosen positively: what looks like experts and matches no form is refused, never passed over."""
     config = language_config(stored.documents["config.json"])
-    layers, known = [], {}
-    for block, names in _blocks(stored, family).items():
+    blocks = {block: names for block, names in _blocks(stored, family).items() if not _is_extra(block, config)}
+    forms = _forms(family, (name for names in blocks.values() for name in names))
+    layers: list[Layer] = []
+    known: dict[ExpertCodec, ExpertCodec] = {}
+    for block, names in blocks.items():
         index = _layer_index(block)
-        if _is_extra(block, index, config):
-            continue
         numbered = max((int(match[1]) + 1 for name in names if (match := EXPERT_NUMBER.search(name))), default=None)
         count = expert_count(config, index) or numbered
         if count and count > len(stored.tensors) and numbered:
             raise MoeqError(f"config.json promises {count} experts, and {block} has {numbered}. Fetch both again.")
-        forms = _forms(family, names)
-        codec = next(filter(None, (_matching(dialect, stored, block, form, count) for form in forms)), None)
-        if codec is None:
+        for form in forms:
+            codec = dialect.read_layer(stored, block, form, count)
+            codec = codec and known.setdefault(codec, codec)  # equal layers share one, and so trace its layouts once
+            if codec and _fits(codec, form, stored, block):
+                break
+        else:
             raise MoeqError(_unmatched(block, names, forms, stored))
-        codec = known.setdefault(codec, codec)  # equal layers share one codec, and so trace their layouts once
         expected = codec.tensors(block)
         check_stored(expected, stored.tensors)
         if count and count != codec.shape.count:
@@ -78,14 +88,18 @@ def _blocks(stored: Stored, family: Family | None) -> dict[str, list[str]]:
         block, found, _ = name.partition(".experts.")
         if found:
             blocks.setdefault(block, []).append(name)
-        elif len(tensor.shape) == 3 and (suffix := next(filter(name.endswith, STACKED_DOWNS), None)):
+        elif len(tensor.shape) == 3 and (suffix := next(filter(name.endswith, STACKED), None)):
             blocks.setdefault(name.removesuffix(suffix), []).append(name)
     if family is not None:  # a router without experts is a layer that has lost them
-        endings = tuple({f"{LAYER_NUMBER.split(block, 1)[-1]}.{family.router}" for block in blocks})
-        for name in stored.tensors:
-            if name.endswith(endings):
-                blocks.setdefault(name.removesuffix(f".{family.router}"), [])
+        places, ending = {_without_number(block) for block in blocks}, f".{family.router}"
+        for block in (name.removesuffix(ending) for name in stored.tensors if name.endswith(ending)):
+            if _without_number(block) in places:
+                blocks.setdefault(block, [])
     return blocks
+
+
+def _without_number(block: str) -> str:
+    return LAYER_NUMBER.sub("..", block, count=1)
 
 
 def _layer_index(block: str) -> int:
@@ -93,10 +107,10 @@ def _layer_index(block: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _is_extra(block: str, index: int, config: Json) -> bool:
+def _is_extra(block: str, config: Json) -> bool:
     """Multi-token prediction layers and towers are kept as they are."""
     depth = config.get("num_hidden_layers")
-    return bool(BESIDE_THE_MODEL.search(block)) or (type(depth) is int and index >= depth)
+    return bool(BESIDE_THE_MODEL.search(block)) or (type(depth) is int and _layer_index(block) >= depth)
 
 
 def _forms(family: Family | None, names: Iterable[str]) -> list[Storage]:
@@ -111,13 +125,12 @@ def _is_per_expert_proj(form: Storage) -> bool:
     return form.slots[-1].stem == STORAGES["per-expert"].slots[-1].stem
 
 
-def _matching(dialect: Dialect, stored: Stored, block: str, form: Storage, count: int | None) -> ExpertCodec | None:
-    codec = dialect.read_layer(stored, block, form, count)
-    if codec is None or codec.slots[0][0] != form.slots[0] or form.slots[0].per_expert:
-        return codec
-    # Fused forms share their names, and either tensor may be square, so only the pair tells them apart.
+def _fits(codec: ExpertCodec, form: Storage, stored: Stored, block: str) -> bool:
+    """Fused forms share their names, and either tensor may be square, so only the pair tells them apart."""
+    if codec.slots[0][0] != form.slots[0] or form.slots[0].per_expert:
+        return True
     found = [(stored.tensors.get(name), wanted) for name, wanted in codec.tensors(block).items()]
-    return codec if all(tensor is None or tensor.shape == wanted.shape for tensor, wanted in found) else None
+    return all(tensor is None or tensor.shape == wanted.shape for tensor, wanted in found)
 
 
 def _unmatched(block: str, names: list[str], forms: list[Storage], stored: Stored) -> str:

@@ -12,6 +12,8 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "gelu": lambda x, _: torch.nn.functional.gelu(x),
     "gelu_tanh": lambda x, _: torch.nn.functional.gelu(x, approximate="tanh"),
     "relu2": lambda x, _: x.relu().square(),
+    "relu": lambda x, _: x.relu(),
+    "situ": lambda x, alpha: alpha * torch.tanh(x / alpha) * torch.sigmoid(x),
 }
 
 
@@ -20,6 +22,8 @@ def activate(gate: Tensor | None, up: Tensor, rule: Activation) -> Tensor:
     function = FUNCTIONS[rule.function]
     if gate is None:
         return function(up, rule.alpha)
+    if rule.up_softcap is not None:
+        up = rule.up_softcap * torch.tanh(up / rule.up_softcap)
     if rule.limit is None:
         return function(gate, rule.alpha) * (up + rule.up_offset)
     gate = function(gate if rule.limit_after else gate.clamp(max=rule.limit), rule.alpha)

@@ -72,10 +72,9 @@ class FusedMoE(nn.Module):
         routing_function: RoutingFunction | None = None,
     ) -> "FusedMoE":
         """One MoE layer of a folder or Hub id, in any layout or dialect. The device defaults to the GPU, if any."""
-        from moeq.runtime.load import load_layer
+        from moeq.runtime.load import load_moe, opened
 
-        routed, router, shared, shared_gate = load_layer(path, layer, _checked_device(device), revision)
-        return cls(routed, router, shared, shared_gate, backend, routing_function=routing_function)
+        return load_moe(opened(path, revision), layer, _checked_device(device), backend, routing_function)
 
     @classmethod
     def from_tensors(
