@@ -70,11 +70,25 @@ class FusedMoE(nn.Module):
         *,
         revision: str | None = None,
         routing_function: RoutingFunction | None = None,
+        tp: int = 1,
+        ep: int = 1,
+        dispatch: str | None = None,
+        capacity: int | None = None,
+        placement: Sequence[Sequence[int]] | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> "FusedMoE":
-        """One MoE layer of a folder or Hub id, in any layout or dialect. The device defaults to the GPU, if any."""
+        """One MoE layer of a folder or Hub id, in any layout or dialect. The device defaults to the GPU, if any.
+
+        The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
+        """
         from moeq.runtime.load import load_moe, opened
 
-        return load_moe(opened(path, revision), layer, _checked_device(device), backend, routing_function)
+        arguments = opened(path, revision), layer, _checked_device(device), backend, routing_function
+        if tp == ep == 1 and all(option is None for option in (dispatch, capacity, placement, group)):
+            return load_moe(*arguments)
+        from moeq.runtime.parallel.load import load_parallel
+
+        return load_parallel(*arguments, tp, ep, dispatch, capacity, placement, group)
 
     @classmethod
     def from_tensors(

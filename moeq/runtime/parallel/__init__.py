@@ -1,0 +1,1 @@
+"""FusedMoE across the ranks of a torch.distributed group. docs/parallel.md describes it."""

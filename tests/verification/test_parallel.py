@@ -1,0 +1,56 @@
+"""`verify --tp N --ep N`. Each start of the ranks imports torch once for each, so there are few."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+
+import moeq
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError, RunError
+from moeq.verification import parallel
+from tests.tiny import tiny_checkpoint
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parallel")
+    source = tiny_checkpoint(folder / "source", experts=5, hidden=128, intermediate=256)
+    moeq.quantize(source, folder / "cut", scheme="fp8-channel", target="rocm", tp=2, device="cpu")
+    return Checkpoint.open(folder / "cut")
+
+
+def test_a_sound_layer_passes_and_one_wrong_expert_is_named(checkpoint, monkeypatch):
+    def with_a_fault(checkpoint, layer, device, real=parallel.load_routed):
+        experts = real(checkpoint, layer, device)
+        if layer == 1:
+            scales = experts.weights.down.scales * torch.tensor([1, 1, 1, 1.1, 1])[:, None, None]
+            return replace(experts, weights=replace(experts.weights, down=replace(experts.weights.down, scales=scales)))
+        return experts
+
+    monkeypatch.setattr(parallel, "load_routed", with_a_fault)
+    (problem,) = parallel.check_parallel(checkpoint, 2, 2, "cpu")
+    assert problem.startswith("model.layers.1.mlp at --tp 2 --ep 2")
+    assert "experts 3 and" in problem or "and 3 " in problem
+
+
+def test_a_dead_rank_ends_the_check_and_the_other_ranks(checkpoint, monkeypatch):
+    started = []
+
+    def dying(*arguments, real=subprocess.Popen, **keywords):
+        started.append(real(*arguments, **keywords))
+        if len(started) == 2:
+            started[1].kill()
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", dying)
+    with pytest.raises(RunError, match=r"Rank 1 .* died: signal 9"):
+        parallel.check_parallel(checkpoint, 2, 1, "cpu")
+    assert all(process.returncode is not None for process in started)
+
+
+@pytest.mark.parametrize(("tp", "ep", "message"), [(1, 6, "rank empty"), (0, 1, "1 or more"), (32, 4, "128 processes")])
+def test_sizes_that_cannot_work_are_refused(checkpoint, tp, ep, message):
+    with pytest.raises(MoeqError, match=message):
+        parallel.check_parallel(checkpoint, tp, ep, "cpu")
