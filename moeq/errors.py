@@ -19,6 +19,14 @@ class RunError(MoeqError):
     exit_code = 1
 
 
+class NotFinite(MoeqError):
+    """A matrix holds NaN or infinity. Whoever knows the tensor's full name raises it again with that."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} holds NaN or infinite values. The model is damaged: fetch or export it again.")
+        self.name = name
+
+
 def suggestion(typed: str, choices: Iterable[str]) -> str:
     """The end of a message about a name that is not among `choices`."""
     choices = list(choices)

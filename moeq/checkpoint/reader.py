@@ -12,7 +12,7 @@ from moeq.checkpoint.families import family_of
 from moeq.checkpoint.layers import Layer, find_layers, find_linears
 from moeq.checkpoint.location import Location, locate
 from moeq.checkpoint.shards import find_tensors
-from moeq.errors import MoeqError
+from moeq.errors import MoeqError, RunError
 from moeq.formats.dialects.base import Stored
 from moeq.formats.dialects.fields import Matrix
 from moeq.formats.dialects.table import SIDE_FILES, dialect_of
@@ -71,6 +71,14 @@ class Checkpoint:
         return checkpoint
 
     @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.tensors.values()})
 
@@ -112,4 +120,4 @@ def read_into(path: Path, offset: int, data: np.ndarray) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        raise MoeqError(f"Cannot read {path}: {error.strerror}.") from None
+        raise RunError(f"Cannot read {path}: {error.strerror}.") from None

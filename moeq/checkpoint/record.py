@@ -1,7 +1,8 @@
 """moeq.json: where a checkpoint came from, the recipe that makes it, and its files' checksums."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from zlib_ng import zlib_ng
 
@@ -10,8 +11,22 @@ from moeq.errors import MoeqError
 from moeq.version import __version__
 
 RECORD = "moeq.json"
+RECIPE = "moeq-recipe.yaml"
+ACCURACY = "moeq-accuracy.json"
+"""What the last full `verify` measured, with the checksums of the shards that it measured."""
 FORMAT_VERSION = 1
 PIECE_BYTES = 1 << 22
+KEYS: dict[str, Any] = {
+    "source": str,
+    "revision": str | None,
+    "scheme": str,
+    "method": str,
+    "calibration_sha256": str | None,
+    "recipe": dict,
+    "crc32": dict,
+    "moeq_version": str,
+}
+"""In the order of `Record`'s fields."""
 
 
 @dataclass(frozen=True)
@@ -20,19 +35,15 @@ class Record:
     """A Hub id, or the absolute path of a folder."""
     revision: str | None
     scheme: str
+    method: str
+    calibration_sha256: str | None
     recipe: Json
     shards: dict[str, str] = field(default_factory=dict)
     """Each shard's CRC-32, in hexadecimal. Unlike a hash, it can be put together from pieces written in any order."""
     moeq_version: str = __version__
 
-    @property
-    def source_is_local(self) -> bool:
-        return self.revision is None
-
     def to_bytes(self) -> bytes:
-        saved = {"format_version": FORMAT_VERSION, "moeq_version": self.moeq_version}
-        saved |= {"source": self.source, "revision": self.revision, "scheme": self.scheme, "recipe": self.recipe}  # type: ignore[dict-item]
-        return json_bytes(saved | {"crc32": self.shards})
+        return json_bytes({"format_version": FORMAT_VERSION, **dict(zip(KEYS, astuple(self), strict=True))})
 
 
 def read_record(folder: Path) -> Record | None:
@@ -45,11 +56,10 @@ def read_record(folder: Path) -> Record | None:
         raise MoeqError(
             f"{path} has format version {saved.get('format_version')!r}, not {FORMAT_VERSION}. Upgrade moeq."
         )
-    types = {"source": str, "revision": str | None, "scheme": str, "recipe": dict, "crc32": dict, "moeq_version": str}
-    for key, kind in types.items():
-        if key not in saved or not isinstance(saved[key], kind):  # type: ignore[arg-type]
+    for key, kind in KEYS.items():
+        if key not in saved or not isinstance(saved[key], kind):
             raise MoeqError(f"{path} has no valid {key!r}. Restore the file that moeq wrote.")
-    return Record(*(saved[key] for key in types))
+    return Record(*(saved[key] for key in KEYS))
 
 
 def crc32_of(path: Path) -> str:

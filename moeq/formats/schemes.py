@@ -12,6 +12,8 @@ WHOLE = 0
 
 SMALLEST_SCALE = 2.0**-126
 """A block of zeros or denormals gets this scale: a normal number, so dividing by it is safe everywhere."""
+SMALLEST_E4M3 = 2.0**-9
+SMALLEST_OUTER_SCALE = SMALLEST_SCALE / SMALLEST_E4M3
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,18 @@ class Scheme:
     @property
     def static(self) -> bool:
         return self.activations is not None and self.activations.static
+
+    def __str__(self) -> str:
+        """The name, and how this variant differs from the table's row."""
+        row, (rows, columns) = SCHEMES.get(self.name, self), self.weights.block
+        blocks = f"blocks of {rows}x{columns}" if rows > 1 else f"groups of {columns}" if columns else "per row"
+        differences = {
+            blocks: self.weights.block != row.weights.block,
+            "static activations": self.static and not row.static,
+            f"down rotated by {self.down_rotation}": self.down_rotation > 0,
+        }
+        notes = ", ".join(note for note, differs in differences.items() if differs)
+        return f"{self.name} ({notes})" if notes else self.name
 
     def with_group(self, size: int) -> "Scheme":
         return replace(self, weights=replace(self.weights, block=(1, size)))

@@ -5,6 +5,7 @@ a division by a Python number into a multiplication by its reciprocal.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from moeq.formats.codecs import block_steps, dequantize, encode, from_blocks, round_to, to_blocks
 from moeq.formats.numbers import E4M3, E8M0
-from moeq.formats.schemes import SMALLEST_SCALE, Grid, Scheme
+from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_OUTER_SCALE, SMALLEST_SCALE, Grid, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.hadamard import rotate
 
-SMALLEST_E4M3 = 2.0**-9
+Matrix = QuantizedTensor[Tensor]
+
 EXPONENT_BITS = 0x7F800000
 
 
@@ -30,7 +32,7 @@ def outer_scale(peak: Tensor, grid: Grid) -> Tensor:
 
     Dialects store either this or its reciprocal, and only for a power of two are both exact.
     """
-    wanted = (peak / peak.new_tensor(grid.element.high * E4M3.high)).clamp(min=SMALLEST_SCALE / SMALLEST_E4M3)
+    wanted = (peak / peak.new_tensor(grid.element.high * E4M3.high)).clamp(min=SMALLEST_OUTER_SCALE)
     return ((wanted.view(torch.int32) + 0x7FFFFF) & EXPONENT_BITS).view(torch.float32)
 
 
@@ -67,13 +69,13 @@ def _block_scales(x: Tensor, grid: Grid, outer: Tensor | None) -> Tensor:
     return scales_for(blocks.amin((-3, -1)), blocks.amax((-3, -1)), grid, outer)
 
 
-def quantize_with(x: Tensor, grid: Grid, scales: Tensor, outer: Tensor | None) -> QuantizedTensor[Tensor]:
+def quantize_with(x: Tensor, grid: Grid, scales: Tensor, outer: Tensor | None) -> Matrix:
     """The nearest codes of float32 [..., N, K] under the given scales."""
     scaled = from_blocks(to_blocks(x, grid) / block_steps(scales, outer), *x.shape[-2:])
     return QuantizedTensor(grid, encode(scaled, grid.element), scales, outer)
 
 
-def quantize(x: Tensor, grid: Grid, peak: Tensor | None = None) -> QuantizedTensor[Tensor]:
+def quantize(x: Tensor, grid: Grid, peak: Tensor | None = None) -> Matrix:
     """[..., N, K] of any float type, by nearest rounding."""
     x = x.float()
     if grid.scale is None:
@@ -81,20 +83,25 @@ def quantize(x: Tensor, grid: Grid, peak: Tensor | None = None) -> QuantizedTens
     return quantize_with(x, grid, *choose_scales(x, grid, peak))
 
 
-def quantize_expert(expert: Expert[Tensor], scheme: Scheme) -> Expert[Tensor]:
-    """Round an unrotated expert, or a stack of them, to `scheme`. Biases are kept."""
+def quantize_together(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
+    """Round the unrotated matrices of one MLP to `scheme`, keeping their biases.
+
+    The one called "down" is rotated if the scheme says so. The others read the same input and
+    run as one matmul, so they share any scale that covers a whole matrix.
+    """
     grid = scheme.weights
-    weights = {name: dequantize(matrix) for name, matrix in expert.projections.items()}
-    weights["down"] = rotate(weights["down"], scheme.down_rotation)
+    weights = {name: dequantize(matrix) for name, matrix in matrices.items()}
+    if "down" in weights:
+        weights["down"] = rotate(weights["down"], scheme.down_rotation)
     peaks = {}
-    if (grid.per_tensor or grid.outer) and "gate" in weights:
-        peaks["gate"] = peaks["up"] = largest_magnitude(weights["gate"]).maximum(largest_magnitude(weights["up"]))
-    return Expert.of(
-        {
-            name: replace(quantize(weights[name], grid, peaks.get(name)), bias=matrix.bias)
-            for name, matrix in expert.projections.items()
-        }
-    )
+    if (grid.per_tensor or grid.outer) and (shared := weights.keys() - {"down"}):
+        peaks = dict.fromkeys(shared, torch.stack([largest_magnitude(weights[name]) for name in shared]).amax(0))
+    return {name: replace(quantize(weights[name], grid, peaks.get(name)), bias=matrices[name].bias) for name in weights}
+
+
+def quantize_expert(expert: Expert[Tensor], scheme: Scheme) -> Expert[Tensor]:
+    """One expert, or a stack of them."""
+    return Expert.of(quantize_together(expert.projections, scheme))
 
 
 def round_activations(x: Tensor, grid: Grid | None, input_scale: Tensor | None = None) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -35,24 +36,21 @@ class ExpertShape:
 
 
 def rank_channels(intermediate: int, scheme: Scheme, ranks: int) -> list[range]:
-    """Each tensor-parallel rank's share of the channels, cut between blocks. The last share may be short."""
+    """Each tensor-parallel rank's share of the channels, cut between blocks. The first share is the widest."""
     if ranks == 1:
         return [range(intermediate)]
     sizes = [*scheme.weights.block, scheme.down_rotation, 8 // scheme.weights.element.bits]
     sizes += [scheme.activations.block[1]] if scheme.activations else []
     unit = math.lcm(*filter(None, sizes))
 
-    def shares(count: int) -> list[range]:
-        width = -(-intermediate // (unit * count)) * unit
-        return [range(rank * width, min((rank + 1) * width, intermediate)) for rank in range(count)]
-
-    if ranks > intermediate or not shares(ranks)[-1]:
-        possible = [str(count) for count in (1, 2, 4, 8, 16, 32) if shares(count)[-1]]
+    blocks = -(-intermediate // unit)
+    if ranks > blocks:
         raise MoeqError(
             f"{intermediate} channels in blocks of {unit} ({scheme.name}) leave a rank empty at tensor-parallel "
-            f"size {ranks}. Use {', '.join(possible)}, or a scheme with smaller blocks."
+            f"size {ranks}. Use a size up to {blocks}, or a scheme with smaller blocks."
         )
-    return shares(ranks)
+    starts = [unit * (rank * (blocks // ranks) + min(rank, blocks % ranks)) for rank in range(ranks)]
+    return [range(start, stop) for start, stop in pairwise([*starts, intermediate])]
 
 
 @dataclass(frozen=True)
@@ -84,6 +82,10 @@ class ExpertCodec:
         up, down = blank(self.scheme, intermediate, hidden), blank(self.scheme, hidden, intermediate)
         sample = {"gate": up, "up": up, "down": down}
         return {slot: MatrixCodec(fields, _join(slot, sample, "")) for slot, fields in self.slots}
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        return self.tp * sum(stored.nbytes for matrix in self.matrices.values() for stored in matrix.types.values())
 
     def tensors(self, block: str) -> dict[str, TensorType]:
         """Every tensor of the layer's experts."""

@@ -1,0 +1,131 @@
+"""One function for each command. Keywords are the flags, and each returns what `--json` prints.
+
+Each imports what it needs when it is called, so that `import moeq` and `moeq --help` are quick.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from moeq.errors import MoeqError
+
+
+def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
+    """What a folder or a Hub model holds, and what each scheme would make of it. Only headers are read."""
+    from moeq.checkpoint.reader import Checkpoint
+    from moeq.pipeline.inspection import describe_checkpoint
+
+    return describe_checkpoint(Checkpoint.open(model, revision, weights=False))
+
+
+def quantize(
+    model: str | Path,
+    output: str | Path | None = None,
+    *,
+    scheme: str | None = None,
+    target: str | None = None,
+    engine: str | None = None,
+    format: str | None = None,
+    tp: int | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    calibration: str | Path | None = None,
+    calibration_tokens: int | None = None,
+    static_activations: bool | None = None,
+    shared_experts: bool | None = None,
+    bits: float | None = None,
+    recipe: str | Path | None = None,
+    max_shard_size: int | str | None = None,
+    device: str = "auto",
+    revision: str | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Quantize the experts of `model` into the folder `output`. A keyword that is not None overrides the recipe."""
+    from moeq.checkpoint.reader import Checkpoint
+    from moeq.pipeline.plan import make_plan
+    from moeq.pipeline.recipe import load_recipe
+    from moeq.pipeline.run import run
+
+    settings = load_recipe(
+        recipe,
+        scheme=scheme,
+        target=target,
+        engine=engine,
+        format=format,
+        tp=tp,
+        group_size=group_size,
+        method=method,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        static_activations=static_activations,
+        shared_experts=shared_experts,
+        bits=bits,
+        max_shard_size=max_shard_size,
+    )
+    settings.scheme_of()  # a missing scheme is refused before the model is looked for
+    source = Checkpoint.open(model, revision, weights=False)
+    if output is None:
+        output = "-".join(filter(None, (source.location.name, settings.scheme, settings.target)))
+    return run(make_plan(source, settings), output, device, overwrite, dry_run)
+
+
+def convert(
+    checkpoint: str | Path,
+    output: str | Path,
+    *,
+    target: str | None = None,
+    engine: str | None = None,
+    format: str | None = None,
+    tp: int | None = None,
+    max_shard_size: int | str | None = None,
+    revision: str | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write the same codes and scales in another layout or dialect. It refuses rather than round again."""
+    from moeq.checkpoint.reader import Checkpoint
+    from moeq.pipeline.plan import make_plan
+    from moeq.pipeline.recipe import load_recipe
+    from moeq.pipeline.run import run
+
+    settings = load_recipe(target=target, engine=engine, format=format, tp=tp, max_shard_size=max_shard_size)
+    source = Checkpoint.open(checkpoint, revision, weights=False)
+    return run(make_plan(source, settings, lossless=True), output, "cpu", overwrite, dry_run)
+
+
+def verify(
+    checkpoint: str | Path,
+    *,
+    against: str | Path | None = None,
+    quick: bool = False,
+    text: str | Path | None = None,
+    tokens: int = 4096,
+    max_kl: float | None = None,
+    weights_only: bool = False,
+    tp: int = 1,
+    ep: int = 1,
+    report: str | Path | None = None,
+    device: str = "auto",
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """Check a checkpoint against its source. A failed check raises nothing: see `passed` and `problems`."""
+    from moeq.checkpoint.location import expanded
+    from moeq.verification import run
+
+    page = None if report is None else expanded(report)
+    if page is not None and (page.is_dir() or not page.parent.is_dir()):
+        raise MoeqError(f"Cannot write the report to {page}. Give a file's name, in a folder that exists.")
+    options = run.Options(against, quick, text, tokens, max_kl, weights_only, tp, ep, device)
+    result = run.verify(checkpoint, revision, options)
+    if page is not None:
+        from moeq.verification.report import render_report
+
+        page.write_text(render_report(result), encoding="utf-8", errors="replace")
+    return result
+
+
+def upload(checkpoint: str | Path, repo: str, *, private: bool = False, dry_run: bool = False) -> dict[str, Any]:
+    """Publish a checkpoint and its model card to the Hub repository `repo`. Calling it again resumes."""
+    from moeq.publish import upload
+
+    return upload.upload(checkpoint, repo, private, dry_run)

@@ -1,0 +1,245 @@
+"""The command line: it parses, calls one function, and prints."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from moeq import api
+from moeq.errors import MoeqError
+from moeq.formats.schemes import SCHEMES
+from moeq.version import __version__
+
+app = typer.Typer(
+    help="Quantize the experts of a mixture-of-experts checkpoint, for any vendor, and prove the result.",
+    epilog="Exit 0: done. Exit 1: a check or the run failed. Exit 2: the input or the flags were refused.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+LISTS = ("schemes", "targets", "engines", "families", "recipes")
+
+
+def _completing(choices: Iterable[str] | str) -> Callable[[str], list[str]]:
+    """A string names one of the tables that `moeq list` shows, which is loaded only when Tab is pressed."""
+
+    def complete(incomplete: str) -> list[str]:
+        from moeq.pipeline.inspection import names_in
+
+        return [
+            name for name in (names_in(choices) if isinstance(choices, str) else choices) if name.startswith(incomplete)
+        ]
+
+    return complete
+
+
+def _option(help: str, metavar: str, choices: Iterable[str] | str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, autocompletion=_completing(choices) if choices else None)
+
+
+def _switch(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+Model = Annotated[str, typer.Argument(help="A folder, or a Hub id.", metavar="MODEL")]
+Checkpoint = Annotated[str, typer.Argument(help="A folder, or a Hub id.", metavar="CKPT")]
+Revision = Annotated[str | None, _option("A branch, tag or commit of the Hub model.", "REV")]
+Target = Annotated[str | None, _option("The hardware. Alone, it makes the output kernel-ready.", "T", "targets")]
+Engine = Annotated[str | None, _option("Write the dialect that this serving engine loads.", "E", "engines")]
+Format = Annotated[str | None, _option("Write this dialect, whatever engines make of it.", "F", "formats")]
+TensorParallel = Annotated[int | None, _option("The tensor-parallel size that it will be served at.", "N")]
+ShardSize = Annotated[str | None, _option("Such as 5GB (the default) or 500MiB.", "SIZE")]
+Device = Annotated[str, _option("auto, cpu or cuda.", "D", ("auto", "cpu", "cuda"))]
+DryRun = Annotated[bool, _switch("--dry-run", "Check everything that can be checked, and write nothing.")]
+Overwrite = Annotated[bool, _switch("--overwrite", "Replace an earlier moeq output, once the new one is whole.")]
+AsJson = Annotated[bool, _switch("--json", "Print the result as JSON.")]
+
+
+def _printable(text: str) -> str:
+    """Names come from other people's files, and must not steer the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+
+
+def _call(function: Callable[..., Any], view: str, as_json: bool, **arguments: Any) -> Any:
+    """`view` names the function of `moeq.display` that shows the result."""
+    from moeq import display
+
+    result = function(**arguments)
+    if _leads():
+        print(json.dumps(result, indent=2) if as_json else _printable(getattr(display, view)(result)))
+    return result
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"moeq {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def inspect(model: Model, revision: Revision = None, as_json: AsJson = False) -> None:
+    """Show a model's experts and sizes, from its headers alone."""
+    _call(api.inspect, "inspection", **locals())
+
+
+@app.command()
+def quantize(
+    model: Model,
+    scheme: Annotated[str | None, _option("See `moeq list schemes`.", "S", SCHEMES)] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="By default ./<model>-<scheme>[-<target>].", metavar="OUT")
+    ] = None,
+    target: Target = None,
+    engine: Engine = None,
+    format: Format = None,
+    tp: TensorParallel = None,
+    group_size: Annotated[int | None, _option("Weights per int4 scale, or 0 for one per row.", "G")] = None,
+    method: Annotated[
+        str | None,
+        _option("nearest, search or gptq. With --calibration it is gptq.", "M", ("nearest", "search", "gptq")),
+    ] = None,
+    calibration: Annotated[
+        str | None, _option("A .txt, .jsonl or .json file, one on the Hub, or `default`.", "TEXT")
+    ] = None,
+    calibration_tokens: Annotated[int | None, _option("Use only the first N tokens of that text.", "N")] = None,
+    static_activations: Annotated[bool | None, typer.Option(help="Calibrate and store activation scales.")] = None,
+    shared_experts: Annotated[bool | None, typer.Option(help="Quantize the shared experts too.")] = None,
+    bits: Annotated[float | None, _option("Mix schemes by layer, to this mean of bits per weight.", "B")] = None,
+    recipe: Annotated[str | None, _option("A YAML file, or see `moeq list recipes`.", "NAME|FILE", "recipes")] = None,
+    max_shard_size: ShardSize = None,
+    device: Device = "auto",
+    revision: Revision = None,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a model's experts. If it is cut short, the same command resumes."""
+    _call(api.quantize, "written", **locals())
+
+
+@app.command()
+def convert(
+    checkpoint: Checkpoint,
+    output: Annotated[str, typer.Option("--output", "-o", help="The new folder.", metavar="OUT")],
+    target: Target = None,
+    engine: Engine = None,
+    format: Format = None,
+    tp: TensorParallel = None,
+    max_shard_size: ShardSize = None,
+    revision: Revision = None,
+    dry_run: DryRun = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Move a checkpoint to another layout or dialect, without rounding again."""
+    _call(api.convert, "written", **locals())
+
+
+@app.command()
+def verify(
+    checkpoint: Checkpoint,
+    against: Annotated[str | None, _option("By default, the source that the checkpoint records.", "MODEL")] = None,
+    quick: Annotated[
+        bool, _switch("--quick", "Check every tensor and expert, but do not run the whole model.")
+    ] = False,
+    text: Annotated[str | None, _option("A .txt, .jsonl or .json file, or one on the Hub.", "FILE")] = None,
+    tokens: Annotated[int, _option("How much of the text to use.", "N")] = 4096,
+    max_kl: Annotated[float | None, _option("Fail if the mean KL from the source is above this.", "X")] = None,
+    weights_only: Annotated[bool, _switch("--weights-only", "Leave activations unquantized on the text.")] = False,
+    tp: Annotated[int, _option("Also run each layer on this many tensor-parallel ranks.", "N")] = 1,
+    ep: Annotated[int, _option("Also run each layer on this many expert-parallel ranks.", "N")] = 1,
+    report: Annotated[str | None, _option("Write a self-contained HTML report.", "FILE.html")] = None,
+    device: Device = "auto",
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a checkpoint's files against its source."""
+    if not _call(api.verify, "verification", **locals())["passed"]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def generate(
+    checkpoint: Checkpoint,
+    prompt: Annotated[str, typer.Argument(help="It goes through the chat template, if there is one.")],
+    max_new_tokens: Annotated[int, typer.Option(help="Stop after this many.", metavar="N", min=1)] = 128,
+    device: Device = "auto",
+    revision: Revision = None,
+) -> None:
+    """Answer a prompt greedily, with the experts packed in FusedMoE."""
+    from moeq.device import choose_device
+    from moeq.model.generate import generate
+
+    for piece in generate(checkpoint, prompt, max_new_tokens, choose_device(device), revision):
+        print(_printable(piece), end="", flush=True)
+    print()
+
+
+@app.command()
+def upload(
+    checkpoint: Annotated[str, typer.Argument(help="A folder that moeq wrote.", metavar="CKPT")],
+    repo: Annotated[str, typer.Argument(help="owner/name on the Hub.")],
+    private: Annotated[bool, _switch("--private", "Keep the repository private.")] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Publish a checkpoint to the Hub, with a model card."""
+    _call(api.upload, "uploaded", **locals())
+
+
+@app.command("list")
+def list_table(
+    what: Annotated[str, typer.Argument(metavar="|".join(LISTS), autocompletion=_completing(LISTS))],
+    as_json: AsJson = False,
+) -> None:
+    """Show the schemes, targets, engines, families or recipes."""
+    from moeq.pipeline.inspection import list_rows
+
+    _call(list_rows, "table", as_json, what=what)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "Warning: " * (record.levelno > logging.INFO) + _printable(record.getMessage())
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"Error: {_printable(message)}", file=sys.stderr)
+    sys.exit(code)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a path or a model's answer may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    handler, log = logging.StreamHandler(), logging.getLogger("moeq")
+    handler.setFormatter(_Formatter())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO if _leads() else logging.ERROR)
+    try:
+        app(prog_name="moeq")
+    except MoeqError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        _fail(f"{error.filename or 'The system reported'}: {error.strerror or error}.", 1)
+    except MemoryError:
+        _fail("Out of memory. Free some, or set MOEQ_THREADS=1; an unfinished quantize or convert will resume.", 1)

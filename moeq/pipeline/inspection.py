@@ -1,0 +1,120 @@
+"""`moeq inspect` and `moeq list`: what a checkpoint holds, and what the tables offer."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from moeq.checkpoint.documents import Json
+from moeq.checkpoint.families import FAMILIES
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.record import read_record
+from moeq.errors import look_up
+from moeq.formats import engines, targets
+from moeq.formats.dialects.base import Contents
+from moeq.formats.dialects.table import DIALECTS
+from moeq.formats.schemes import ALIASES, SCHEMES, Grid
+from moeq.pipeline.recipe import built_in_recipes
+from moeq.pipeline.summary import describe_experts
+
+
+def describe_checkpoint(checkpoint: Checkpoint) -> Json:
+    codecs = {layer.name: layer.codec for layer in checkpoint.layers}
+    linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
+    experts = describe_experts(checkpoint.model_type, checkpoint.dialect, Contents(codecs, linears))
+    rest, record = checkpoint.nbytes - experts["expert_bytes"], read_record(checkpoint.folder)
+    return {
+        "model": checkpoint.location.model,
+        "revision": checkpoint.location.revision,
+        "model_type": checkpoint.model_type,
+        "family": checkpoint.family and checkpoint.family.name,
+        "bytes": checkpoint.nbytes,
+        "shards": len(checkpoint.shards),
+        "tensors": len(checkpoint.tensors),
+        **experts,
+        "other_quantized_modules": len(linears),
+        "layers": [
+            {
+                "name": layer.name,
+                "index": layer.index,
+                "experts": layer.codec.shape.count,
+                "hidden_size": layer.codec.shape.hidden,
+                "intermediate_size": layer.codec.shape.intermediate,
+                "storage": layer.codec.storage.name,
+                "scheme": str(layer.codec.scheme),
+            }
+            for layer in checkpoint.layers
+        ],
+        "estimated_bytes": {
+            name: rest + round(experts["expert_weights"] * _bits_per_weight(scheme.weights) / 8)
+            for name, scheme in SCHEMES.items()
+        },
+        "record": record and {key: value for key, value in asdict(record).items() if key != "shards"},
+    }
+
+
+def _bits_per_weight(grid: Grid) -> float:
+    """Scales that cover a whole row or matrix are too few to count."""
+    block = grid.block[0] * grid.block[1]
+    return grid.element.bits + (grid.scale.bits / block if grid.scale and block else 0)
+
+
+def _grid_text(grid: Grid | None, row: str) -> str:
+    if grid is None or grid.scale is None:
+        return grid.element.name if grid else "16-bit"
+    rows, columns = grid.block
+    block = f"{rows}x{columns}" if rows > 1 else columns or ("tensor" if grid.per_tensor else row)
+    extras = ", fp32 outer scale" * grid.outer + ", calibrated" * grid.static
+    return f"{grid.element.name}, {grid.scale.name} scale per {block}{extras}"
+
+
+def _schemes() -> list[Json]:
+    return [
+        {
+            "name": name,
+            "aliases": [alias for alias, meaning in ALIASES.items() if meaning == name],
+            "bits": round(_bits_per_weight(scheme.weights), 3),
+            "weights": _grid_text(scheme.weights, "row"),
+            "activations": _grid_text(scheme.activations, "token"),
+        }
+        for name, scheme in SCHEMES.items()
+    ]
+
+
+def _targets() -> list[Json]:
+    return [
+        {
+            "name": name,
+            "aliases": [alias for alias, meaning in targets.ALIASES.items() if meaning == name],
+            "chips": target.chips,
+            "schemes": [scheme for scheme in SCHEMES if scheme in target.kernels],
+        }
+        for name, target in targets.TARGETS.items()
+    ]
+
+
+def _families() -> list[Json]:
+    return [{"name": one.name, "model_types": list(one.model_types), "storage": list(one.storages)} for one in FAMILIES]
+
+
+def _recipes() -> list[Json]:
+    """A recipe's first line is a comment that says what it is for."""
+    first_lines = {name: path.read_text("utf-8").partition("\n")[0] for name, path in built_in_recipes().items()}
+    return [{"name": name, "purpose": line.lstrip("# ")} for name, line in first_lines.items()]
+
+
+LISTS: dict[str, Callable[[], list[Json]]] = {
+    "schemes": _schemes,
+    "targets": _targets,
+    "engines": lambda: engines.support_rows(),
+    "families": _families,
+    "recipes": _recipes,
+}
+
+
+def list_rows(what: str) -> list[Json]:
+    return look_up("list", what, LISTS, {name[:-1]: name for name in LISTS} | {"family": "families"})()
+
+
+def names_in(what: str) -> list[str]:
+    """For shell completion."""
+    tables = {"targets": targets.TARGETS, "engines": engines.ENGINES, "formats": DIALECTS}
+    return list(tables[what] if what in tables else built_in_recipes())

@@ -1,0 +1,146 @@
+"""The units of work. Each reads a bounded part of the source and yields its bytes in the output, in any order."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from moeq.checkpoint.layers import Layer, Linear
+from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
+from moeq.errors import MoeqError, NotFinite
+from moeq.formats.dialects.codec import ExpertCodec
+from moeq.formats.dialects.fields import Matrix
+from moeq.formats.dtypes import FLOATS
+from moeq.formats.finite import is_finite, largest_magnitude
+from moeq.formats.layouts.values import Narrow
+from moeq.formats.schemes import Grid, Scheme
+from moeq.formats.tensor import Expert, QuantizedTensor
+
+Piece = tuple[str, int, np.ndarray]
+"""An output tensor's name, a byte offset in it, and the bytes that go there."""
+Round = Callable[[Mapping[str, Matrix], Scheme], dict[str, Matrix]]
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What tasks work with. Without `round`, codes and scales must pass through as they are."""
+
+    source: Checkpoint
+    round: Round | None
+    allocate: Allocate = NEW_BYTES
+
+    @classmethod
+    def on(cls, device: str, source: Checkpoint) -> "Workshop":
+        if device == "cpu":
+            return cls(source, _round_on_cpu)
+        from moeq.quantizers import gpu
+
+        return cls(source, partial(gpu.quantize_together, device=device), gpu.pinned_bytes)
+
+    def recode(self, matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) -> dict[str, Matrix]:
+        """Matrices that already lie on the new grid are never rounded a second time."""
+        same = (old.weights, old.down_rotation) == (new.weights, new.down_rotation)
+        if self.round is not None and not (same and _scales_conform(matrices)):
+            return self.round(matrices, replace(new, down_rotation=rotation_between(old, new)))
+        for name, matrix in matrices.items():
+            if not is_finite(matrix):
+                raise NotFinite(name)
+        return dict(matrices)
+
+
+def rotation_between(old: Scheme, new: Scheme) -> int:
+    """The rotation is its own inverse, so it is applied when exactly one side has it."""
+    if old.down_rotation and new.down_rotation not in (0, old.down_rotation):
+        raise MoeqError("The source's down_proj is rotated by another Hadamard size. Start from the original model.")
+    return old.down_rotation ^ new.down_rotation
+
+
+def _round_on_cpu(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
+    from moeq.quantizers import cpu  # numba takes most of a second to load, and a conversion never needs it
+
+    return cpu.quantize_together(matrices, scheme)
+
+
+def _scales_conform(matrices: Mapping[str, Matrix]) -> bool:
+    """Other writers use wider scales than engines keep, and give gate and up one each where kernels take one."""
+    inputs = [matrix for name, matrix in matrices.items() if name != "down"]
+    for matrix in matrices.values():
+        if matrix.scales is not None and matrix.grid.scale is not None:
+            try:
+                Narrow(matrix.grid.scale).apply(matrix.scales)
+            except MoeqError:
+                return False
+    whole = [matrix.scales if matrix.grid.per_tensor else matrix.outer for matrix in inputs]
+    return len({None if scale is None else scale.item() for scale in whole}) <= 1
+
+
+@dataclass(frozen=True)
+class CopyTask:
+    """Part of a tensor that stays as it is."""
+
+    name: str
+    offset: int
+    nbytes: int
+
+    def run(self, shop: Workshop) -> Iterator[Piece]:
+        tensor, data = shop.source.tensors[self.name], shop.source.read(self.name, self.offset, self.nbytes)
+        # Scalars and masks may be infinite on purpose: they are bounds, not weights.
+        is_weight = tensor.dtype in FLOATS and tensor.shape and "mask" not in self.name
+        if is_weight and not math.isfinite(largest_magnitude(data, FLOATS[tensor.dtype])):
+            raise NotFinite(f"Tensor {self.name}")
+        yield self.name, self.offset, data
+
+
+@dataclass(frozen=True)
+class ExpertTask:
+    """`layer` is the source's, and `codec` the output's."""
+
+    layer: Layer
+    index: int
+    codec: ExpertCodec
+    nbytes: int
+
+    def run(self, shop: Workshop) -> Iterator[Piece]:
+        expert = shop.source.read_expert(self.layer, self.index, shop.allocate)
+        try:
+            for name, matrix in expert.projections.items():
+                if matrix.bias is not None and not np.isfinite(matrix.bias).all():
+                    raise NotFinite(name)
+            expert = Expert.of(shop.recode(expert.projections, self.layer.codec.scheme, self.codec.scheme))
+        except NotFinite as error:
+            raise NotFinite(self.layer.describe(self.index, error.name)) from None
+        return self.pieces(expert)
+
+    def pieces(self, expert: Expert[np.ndarray]) -> Iterator[Piece]:
+        return self.codec.encode(self.layer.name, self.index, expert)
+
+
+@dataclass(frozen=True)
+class LinearsTask:
+    """Modules outside the routed experts whose scheme or dialect changes. Those in one task share outer scales."""
+
+    modules: tuple[tuple[str, Linear], ...]
+    nbytes: int
+
+    def run(self, shop: Workshop) -> Iterator[Piece]:
+        source, (first, output) = shop.source, self.modules[0]
+        matrices = {module: _read_matrix(source, module) for module, _ in self.modules}
+        old = source.linears[first].scheme if first in source.linears else Scheme("", matrices[first].grid)
+        # Widening that is exact belongs to a conversion too, and the plan has refused any other.
+        shop = shop if shop.round or old.weights == output.scheme.weights else Workshop(source, _round_on_cpu)
+        matrices = shop.recode(matrices, old, output.scheme)
+        for module, linear in self.modules:
+            for suffix, data in linear.codec.encode(matrices[module], module).items():
+                yield module + suffix, 0, data
+
+
+def _read_matrix(source: Checkpoint, module: str) -> Matrix:
+    if module in source.linears:
+        return source.read_linear(module)
+    tensor = source.tensors[f"{module}.weight"]
+    return QuantizedTensor(Grid(FLOATS[tensor.dtype]), source.read(f"{module}.weight").reshape(tensor.shape[0], -1))
+
+
+Task = CopyTask | ExpertTask | LinearsTask
