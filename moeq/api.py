@@ -84,12 +84,15 @@ def convert(
 ) -> dict[str, Any]:
     """Write the same codes and scales in another layout or dialect. It refuses rather than round again."""
     from moeq.checkpoint.reader import Checkpoint
+    from moeq.checkpoint.record import read_record
     from moeq.pipeline.plan import make_plan
     from moeq.pipeline.recipe import load_recipe
     from moeq.pipeline.run import run
 
-    settings = load_recipe(target=target, engine=engine, format=format, tp=tp, max_shard_size=max_shard_size)
     source = Checkpoint.open(checkpoint, revision, weights=False)
+    if max_shard_size is None and (record := read_record(source.folder)):
+        max_shard_size = record.recipe.get("max_shard_size")
+    settings = load_recipe(target=target, engine=engine, format=format, tp=tp, max_shard_size=max_shard_size)
     return run(make_plan(source, settings, lossless=True), output, "cpu", overwrite, dry_run)
 
 

@@ -128,5 +128,5 @@ def verification(result: Result) -> str:
 def uploaded(result: Result) -> str:
     verb, deleted = "Would upload" if result["dry_run"] else "Uploaded", result["deleted"]
     lines = [f"{verb} {_count(len(result['files']), 'file')}, {size_text(result['bytes'])}, to {result['url']}"]
-    lines += [f"Stale files to remove: {', '.join(deleted)}"] * bool(deleted)
+    lines += [f"Stale files {'to remove' if result['dry_run'] else 'removed'}: {', '.join(deleted)}"] * bool(deleted)
     return "\n".join([*lines, "", result["card"]] if result["dry_run"] else lines)

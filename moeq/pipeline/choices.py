@@ -23,11 +23,11 @@ SHARED_WEIGHT = re.compile(r"(.*\.(?:shared_experts?|share_expert|shared_mlp))\.
 SHARED_DOWNS = ("down_proj", "w2", "output_linear")
 
 
-def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme]) -> Choice:
+def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lossless: bool = False) -> Choice:
     layers = [(scheme, layer.codec.shape) for scheme, layer in zip(schemes, source.layers, strict=True)]
     linears = list(dict.fromkeys(linear.scheme for linear in source.linears.values()))
-    flags = {"target": recipe.target, "engine": recipe.engine, "format": recipe.format, "tp": recipe.tp}
-    return choose(Request(source.model_type, layers, linears, **flags))  # type: ignore[arg-type]
+    flags = recipe.target, recipe.engine, recipe.format, recipe.tp
+    return choose(Request(source.model_type, layers, linears, *flags, lossless))
 
 
 def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
@@ -46,7 +46,8 @@ def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
 
 
 def choose_for_converting(source: Checkpoint, recipe: Recipe) -> Choice:
-    choice = choose_for(source, recipe, [_usual_activations(layer.codec.scheme) for layer in source.layers])
+    schemes = [_usual_activations(layer.codec.scheme) for layer in source.layers]
+    choice = choose_for(source, recipe, schemes, lossless=True)
     for layer, new in zip(source.layers, choice.schemes, strict=True):
         old = layer.codec.scheme
         if (old.weights, old.down_rotation) != (new.weights, new.down_rotation) or (new.static and not old.static):

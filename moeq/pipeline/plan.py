@@ -15,6 +15,7 @@ from moeq.formats.dialects.base import Contents, Dialect
 from moeq.formats.dialects.storage import STORAGES, Storage
 from moeq.formats.dialects.table import SIDE_FILES
 from moeq.formats.dtypes import TensorType
+from moeq.formats.engines import edit_config
 from moeq.pipeline.choices import choose_for_converting, choose_for_quantizing, choose_linears
 from moeq.pipeline.recipe import Recipe
 from moeq.pipeline.tasks import CopyTask, ExpertTask, LinearsTask, Task
@@ -56,8 +57,8 @@ class Plan:
 
     @property
     def scheme_name(self) -> str:
-        """The one that was asked for, or after a conversion the commonest."""
-        return self.recipe.scheme or mode(codec.scheme.name for codec in self.contents.layers.values())
+        """The commonest."""
+        return mode(codec.scheme.name for codec in self.contents.layers.values())
 
     @property
     def reads_text(self) -> bool:
@@ -94,7 +95,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
     tensors = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
     contents = Contents(layers, quantized, plain, tensors, choice.engine)
     shards, places = _shard(tensors, recipe.max_shard_size)
-    documents = _documents(source.config, choice.dialect, contents)
+    documents = _documents(source, choice.dialect, contents)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         weight_map = {name: shards[places[name][0]].name for name in tensors}
@@ -150,12 +151,12 @@ def _fill(tensors: Mapping[str, TensorType], limit: int) -> Iterable[dict[str, T
     yield group
 
 
-def _documents(source_config: Json, dialect: Dialect, contents: Contents) -> dict[str, Json]:
+def _documents(source: Checkpoint, dialect: Dialect, contents: Contents) -> dict[str, Json]:
     documents = dialect.describe(contents)
-    config = _without_quantization(source_config)
+    config = _without_quantization(source.config)
     if declaration := documents.pop("quantization_config", None):
         config["quantization_config"] = declaration
-    return {CONFIG: config, **documents}
+    return {CONFIG: edit_config(config, source.model_type, contents), **documents}
 
 
 def _without_quantization(config: Json) -> Json:

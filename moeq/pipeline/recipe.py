@@ -236,5 +236,9 @@ def load_recipe(name: str | Path | None = None, **flags: Any) -> Recipe:
     given = _with_text_found(_parse(flags), Path())
     if given.get("scheme", settings.get("scheme")) != settings.get("scheme"):
         settings.pop("group_size", None)  # it belonged to the recipe's scheme
+    if given.keys() & {"engine", "target"}:
+        settings.pop("format", None)  # they choose one themselves
+    elif "format" in given and "engine" not in settings:
+        settings.pop("target", None)  # alone, it stood for format moeq
     recipe = Recipe(**(settings | given))
     return replace(recipe, scheme="mxfp4") if recipe.bits and not recipe.scheme else recipe

@@ -10,21 +10,21 @@ from pathlib import Path
 from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import RECIPE, RECORD, Record, read_record
+from moeq.checkpoint.record import RECIPE, RECORD, Record
 from moeq.device import choose_device, cpu_threads
 from moeq.display import experts_text, format_text, loaders_text
 from moeq.errors import MoeqError
 from moeq.pipeline.choices import wider_schemes
 from moeq.pipeline.execute import Execution, calibration_text
-from moeq.pipeline.identity import identify_job, text_digest_of
+from moeq.pipeline.identity import identify_job
 from moeq.pipeline.plan import Plan, make_plan
 from moeq.pipeline.recipe import Recipe, load_recipe, recipe_yaml
+from moeq.pipeline.recording import record_of
 from moeq.pipeline.staging import Staging, disk_errors, write_durably
 from moeq.pipeline.summary import summarize
 from moeq.pipeline.team import Team, join_team
 from moeq.pipeline.writer import Writer, create_shards, read_journals, shard_checksums
 from moeq.progress import size_text
-from moeq.version import __version__
 
 log = logging.getLogger("moeq")
 
@@ -58,14 +58,12 @@ def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: b
 
 
 def _build(plan: Plan, staging: Staging, team: Team, device: str) -> None:
-    record = _record(plan)
     team.lead(lambda: _check_space(plan, staging))
     team.each(plan.source.fetch)
     if plan.recipe.bits:
         plan = make_plan(plan.source, team.lead(lambda: _allocate_bits(plan, staging, device)))
-        record = replace(record, recipe=plan.recipe.to_json())
         team.lead(lambda: _check_space(plan, staging))
-    summary = summarize(plan, staging.output) | {"device": device}
+    record, summary = record_of(plan), summarize(plan, staging.output) | {"device": device}
     log.info(f"Writing {size_text(summary['output_bytes'])} as {format_text(summary)}: {experts_text(summary)}.")
     log.info(loaders_text(summary, str(staging.output)))
 
@@ -110,20 +108,6 @@ def _allocate_bits(plan: Plan, staging: Staging, device: str) -> Recipe:
         layers = {str(index): scheme.name for index, scheme in chosen.items() if scheme.name != recipe.scheme}
         staging.remember("layers", layers)
     return replace(recipe, bits=None, layers=load_recipe(layers=layers).layers)
-
-
-def _record(plan: Plan) -> Record:
-    """A conversion rounds nothing, so it keeps the origin of the checkpoint that it read."""
-    source, recipe = plan.source, plan.recipe.to_json()
-    earlier = read_record(source.folder) if plan.lossless else None
-    if earlier is None:
-        method, origin = "unknown" if plan.lossless else plan.recipe.chosen_method, source.location
-        text = text_digest_of(plan) if plan.reads_text else None
-        return Record(origin.model, origin.revision, plan.scheme_name, method, text, recipe)
-    placement = ("target", "engine", "format", "tp", "max_shard_size")
-    kept = {key: value for key, value in earlier.recipe.items() if key not in placement}
-    recipe = kept | {key: recipe[key] for key in placement if key in recipe}
-    return replace(earlier, recipe=recipe, moeq_version=__version__)
 
 
 def _write_small_files(plan: Plan, record: Record, staging: Staging) -> None:

@@ -82,6 +82,8 @@ def config_problems(ours: dict, theirs: dict, path: str = "") -> Iterator[str]:
         mine, original = ours.get(key), theirs.get(key)
         if isinstance(mine, dict) and isinstance(original, dict):
             yield from config_problems(mine, original, f"{path}{key}.")
+        elif isinstance(original, str) and ("/" in original or "\\" in original):
+            continue  # an upload takes local paths out
         elif repr(mine) != repr(original):  # unlike ==, this finds NaN equal to itself
             yield f"config.json has {path}{key} = {mine!r:.60}, and the source's has {original!r:.60}."
 

@@ -1,0 +1,55 @@
+"""What an output says of itself: its origin, and the recipe that makes it again from there."""
+
+from dataclasses import replace
+from statistics import mode
+
+from moeq.checkpoint.documents import Json
+from moeq.checkpoint.record import Record, read_record
+from moeq.formats.dialects.native import Native
+from moeq.formats.schemes import SCHEMES, Scheme
+from moeq.pipeline.identity import text_digest_of
+from moeq.pipeline.plan import Plan
+from moeq.pipeline.recipe import Recipe, load_recipe
+from moeq.version import __version__
+
+
+def record_of(plan: Plan) -> Record:
+    """A conversion rounds nothing, so it keeps the origin of the checkpoint that it read."""
+    origin = plan.source.location
+    if plan.lossless and (earlier := read_record(plan.source.folder)):
+        rounding = replace(load_recipe(**earlier.recipe), calibration=earlier.recipe.get("calibration"))
+        recipe = _as_written(plan, rounding)
+        return replace(earlier, scheme=str(recipe.scheme), recipe=recipe.to_json(), moeq_version=__version__)
+    recipe = _as_written(plan, plan.recipe)
+    method = "unknown" if plan.lossless else recipe.chosen_method
+    text = text_digest_of(plan) if plan.reads_text else None
+    return Record(origin.model, origin.revision, str(recipe.scheme), method, text, recipe.to_json())
+
+
+def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
+    """With all that a target or an engine picked spelled out, so that it holds whatever later tables would pick."""
+    schemes = {layer.index: plan.contents.layers[layer.name].scheme for layer in plan.source.layers}
+    usual = mode([scheme for index, scheme in schemes.items() if index not in rounding.layers] or schemes.values())
+    base, layers = _settings(usual), {index: _settings(scheme) for index, scheme in schemes.items() if scheme != usual}
+    for index, own in layers.items():
+        if own["scheme"] == base["scheme"]:  # it would inherit the group size
+            own["group_size"] = schemes[index].weights.block[1]
+    target = plan.dialect.target if isinstance(plan.dialect, Native) else None
+    return replace(
+        rounding,
+        scheme=base["scheme"],
+        group_size=base.get("group_size"),
+        layers=layers,
+        static_activations=any(scheme.static and not SCHEMES[scheme.name].static for scheme in schemes.values()),
+        target=target.name if target else plan.recipe.target,
+        engine=plan.contents.engine,
+        format=None if target else plan.dialect.name,
+        tp=plan.recipe.tp,
+        max_shard_size=plan.recipe.max_shard_size,
+    )
+
+
+def _settings(scheme: Scheme) -> Json:
+    row = SCHEMES.get(scheme.name, SCHEMES["bf16"])
+    regrouped = row.weights.element.is_integer and scheme.weights.block != row.weights.block
+    return {"scheme": row.name} | ({"group_size": scheme.weights.block[1]} if regrouped else {})
