@@ -1,0 +1,100 @@
+"""A checkpoint taken through every dialect and target that holds its scheme comes back byte for byte."""
+
+import pytest
+
+import moeq
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+from moeq.formats.dialects.native import Native
+from moeq.formats.dialects.table import DIALECTS
+from moeq.formats.engines import ENGINES, Request, choose
+from moeq.formats.schemes import SCHEMES
+from moeq.formats.targets import TARGETS
+from tests.engines.helpers import with_fp8_attention, write
+from tests.models import tiny_model
+from tests.tiny import file_bytes, tiny_checkpoint
+
+VARIANTS = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
+VARIANTS += [(name, True, None) for name in ("fp8-tensor", "mxfp4-a8", "w8a8", "w4a8-fp8")]
+VARIANTS += [("w4a16", False, 32), ("w4a8", False, 0), ("w4a8-fp8", False, 0), ("w4a8-fp8", True, 0)]
+OUTPUTS = [{"format": name} for name, dialect in DIALECTS.items() if not isinstance(dialect, Native)]
+OUTPUTS += [{"target": name} for name in TARGETS]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("source") / "model", layers=1, experts=2)
+
+
+def holders(folder):
+    """The flags of every output that takes these experts as they are."""
+    checkpoint = Checkpoint.open(folder)
+    layers = [(layer.codec.scheme, layer.codec.shape) for layer in checkpoint.layers]
+    for flags in OUTPUTS:
+        try:
+            schemes = choose(Request(checkpoint.model_type, layers, **flags)).schemes
+        except MoeqError:
+            continue
+        if [(one.weights, one.down_rotation) for one in schemes] == [(one.weights, 0) for one, _ in layers]:
+            yield flags
+
+
+def contents(folder):
+    """Without moeq's records, which name the route that a checkpoint took."""
+    return {name: data for name, data in file_bytes(folder).items() if not name.startswith(("moeq", "recipe"))}
+
+
+def tour(start, outputs, verify_against=None):
+    current = start
+    for step, flags in enumerate([*outputs, {"format": Checkpoint.open(start).dialect.name}]):
+        moeq.convert(current, output=(current := start.with_name(f"step-{step}")), **flags)
+        assert Checkpoint.open(current).dialect.name == flags.get("format", "moeq")
+        if verify_against and "format" in flags:
+            assert moeq.verify(current, against=verify_against, quick=True)["passed"], flags
+    assert contents(current) == contents(start)
+
+
+@pytest.mark.parametrize(("scheme", "static", "group"), VARIANTS)
+def test_every_scheme(source, tmp_path, scheme, static, group):
+    start = write(source, tmp_path / "start", scheme, static, group, format="compressed-tensors")
+    outputs = list(holders(start))
+    assert len(outputs) > 1 or (scheme, group) == ("w4a8", None)
+    tour(start, outputs, source)
+
+
+def test_the_schemes_above_reach_every_cell_of_the_support_table():
+    variants = {(scheme, static) for scheme, static, _ in VARIANTS} | {("bf16", False)}
+    rows = [row for engine in ENGINES.values() for row in engine.rows]
+    assert {(row.scheme, static) for row in rows for static in row.static} <= variants
+
+
+@pytest.mark.parametrize(
+    ("layers", "formats"),
+    [
+        ("{0: mxfp4, 1: bf16, 2: fp8-block-ue8m0}", {"modelopt", "quark"}),
+        ("{0: w8a8, 1: {scheme: w4a8, group_size: 0}, 2: bf16}", {"modelslim"}),
+        ("{0: bf16, 1: fp8-block, 2: fp8-block}", {"fp8", "modelopt", "quark"}),
+    ],
+)
+def test_layers_that_differ(tmp_path, layers, formats):
+    (tmp_path / "recipe.yaml").write_text(f"scheme: mxfp4\nformat: compressed-tensors\nlayers: {layers}")
+    source = tiny_checkpoint(tmp_path / "model", layers=3, experts=2, hidden=128)
+    moeq.quantize(source, recipe=tmp_path / "recipe.yaml", output=tmp_path / "start")
+    outputs = list(holders(tmp_path / "start"))
+    assert {flags.get("format") for flags in outputs} == formats | {"compressed-tensors", None}
+    tour(tmp_path / "start", outputs)
+
+
+def test_fp8_attention_travels_with_the_experts(source, tmp_path):
+    published = with_fp8_attention(write(source, tmp_path / "published", "fp8-block"))
+    start = write(published, tmp_path / "start", "w4a8-fp8", format="w4afp8")
+    tour(start, [{"format": "compressed-tensors"}, {"target": "hopper"}])
+    assert len(Checkpoint.open(start).linears) == 4
+
+
+@pytest.mark.parametrize(("model_type", "dialect"), [("gpt_oss", "mxfp4"), ("granitemoe", "compressed-tensors")])
+def test_stacked_families(tmp_path, model_type, dialect):
+    tiny_model(model_type, tmp_path / "model", experts=3, layers=1)
+    start = write(tmp_path / "model", tmp_path / "start", "mxfp4")
+    assert Checkpoint.open(start).dialect.name == dialect
+    tour(start, list(holders(start)), tmp_path / "model")
