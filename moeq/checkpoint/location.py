@@ -1,18 +1,28 @@
 """Where a model is: a folder, or a Hub repository whose weights are fetched only once they are needed."""
 
+import glob
+import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from moeq.checkpoint.header import parse_header, read_header
-from moeq.errors import MoeqError
+from moeq.checkpoint.hub import FIRST_CONTACT_SECONDS, TIMEOUT_SECONDS, explain, is_transient, retrying, status_of
+from moeq.errors import MoeqError, RunError
 from moeq.formats.dtypes import TensorType
 
-HUB_ID = re.compile(r"(?:hf://|https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack")
-TIMEOUT_SECONDS = 60
+log = logging.getLogger("moeq")
+
+HUB_ID = re.compile(r"(?:hf://|(?:https://)?(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/tree/main)?/?", re.ASCII)
+CACHED = re.compile(r"(?:.*/)?models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/([0-9a-f]{40})/?", re.ASCII | re.DOTALL)
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".onnx_data"),
+    *(".h5", ".msgpack", ".nemo", ".pdparams", ".tflite"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,8 @@ class Location:
 
     @property
     def name(self) -> str:
-        return Path(self.model).name
+        hub_id, _ = cached_origin(self.model) or (self.model, None)
+        return Path(hub_id).name
 
     def header(self, file: str) -> dict[str, tuple[TensorType, int]]:
         path = self.folder / file
@@ -38,36 +49,52 @@ class Location:
         if self.hub_id is None:
             raise MoeqError(f"Shard {path} is missing. Fetch it again.")
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
         url = hf_hub_url(self.hub_id, file, revision=self.revision)
-
-        def read(offset: int, length: int) -> bytes:
-            headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
-            with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as response:
-                hf_raise_for_status(response)
-                skip = 0 if response.status_code == 206 else offset  # a mirror may ignore the range
-                data = bytearray()
-                for chunk in response.iter_bytes():
-                    data += chunk
-                    if len(data) >= skip + length:
-                        break
-            return bytes(data[skip : skip + length])
-
         with hub_errors(self.hub_id, file):
-            return parse_header(Path(self.hub_id, file), get_hf_file_metadata(url).size or 0, read)
+            size = retrying(partial(get_hf_file_metadata, url, timeout=TIMEOUT_SECONDS), reached=False).size or 0
+            return parse_header(Path(self.hub_id, file), size, lambda *span: retrying(partial(_read, url, *span)))
 
     def fetch(self, files: Iterable[str]) -> None:
-        missing = [file for file in files if not (self.folder / file).is_file()]
-        if self.hub_id and missing:
-            from huggingface_hub import snapshot_download
+        missing = [glob.escape(file) for file in files if not (self.folder / file).is_file()]
+        if not (self.hub_id and missing):
+            return
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import httpx
 
-            with hub_errors(self.hub_id):
-                snapshot_download(self.hub_id, revision=self.revision, allow_patterns=missing)
+        with hub_errors(self.hub_id):
+            try:
+                retrying(partial(snapshot_download, self.hub_id, revision=self.revision, allow_patterns=missing))
+            except (OSError, RuntimeError, httpx.HTTPError) as error:
+                if status_of(error) and not is_transient(error):
+                    raise
+                raise RunError(
+                    f"The weights of {self.hub_id} could not be downloaded to {self.folder}: {explain(error)}. "
+                    "Mend that, then run the same command: the shards that arrived are kept."
+                ) from None
+
+
+def _read(url: str, offset: int, length: int) -> bytes:
+    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+    if not length:  # which no range can say
+        return b""
+    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+    with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as response:
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else offset  # a mirror may ignore the range
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) >= skip + length and response.status_code != 206:
+                break
+    return bytes(data[skip : skip + length])
 
 
 def locate(model: str | Path, revision: str | None = None) -> Location:
     """For a Hub id, this downloads every file but the weights."""
+    if not str(model).strip():
+        raise MoeqError("The model's name is empty. Give a folder, or a Hub id of the form owner/name.")
     path = expanded(model)
     if path.is_dir():
         if revision:
@@ -77,20 +104,45 @@ def locate(model: str | Path, revision: str | None = None) -> Location:
         raise MoeqError(f"{model} is a file. Give the folder that holds config.json and the .safetensors files.")
     if not (match := HUB_ID.fullmatch(str(model).strip())):
         raise MoeqError(f"{model} is neither a folder nor a Hub id of the form owner/name.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars
 
-    were_disabled = are_progress_bars_disabled()
-    try:
-        if not were_disabled:  # these files are small
-            disable_progress_bars()
-        with hub_errors(match[1]):
-            weights = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES]
-            folder = Path(snapshot_download(match[1], revision=revision, ignore_patterns=weights))
-    finally:
-        if not were_disabled:
-            enable_progress_bars()
+    with hub_errors(match[1]), disable_progress_bars():  # these files are small
+        folder = _snapshot(match[1], revision or None)
     return Location(folder, match[1], folder.name)
+
+
+def _snapshot(hub_id: str, revision: str | None) -> Path:
+    """The Hub is asked once with a time limit, which the client's own first request lacks."""
+    from huggingface_hub import errors, model_info, snapshot_download
+    from huggingface_hub.utils import httpx
+
+    weights = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES]
+    download = partial(snapshot_download, hub_id, revision=revision, ignore_patterns=weights)
+    try:
+        info = retrying(partial(model_info, hub_id, revision=revision, timeout=FIRST_CONTACT_SECONDS), reached=False)
+    except errors.RevisionNotFoundError:
+        raise
+    except (OSError, httpx.HTTPError) as error:
+        with suppress(OSError):
+            folder = Path(download(local_files_only=True))
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                log.warning("Using the cached copy of %s, since the Hub gave none: %s.", hub_id, explain(error))
+            return folder
+        raise
+    files = sorted(sibling.rfilename for sibling in info.siblings or ())
+    if files and not any(file.endswith(".safetensors") for file in files):
+        others = [f", only {file}" for file in files if file.lower().endswith(WEIGHT_SUFFIXES)]
+        raise MoeqError(
+            f"{hub_id} has no .safetensors weights{''.join(others[:1])}. moeq reads neither GGUF nor pickles, "
+            "which can run code: give the model's safetensors release."
+        )
+    return Path(retrying(download))
+
+
+def cached_origin(path: str) -> tuple[str, str] | None:
+    """The Hub id and commit of a folder in the Hub cache."""
+    match = CACHED.fullmatch(path)
+    return (f"{match[1]}/{match[2]}", match[3]) if match else None
 
 
 def expanded(path: str | Path) -> Path:
@@ -120,10 +172,12 @@ def hub_errors(hub_id: str, file: str | None = None) -> Iterator[None]:
             "for a private model, run `hf auth login`."
         ) from None
     except errors.RemoteEntryNotFoundError:
-        raise MoeqError(f"{hub_id} has no file {file}. moeq reads only complete safetensors checkpoints.") from None
-    except (OSError, httpx.HTTPError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise MoeqError(
-            f"{hub_id} is not a folder, and it could not be fetched from the Hub: {cause} "
+            f"{hub_id} lacks {file or 'a file that it lists'}. moeq reads only complete safetensors checkpoints."
+        ) from None
+    except (OSError, httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError) as error:
+        what = f"{file} of {hub_id}" if file else f"{hub_id} is not a folder, and it"
+        raise MoeqError(
+            f"{what} could not be fetched from the Hub: {explain(error)}. "
             "Check the id, your access and the network, or download it and give the folder."
         ) from None

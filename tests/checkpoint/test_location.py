@@ -1,0 +1,196 @@
+"""Reading from the Hub, with the real client and a stand-in server."""
+
+import math
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants
+
+import moeq
+from moeq.checkpoint import location
+from moeq.checkpoint.location import cached_origin, locate
+from moeq.checkpoint.record import read_record
+from moeq.errors import MoeqError, RunError
+from tests.stand_in_hub import stand_in_hub
+from tests.tiny import file_bytes, tiny_checkpoint
+
+MODEL = "maker/tiny-moe"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with stand_in_hub(tmp_path / "hf") as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    return {shards: tiny_checkpoint(folder / str(shards), shards, layers=1, seed=shards) for shards in (1, 3)}
+
+
+def weights(folder):
+    return {name: data for name, data in file_bytes(folder).items() if name.endswith(".safetensors")}
+
+
+def quantized(model, output, **flags):
+    moeq.quantize(model, output, scheme="fp8", **flags)
+    return weights(output)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_inspect_and_a_dry_run_fetch_only_headers(hub, sources, tmp_path, shards):
+    commit = hub.put(MODEL, file_bytes(sources[shards]) | {"pytorch_model.bin": bytes(10_000)})
+    found = moeq.inspect(MODEL)
+    assert found == moeq.inspect(sources[shards]) | {"model": MODEL, "revision": commit}
+    assert moeq.quantize(MODEL, tmp_path / "out", scheme="fp8", dry_run=True)["source_bytes"] == found["bytes"]
+    headers = sum(8 + int.from_bytes(data[:8], "little") for data in weights(sources[shards]).values())
+    assert 2 * headers <= sum(request.answered for request in hub.seen("/cdn/")) <= 2 * (headers + 32 * shards)
+    assert not weights(hub.home) and not list(tmp_path.glob("out*"))
+
+
+def test_a_mirror_that_ignores_ranges_gives_the_same_headers(hub, sources):
+    hub.put(MODEL, sources[3])
+    hub.honours_ranges = False
+    assert moeq.inspect(MODEL)["layers"] == moeq.inspect(sources[3])["layers"]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_hub_id_gives_the_bytes_of_the_folder(hub, sources, tmp_path, shards):
+    commit = hub.put(MODEL, file_bytes(sources[shards]) | {"consolidated.safetensors": b"a second copy"})
+    assert quantized(MODEL, tmp_path / "out") == quantized(sources[shards], tmp_path / "local")
+    record = read_record(tmp_path / "out")
+    assert (record.source, record.revision) == (MODEL, commit)
+    assert not hub.seen("consolidated")
+    assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())
+
+
+def test_revision_picks_a_tag_or_a_commit(hub, sources, tmp_path):
+    old = hub.put(MODEL, sources[1], ref="release/v1")
+    hub.put(MODEL, sources[3])
+    expected = quantized(sources[1], tmp_path / "local")
+    assert quantized(MODEL, tmp_path / "tag", revision="release/v1") == expected
+    assert quantized(MODEL, tmp_path / "commit", revision=old) == expected
+    assert quantized(MODEL, tmp_path / "main") != expected
+    assert read_record(tmp_path / "tag").revision == old
+
+
+def test_weights_come_from_the_commit_whose_headers_were_read(hub, sources):
+    hub.put(MODEL, sources[1])
+    found = locate(MODEL)
+    hub.put(MODEL, file_bytes(sources[1]) | {"model.safetensors": b"pushed meanwhile"})
+    found.fetch(["model.safetensors"])
+    assert weights(found.folder) == weights(sources[1])
+
+
+def test_a_folder_of_the_caches_symlinks_is_a_model_with_its_own_name(hub, sources, tmp_path, monkeypatch):
+    commit = hub.put(MODEL, sources[3])
+    expected, snapshot = quantized(MODEL, tmp_path / "out"), locate(MODEL).folder
+    assert all(path.is_symlink() for path in snapshot.iterdir())
+    assert cached_origin(str(snapshot)) == (MODEL, commit)
+    monkeypatch.chdir(tmp_path)
+    moeq.quantize(snapshot, scheme="fp8")
+    assert weights(tmp_path / "tiny-moe-fp8-channel") == expected
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_cached_model_needs_no_hub(hub, sources, tmp_path, caplog, offline):
+    hub.put(MODEL, sources[3])
+    expected = quantized(MODEL, tmp_path / "out")
+    hub.aim_client(hub.refusing_url)
+    hub.patch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert quantized(MODEL, tmp_path / "again") == expected
+    assert ("Using the cached copy" in caplog.text) != offline
+    assert not hub.waits
+
+
+@pytest.mark.parametrize("typed", [f" {MODEL}/", f"hf://{MODEL}", f"https://huggingface.co/{MODEL}/tree/main"])
+def test_ids_as_people_paste_them(hub, sources, typed):
+    hub.put(MODEL, sources[1], private=True)
+    assert locate(typed).model == MODEL
+
+
+@pytest.mark.parametrize("route", [f"GET /api/models/{MODEL}$", "/tree/", "HEAD .*safetensors", "GET /cdn/"])
+def test_a_busy_hub_is_waited_for(hub, sources, route):
+    hub.put(MODEL, sources[1])
+    hub.fail(route, 429, headers={"Retry-After": "7"})
+    hub.fail(route, 503)
+    assert moeq.inspect(MODEL)["shards"] == 1
+    assert hub.waits in ([7, 2], [8, 2])  # where the client does the waiting, it adds a second
+
+
+def test_a_failed_download_is_a_failed_run_that_resumes(hub, sources, tmp_path):
+    hub.put(MODEL, sources[3])
+    hub.fail("GET .*resolve.*00002-of", 500, "disk on fire", times=math.inf, skip=2)  # after its header
+    hub.fail("HEAD .*resolve.*00002-of", 500, "disk on fire", times=math.inf, skip=1)
+    with pytest.raises(RunError, match=f"weights of {MODEL} could not be downloaded.*disk on fire"):
+        quantized(MODEL, tmp_path / "out")
+    hub.faults.clear()
+    hub.requests.clear()
+    assert quantized(MODEL, tmp_path / "out") == quantized(sources[3], tmp_path / "local")
+    assert not hub.seen("00001-of")
+
+
+def refused(hub, tmp_path, message, model=MODEL, **flags):
+    with pytest.raises(MoeqError, match=message) as caught:
+        moeq.quantize(model, tmp_path / "out", scheme="fp8", **flags)
+    assert caught.value.exit_code == 2
+    assert not hub.waits and not list(tmp_path.glob("out*"))
+
+
+def test_a_wrong_id_or_revision(hub, sources, tmp_path):
+    hub.put(MODEL, sources[1])
+    refused(hub, tmp_path, "maker/typo is not a folder, and the Hub has no such model", "maker/typo")
+    refused(hub, tmp_path, "no such model", "maker/bad--name")
+    refused(hub, tmp_path, "no such revision", revision="v9")
+    refused(hub, tmp_path, "neither a folder nor a Hub id", "tiny-moe")
+    refused(hub, tmp_path, "name is empty", "")
+
+
+def test_a_gated_or_private_id(hub, sources, tmp_path):
+    hub.put(MODEL, sources[1], gated=True)
+    refused(hub, tmp_path, f"{MODEL} is gated")
+    hub.put("maker/secret", sources[1], private=True)
+    hub.patch.delenv("HF_TOKEN")
+    refused(hub, tmp_path, "for a private model, run `hf auth login`", "maker/secret")
+
+
+def test_an_unreachable_hub(hub, tmp_path):
+    hub.aim_client(hub.refusing_url)
+    refused(hub, tmp_path, f"{MODEL} is not a folder, and it could not be fetched.*refused")
+    hub.patch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refused(hub, tmp_path, "offline mode is enabled")
+
+
+def test_a_hub_that_never_answers(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(location, "FIRST_CONTACT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub.aim_client(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        refused(hub, tmp_path, "timed out")
+
+
+def test_broken_repositories_are_refused_from_their_headers(hub, sources, tmp_path):
+    files, shard = file_bytes(sources[3]), "model-00002-of-00003.safetensors"
+    cases = {
+        "only model.gguf": {"model.gguf": b"GGUF", "config.json": files["config.json"]},
+        f"lacks {shard}": {name: data for name, data in files.items() if name != shard},
+        f"{shard} is truncated: [0-9,]+ bytes": files | {shard: files[shard][:-1]},
+        f"{shard} is truncated: it ends inside": files | {shard: b""},
+        f"{shard} is a Git LFS pointer": files | {shard: b"version https://git-lfs.github.com/spec/v1\n"},
+    }
+    for message, broken in cases.items():
+        hub.put(MODEL, broken)
+        refused(hub, tmp_path, message)
+        assert not weights(hub.home)
+        shutil.rmtree(hub.home, ignore_errors=True)
+
+
+def test_the_command_exits_with_2_and_no_traceback(hub, tmp_path):
+    command = [sys.executable, "-m", "moeq", "quantize", MODEL, "--scheme", "fp8", "-o", tmp_path / "out"]
+    environment = hub.environment() | {"HF_ENDPOINT": hub.refusing_url}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert MODEL in done.stderr and not list(tmp_path.glob("out*"))

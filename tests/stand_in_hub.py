@@ -1,0 +1,423 @@
+"""A stand-in for the Hugging Face Hub on 127.0.0.1, for the real client: downloads, Git LFS and Xet uploads."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import socket
+import struct
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import pytest
+import yaml
+from huggingface_hub import constants, hf_api, set_client_factory
+from huggingface_hub.utils import _http, httpx
+
+TOKEN = "hf_standInDummyTokenThatOpensNothing00"
+XET_TOKEN = "stand-in-xet-token"
+REPO = r"([\w.-]+/[\w.-]+)"
+ATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
+
+
+class Refusal(Exception):
+    def __init__(self, status, message, code=None, headers=None):
+        headers = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {}) | (headers or {})
+        self.answer = status, {"error": message}, headers
+
+
+@dataclass
+class Repo:
+    private: bool = False
+    gated: bool = False
+    commits: dict = field(default_factory=dict)
+    refs: dict = field(default_factory=dict)
+
+    @property
+    def files(self):
+        return self.commits[self.refs["main"]]
+
+    def commit(self, files, ref="main"):
+        self.refs[ref] = os.urandom(20).hex()
+        self.commits[self.refs[ref]] = dict(files)
+        return self.refs[ref]
+
+    def at(self, revision):
+        commit = self.refs.get(revision, revision)
+        if commit not in self.commits:
+            raise Refusal(404, f"Invalid rev id: {revision}", "RevisionNotFound")
+        return commit, self.commits[commit]
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: dict
+    body: bytes
+    status: int = 0
+    answered: int = 0
+    """Bytes of the answer's body."""
+
+
+@dataclass
+class Fault:
+    pattern: str
+    answer: tuple | None
+    times: float
+    skip: int
+    applied: bool
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def oid(path, data):
+    return sha256(data) if is_large(path) else hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def is_large(path):
+    return path.endswith((".safetensors", ".bin", ".gguf"))
+
+
+class StandInHub:
+    """`TOKEN` belongs to the user "me", who may write under `owners`. Change the client's settings through `patch`."""
+
+    def __init__(self, home):
+        self.home, self.repos, self.objects, self.xorbs = home, {}, {}, {}
+        self.requests, self.faults, self.waits = [], [], []
+        self.owners, self.role, self.honours_ranges = {"me", "team"}, "write", True
+        self.on_request = lambda request: None
+        self._lock = threading.Lock()
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.server.hub = self
+        self.url = f"http://127.0.0.1:{self.server.server_port}"
+
+    def put(self, repo_id, files, ref="main", **settings):
+        """Commit a folder's files, or a dict of them, with no request made. Returns the commit."""
+        if isinstance(files, Path):
+            files = {
+                path.relative_to(files).as_posix(): path.read_bytes() for path in files.rglob("*") if path.is_file()
+            }
+        self.objects |= {sha256(data): data for path, data in files.items() if is_large(path)}
+        return self.repos.setdefault(repo_id, Repo(**settings)).commit(files, ref)
+
+    def fail(self, pattern, status, message="planted fault", times=1, skip=0, applied=False, headers=None):
+        """Answer requests whose "METHOD /path" matches with `status`, or for None by hanging up.
+
+        An `applied` request takes effect first, as when a gateway times out. A message in bytes is an HTML page.
+        """
+        if isinstance(message, bytes):
+            answer = status, message, {"Content-Type": "text/html"}
+        else:
+            answer = status and Refusal(status, message, headers=headers).answer
+        self.faults.append(Fault(pattern, answer, times, skip, applied))
+
+    def seen(self, pattern):
+        return [request for request in self.requests if re.search(pattern, f"{request.method} {request.path}")]
+
+    def environment(self, xet=False):
+        """For a subprocess. Nothing is left in it that could lead to another host, token or cache."""
+        foreign = re.compile(r"HF_|HUGGING|TRANSFORMERS_|.*_proxy$", re.IGNORECASE)
+        return {name: value for name, value in os.environ.items() if not foreign.match(name)} | {
+            "HF_ENDPOINT": self.url,
+            "HF_INFERENCE_ENDPOINT": self.url,
+            "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": self.url,
+            "HF_HOME": str(self.home),
+            "HF_TOKEN": TOKEN,
+            "HF_HUB_DISABLE_XET": str(int(not xet)),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+            "HF_XET_TELEMETRY_ENABLED": "0",
+            "HF_XET_XORB_COMPRESSION_POLICY": "none",
+            "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+            "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1",
+        }
+
+    def aim_client(self, url):
+        """The client reads its endpoint when it is imported, so in this process the copies are changed too."""
+        self.patch.setenv("HF_ENDPOINT", url)
+        self.patch.setattr(constants, "ENDPOINT", url)
+        self.patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        self.patch.setattr(hf_api.api, "endpoint", url)
+
+    def answer(self, request):
+        """Status, body and headers, or None to hang up."""
+        line = f"{request.method} {request.path}"
+        self.on_request(request)
+        with self._lock:
+            self.requests.append(request)
+            for fault in self.faults:
+                if fault.times and re.search(fault.pattern, line):
+                    fault.skip -= 1
+                    if fault.skip < 0:
+                        fault.times -= 1
+                        if fault.applied:
+                            self._route(request, line)
+                        return fault.answer
+            return self._route(request, line)
+
+    def _route(self, request, line):
+        try:
+            for pattern, method in ROUTES.items():
+                if match := re.fullmatch(pattern, line):
+                    answer = method(self, request, *(unquote(part or "main") for part in match.groups()))
+                    return answer if isinstance(answer, tuple) else (200, answer, {})
+            raise Refusal(404, "Sorry, we can't find the page you are looking for.")
+        except Refusal as refusal:
+            return refusal.answer
+
+    def _signed_in(self, request, required=False):
+        given = request.headers.get("authorization")
+        if required and given != f"Bearer {TOKEN}":
+            raise Refusal(401, "Invalid credentials in Authorization header")
+        return given == f"Bearer {TOKEN}"
+
+    def _may_write(self, request, repo_id):
+        return self._signed_in(request, required=True) and self.role != "read" and repo_id.split("/")[0] in self.owners
+
+    def _repo(self, request, repo_id, write=False):
+        repo, signed_in = self.repos.get(repo_id), self._signed_in(request)
+        if repo is None or (repo.private and not signed_in):
+            raise Refusal(404 if signed_in else 401, "Repository not found", "RepoNotFound")
+        if write and not self._may_write(request, repo_id):
+            raise Refusal(403, "You have read access but not the required permissions for this operation")
+        return repo
+
+    def whoami(self, request):
+        self._signed_in(request, required=True)
+        orgs = [{"name": name, "roleInOrg": "write"} for name in self.owners - {"me"}]
+        return {"name": "me", "orgs": orgs, "auth": {"accessToken": {"role": self.role}}}
+
+    def create(self, request):
+        body = json.loads(request.body)
+        repo_id = f"{body['organization']}/{body['name']}"
+        if not self._may_write(request, repo_id):
+            raise Refusal(
+                403, f"You don't have the rights to create a model under the namespace {body['organization']}"
+            )
+        answer = {"url": f"{self.url}/{repo_id}"}
+        if repo_id in self.repos:
+            return 409, answer | {"error": "You already created this model repo"}, {}
+        self.put(repo_id, {".gitattributes": ATTRIBUTES}, private=body.get("visibility") == "private")
+        return answer
+
+    def validate(self, request):
+        metadata = yaml.safe_load(json.loads(request.body)["content"].split("---\n")[1])
+        if not re.fullmatch(r"[a-z0-9.-]+", str(metadata.get("license", "other"))):
+            return 400, {"errors": [{"message": '"license" must be one of [apache-2.0, mit, other]'}]}, {}
+        return {}
+
+    def info(self, request, repo_id, revision):
+        repo = self._repo(request, repo_id)
+        commit, files = repo.at(revision)
+        return {"id": repo_id, "sha": commit, "private": repo.private, "siblings": [{"rfilename": f} for f in files]}
+
+    def auth_check(self, request, repo_id):
+        self._repo(request, repo_id, write=True)
+        return {}
+
+    def tree(self, request, repo_id, revision):
+        entries = []
+        for path, data in self._repo(request, repo_id).at(revision)[1].items():
+            large = {"lfs": {"oid": sha256(data), "size": len(data), "pointerSize": 130}} if is_large(path) else {}
+            entries.append({"type": "file", "path": path, "size": len(data), "oid": oid(path, data)[:40]} | large)
+        return entries
+
+    def resolve(self, request, repo_id, revision, path):
+        repo = self._repo(request, repo_id)
+        if repo.gated:
+            raise Refusal(403, f"Access to model {repo_id} is restricted.", "GatedRepo")
+        commit, files = repo.at(revision)
+        if path not in files:
+            raise Refusal(404, "Entry not found", "EntryNotFound", {"X-Repo-Commit": commit})
+        data, headers = files[path], {"X-Repo-Commit": commit, "ETag": f'"{oid(path, files[path])}"'}
+        if not is_large(path):
+            return 200, data, headers
+        linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": str(len(data))}
+        return 302, b"", headers | linked | {"Location": f"{self.url}/cdn/{sha256(data)}"}
+
+    def download(self, request, digest):
+        data, headers = self.objects[digest], {"ETag": f'"{digest}"'}
+        if self.honours_ranges and (match := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))):
+            first, last = int(match[1]), min(int(match[2] or len(data)), len(data) - 1)
+            if first > last:
+                raise Refusal(416, "Range Not Satisfiable")
+            return 206, data[first : last + 1], headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
+        return 200, data, headers
+
+    def preupload(self, request, repo_id, revision):
+        files = self._repo(request, repo_id, write=True).at(revision)[1]
+        ignored, answers = files.get(".gitignore", b"").decode().split(), []
+        for path in (file["path"] for file in json.loads(request.body)["files"]):
+            answer = {"path": path, "uploadMode": "lfs" if is_large(path) else "regular"}
+            answer["shouldIgnore"] = any(fnmatch(path, pattern) for pattern in ignored)
+            answers.append(answer | ({"oid": oid(path, files[path])} if path in files else {}))
+        return {"files": answers}
+
+    def lfs_batch(self, request, repo_id):
+        self._repo(request, repo_id, write=True)
+        objects = json.loads(request.body)["objects"]
+        for one in objects:
+            if one["oid"] not in self.objects:
+                one["actions"] = {"upload": {"href": f"{self.url}/lfs/{one['oid']}?signature=stand-in-signature"}}
+        return {"transfer": "basic", "objects": objects}
+
+    def lfs_put(self, request, digest):
+        if sha256(request.body) != digest:
+            raise Refusal(400, "The bytes do not have this hash")
+        self.objects[digest] = request.body
+        return {}
+
+    def xet_token(self, request, repo_id):
+        self._repo(request, repo_id, write=True)
+        expiry = int(time.time()) + 3600
+        headers = {"X-Xet-Cas-Url": self.url, "X-Xet-Access-Token": XET_TOKEN, "X-Xet-Token-Expiration": str(expiry)}
+        return 200, {"casUrl": self.url, "accessToken": XET_TOKEN, "exp": expiry}, headers
+
+    def xet_xorb(self, request, name):
+        """A xorb is a run of chunks, each after 8 bytes: version, stored length (3), compression, length (3)."""
+        body, chunks, at = request.body, [], 0
+        while at < len(body) and body[at] == 0:
+            length = int.from_bytes(body[at + 1 : at + 4], "little")
+            if body[at + 4]:
+                raise Refusal(400, "The stand-in takes only uncompressed chunks")
+            chunks.append(body[at + 8 : at + 8 + length])
+            at += 8 + length
+        self.xorbs[name] = chunks
+        return {"was_inserted": True}
+
+    def xet_shard(self, request):
+        """A Xet shard says, in 48-byte entries, which chunks of which xorbs make each file."""
+        entries = (request.body[at : at + 48] for at in range(48, len(request.body), 48))
+        while (head := next(entries))[:32] != b"\xff" * 32:
+            flags, count = struct.unpack_from("<2I", head, 32)
+            data = b""
+            for _ in range(count):
+                *words, _, _, first, end = struct.unpack("<4Q4I", next(entries))
+                data += b"".join(self.xorbs["".join(f"{word:016x}" for word in words)][first:end])
+            for _ in range(count * (flags >> 31) + (flags >> 30 & 1)):  # range proofs, then the file's SHA-256
+                next(entries)
+            self.objects[sha256(data)] = data
+        return {"result": 1}
+
+    def commit(self, request, repo_id, revision):
+        repo = self._repo(request, repo_id, write=True)
+        files = dict(repo.at(revision)[1])
+        for line in map(json.loads, request.body.splitlines()):
+            key, value = line["key"], line["value"]
+            if key == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif key == "lfsFile":
+                if value["oid"] not in self.objects:
+                    raise Refusal(400, "Your push was rejected because an LFS pointer pointed to no file")
+                files[value["path"]] = self.objects[value["oid"]]
+            elif key != "header" and files.pop(value["path"], None) is None:
+                raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
+        commit = repo.commit(files, revision)
+        return {"commitUrl": f"{self.url}/{repo_id}/commit/{commit}", "commitOid": commit}
+
+
+ROUTES = {
+    r"GET /api/whoami-v2": StandInHub.whoami,
+    r"POST /api/repos/create": StandInHub.create,
+    r"POST /api/validate-yaml": StandInHub.validate,
+    rf"GET /api/models/{REPO}(?:/revision/(.+))?": StandInHub.info,
+    rf"GET /api/models/{REPO}/auth-check/write": StandInHub.auth_check,
+    rf"GET /api/models/{REPO}/tree/([^/]+)/?": StandInHub.tree,
+    rf"GET /api/models/{REPO}/xet-write-token/.+": StandInHub.xet_token,
+    rf"POST /api/models/{REPO}/preupload/(.+)": StandInHub.preupload,
+    rf"POST /api/models/{REPO}/commit/(.+)": StandInHub.commit,
+    rf"POST /{REPO}\.git/info/lfs/objects/batch": StandInHub.lfs_batch,
+    r"PUT /lfs/(\w+)": StandInHub.lfs_put,
+    r"POST /v1/xorbs/default/(\w+)": StandInHub.xet_xorb,
+    r"POST (?:/v1)?/shards": StandInHub.xet_shard,
+    r"(?:GET|HEAD) /cdn/(\w+)": StandInHub.download,
+    rf"(?:GET|HEAD) /{REPO}/resolve/([^/]+)/(.+)": StandInHub.resolve,
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def respond(self):
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = Request(self.command, urlsplit(self.path).path, headers, self.read_body())
+        if (answer := self.server.hub.answer(request)) is None:
+            self.close_connection = True
+            return
+        request.status, body, headers = answer
+        if not isinstance(body, bytes):
+            body, headers = json.dumps(body).encode(), headers | {"Content-Type": "application/json"}
+        request.answered = len(body) * (self.command != "HEAD")
+        self.send_response(request.status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: request.answered])
+
+    do_GET = do_HEAD = do_POST = do_PUT = respond
+
+    def read_body(self):
+        if "chunked" not in self.headers.get("Transfer-Encoding", ""):
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while length := int(self.rfile.readline(), 16):
+            body += self.rfile.read(length + 2)[:-2]
+        self.rfile.readline()
+        return body
+
+    def handle(self):
+        with suppress(ConnectionError):  # the client has read enough, or was killed
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def stand_in_hub(home):
+    """Serves, and aims this process's client at it, by Git LFS. Waits between retries are noted, not slept."""
+
+    def only_to_the_endpoint(request):
+        assert str(request.url).startswith(constants.ENDPOINT + "/"), f"{request.url} is not the stand-in"
+
+    def client():
+        hooks = {"request": [only_to_the_endpoint, _http.hf_request_event_hook]}
+        return httpx.Client(event_hooks=hooks, follow_redirects=True, timeout=None, trust_env=False, verify=False)
+
+    hub = StandInHub(home)
+    threading.Thread(target=hub.server.serve_forever, args=(0.01,), daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))  # held but not listening: it refuses connections, and nothing else can take it
+        hub.patch, hub.refusing_url = patch, f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        environment = hub.environment()
+        for name in os.environ.keys() - environment.keys():
+            patch.delenv(name)
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        hub.aim_client(hub.url)
+        paths = {"HF_HOME": "", "HF_HUB_CACHE": "hub", "HF_TOKEN_PATH": "token", "HF_STORED_TOKENS_PATH": "tokens"}
+        switches = {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_OFFLINE": False}
+        for name, value in ({name: str(home / path) for name, path in paths.items()} | switches).items():
+            patch.setattr(constants, name, value)
+        clock = SimpleNamespace(**vars(time) | {"sleep": hub.waits.append})
+        patch.setattr(_http, "time", clock)
+        patch.setattr("moeq.checkpoint.hub.time", clock)
+        set_client_factory(client)
+        try:
+            yield hub
+        finally:
+            set_client_factory(_http.default_client_factory)
+            hub.server.shutdown()
+            hub.server.server_close()
