@@ -1,0 +1,48 @@
+"""Rounding that knows the inputs: scale search, and GPTQ on top of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moeq.formats.codecs import encode
+from moeq.formats.schemes import Grid
+from moeq.quantizers import gptq
+from moeq.quantizers.nearest import Matrix, largest_magnitude, outer_scale, quantize, quantize_with
+from moeq.quantizers.search import row_steps, search_scales
+from moeq.quantizers.statistics import Inputs
+
+
+class Group(NamedTuple):
+    """Matrices that read the same input and run as one matmul: gate and up, or down alone."""
+
+    weights: Mapping[str, Tensor]
+    """float32 [N, K] each."""
+    inputs: Inputs
+
+
+def quantize_groups(groups: Sequence[Group], grid: Grid, method: str) -> list[dict[str, Matrix]]:
+    """By "search" or "gptq", for groups of one shape. A group that saw no token gets nearest rounding."""
+    rows = max(map(len, groups[0].weights.values()))
+    padded = rows + -rows % (grid.block[0] or 1)
+    matrices, problems = [], {}
+    for at, (weights, inputs) in enumerate(groups):
+        weight = torch.cat([torch.nn.functional.pad(one, (0, 0, 0, padded - rows)) for one in weights.values()])
+        if not inputs.tokens:
+            matrices.append(quantize(weight, grid))
+            continue
+        outer = outer_scale(largest_magnitude(weight), grid) if grid.outer else None
+        scales = search_scales(weight, grid, outer, inputs.energy(), inputs.trust)
+        if method == "search":
+            matrices.append(quantize_with(weight, grid, scales, outer))
+            continue
+        matrices.append(Matrix(grid, weight[:0], scales, outer))
+        height, width = grid.block_shape(*weight.shape)
+        problems[at] = gptq.Problem(weight.T.contiguous(), row_steps(scales, outer, height, len(weight)), inputs)
+    if problems:
+        for at, values in zip(problems, gptq.solve(list(problems.values()), width, grid.element), strict=True):
+            matrices[at] = replace(matrices[at], codes=encode(values.T.contiguous(), grid.element))
+    starts = {name: at * padded for at, name in enumerate(groups[0].weights)}
+    return [{name: matrix.rows(start, start + rows) for name, start in starts.items()} for matrix in matrices]
