@@ -138,6 +138,3 @@ class _Store:
 
         self.execution.team.each(commit)
         self.progress.advance(len(self._pending(layer)) * layer.codec.expert_bytes)
-
-    def read(self, layer: Layer, index: int) -> Expert[np.ndarray]:
-        return self._task(layer, index).codec.decode(layer.name, index, self.execution.writer.read)

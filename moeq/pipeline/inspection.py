@@ -9,7 +9,8 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.errors import look_up
 from moeq.formats import engines, targets
-from moeq.formats.dialects.base import Contents
+from moeq.formats.dialects.base import Contents, Stored
+from moeq.formats.dialects.native import Native
 from moeq.formats.dialects.table import DIALECTS
 from moeq.formats.schemes import ALIASES, SCHEMES, Grid
 from moeq.pipeline.recipe import built_in_recipes
@@ -20,6 +21,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     codecs = {layer.name: layer.codec for layer in checkpoint.layers}
     linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
     experts = describe_experts(checkpoint.model_type, checkpoint.dialect, Contents(codecs, linears))
+    declared = Stored(checkpoint.documents, checkpoint.tensors).quantization
     rest, record = checkpoint.nbytes - experts["expert_bytes"], read_record(checkpoint.folder)
     return {
         "model": checkpoint.location.model,
@@ -30,6 +32,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
         "shards": len(checkpoint.shards),
         "tensors": len(checkpoint.tensors),
         **experts,
+        "target": declared.get("target") if isinstance(checkpoint.dialect, Native) else None,
         "other_quantized_modules": len(linears),
         "layers": [
             {

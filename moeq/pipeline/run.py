@@ -40,6 +40,11 @@ def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: b
     device = choose_device(device, worth_a_gpu=plan.reads_text or rounds_long)
     if plan.recipe.bits:
         wider_schemes(plan.source, plan.recipe)
+    if plan.source.family is None:
+        log.warning(
+            f"model_type {plan.source.model_type} is not listed. Its experts were found by their names and shapes "
+            f"({plan.source.layers[0].codec.storage.name}), and verify checks them without the router."
+        )
     job = identify_job(plan)
     if not staging.folder.exists():
         staging.check_output(overwrite)

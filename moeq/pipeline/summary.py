@@ -26,7 +26,7 @@ def describe_experts(model_type: str, dialect: Dialect, contents: Contents) -> J
         "expert_weights": weights,
         "expert_bytes": stored,
         "bits_per_weight": round(8 * stored / weights, 3),
-        "loads_in": [asdict(loader) for loader in loaders(model_type, dialect, contents)],
+        "loads_in": [asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(model_type, dialect, contents)],
         "cautions": cautions(model_type, dialect, contents),
     }
 

@@ -14,9 +14,9 @@ from moeq.formats.dialects.codec import ExpertCodec
 from moeq.formats.dialects.fields import Matrix
 from moeq.formats.dtypes import FLOATS
 from moeq.formats.finite import is_finite, largest_magnitude
-from moeq.formats.layouts.values import Narrow
 from moeq.formats.schemes import Grid, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
+from moeq.quantizers.kept import can_keep
 
 Piece = tuple[str, int, np.ndarray]
 """An output tensor's name, a byte offset in it, and the bytes that go there."""
@@ -41,8 +41,7 @@ class Workshop:
 
     def recode(self, matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) -> dict[str, Matrix]:
         """Matrices that already lie on the new grid are never rounded a second time."""
-        same = (old.weights, old.down_rotation) == (new.weights, new.down_rotation)
-        if self.round is not None and not (same and _scales_conform(matrices)):
+        if self.round is not None and not can_keep(matrices, old, new):
             return self.round(matrices, replace(new, down_rotation=rotation_between(old, new)))
         for name, matrix in matrices.items():
             if not is_finite(matrix):
@@ -61,19 +60,6 @@ def _round_on_cpu(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, M
     from moeq.quantizers import cpu  # numba takes most of a second to load, and a conversion never needs it
 
     return cpu.quantize_together(matrices, scheme)
-
-
-def _scales_conform(matrices: Mapping[str, Matrix]) -> bool:
-    """Other writers use wider scales than engines keep, and give gate and up one each where kernels take one."""
-    inputs = [matrix for name, matrix in matrices.items() if name != "down"]
-    for matrix in matrices.values():
-        if matrix.scales is not None and matrix.grid.scale is not None:
-            try:
-                Narrow(matrix.grid.scale).apply(matrix.scales)
-            except MoeqError:
-                return False
-    whole = [matrix.scales if matrix.grid.per_tensor else matrix.outer for matrix in inputs]
-    return len({None if scale is None else scale.item() for scale in whole}) <= 1
 
 
 @dataclass(frozen=True)

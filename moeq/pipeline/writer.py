@@ -7,10 +7,8 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 from zlib_ng import zlib_ng
 
-from moeq.checkpoint.reader import NEW_BYTES, read_into
 from moeq.errors import RunError
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.staging import Staging, sync_folder
@@ -109,9 +107,3 @@ class Writer:
             journal.write("\n" + "\n".join(json.dumps(task, separators=(",", ":")) for task in tasks))
             journal.flush()
             sync_data(journal.fileno())
-
-    def read(self, name: str, offset: int, length: int) -> np.ndarray:
-        shard, start = self._places[name]
-        data = NEW_BYTES(length)
-        read_into(self._paths[shard], start + offset, data)
-        return data

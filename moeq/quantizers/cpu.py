@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,7 @@ from moeq.errors import NotFinite
 from moeq.formats.finite import largest_magnitude
 from moeq.formats.layouts.values import VALUES_BY_BYTE, widen
 from moeq.formats.numbers import BF16, E2M1_VALUES, E4M3, FP16, FP32, Number
-from moeq.formats.schemes import SMALLEST_OUTER_SCALE, WHOLE, Grid, Scheme
+from moeq.formats.schemes import SMALLEST_OUTER_SCALE, Grid, Scheme
 from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers import cpu_kernels as kernels
 
@@ -60,9 +59,11 @@ def _quantize(name: str, matrix: Matrix, grid: Grid, rotation: int, peak: float 
     scales = np.empty(grid.scales_shape(rows, columns), np.float32)
     outer = _outer_scale(peak, grid) if grid.outer and peak is not None else np.float32(1)
     fixed = np.float32(peak if grid.per_tensor else -1)
-    kernel = kernels.quantize_kernel(replace(grid, block=(WHOLE, WHOLE)))
     for first, bits in _bands(matrix, 1 if grid.per_tensor else height, rotation):
-        last = first + len(bits)
+        last, kernel = (
+            first + len(bits),
+            kernels.quantize_kernel(Grid(grid.element, scale=grid.scale), 8 * bits.itemsize),
+        )
         band_scales = scales[first // height : -(-last // height)]
         if not kernel(bits, height, width, fixed, outer, codes[first:last], band_scales):
             raise NotFinite(name)

@@ -51,7 +51,7 @@ def _round_bf16(value: float) -> int:
 
 
 @cache
-def quantize_kernel(grid: Grid) -> Callable[..., bool]:
+def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
     """A kernel that reads each band of rows for its ranges, and again, from the cache, for its codes."""
     assert grid.scale is not None
     element = grid.element
@@ -65,7 +65,7 @@ def quantize_kernel(grid: Grid) -> Callable[..., bool]:
     ) -> bool:
         """x [N, K] into codes and scales; False if it is not finite. A `peak` from zero up replaces the ranges."""
         rows, columns = x.shape
-        blocks, shift = scales.shape[1], 32 - np.iinfo(x.dtype).bits
+        blocks, shift = scales.shape[1], 32 - input_bits
         above, below = np.empty(blocks, np.int32), np.empty(blocks, np.uint32)
         steps, row_codes = np.empty(blocks * width, np.float32), np.empty(columns, np.uint8)
         for band in range(len(scales)):
@@ -127,6 +127,8 @@ def quantize_kernel(grid: Grid) -> Callable[..., bool]:
                         out[k] = row_codes[2 * k] & 15 | row_codes[2 * k + 1] << 4
         return True
 
+    # numba names cache files and symbols after the function, and processes that compile at once could mix them up.
+    quantize.__qualname__ = f"quantize_{input_bits}_to_{element}_by_{grid.scale}".replace("-", "_")
     return kernel(quantize)
 
 

@@ -1,0 +1,15 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.tiny import tiny_checkpoint
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A checkpoint of two layers with four experts each, in two shards. Tests must leave it as it is."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("source") / "tiny", shards=2)

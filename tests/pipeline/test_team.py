@@ -1,0 +1,65 @@
+"""One job on several ranks, over gloo on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import moeq
+from tests.models import tiny_model
+from tests.tiny import file_bytes
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+DYING = """
+import os
+from moeq.cli import main
+from moeq.pipeline.writer import Writer
+
+def write(self, task, pieces, original=Writer.write):
+    original(self, task, pieces)
+    self.commit()
+    if os.environ["RANK"] == "1":
+        os.kill(os.getpid(), 9)
+
+Writer.write = write
+main()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def torchrun(ranks, *arguments):
+    place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", str(ranks)]
+    command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", "moeq", "quantize", *arguments, "--json"]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_dead_rank_fails_the_job_and_more_ranks_finish_it_with_one_processs_bytes(tiny, tmp_path):
+    arguments = [tiny, "-o", out := tmp_path / "out", "--scheme", "mxfp4", "--max-shard-size", "300kB"]
+    shared = os.environ | LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", DYING, "quantize", *arguments]
+    ranks = [subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True) for rank in "01"]
+    errors = [rank.communicate(timeout=300)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [1, -9] and "Another rank died" in errors[0]
+    assert not out.exists() and any(tmp_path.glob("*/journal-*"))
+
+    assert torchrun(3, *arguments)["ranks"] == 3
+    moeq.quantize(tiny, tmp_path / "alone", scheme="mxfp4", max_shard_size="300kB")
+    assert file_bytes(out) == file_bytes(tmp_path / "alone") and len(list(tmp_path.iterdir())) == 2
+
+
+def test_ranks_share_a_layers_experts_for_gptq(tmp_path):
+    tiny_model("qwen3_moe", source := tmp_path / "source", tokenizer=True)
+    flags = ["--scheme", "mxfp4", "--calibration", "default", "--calibration-tokens", "512"]
+    assert torchrun(2, source, "-o", tmp_path / "out", *flags)["method"] == "gptq"
+    moeq.quantize(source, tmp_path / "alone", scheme="mxfp4", calibration="default", calibration_tokens=512)
+    together, alone = (moeq.verify(tmp_path / name, quick=True) for name in ("out", "alone"))
+    assert together["passed"]
+    for ours, theirs in zip(together["layers"], alone["layers"], strict=True):
+        assert abs(ours["relative_error"] / theirs["relative_error"] - 1) < 0.05

@@ -1,0 +1,93 @@
+import inspect
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import moeq
+from moeq import cli
+from tests.command import run_moeq
+
+
+def test_a_kernel_ready_run_prints_commands_that_work(tiny, tmp_path, capsys):
+    out = tmp_path / "my $out"
+    code, result, progress = run_moeq(capsys, "quantize", tiny, "--scheme", "mxfp4", "--target", "mi355", "-o", out)
+    assert code == 0 and "Loads in" in result and "Loads in" in progress
+    assert "Quantizing: 100%" in progress and "ETA" in progress and "\r" not in progress
+    convert, verify = (
+        shlex.split(line[line.index("moeq ") :])[1:]
+        for line in result.splitlines()
+        if "$out'" in line and " moeq " in line
+    )
+    assert run_moeq(capsys, *convert)[0] == 0
+    code, result, _ = run_moeq(capsys, *verify, "--quick")
+    assert code == 0 and result.endswith("PASSED\n") and "model.layers.1.mlp" in result
+
+
+def test_json_is_all_that_stdout_holds(tiny, tmp_path, capsys):
+    out = tmp_path / "out"
+    for arguments, key in [
+        (["inspect", tiny], "layers"),
+        (["quantize", tiny, "--scheme", "fp8", "-o", out, "--dry-run"], "output_bytes"),
+        (["quantize", tiny, "--scheme", "fp8", "-o", out], "seconds"),
+        (["convert", out, "-o", tmp_path / "rocm", "--target", "rocm"], "target"),
+        (["verify", out, "--quick"], "passed"),
+    ]:
+        code, result, _ = run_moeq(capsys, *arguments, "--json")
+        assert code == 0 and json.loads(result)[key]
+
+
+def test_inspect_shows_a_model_and_its_output(tiny, tmp_path, capsys):
+    assert "4 of 256 x 128 a layer" in run_moeq(capsys, "inspect", tiny)[1]
+    moeq.quantize(tiny, tmp_path / "out", scheme="fp8")
+    assert "vllm on" in run_moeq(capsys, "inspect", tmp_path / "out")[1]
+    moeq.convert(tmp_path / "out", tmp_path / "ready", target="rocm")
+    assert "kernel-ready for rocm" in run_moeq(capsys, "inspect", tmp_path / "ready")[1]
+
+
+def test_a_failed_check_exits_with_1(tiny, tmp_path, capsys):
+    moeq.quantize(tiny, tmp_path / "out", scheme="fp8")
+    with (tmp_path / "out/model.safetensors").open("ab") as shard:
+        shard.write(b"x")
+    code, result, _ = run_moeq(capsys, "verify", tmp_path / "out", "--quick")
+    assert code == 1 and "FAILED" in result
+
+
+@pytest.mark.parametrize(
+    ("table", "entry"),
+    [("schemes", "nvfp4"), ("Targets", "gfx950"), ("engines", "sglang"), ("family", "gpt_oss"), ("recipes", "Ascend")],
+)
+def test_list(table, entry, capsys):
+    code, result, _ = run_moeq(capsys, "list", table)
+    assert code == 0 and entry.lower() in result.lower()
+
+
+def test_a_name_cannot_steer_the_terminal(tmp_path, capsys):
+    code, _, error = run_moeq(capsys, "inspect", tmp_path / "\x1b[2J")
+    assert code == 2 and "\x1b" not in error and "\\x1b[2J" in error
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("--scheme mxfp4-", "mxfp4-a4"), ("--target ro", "rocm-mi300")])
+def test_shell_completion(typed, offered, capsys, monkeypatch):
+    monkeypatch.setenv("_MOEQ_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"moeq quantize model {typed}")
+    monkeypatch.setenv("COMP_CWORD", "4")
+    assert offered in run_moeq(capsys)[1].split()
+
+
+@pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "upload"])
+def test_keywords_are_the_flags(name):
+    command, function = (inspect.signature(getattr(module, name)).parameters for module in (cli, moeq))
+    assert command.keys() - {"as_json"} == function.keys()
+
+
+def test_heavy_libraries_load_only_where_they_are_used(tiny, tmp_path):
+    script = """if True:
+        import sys, moeq.cli
+        assert not {"numpy", "huggingface_hub"} & sys.modules.keys()
+        moeq.quantize(sys.argv[1], sys.argv[2], scheme="mxfp4", target="rocm")
+        assert not {"torch", "transformers", "huggingface_hub"} & sys.modules.keys()
+    """
+    subprocess.run([sys.executable, "-c", script, tiny, tmp_path / "out"], check=True)

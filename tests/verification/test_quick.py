@@ -1,0 +1,145 @@
+"""`verify --quick` passes what is right, and names each planted fault without help from the checksums."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import moeq
+from moeq.checkpoint.record import crc32_of
+from moeq.errors import MoeqError
+from tests.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
+
+EXPERT = "model.layers.1.mlp.experts.2"
+
+
+def plant(folder, fault):
+    """As if moeq had written the faulty tensors itself."""
+    tensors = {name: tensor.clone() for name, tensor in load_all(folder).items()}
+    fault(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    record = json.loads((folder / "moeq.json").read_text())
+    record["crc32"] = {"model.safetensors": crc32_of(folder / "model.safetensors")}
+    (folder / "moeq.json").write_text(json.dumps(record))
+
+
+def swap(tensors, one, other):
+    for name in [name for name in tensors if name.startswith(one)]:
+        twin = name.replace(one, other)
+        tensors[name], tensors[twin] = tensors[twin], tensors[name]
+
+
+def codes_of(tensors, module):
+    return tensors.get(f"{module}.weight_packed", tensors.get(f"{module}.weight")).view(torch.uint8)
+
+
+def misplace_one_scale(tensors):
+    scale = next(tensor for name, tensor in tensors.items() if name.startswith(f"{EXPERT}.down_proj.weight_scale"))
+    wrong = scale + 1 if scale.dtype == torch.uint8 else (scale.float() / 2).to(scale.dtype)
+    scale.view(-1)[-1] = wrong.view(-1)[-1]
+
+
+FAULTS = {
+    "gate and up swapped": lambda tensors: swap(tensors, f"{EXPERT}.gate_proj", f"{EXPERT}.up_proj"),
+    "experts swapped": lambda tensors: swap(tensors, EXPERT, EXPERT[:-1] + "3"),
+    "zeroed": lambda tensors: codes_of(tensors, f"{EXPERT}.up_proj").zero_(),
+    "columns shuffled": lambda tensors: (codes := codes_of(tensors, f"{EXPERT}.down_proj")).copy_(codes.roll(4, 1)),
+    "one scale off by two": misplace_one_scale,
+}
+
+
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "fp8-block", "mxfp4", "nvfp4-a16", "w8a8", "w4a16"])
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_wrong_expert_is_named(scheme, fault, tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme=scheme)
+    plant(out, fault)
+    result = moeq.verify(out, quick=True)
+    assert not result["passed"] and result["problems"][0].startswith("Expert 2 of layer 1")
+
+
+def test_one_bad_expert_among_hundreds(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", layers=1, experts=300, hidden=64, intermediate=32)
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", target="rocm-mi300")
+    plant(out, lambda tensors: None)
+    assert moeq.verify(out, quick=True)["passed"]
+    plant(out, lambda tensors: tensors["model.layers.0.mlp.experts.w2_weight_scale"][217, :64, 0].add_(1))
+    result = moeq.verify(out, quick=True)
+    assert result["layers"][0]["worst_expert"] == 217
+    assert [problem[:21] for problem in result["problems"]] == ["Expert 217 of layer 0"]
+
+
+def test_the_error_reported_is_the_error_of_the_output(tiny, tmp_path):
+    """Three matrices, each with E4M3's noise of about 2.7%, and two activations with the same."""
+    moeq.quantize(tiny, tmp_path / "fp8", scheme="fp8")
+    moeq.quantize(tiny, tmp_path / "bf16", scheme="bf16")
+    fp8, bf16 = (moeq.verify(tmp_path / name, quick=True)["layers"] for name in ("fp8", "bf16"))
+    assert all(0.05 < layer["relative_error"] < 0.08 for layer in fp8)
+    assert all(layer["relative_error"] < 2**-7 for layer in bf16)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda tensors: tensors["model.norm.weight"][7].neg_(), "model.norm.weight should be a copy"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "model.norm.weight of the source is missing"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "extra is not in the source"),
+        (lambda tensors: tensors.pop(f"{EXPERT}.up_proj.weight_scale"), f"{EXPERT}.up_proj.weight_scale is missing"),
+        (lambda tensors: tensors[f"{EXPERT}.up_proj.weight_scale"][3].fill_(torch.inf), "NaN or infinite"),
+    ],
+)
+def test_faults_of_structure(fault, message, tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8")
+    plant(out, fault)
+    result = moeq.verify(out, quick=True)
+    assert not result["passed"] and message in result["problems"][0]
+    json.dumps(result, allow_nan=False)
+
+
+def test_padding_must_be_zero(tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="mxfp4", target="rocm-mi300")
+    plant(out, lambda tensors: tensors["model.layers.0.mlp.experts.w2_weight"][1, 0, -1].fill_(7))
+    assert "padding" in moeq.verify(out, quick=True)["problems"][0]
+
+
+def test_a_changed_config_fails(tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8")
+    config = json.loads((out / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps(config | {"norm_topk_prob": False}))
+    assert "norm_topk_prob" in moeq.verify(out, quick=True)["problems"][0]
+
+
+def test_another_model_as_the_source_fails(tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="mxfp4")
+    assert not moeq.verify(out, quick=True, against=tiny_checkpoint(tmp_path / "other", seed=1))["passed"]
+    assert not moeq.verify(out, quick=True, against=tiny_checkpoint(tmp_path / "deeper", layers=3))["passed"]
+
+
+def test_experts_of_zeros_and_of_tiny_values_pass(tmp_path):
+    tensors, config = tiny_tensors()
+    tensors[f"{EXPERT}.down_proj.weight"].zero_()
+    tensors["model.layers.0.mlp.experts.0.up_proj.weight"].mul_(1e-20)
+    moeq.quantize(save_checkpoint(tmp_path / "source", tensors, config), tmp_path / "out", scheme="mxfp4-a8")
+    assert moeq.verify(tmp_path / "out", quick=True)["problems"] == []
+
+
+def test_without_its_source_a_checkpoint_is_held_to_its_checksums(tiny, tmp_path):
+    moeq.quantize(shutil.copytree(tiny, tmp_path / "source"), out := tmp_path / "out", scheme="w8a8")
+    shutil.rmtree(tmp_path / "source")
+    result = moeq.verify(out)
+    assert result["passed"] and "source is not at hand" in result["notes"][0]
+    assert not moeq.verify(out, max_kl=1)["passed"]
+
+    data = bytearray((out / "model.safetensors").read_bytes())
+    data[len(data) // 2] ^= 1
+    (out / "model.safetensors").write_bytes(data)
+    assert "model.safetensors has changed" in moeq.verify(out)["problems"][0]
+
+
+def test_another_tools_checkpoint_needs_its_source_named(tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="w8a8")
+    (out / "moeq.json").unlink()
+    with pytest.raises(MoeqError, match="--against"):
+        moeq.verify(out, quick=True)
+    assert moeq.verify(out, quick=True, against=tiny)["passed"]
