@@ -57,8 +57,8 @@ class Recipe:
         scheme = SCHEMES[own.get("scheme", self.scheme)]
         group_size = own.get("group_size", self.group_size if scheme.name == self.scheme else None)
         if group_size is not None and scheme.weights.block != (1, group_size):
-            if not scheme.weights.element.is_integer or scheme.weights.element.bits > 4:
-                raise MoeqError(f"{scheme.name} fixes its own blocks. --group-size is for the int4 schemes.")
+            if not scheme.weights.element.is_integer or (scheme.weights.element.bits > 4 and scheme.activations):
+                raise MoeqError(f"{scheme.name} fixes its own blocks. --group-size is for the int4 schemes and w8a16.")
             scheme = scheme.with_group(group_size)
         if self.static_activations and scheme.activations is not None:
             return scheme.with_static_activations()
