@@ -112,7 +112,7 @@ def quantize(
     engine: Engine = None,
     format: Format = None,
     tp: TensorParallel = None,
-    group_size: Annotated[int | None, _option("Weights per int4 scale, or 0 for one per row.", "G")] = None,
+    group_size: Annotated[int | None, _option("Weights per integer scale, or 0 for one per row.", "G")] = None,
     method: Annotated[
         str | None,
         _option("nearest, search or gptq. With --calibration it is gptq.", "M", ("nearest", "search", "gptq")),

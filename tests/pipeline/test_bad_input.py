@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -138,3 +140,33 @@ def test_wrong_flags(flags, message, tiny, refusal):
 def test_a_path_that_is_no_model(tiny, tmp_path, refusal):
     assert "neither a folder nor a Hub id" in refusal(tmp_path / "absent")
     assert "Give the folder" in refusal(tiny / SHARD)
+
+
+CAPPED = """
+import resource, sys
+from moeq.cli import main
+
+resource.setrlimit(resource.RLIMIT_DATA, (500_000_000, 500_000_000))
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "size"),
+    [
+        (SHARD, (10**10).to_bytes(8, "little"), 2 * 10**10),
+        ("config.json", b"[]," * 10**7, None),
+        (INDEX, b"{", 10**10),
+        ("recipe.yaml", b"scheme: mxfp4\n", 10**10),
+        ("text.txt", b"words", 10**10),
+    ],
+    ids=["header", "config", "index", "recipe", "text"],
+)
+def test_an_input_past_its_limit_is_refused_under_a_memory_cap(name, start, size, tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "source")
+    (source / "recipe.yaml").write_text("scheme: mxfp4\ncalibration: text.txt\n")
+    (source / name).write_bytes(start)
+    os.truncate(source / name, size or len(start))
+    arguments = ["quantize", source, "--recipe", source / "recipe.yaml", "-o", tmp_path / "out", "--device", "cpu"]
+    done = subprocess.run([sys.executable, "-c", CAPPED, *arguments], capture_output=True, text=True)
+    assert done.returncode == 2 and name in done.stderr and "Traceback" not in done.stderr

@@ -1,0 +1,48 @@
+"""The time and peak memory of whole processes, each with its output on the disk."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+MOEQ = [sys.executable, "-m", "moeq"]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_gb: float
+    output_gb: float
+
+
+def gigabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e9
+
+
+def warm(folder: Path) -> None:
+    """Read it into the page cache, as far as that holds it."""
+    subprocess.run(["cat", *folder.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
+
+
+def measure(command: list[str | Path], output: Path) -> Cost:
+    """`command` writes the folder `output`, which is removed afterwards."""
+    os.sync()
+    with tempfile.TemporaryFile("w+") as log:
+        began = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+        os.sync()
+        seconds = time.perf_counter() - began
+        if status:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read()[-3000:]}")
+    cost = Cost(seconds, usage.ru_maxrss * 1024 / 1e9, gigabytes(output))
+    shutil.rmtree(output, ignore_errors=True)
+    return cost
+
+
+def print_row(*cells: object) -> None:
+    """A line of a Markdown table."""
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)

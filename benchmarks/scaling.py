@@ -1,0 +1,55 @@
+"""Time and memory as the input grows, `convert` beside a copy, and the planning of a DeepSeek-V3.
+
+python -m benchmarks.scaling
+"""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.generated import qwen3, sparse_deepseek_v3
+from benchmarks.process import MOEQ, gigabytes, measure, print_row, warm
+
+JOB = ["--scheme", "mxfp4", "--target", "rocm"]
+MEMORY_CAP = ["prlimit", f"--data={1_500_000_000}"]
+PLAN = """
+import sys
+from moeq.checkpoint.reader import Checkpoint
+from moeq.pipeline.plan import make_plan
+from moeq.pipeline.recipe import load_recipe
+from moeq.pipeline.summary import summarize
+
+summarize(make_plan(Checkpoint.open(sys.argv[1]), load_recipe("deepseek-mxfp4-mi355")), "out")
+"""
+"""`--dry-run` without its check of free space, which few machines would pass."""
+
+
+def report(name: str, source: Path, command: list[str | Path], output: Path) -> None:
+    warm(source)
+    size, cost = gigabytes(source), measure(command, output)
+    print_row(name, size, cost.seconds, cost.seconds / size, cost.peak_gb)
+
+
+def main(scratch: Path) -> None:
+    source, output, ready = scratch / "source", scratch / "out", scratch / "ready"
+    quantize = [*MEMORY_CAP, *MOEQ, "quantize", source, *JOB, "-o"]
+    models = {f"{layers} layers": {"layers": layers} for layers in (2, 4, 8, 16)}
+    models["one layer, with a tensor of 3.2 GB"] = {"layers": 1, "experts": 512, "fused": True}
+    print_row("Job", "Input GB", "Seconds", "Seconds a GB", "Peak GB")
+    for name, sizes in models.items():
+        qwen3(source, vocabulary=1024, **sizes)
+        report(name, source, [*quantize, output], output)
+        if sizes["layers"] == 8:
+            subprocess.run([*quantize, ready], check=True, capture_output=True)
+        shutil.rmtree(source)
+    report("cp and sync of a kernel-ready output", ready, ["cp", "-r", "--reflink=never", ready, output], output)
+    for flags in (["--engine", "vllm"], ["--target", "hopper"]):
+        report(f"convert {' '.join(flags)}", ready, [*MOEQ, "convert", ready, *flags, "-o", output], output)
+    plan = measure([MOEQ[0], "-c", PLAN, sparse_deepseek_v3(source)], output)
+    print_row("planning DeepSeek-V3", gigabytes(source), plan.seconds, "-", plan.peak_gb)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        main(Path(folder).resolve())
