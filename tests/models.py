@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -61,6 +62,8 @@ def _settings(hidden, inner, experts, top_k, layers):
 
     tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     qwen_tower = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": hidden}
+    audio = dict.fromkeys(("d_model", "encoder_ffn_dim", "output_dim", "downsample_hidden_size", "num_mel_bins"), 16)
+    audio |= {"encoder_layers": 1, "encoder_attention_heads": 2}
 
     def sections(*pairs):
         return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(pairs)}}
@@ -78,6 +81,12 @@ def _settings(hidden, inner, experts, top_k, layers):
         "qwen4_exp": multimodal(qwen4 | sections(8, 4, 4), qwen_tower),
         "qwen4_moe": multimodal(qwen4 | sections(8, 4, 4), qwen_tower),
         "qwen3_vl_moe": multimodal(qwen | heads | sections(8, 4, 4), qwen_tower | {"deepstack_visual_indexes": [0]}),
+        "qwen3_omni_moe": {
+            "enable_audio_output": False,
+            "thinker_config": multimodal(
+                qwen | heads | sections(8, 4, 4), qwen_tower | {"deepstack_visual_indexes": [0]}, audio_config=audio
+            ),
+        },
         "deepseek_v2": deepseek | {"topk_method": "group_limited_greedy", "n_shared_experts": 2},
         "deepseek_v3": deepseek,
         "deepseek_v32": indexed,
@@ -170,7 +179,8 @@ def _settings(hidden, inner, experts, top_k, layers):
     }
 
 
-MODEL_TYPES = list(_settings(64, 96, 8, 2, 2))
+WITHOUT_FORWARD = ["qwen3_omni_moe"]
+MODEL_TYPES = [name for name in _settings(64, 96, 8, 2, 2) if name not in WITHOUT_FORWARD]
 
 
 def tiny_model(
@@ -190,10 +200,13 @@ def tiny_model(
 
     For 128-wide groups, use hidden=128 and intermediate=256, or hidden=384 and intermediate=128.
     """
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
     settings = _settings(hidden, intermediate, experts, top_k, layers)[model_type]
     settings.get("text_config", settings).update(overrides)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     auto = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForMultimodalLM if "thinker_config" in settings else auto
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = auto.from_config(config, dtype=dtype, experts_implementation="eager").eval()

@@ -56,7 +56,7 @@ def _is_public_text(value: Any) -> bool:
 
 
 def model_card(repo: str, record: Record, experts: Json, inherited: Json, measured: Json) -> str:
-    """`record` and `measured` are the public ones, and `experts` is from `describe_experts`."""
+    """`record` and `measured` are the public ones, and `experts` is from `describe_checkpoint`."""
     origin = {"base_model": record.source} if record.source else {}
     metadata = inherited | origin | {"base_model_relation": "quantized", "tags": ["moeq", "moe", record.scheme]}
     source = "a model that is not named here"

@@ -10,10 +10,8 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.checkpoint.shards import INDEX, side_files
 from moeq.errors import MoeqError
-from moeq.formats.dialects.base import Contents
-from moeq.formats.dialects.native import Native
+from moeq.pipeline.inspection import describe_checkpoint
 from moeq.pipeline.recipe import recipe_yaml
-from moeq.pipeline.summary import describe_experts
 from moeq.publish.card import CARD, FIGURES, inherited_fields, model_card
 from moeq.publish.scrub import known_paths, public_config, public_record, public_text, without_leaks
 
@@ -55,19 +53,10 @@ def make_parcel(checkpoint: Checkpoint, record: Record, repo: str) -> Parcel:
     inherited = inherited_fields(folder)
     if "license" not in inherited:
         log.warning("The model card will name no licence: there is no `license` at the top of %s.", folder / CARD)
-    card = model_card(repo, public, _describe(checkpoint), inherited, measured)
+    card = model_card(repo, public, describe_checkpoint(checkpoint), inherited, measured)
     files |= {RECORD: public.to_bytes(), RECIPE: recipe_yaml(public.recipe), CARD: card.encode()}
     shards = {name: folder / name for name in checkpoint.shards}
     return Parcel(shards, files, card, f"Upload {record.scheme} experts, written by moeq {record.moeq_version}")
-
-
-def _describe(checkpoint: Checkpoint) -> Json:
-    layers = {layer.name: layer.codec for layer in checkpoint.layers}
-    linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
-    experts = describe_experts(checkpoint.model_type, checkpoint.dialect, Contents(layers, linears))
-    if isinstance(checkpoint.dialect, Native):  # as a reader, it holds no target
-        experts["target"] = checkpoint.config["quantization_config"]["target"]
-    return experts
 
 
 def _measured(folder: Path, record: Record) -> Json:

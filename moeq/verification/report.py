@@ -7,6 +7,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from moeq.checkpoint.location import cached_origin
 from moeq.verification.charts import Row, Series, heat_map, is_number, line_chart, percent, severity
 from moeq.version import __version__
 
@@ -29,9 +30,10 @@ def render_report(result: Json) -> str:
     if layers:
         body += [_by_depth(layers, rows, full)]
     body += [_messages("Notes", result.get("notes")), _layer_table(layers, rows, full)]
-    facts = "".join(f"<dt>{key.capitalize()}</dt><dd>{_text(result[key])}</dd>" for key in FACTS if result.get(key))
+    known = {key: _shareable(str(result[key])) for key in FACTS if result.get(key)}
+    facts = "".join(f"<dt>{key.capitalize()}</dt><dd>{_text(value)}</dd>" for key, value in known.items())
     return Template(TEMPLATE.read_text("utf-8")).substitute(
-        name=_text(Path(str(result.get("checkpoint", ""))).name),
+        name=_text(Path(known.get("checkpoint", "")).name),
         verdict="Passed" if result["passed"] else "Failed",
         summary=_summary(result, full),
         facts=facts,
@@ -46,6 +48,13 @@ def _row(layer: Json, full: bool) -> Row:
     if not full or layer["real_error"] is None:
         errors = [math.inf if error is None else error for error in errors]
     return Row(layer["index"], errors)
+
+
+def _shareable(model: str) -> str:
+    """Reports get passed on, so a folder is known by its Hub id or its name, and not by its path."""
+    if origin := cached_origin(model):
+        return origin[0]
+    return Path(model).name if Path(model).is_absolute() else model
 
 
 def _text(value: object) -> str:

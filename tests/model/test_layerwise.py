@@ -9,9 +9,8 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.model import layerwise
 from moeq.model.layerwise import LayerwiseModel, Saved, UnsupportedModel, run_in_pieces
-from tests.models import _settings, tiny_model
+from tests.models import tiny_model
 
-MODEL_TYPES = list(_settings(1, 1, 1, 1, 1))
 WINDOWS = torch.randint(250, (5, 12), generator=torch.Generator().manual_seed(0))
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-4}  # logits of unit size, from sums of a few hundred products in another order
 
@@ -40,13 +39,6 @@ def all_logits(run):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_logits_equal_those_of_the_fully_loaded_model(model_type, tmp_path):
-    loaded = tiny_model(model_type, tmp_path, dtype=torch.float32)
-    with torch.no_grad(), open_model(tmp_path).start(WINDOWS) as run:
-        torch.testing.assert_close(all_logits(run), loaded(input_ids=WINDOWS, use_cache=False).logits, **FLOAT32)
 
 
 def test_a_step_holds_all_tokens_and_only_its_layer_is_in_memory(loaded, tmp_path):

@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 from moeq.checkpoint.families import FAMILIES
 from moeq.checkpoint.reader import Checkpoint
@@ -13,14 +13,14 @@ from moeq.errors import MoeqError
 from moeq.formats.tensor import Expert
 from moeq.runtime import load
 from moeq.runtime.layer import FusedMoE
-from tests.models import MODEL_TYPES, VOCABULARY, tiny_model
+from tests.models import MODEL_TYPES, VOCABULARY, WITHOUT_FORWARD, tiny_model
 from tests.tiny import load_all, save_checkpoint
 
 HIDDEN, TOKENS = 64, 48
 # Both sides sum some hundreds of float32 products (2^-24 each), and LFM2 adds 1e-6 to its weights' sum.
 TOLERANCE = 1e-5
 DBRX = {"ffn_hidden_size": 96, "moe_num_experts": 8, "moe_top_k": 2}
-VARIANTS = {name: (name, {}) for name in MODEL_TYPES} | {
+VARIANTS = {name: (name, {}) for name in MODEL_TYPES + WITHOUT_FORWARD} | {
     "latent nemotron_h": ("nemotron_h", {"moe_latent_size": 32, "mlp_bias": True}),
     "greedy deepseek_v2": ("deepseek_v2", {"topk_method": "greedy"}),
     "dbrx with a 2-norm": ("dbrx", {"ffn_config": DBRX | {"moe_normalize_expert_weights": 2.0}}),
@@ -53,8 +53,6 @@ def built(tmp_path_factory):
 
     def build(variant):
         model_type, overrides = VARIANTS[variant]
-        if model_type not in transformers.CONFIG_MAPPING:
-            pytest.skip(f"this transformers has no {model_type}")
         if variant not in cache:
             folder = tmp_path_factory.mktemp("model")
             model = tiny_model(model_type, folder, **overrides).float()
@@ -81,8 +79,13 @@ def without(ending):
 
 
 def test_every_family_that_transformers_can_build_is_compared():
-    compared = [family for family in FAMILIES if set(family.model_types) & set(MODEL_TYPES)]
-    assert {family.name for family in FAMILIES if family not in compared} == {"DeepSeek-V4.1", "Qwen3-Omni-MoE"}
+    assert [family.name for family in FAMILIES if not VARIANTS.keys() & family.model_types] == ["DeepSeek-V4.1"]
+
+
+def test_the_docs_list_every_model_type_and_mark_those_that_are_not_compared():
+    page = (Path(__file__).parents[2] / "docs/families.md").read_text("utf-8")
+    for name in (name for family in FAMILIES for name in family.model_types):
+        assert f"`{name}`" in page and (f"`{name}`†" in page) == (name not in VARIANTS), name
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -100,6 +100,12 @@ def test_a_run_that_failed_before_any_layer_lists_every_problem():
     assert all(problem in page.text for problem in problems)
 
 
+def test_folders_are_named_without_their_paths():
+    source = f"/home/ada/hub/models--owner--tiny/snapshots/{'a' * 40}"
+    page = Page(make_result() | {"checkpoint": "/home/ada/tiny-mxfp4", "source": source})
+    assert "tiny-mxfp4" in page.text and "owner/tiny" in page.text and "/home" not in page.html
+
+
 def test_users_text_stays_text_and_nothing_is_fetched():
     typed = "<script>alert(1)<\\/script><img src=x> \"'& $body \udcff"
     result = make_result() | dict.fromkeys(["checkpoint", "source", "scheme", "format", "backend", "text"], typed)
