@@ -39,12 +39,11 @@ def typical(costs: list[Cost]) -> Cost:
 def main(options: argparse.Namespace, scratch: Path) -> None:
     source, output = source_in(options.model, scratch), scratch / "out"
     jobs = [job for job in JOBS if job.split()[0] in options.schemes]
-    quantize = [*MOEQ, "quantize", source, "-o", output, "--device", options.device, "--scheme"]
-    commands = {"copy": ["cp", "-rL", "--reflink=never", source, output]} | {
-        job: quantize + job.split() for job in jobs
-    }
+    jobs += [f"{job} --device cuda" for job in JOBS if job.split()[0] in options.gpu_schemes]
+    commands = {"copy": ["cp", "-rL", "--reflink=never", source, output]}
+    commands |= {job: [*MOEQ, "quantize", source, "-o", output, "--scheme", *job.split()] for job in jobs}
     small = qwen3(scratch / "small", layers=1, experts=8, vocabulary=8)
-    for job in jobs:  # numba compiles a scheme's kernel once for each installation
+    for job in JOBS.keys() & jobs:  # numba compiles a scheme's kernel once for each installation
         measure([*MOEQ, "quantize", small, "-o", output, "--scheme", *job.split()], output)
 
     runs: dict[str, list[Cost]] = {name: [] for name in commands}
@@ -61,7 +60,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     print_row("Scheme", "Seconds", "Over the copy", "Peak GB", "Output GB", "Peer: seconds", "Over ours", "Peak GB")
     for job in jobs:
         ours, peer = typical(runs[job]), ["-"] * 3
-        if options.peer and job.split()[0] in options.peer_schemes:
+        if options.peer and job in JOBS and job.split()[0] in options.peer_schemes:
             warm(peer_source)
             theirs = measure([options.peer, PEER, "quantize", peer_source, output, JOBS[job]], output)
             assert abs(theirs.output_gb / ours.output_gb - 1) < 0.05, f"The peer did another job: {theirs}"
@@ -76,7 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer", help="a Python that has llmcompressor")
     parser.add_argument("--schemes", nargs="+", choices=schemes, default=schemes)
     parser.add_argument("--peer-schemes", nargs="+", choices=schemes, default=schemes)
+    parser.add_argument("--gpu-schemes", nargs="+", choices=schemes, default=[], help="also time these on a GPU")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--device", default="auto")
     with tempfile.TemporaryDirectory(dir=".") as folder:
         main(parser.parse_args(), Path(folder).resolve())

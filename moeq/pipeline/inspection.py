@@ -1,6 +1,6 @@
 """`moeq inspect` and `moeq list`: what a checkpoint holds, and what the tables offer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
 from moeq.checkpoint.documents import Json
@@ -119,5 +119,5 @@ def list_rows(what: str) -> list[Json]:
 
 def names_in(what: str) -> list[str]:
     """For shell completion."""
-    tables = {"targets": targets.TARGETS, "engines": engines.ENGINES, "formats": DIALECTS}
+    tables: dict[str, Mapping] = {"targets": targets.TARGETS, "engines": engines.ENGINES, "formats": DIALECTS}
     return list(tables[what] if what in tables else built_in_recipes())

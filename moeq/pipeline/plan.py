@@ -7,7 +7,7 @@ from statistics import mode
 
 from moeq.checkpoint.documents import Json, json_bytes
 from moeq.checkpoint.header import build_header
-from moeq.checkpoint.layers import Layer, natural_order
+from moeq.checkpoint.layers import Layer, Linear, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.checkpoint.shards import INDEX, SINGLE_FILE, side_files
@@ -71,7 +71,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
     tensors: dict[str, TensorType] = {}
     tasks: list[Task] = []
 
-    linears = {}
+    linears: dict[str, Linear] = {}
     for group in choose_linears(source, recipe, choice, lossless):
         linears |= group
         tasks.append(LinearsTask(tuple(group.items()), sum(_module_bytes(source, module) for module in group)))

@@ -137,6 +137,8 @@ def _layers(value: Any) -> dict[int, Json]:
     layers = {}
     for numbers, rule in value.items():
         settings = _parse(rule if isinstance(rule, Mapping) else {"scheme": rule}, ("scheme", "group_size"))
+        if not settings:
+            raise MoeqError(f"{str(numbers)[:40]!r} under `layers` has no scheme. Give one, or remove the line.")
         for run in str(numbers).split(","):
             match = re.fullmatch(r" *(\d{1,4}) *(?:- *(\d{1,4}) *)?", run, re.ASCII)
             if not match or int(match[1]) > int(match[2] or LARGEST_LAYER):
@@ -201,7 +203,7 @@ def built_in_recipes() -> dict[str, Path]:
 
 
 def _read(path: Path) -> Json:
-    data = read_bytes(path, LARGEST_RECIPE)
+    data = read_bytes(path, LARGEST_RECIPE).replace("\N{NO-BREAK SPACE}".encode(), b" ")  # pasted from a web page
     try:
         if data.count(b"[") + data.count(b"{") > 1000:  # YAML's scanner is quadratic in their depth
             raise yaml.YAMLError("it has more brackets than any recipe needs")

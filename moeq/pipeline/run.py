@@ -68,7 +68,7 @@ def _build(plan: Plan, staging: Staging, team: Team, device: str) -> None:
     if plan.recipe.bits:
         plan = make_plan(plan.source, team.lead(lambda: _allocate_bits(plan, staging, device)))
         team.lead(lambda: _check_space(plan, staging))
-    record, summary = record_of(plan), summarize(plan, staging.output) | {"device": device}
+    record, summary = record_of(plan), summarize(plan, staging.output)
     log.info(f"Writing {size_text(summary['output_bytes'])} as {format_text(summary)}: {experts_text(summary)}.")
     log.info(loaders_text(summary, str(staging.output)))
 
@@ -78,7 +78,7 @@ def _build(plan: Plan, staging: Staging, team: Team, device: str) -> None:
         log.info(f"Resuming: {len(finished):,} of {len(plan.tasks):,} steps are done.")
     coverage = Execution(plan, finished, Writer(plan, staging), team, staging.folder, device).run()
     team.lead(lambda: _write_small_files(plan, record, staging))
-    team.lead(lambda: staging.remember("summary", summary | {"coverage": coverage}))
+    team.lead(lambda: staging.remember("summary", summary | {"device": device, "coverage": coverage}))
 
 
 def _output_path(output: str | Path, source: Checkpoint) -> Path:

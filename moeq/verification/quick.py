@@ -69,7 +69,7 @@ class ExpertCheck:
         largest = max(layer.codec.shape.weights_each for layer in self.source.layers)
         threads = max(min(cores, WEIGHTS_IN_FLIGHT // largest), 1) if self.device.type == "cpu" else 1
         try:
-            with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[cores // threads]) as pool:
+            with ThreadPoolExecutor(threads, initializer=lambda: torch.set_num_threads(cores // threads)) as pool:
                 yield pool
         finally:
             torch.set_num_threads(before)
@@ -162,7 +162,7 @@ def _with_dynamic_activations(scheme: Scheme) -> Scheme:
 
 def _changed_biases(ours: Expert[Tensor], theirs: Expert[Tensor]) -> list[str]:
     pairs = {name: (matrix.bias, theirs.projections[name].bias) for name, matrix in ours.projections.items()}
-    return [name for name, (one, other) in pairs.items() if one is not None and not (one == other).all()]
+    return [name for name, (one, other) in pairs.items() if one is not None and (other is None or not one.equal(other))]
 
 
 def _relative(error: float, signal: float) -> float:
