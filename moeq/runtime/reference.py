@@ -1,7 +1,10 @@
 """The torch backend. It is the specification: float32 arithmetic on exactly the numbers that a kernel sees."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from moeq.checkpoint.rules import Activation
 from moeq.errors import MoeqError
@@ -35,13 +38,10 @@ class GroupedLinear(nn.Module):
         scales = self.stacked.input_scale
         return None if scales is None else scales.max()
 
-    def forward(self, x: Tensor, expert_of_row: Tensor) -> Tensor:
-        """float32 [R, K] and expert ids [R] to float32 [R, N]."""
-        stacked, out = self.stacked, x.new_empty(len(x), self.outputs)
-        for expert in expert_of_row.unique().tolist():
-            rows, matrix = expert_of_row == expert, stacked.map(lambda part, at=expert: part[at])  # type: ignore[misc]
-            out[rows] = x[rows] @ dequantize(matrix).T + (0 if matrix.bias is None else matrix.bias.T)
-        return out
+    def forward(self, x: Tensor, expert: int) -> Tensor:
+        """float32 [R, K] to float32 [R, N]."""
+        matrix = self.stacked.map(lambda part: part[expert])
+        return linear(x, dequantize(matrix), None if matrix.bias is None else matrix.bias[:, 0])
 
 
 class TorchExperts(nn.Module):
@@ -60,21 +60,34 @@ class TorchExperts(nn.Module):
             raise MoeqError(f"Expert ids must be from 0 to {known - 1}, or -1 for none.")
         if expert_map is not None:
             topk_ids = expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
-        token, slot = (topk_ids >= 0).nonzero(as_tuple=True)
-        expert, weight = topk_ids[token, slot], topk_weights[token, slot, None].float()
-        grid = self.scheme.activations
+        token, weight, rows_of = _by_expert(topk_ids, topk_weights)
+        grid, source = self.scheme.activations, token
 
+        inputs = x
         if self.weight_on_input:
-            rows = round_activations((x[token] * weight).to(x.dtype), grid, self.up.static_scale)
-        else:
-            rows = round_activations(x, grid, self.up.static_scale)[token]
-        hidden = activate(self.gate and self.gate(rows, expert), self.up(rows, expert), self.activation)
-        hidden = rotate(hidden.to(x.dtype).float(), self.scheme.down_rotation)
-        rows = self.down(round_activations(hidden, grid, self.down.static_scale), expert)
+            inputs, source = (x[token] * weight).to(x.dtype), torch.arange(len(token), device=x.device)
+        inputs = round_activations(inputs, grid, self.up.static_scale)
+        hidden = inputs.new_empty(len(token), self.up.outputs)
+        for expert, rows in rows_of.items():
+            mine = inputs.index_select(0, source[rows])
+            activated = activate(self.gate and self.gate(mine, expert), self.up(mine, expert), self.activation)
+            hidden[rows] = rotate(activated.to(x.dtype).float(), self.scheme.down_rotation)
+        hidden = round_activations(hidden, grid, self.down.static_scale)
 
-        slots = rows.new_zeros(*topk_ids.shape, self.down.outputs)
-        slots[token, slot] = rows if self.weight_on_input else rows * weight
-        return slots.sum(1).to(x.dtype)
+        out = hidden.new_zeros(len(x), self.down.outputs)
+        for expert, rows in rows_of.items():
+            results = self.down(hidden[rows], expert)
+            out.index_add_(0, token[rows], results if self.weight_on_input else results * weight[rows])
+        return out.to(x.dtype)
+
+
+def _by_expert(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, dict[int, slice]]:
+    """One row for each choice, sorted by expert: the rows' tokens [R] and weights [R, 1], and each expert's rows."""
+    token, place = (ids >= 0).nonzero(as_tuple=True)
+    expert, order = ids[token, place].sort(stable=True)
+    bounds = pairwise([0, *expert.bincount().cumsum(0).tolist()])
+    rows_of = {index: slice(start, stop) for index, (start, stop) in enumerate(bounds) if stop > start}
+    return token[order], weights[token, place][order, None].float(), rows_of
 
 
 def route_in_torch(router: Router, x: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from moeq.runtime.experts import Experts
 from moeq.runtime.routing import SCORES
 
 FLOATS = [DTYPES[number] for number in PLAIN]
+VALUES_AT_ONCE = 2**24
+"""Of one projection. The float32 temporaries of a whole layer would be many times its size."""
 
 
 def check_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
@@ -70,9 +73,9 @@ def build_experts(
     count, hidden, inner = len(plain.up.codes), *plain.down.shape
     if scheme.weights.element.bits == 4 and (hidden % 2 or inner % 2):
         raise MoeqError(f"{scheme.name} packs two weights to a byte, so the sizes {hidden} and {inner} must be even.")
-    # One expert at a time: the float32 temporaries of a whole layer would be many times its size.
-    rounded = [quantize_expert(plain.map(lambda part, at=at: part[at]), scheme) for at in range(count)]  # type: ignore[misc]
-    matrices = stack(rounded, torch.stack).projections
+    step = max(VALUES_AT_ONCE // (hidden * inner), 1)
+    batches = [plain.map(itemgetter(slice(start, start + step))) for start in range(0, count, step)]
+    matrices = stack([quantize_expert(batch, scheme) for batch in batches], torch.cat).projections
     if input_scales is not None:
         if len(input_scales) != 2 or not all(0 < scale < torch.inf for scale in input_scales):
             raise MoeqError("input_scales must be two positive numbers: the scale of x and that of down's input.")
