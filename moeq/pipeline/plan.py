@@ -84,7 +84,8 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
             tasks += [CopyTask(name, start, min(COPY_BYTES, tensor.nbytes - start)) for start in starts]
     quantized = {module: linears[module].scheme for module in sorted(linears, key=natural_order)}
     quantized = {module: scheme for module, scheme in quantized.items() if scheme.quantized}
-    plain = [module for module in _modules_with_a_matrix(tensors) if module not in quantized]
+    copies = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] not in quantized}
+    plain = [module for module in _modules_with_a_matrix(copies) if module not in quantized]
 
     layers = {}
     for layer, scheme in zip(source.layers, choice.schemes, strict=True):
