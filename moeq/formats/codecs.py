@@ -9,6 +9,7 @@ from moeq.formats.tensor import QuantizedTensor
 
 DTYPES = {FP32: torch.float32, BF16: torch.bfloat16, FP16: torch.float16, E4M3: torch.float8_e4m3fn}
 NEGATIVE_ZERO_FP8 = 0x80
+EXPONENT_BITS = 0x7F800000
 
 
 def round_to(x: Tensor, number: Number) -> Tensor:
@@ -17,8 +18,7 @@ def round_to(x: Tensor, number: Number) -> Tensor:
     if number.is_integer:
         return x.round()
     if number == E2M1:
-        size = x.abs()
-        step = torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+        step = (x.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=1) / 2  # half of x's binade
         return (x / step).round() * step
     return x.to(DTYPES[number]).float()
 

@@ -11,15 +11,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moeq.formats.codecs import block_steps, dequantize, encode, from_blocks, round_to, to_blocks
+from moeq.formats.codecs import EXPONENT_BITS, block_steps, dequantize, encode, from_blocks, round_to, to_blocks
 from moeq.formats.numbers import E4M3, E8M0
 from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_OUTER_SCALE, SMALLEST_SCALE, Grid, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.hadamard import rotate
 
 Matrix = QuantizedTensor[Tensor]
-
-EXPONENT_BITS = 0x7F800000
 
 
 def largest_magnitude(x: Tensor) -> Tensor:
