@@ -211,12 +211,22 @@ def tiny_model(
         torch.manual_seed(seed)
         model = auto.from_config(config, dtype=dtype, experts_implementation="eager").eval()
         _randomize(model, hidden, experts)
+    _allow_for_old_transformers(model)
     model.save_pretrained(folder, save_original_format=model_type not in SAVED_AS_IN_MEMORY)
     if model_type in (*HUB_NAMES, *SAVED_TRANSPOSED):
         _as_released(f"{folder}/model.safetensors", model_type)
     if tokenizer:
         save_tokenizer(folder)
     return model
+
+
+def _allow_for_old_transformers(model):
+    """5.17 fixes gpt-oss's limit at 7, and gives LongCat's identity experts weights that no release has."""
+    for experts in (module for name, module in model.named_modules() if name.endswith(".experts")):
+        if type(experts).__name__ == "GptOssExperts":
+            experts.limit = model.config.swiglu_limit
+        if getattr(experts, "zero_expert_num", 0) and len(experts.gate_up_proj) != len(experts.down_proj):
+            pytest.skip("this transformers saves weights for identity experts")
 
 
 def _as_released(file, model_type):

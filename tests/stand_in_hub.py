@@ -244,10 +244,11 @@ class StandInHub:
         if not is_large(path):
             return 200, data, headers
         linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": str(len(data))}
-        return 302, b"", headers | linked | {"Location": f"{self.url}/cdn/{sha256(data)}"}
+        return 302, b"", headers | linked | {"Location": f"{self.url}/cdn/{commit}/{sha256(data)}"}
 
-    def download(self, request, digest):
-        data, headers = self.objects[digest], {"ETag": f'"{digest}"'}
+    def download(self, request, commit, digest):
+        """Some clients follow a redirect to the same host, and then look for the commit here."""
+        data, headers = self.objects[digest], {"ETag": f'"{digest}"', "X-Repo-Commit": commit}
         if self.honours_ranges and (match := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))):
             first, last = int(match[1]), min(int(match[2] or len(data)), len(data) - 1)
             if first > last:
@@ -341,7 +342,7 @@ ROUTES = {
     r"PUT /lfs/(\w+)": StandInHub.lfs_put,
     r"POST /v1/xorbs/default/(\w+)": StandInHub.xet_xorb,
     r"POST (?:/v1)?/shards": StandInHub.xet_shard,
-    r"(?:GET|HEAD) /cdn/(\w+)": StandInHub.download,
+    r"(?:GET|HEAD) /cdn/(\w+)/(\w+)": StandInHub.download,
     rf"(?:GET|HEAD) /{REPO}/resolve/([^/]+)/(.+)": StandInHub.resolve,
 }
 

@@ -122,8 +122,8 @@ class Remote:
             # A commit whose answer was lost may have been applied, so each attempt looks for stale files anew.
             additions = stored + [CommitOperationAdd(name, file) for name, file in small_files.items()]
             stale = stale_files(self._list(), {addition.path_in_repo for addition in additions})
-            operations = [*additions, *(CommitOperationDelete(name, is_folder=False) for name in stale)]
-            return self._api.create_commit(self.repo, operations, commit_message=message).oid
+            deletions = [CommitOperationDelete(name, is_folder=False) for name in stale]
+            return self._api.create_commit(self.repo, [*additions, *deletions], commit_message=message).oid
 
         return self._ask("commit to", request)
 

@@ -27,6 +27,7 @@ from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.load import load_routed, routing_of
+from moeq.runtime.parallel.load import load_parallel
 from moeq.runtime.parallel.placement import Split
 from moeq.runtime.router import Router
 
@@ -161,7 +162,7 @@ def _serve(folder: str, work: Path, device: str, tp: int, ep: int, rank: int) ->
     dist.init_process_group(library, store=dist.FileStore(str(work / "store")), rank=rank, world_size=tp * ep)
     checkpoint = Checkpoint.open(folder)
     for position, layer in enumerate(checkpoint.layers):
-        moe = FusedMoE.from_checkpoint(checkpoint, layer.index, device, tp=tp, ep=ep, dispatch="all-reduce")
+        moe = load_parallel(checkpoint, layer.index, device, "auto", None, tp, ep)
         out = moe.run_experts(*_inputs(layer, device))
         del moe
         if rank == 0:

@@ -51,10 +51,10 @@ def load_parallel(
     routing_function: RoutingFunction | None,
     tp: int,
     ep: int,
-    dispatch: str | None,
-    capacity: int | None,
-    placement: Sequence[Sequence[int]] | None,
-    group: dist.ProcessGroup | None,
+    dispatch: str | None = None,
+    capacity: int | None = None,
+    placement: Sequence[Sequence[int]] | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> ParallelMoE:
     """Every rank of the group calls this, with the same arguments."""
     codec = checkpoint.layer(layer).codec
