@@ -23,18 +23,16 @@ from moeq.model.layerwise import LayerwiseModel, Step, UnsupportedModel
 from moeq.model.routed import map_experts, read_finite, rows_and_gains, run_source_experts, visits_by_expert
 from moeq.model.text import Source, token_windows
 from moeq.model.tokenizer import load_tokenizer
-from moeq.quantizers.calibrated import Group, quantize_groups
+from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.kept import can_keep
 from moeq.quantizers.nearest import Matrix, outer_scale, quantize_together, scales_for
-from moeq.quantizers.statistics import Inputs
+from moeq.quantizers.statistics import expert_inputs
 
 log = logging.getLogger("moeq")
 
 TOKENS = 32768
 FEW_TOKENS = 32
-GPU_BATCH_BYTES = 1 << 33
-"""Fixed, and not a share of the free memory, since a batch's size can change the last bits of its matmuls."""
 
 
 class Store(Protocol):
@@ -96,13 +94,6 @@ def _coverage(tokens: int, counts: list[int]) -> dict[str, int]:
     }
 
 
-def batch_size(layer: Layer, device: torch.device) -> int:
-    """A GPU rounds a column of many experts in the time of one. A CPU gives each expert a thread."""
-    shape = layer.codec.shape
-    working_set = 4 * (5 * shape.weights_each + 2 * max(shape.hidden, shape.intermediate) ** 2)
-    return 1 if device.type == "cpu" else max(GPU_BATCH_BYTES // working_set, 1)
-
-
 def static_scale(peak: Tensor, grid: Grid) -> Tensor:
     """[1, 1], for activations whose largest magnitude is `peak`."""
     peak = peak.reshape(1, 1)
@@ -136,8 +127,8 @@ class LayerCalibration:
     def write(self, store: Store) -> None:
         """Batches are cut by index alone, so that an expert has the same company whichever ones are wanted."""
         layer, everyone = self.step.layer, range(len(self.visits))
-        wanted = set(store.wanted(layer))
-        size = batch_size(layer, self.step.x.device) if self.method == "gptq" else 1
+        wanted, shape = set(store.wanted(layer)), layer.codec.shape
+        size = batch_size(shape.hidden, shape.intermediate, self.step.x.device) if self.method == "gptq" else 1
         batches = [batch for start in everyone[::size] if wanted.intersection(batch := everyone[start : start + size])]
         scales = self._input_scales()
         for batch, experts in zip(batches, map_experts(self.step, self._round, batches), strict=True):
@@ -176,5 +167,5 @@ class LayerCalibration:
         weights = {name: dequantize(matrix) for name, matrix in matrices.items()}
         down = {"down": rotate(weights.pop("down"), rotation)}
         rows, gains = rows_and_gains(self.step, self.visits[index])
-        hidden = self.hidden[index].float()
-        return Group(weights, Inputs.of(rows, gains[:, 0], 0.2)), Group(down, Inputs.of(hidden, gains[:, 0], 0.2))
+        first, second = expert_inputs(rows, self.hidden[index].float(), gains[:, 0])
+        return Group(weights, first), Group(down, second)

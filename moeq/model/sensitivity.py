@@ -36,7 +36,7 @@ def sensitivities(
     while visited:
         saved, output = visited.pop()
         saved = _as_leaves(saved)
-        with model.start(windows, saved, until=later.depth, gradients=True) as run:
+        with model.start(windows, saved, until=later.depth, gradients=True) as run, torch.enable_grad():
             for step in run:
                 step.output = output.requires_grad_()
             ends = _floats(run.saved)

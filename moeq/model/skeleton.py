@@ -26,7 +26,7 @@ QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 def plain_config(checkpoint: Checkpoint) -> Any:
     """As if unquantized. Only transformers' own classes are used, so none of the checkpoint's code can run."""
-    saved = copy.deepcopy(checkpoint.config)
+    saved = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(checkpoint.config))
     for part in (saved, saved.get("text_config")):
         if isinstance(part, dict):
             # A config can also name a kernel on the Hub as its attention.

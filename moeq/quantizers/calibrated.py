@@ -14,6 +14,9 @@ from moeq.quantizers.nearest import Matrix, largest_magnitude, outer_scale, quan
 from moeq.quantizers.search import row_steps, search_scales
 from moeq.quantizers.statistics import Inputs
 
+GPU_BATCH_BYTES = 1 << 33
+"""Fixed, and not a share of the free memory, since a batch's size can change the last bits of its matmuls."""
+
 
 class Group(NamedTuple):
     """Matrices that read the same input and run as one matmul: gate and up, or down alone."""
@@ -21,6 +24,12 @@ class Group(NamedTuple):
     weights: Mapping[str, Tensor]
     """float32 [N, K] each."""
     inputs: Inputs
+
+
+def batch_size(hidden: int, intermediate: int, device: torch.device) -> int:
+    """A GPU rounds a column of many experts in the time of one. A CPU gives each expert a thread."""
+    working_set = 4 * (15 * hidden * intermediate + max(hidden, intermediate) ** 2)
+    return 1 if device.type == "cpu" else max(GPU_BATCH_BYTES // working_set, 1)
 
 
 def quantize_groups(groups: Sequence[Group], grid: Grid, method: str) -> list[dict[str, Matrix]]:
@@ -34,7 +43,7 @@ def quantize_groups(groups: Sequence[Group], grid: Grid, method: str) -> list[di
             matrices.append(quantize(weight, grid))
             continue
         outer = outer_scale(largest_magnitude(weight), grid) if grid.outer else None
-        scales = search_scales(weight, grid, outer, inputs.energy(), inputs.trust)
+        scales = search_scales(weight, grid, outer, inputs.energy, inputs.trust)
         if method == "search":
             matrices.append(quantize_with(weight, grid, scales, outer))
             continue

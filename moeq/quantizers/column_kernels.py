@@ -6,24 +6,14 @@ Matrices come transposed, [K inputs, N outputs], so that every innermost loop ru
 import numpy as np
 from numba import njit
 
-from moeq.formats.numbers import Number
+from moeq.quantizers.shifts import Rounding
 
-Rounding = tuple[np.float32, np.float32, np.float32, np.float32]
 EXPONENT_BITS = 0x7F800000
 kernel = njit(nogil=True, cache=True, error_model="numpy")
 
 
-def rounding_of(number: Number) -> Rounding:
-    """The range of `number`, then the shifts of `_round`: for each unit of a value's power of two, and the least."""
-    shift = 1.5 * 2.0 ** (23 - (number.mantissa_bits or 0))
-    growth = 0 if number.is_integer else shift
-    least = shift * 2.0**number.min_exponent
-    return np.float32(number.low), np.float32(number.high), np.float32(growth), np.float32(least)
-
-
 @kernel
 def _round(x: np.float32, rounding: Rounding) -> np.float32:
-    """Adding a number whose last bit is worth one step of the format makes float32's own rounding do the work."""
     low, high, growth, least = rounding
     x = np.float32(min(max(x, low), high))
     power = np.int32(x.view(np.int32) & EXPONENT_BITS).view(np.float32)

@@ -5,7 +5,9 @@ columns are rounded from the last to the first, each aiming at what zeroes its t
 factorisation and no inverse.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from moeq.formats.codecs import round_to
 from moeq.formats.numbers import Number
+from moeq.quantizers.shifts import rounding_of
 from moeq.quantizers.statistics import Inputs
 
 RUN = 32
@@ -28,35 +31,33 @@ class Problem(NamedTuple):
 
 
 def solve(problems: Sequence[Problem], width: int, element: Number) -> list[Tensor]:
-    """For each problem, all of one shape, the values of `element` [K, N] that its steps multiply.
-
-    Only elementwise work is batched, so a result does not depend on the other problems.
-    """
+    """For each problem, all of one shape, the values of `element` [K, N] that its steps multiply."""
     errors = problems[0].columns.new_empty(len(problems), *problems[0].columns.shape)
     size = errors.shape[1]
     steps, feedback = torch.empty_like(errors), errors.new_empty(len(problems), size, size)
     # The columns with the most energy go last, and so are rounded first, while many others can still make up for them.
-    orders = [problem.inputs.energy().argsort(stable=True) for problem in problems]
+    orders = [problem.inputs.energy.argsort(stable=True) for problem in problems]
     for at, (problem, order) in enumerate(zip(problems, orders, strict=True)):
         torch.index_select(problem.columns, 0, order, out=errors[at])
         torch.index_select(problem.steps, 0, order // width, out=steps[at])
-        lower = torch.linalg.cholesky(problem.inputs.hessian(order))
-        torch.div(lower, lower.diagonal(), out=feedback[at])
-    targets, round_columns = errors.clone(), _fused_run if errors.is_cpu else round_run
-
-    def sweep(start: int, stop: int) -> None:
-        if stop - start <= RUN:
-            run = slice(start, stop)
-            round_columns(targets[:, run], errors[:, run], steps[:, run], feedback[:, run, run], element)
-            return
-        middle = start + -(-(stop - start) // (2 * RUN)) * RUN
-        sweep(middle, stop)
-        for target, error, shares in zip(targets, errors, feedback, strict=True):
-            target[start:middle].addmm_(shares[middle:stop, start:middle].T, error[middle:stop])
-        sweep(start, middle)
-
-    sweep(0, size)
+        hessian = problem.inputs.hessian().index_select(0, order).index_select(1, order)
+        lower = torch.linalg.cholesky(hessian.T, upper=True).T  # LAPACK's order is by columns, so this copies least
+        torch.div(lower, lower.diagonal().contiguous(), out=feedback[at])
+    targets = errors.clone()
+    _sweep(targets, errors, steps, feedback, element)
     return [torch.index_select(targets[at], 0, order.argsort(), out=errors[at]) for at, order in enumerate(orders)]
+
+
+def _sweep(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
+    """`round_run` for any number of columns: the later half, then its errors in one matmul, then the earlier half."""
+    if targets.shape[1] <= RUN:
+        _fastest_run(targets.device)(targets, errors, steps, feedback, element)
+        return
+    middle = -(-targets.shape[1] // (2 * RUN)) * RUN
+    early, late = slice(middle), slice(middle, None)
+    _sweep(targets[:, late], errors[:, late], steps[:, late], feedback[:, late, late], element)
+    targets[:, early].baddbmm_(feedback[:, late, early].mT, errors[:, late])
+    _sweep(targets[:, early], errors[:, early], steps[:, early], feedback[:, early, early], element)
 
 
 def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
@@ -71,8 +72,19 @@ def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, 
         targets[:, :column].addcmul_(feedback[:, column, :column, None], error[:, None])
 
 
-def _fused_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
+def round_run_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
     from moeq.quantizers import column_kernels as kernels
 
     for arrays in zip(targets.numpy(), errors.numpy(), steps.numpy(), feedback.contiguous().numpy(), strict=True):
-        kernels.round_run(*arrays, kernels.rounding_of(element))
+        kernels.round_run(*arrays, rounding_of(element))
+
+
+@cache
+def _fastest_run(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, Number], None]:
+    if device.type == "cpu":
+        return round_run_in_numba
+    if not find_spec("triton"):
+        return round_run
+    from moeq.quantizers import column_triton
+
+    return column_triton.round_run

@@ -7,6 +7,7 @@ from moeq.formats.codecs import round_to, to_blocks
 from moeq.formats.numbers import E8M0, Number
 from moeq.formats.schemes import Grid
 from moeq.quantizers.nearest import scales_for
+from moeq.quantizers.shifts import rounding_of
 
 
 def stretches(grid: Grid) -> list[float]:
@@ -24,7 +25,7 @@ def search_scales(weight: Tensor, grid: Grid, outer: Tensor | None, energy: Tens
     blocks, columns = to_blocks(weight, grid), weight.T.contiguous()
     lowest, highest = blocks.amin((-3, -1)), blocks.amax((-3, -1))
     height, width = grid.block_shape(*weight.shape)
-    measure = _fused_errors if weight.is_cpu else block_errors
+    measure = block_errors_in_numba if weight.is_cpu else block_errors
     nearest = scales_for(lowest, highest, grid, outer)
 
     def cost(scales: Tensor) -> Tensor:
@@ -54,11 +55,9 @@ def block_errors(columns: Tensor, energy: Tensor, steps: Tensor, width: int, ele
     return ((scaled - round_to(scaled, element)).square_() * weights).sum(1)
 
 
-def _fused_errors(columns: Tensor, energy: Tensor, steps: Tensor, width: int, element: Number) -> Tensor:
+def block_errors_in_numba(columns: Tensor, energy: Tensor, steps: Tensor, width: int, element: Number) -> Tensor:
     from moeq.quantizers import column_kernels as kernels
 
     out = torch.zeros_like(steps)
-    kernels.block_errors(
-        columns.numpy(), energy.numpy(), steps.numpy(), width, kernels.rounding_of(element), out.numpy()
-    )
+    kernels.block_errors(columns.numpy(), energy.numpy(), steps.numpy(), width, rounding_of(element), out.numpy())
     return out

@@ -20,6 +20,8 @@ SAMPLED_PER_EXPERT = 32
 """and an expert's on at least this many, where that many came to it."""
 RUNS = 32
 """Neighbouring tokens are not independent, so the standard error is that of the means of this many runs of them."""
+LEAST = torch.finfo(torch.float32).min
+"""Stands in for the log of 0, so that a token which both models rule out adds nothing."""
 
 
 @torch.no_grad()
@@ -128,6 +130,17 @@ def _number(value: float | Tensor) -> float:
     return math.inf if math.isnan(value) else float(value)
 
 
+def token_kl(q: Tensor, p: Tensor) -> Tensor:
+    """[N], of the log-probabilities q [N, vocabulary] from the source's p."""
+    terms = p.exp() * (p.clamp(min=LEAST) - q.clamp(min=LEAST))
+    return terms.sum(1).double().clamp(min=0)  # rounding can leave it just below
+
+
+def standard_error(kl: Tensor) -> float:
+    means = torch.stack([part.mean() for part in kl.tensor_split(min(RUNS, len(kl)))])
+    return _number(means.std() / math.sqrt(len(means)))
+
+
 def _compare_logits(run: Pass, source_run: Pass) -> dict[str, float]:
     kl = torch.empty(run.windows.numel(), dtype=torch.float64, device=run.windows.device)
     losses, agreed = kl.new_zeros(2), 0
@@ -140,15 +153,13 @@ def _compare_logits(run: Pass, source_run: Pass) -> dict[str, float]:
             strict=True,
         ):
             q, p = values.log_softmax(1), source_values.log_softmax(1)
-            kl[places] = (p.exp() * (p - q).masked_fill(p.isneginf(), 0)).sum(1).double()
+            kl[places] = token_kl(q, p)
             losses += torch.stack([torch.nn.functional.nll_loss(side, targets, reduction="sum") for side in (q, p)])
             agreed += int((values.max(1).indices == source_values.max(1).indices).sum())
-    kl = kl.clamp(min=0)  # rounding
-    means = torch.stack([part.mean() for part in kl.tensor_split(min(RUNS, len(kl)))])
     perplexity, source_perplexity = (losses / run.windows[:, 1:].numel()).exp()
     return {
         "kl": _number(kl.mean()),
-        "kl_standard_error": _number(means.std() / math.sqrt(len(means))),
+        "kl_standard_error": standard_error(kl),
         "kl_p99": _number(kl.quantile(0.99)),
         "top1_agreement": agreed / len(kl),
         "perplexity": _number(perplexity),
