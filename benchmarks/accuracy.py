@@ -62,7 +62,7 @@ def written(name, method, options):
     scheme = max(alike, key=lambda scheme: scheme.static)
     folder = options.work / f"{scheme.name}.{method}"
     if not folder.exists():
-        text = {"calibration": options.calibration, "calibration_tokens": options.tokens}
+        text = {"calibration": options.calibration, "calibration_tokens": options.calibration_tokens}
         text = text if scheme.static or method != "nearest" else {}
         moeq.quantize(options.model, folder, scheme=scheme.name, method=method, device=options.device, **text)
     return folder
@@ -88,8 +88,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--text", required=True)
-    parser.add_argument("--calibration", required=True)
-    parser.add_argument("--tokens", type=int, default=8192, help="of each text")
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--calibration", default="default")
+    parser.add_argument("--calibration-tokens", type=int, default=8192)
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model and these texts alone")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("rows", nargs="*", metavar="SCHEME.METHOD", help="measure only these")

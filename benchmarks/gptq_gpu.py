@@ -30,13 +30,14 @@ class Shape(NamedTuple):
 SHAPES = {"Qwen3-30B-A3B": Shape(128, 8, 2048, 768), "DeepSeek-V3": Shape(256, 8, 7168, 2048)}
 
 
-def generated_expert(shape, tokens):
+def generated_expert(shape, tokens, device):
     """gate, up and down; inputs with correlated columns of unequal energy; and the router's weights."""
     sizes = (shape.inner, shape.hidden), (shape.inner, shape.hidden), (shape.hidden, shape.inner)
-    weights = [(torch.randn(size) * size[1] ** -0.5).bfloat16() for size in sizes]
-    shared = torch.randn(2 * tokens, 256) @ torch.randn(256, shape.hidden) / 16
-    rows = (shared + torch.randn_like(shared)) * torch.randn(shape.hidden).div(2).exp()
-    return weights, rows[:tokens], rows[tokens:], torch.rand(tokens)
+    with device:
+        weights = [(torch.randn(size) * size[1] ** -0.5).bfloat16() for size in sizes]
+        shared = torch.randn(2 * tokens, 256) @ torch.randn(256, shape.hidden) / 16
+        rows = (shared + torch.randn_like(shared)) * torch.randn(shape.hidden).div(2).exp()
+        return weights, rows[:tokens], rows[tokens:], torch.rand(tokens)
 
 
 def calibrate(experts, grid):
@@ -55,9 +56,9 @@ def calibrate(experts, grid):
 def time_layer(shape, tokens, grid, device):
     size, seconds = batch_size(shape.hidden, shape.inner, device), 0.0
     tokens = tokens * shape.top_k // shape.experts
-    calibrate([generated_expert(shape, tokens)], grid)  # compiles the kernels
+    calibrate([generated_expert(shape, tokens, device)], grid)  # compiles the kernels
     for start in range(0, shape.experts, size):
-        experts = [generated_expert(shape, tokens) for _ in range(min(size, shape.experts - start))]
+        experts = [generated_expert(shape, tokens, device) for _ in range(min(size, shape.experts - start))]
         experts[-1][-1].cpu()  # waits for the device
         began = time.perf_counter()
         results = calibrate(experts, grid)
@@ -75,7 +76,6 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cuda")
     options = parser.parse_args()
     torch.manual_seed(0)
-    torch.set_default_device(options.device)
     on_gpu = options.device.type == "cuda"
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {options.scheme}, {options.tokens:,} tokens\n")
     print("| Shape | Experts | In a batch | Seconds | Peak GPU GB | Squared error |\n|---|--:|--:|--:|--:|--:|")
