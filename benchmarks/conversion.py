@@ -5,12 +5,12 @@ python -m benchmarks.conversion granite|qwen3 [--peer PYTHON_WITH_LLMCOMPRESSOR]
 
 import argparse
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
 from benchmarks.generated import qwen3
-from benchmarks.process import MOEQ, Cost, gigabytes, measure, print_row, warm
+from benchmarks.process import MOEQ, Cost, gigabytes, measure, print_row, typical, warm
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEER = Path(__file__).with_name("conversion_peer.py")
@@ -32,10 +32,6 @@ def source_in(model: str, scratch: Path) -> Path:
     return Path(snapshot_download(GRANITE))
 
 
-def typical(costs: list[Cost]) -> Cost:
-    return Cost(median(cost.seconds for cost in costs), max(cost.peak_gb for cost in costs), costs[0].output_gb)
-
-
 def main(options: argparse.Namespace, scratch: Path) -> None:
     source, output = source_in(options.model, scratch), scratch / "out"
     jobs = [job for job in JOBS if job.split()[0] in options.schemes]
@@ -51,6 +47,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
         for name, command in commands.items():
             warm(source)
             runs[name].append(measure(command, output))
+            print(name, runs[name][-1], file=sys.stderr)
     copy = typical(runs["copy"])
     print(f"{gigabytes(source):.2f} GB; cp and sync: {', '.join(f'{run.seconds:.2f}' for run in runs['copy'])} s")
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 MOEQ = [sys.executable, "-m", "moeq"]
@@ -41,6 +42,10 @@ def measure(command: list[str | Path], output: Path) -> Cost:
     cost = Cost(seconds, usage.ru_maxrss * 1024 / 1e9, gigabytes(output))
     shutil.rmtree(output, ignore_errors=True)
     return cost
+
+
+def typical(costs: list[Cost]) -> Cost:
+    return Cost(median(cost.seconds for cost in costs), max(cost.peak_gb for cost in costs), costs[0].output_gb)
 
 
 def print_row(*cells: object) -> None:

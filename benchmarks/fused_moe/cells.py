@@ -1,0 +1,132 @@
+"""The shapes, schemes and token counts that are timed, and how one call is timed."""
+
+import statistics
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from moeq.checkpoint.rules import Activation
+from moeq.runtime.layer import FusedMoE
+from moeq.runtime.tensors import build_experts, chosen_scheme
+
+CLAMPED = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+"""gpt-oss's SwiGLU."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    clamped: bool = False
+
+    @property
+    def activation(self):
+        return CLAMPED if self.clamped else Activation()
+
+
+SHAPES = {
+    "Qwen3-30B-A3B": Shape(128, 8, 2048, 768),
+    "DeepSeek-V3-TP8": Shape(256, 8, 7168, 256),
+    "Mixtral-8x7B": Shape(8, 2, 4096, 14336),
+    "gpt-oss-20b": Shape(32, 4, 2880, 2880, clamped=True),
+}
+SCHEMES = (
+    "bf16",
+    "fp8-tensor",
+    "fp8-channel",
+    "fp8-block",
+    "w8a8",
+    "w4a16",
+    "mxfp4",
+    "nvfp4-a16",
+    "w4a8-fp8",
+    "mxfp4-a8",
+)
+TOKENS = (1, 16, 256, 4096)
+OURS, SHIPPED = "moeq", "vLLM Triton"
+SKEWED = ("Qwen3-30B-A3B", "fp8-block")
+"""The layer that is timed with skewed routing too."""
+DISTINCT = 4
+"""Copies of so many experts fill a layer, which makes it quick to build and to check."""
+CHECKED = 256
+STATIC_SCALE = 16 / 448
+"""Of both inputs under fp8-tensor."""
+
+LAYERS = [
+    (name, scheme)
+    for scheme in SCHEMES
+    for name, shape in SHAPES.items()
+    if not shape.clamped or scheme in ("bf16", "mxfp4", "mxfp4-a8")
+]
+
+
+def quantized_experts(shape, scheme, device="cuda"):
+    """DISTINCT experts of Gaussian weights, which keep activations near unit size."""
+    generator = torch.Generator(device).manual_seed(0)
+    sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
+    weights = [torch.randn(DISTINCT, *size, generator=generator, device=device) * size[1] ** -0.5 for size in sizes]
+    scales = (STATIC_SCALE, STATIC_SCALE) if scheme == "fp8-tensor" else None
+    rounding = chosen_scheme(scheme, None, scales is not None)
+    return build_experts([weight.bfloat16() for weight in weights], None, rounding, shape.activation, scales)
+
+
+def repeated(tensor, shape):
+    """[DISTINCT, ...] to all the layer's experts, each in memory of its own."""
+    return tensor.repeat(shape.experts // DISTINCT, *[1] * (tensor.dim() - 1))
+
+
+def expected_output(experts, x, ids, weights):
+    """Of the torch backend, for the first CHECKED tokens."""
+    return FusedMoE(experts, backend="torch").run_experts(x[:CHECKED], ids[:CHECKED] % DISTINCT, weights[:CHECKED])
+
+
+def random_inputs(shape, tokens, skewed=False):
+    """x, ids and weights from Gaussian logits. Skewed, expert i is favoured by Zipf's law."""
+    generator = torch.Generator("cuda").manual_seed(tokens)
+    logits = torch.randn(tokens, shape.experts, device="cuda", generator=generator)
+    if skewed:
+        logits -= torch.arange(1, shape.experts + 1, device="cuda").log()
+    best, ids = logits.topk(shape.top_k)
+    x = torch.randn(tokens, shape.hidden, device="cuda", generator=generator)
+    return x.bfloat16(), ids.int(), best.softmax(-1)
+
+
+def relative_error(result, expected):
+    return ((result[:CHECKED].float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+@cache
+def _timing_gear():
+    """A stream to capture on, 256 MiB to read, and an empty graph that keeps one memory pool alive for all."""
+    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(keeper, stream=stream):
+        torch.zeros(1, device="cuda")
+    return stream, torch.ones(2**26, device="cuda"), keeper
+
+
+def time_graph(call, inputs, replays):
+    """The median microseconds of a CUDA graph of the call, with L2 evicted before each replay; and its result."""
+    stream, ballast, keeper = _timing_gear()
+    call(*inputs)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(keeper.pool())
+        try:
+            result = call(*inputs)
+        finally:
+            graph.capture_end()
+    result.fill_(torch.nan)
+    spans = []
+    for _ in range(2 + replays):
+        spans.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+        ballast.sum()
+        spans[-1][0].record()
+        graph.replay()
+        spans[-1][1].record()
+    result = result.clone()
+    torch.cuda.synchronize()
+    return 1000 * statistics.median(start.elapsed_time(stop) for start, stop in spans[2:]), result

@@ -1,0 +1,82 @@
+"""Compile a call's kernels for an H100 into Triton's cache, without touching a GPU, so that many processes can."""
+
+import fcntl
+import os
+from dataclasses import replace
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
+
+from benchmarks.fused_moe.cells import quantized_experts
+from moeq.runtime.kernels.experts import TritonExperts, read_spec, typed
+from moeq.runtime.kernels.launch import Call
+from moeq.runtime.kernels.packing import padded
+from moeq.runtime.kernels.slots import Choice
+
+compiled, _earlier_pass = [], []
+_with_launcher = set()
+
+
+class AbsentH100:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def stop_launching(locks):
+    """From here on this process only compiles, and lists the kernels in `compiled`.
+
+    Processes that share the folder `locks` never compile one kernel at the same time.
+    """
+    run, compile_kernel = triton.JITFunction.run, triton.compiler.compile
+
+    def compile_alone(source, **settings):
+        with Path(locks, sha256(f"{source.hash()}{settings}".encode()).hexdigest()).open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if None in _earlier_pass else fcntl.LOCK_NB))
+            except BlockingIOError:
+                return None
+            return compile_kernel(source, **settings)
+
+    os.nice(5)  # the process that times must not wait
+    triton.runtime.driver.set_active(AbsentH100())
+    triton.compiler.compile = compile_alone
+    triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **options | {"warmup": True}))
+
+
+@cache
+def stand_in(shape, scheme):
+    """The spec of a layer, with tensors of the right types but a small size."""
+    small = quantized_experts(replace(shape, hidden=256, inner=256), scheme, "cpu")
+    module = TritonExperts(small.weights, small.scheme, small.activation, False)
+    spec, dtypes = read_spec(module.spec)
+    hidden, inner = padded(shape.hidden), padded(shape.inner)
+    first = replace(spec.first, channels=2 * inner, columns=hidden)
+    second = replace(spec.second, channels=hidden, columns=inner)
+    return replace(spec, first=first, second=second, experts=shape.experts), typed(module.parts, dtypes)
+
+
+def precompile(shape, scheme, tokens, plan, launchers=True):
+    """The `launchers`, in C, need the driver's library."""
+    compiled.clear()
+    spec, tensors = stand_in(shape, scheme)
+    x = torch.empty(tokens, shape.hidden, dtype=torch.bfloat16, device="meta")
+    ids = torch.empty(tokens, shape.top_k, dtype=torch.int32, device="meta")
+    for _ in range(2):  # the first pass skips what others are compiling, and the second waits for it
+        _earlier_pass[:] = compiled
+        compiled.clear()
+        Call(spec, plan, x, Choice(ids, None), torch.empty(ids.shape, device="meta")).run(*tensors)
+    for kernel in compiled if launchers else ():
+        if kernel.hash not in _with_launcher:
+            CudaLauncher(kernel.src, kernel.metadata)
+            _with_launcher.add(kernel.hash)

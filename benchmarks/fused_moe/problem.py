@@ -1,0 +1,52 @@
+"""The very codes and scales that FusedMoE gets, in the plain tensors that its peers take."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from benchmarks.fused_moe.cells import STATIC_SCALE, repeated
+from moeq.formats.codecs import DTYPES
+from moeq.formats.numbers import BF16, E4M3, E8M0, INT4, INT8
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Codes [E, N, K or K / 2]; their scales; and one more scale for each expert."""
+
+    q: torch.Tensor
+    scale: torch.Tensor | None
+    scale2: torch.Tensor | None
+
+
+class Problem:
+    """w1 is gate's rows and then up's, or with gpt-oss's activation a row of each in turn. w2 is down."""
+
+    static_scale = STATIC_SCALE
+
+    def __init__(self, shape, scheme, experts):
+        self.shape, self.scheme, self.experts = shape, scheme, experts
+        self.E, self.topk, self.H, self.I = shape.experts, shape.top_k, shape.hidden, shape.inner
+        self.act = "swigluoai" if shape.clamped else "silu"
+        self.w1, self.w2 = self._stack(experts.weights.gate, experts.weights.up), self._stack(experts.weights.down)
+
+    def clamped(self):
+        return self if self.shape.clamped else Problem(replace(self.shape, clamped=True), self.scheme, self.experts)
+
+    def _stack(self, *matrices):
+        def joined(parts):
+            return torch.stack(parts, 2 if self.shape.clamped else 1).flatten(1, 2)
+
+        first, grid = matrices[0], matrices[0].grid
+        codes, scales = joined([matrix.codes for matrix in matrices]), None
+        if grid.element == INT4:
+            codes = codes ^ 0x88
+        elif grid.element.bits > 4:
+            codes = codes.view(torch.int8 if grid.element == INT8 else DTYPES[grid.element])
+        if grid.scale is not None:
+            scales = first.scales.flatten() if grid.per_tensor else joined([matrix.scales for matrix in matrices])
+        if grid.scale == E8M0:
+            scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
+        elif grid.scale == E4M3 or (grid.scale, grid.element) == (BF16, INT4):
+            scales = scales.to(DTYPES[grid.scale])
+        parts = codes, scales, None if first.outer is None else first.outer.flatten()
+        return Stack(*(None if part is None else repeated(part, self.shape) for part in parts))

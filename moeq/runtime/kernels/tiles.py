@@ -1,0 +1,170 @@
+"""Tile sizes: measured ones for known shapes on an H100, and a rule for the rest. Nothing is tuned at run time."""
+
+import json
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from moeq.runtime.kernels.packing import Form
+
+TUNED = Path(__file__).with_name("h100.json")
+"""Written by benchmarks/fused_moe/tune.py."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+    channels: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    split: int = 1
+    """Programs that share each sum's columns."""
+    span: int = 1
+    """Tiles of channels that a program does in one pipeline."""
+    short: int = 0
+    """An expert's last tile takes this height if that is enough."""
+    tokens_left: bool = False
+    tma: bool = False
+    rescale: bool = False
+    """Scale the running sums between groups, not each group's own: half the registers."""
+    registers: int | None = None
+    """A cap that lets two programs share a processor."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    first: Tile
+    second: Tile
+    sort: bool = True
+    overlap: bool = True
+    """Launch each kernel while the one before it still runs."""
+    prefetch: int = 0
+    """Without sorting: MiB of down that go to L2 while the first matmul runs."""
+
+
+@dataclass(frozen=True)
+class Card:
+    hopper: bool
+    processors: int
+    shared_bytes: int
+
+
+H100 = Card(hopper=True, processors=132, shared_bytes=227 << 10)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """One projection of a layer, [channels, columns] after padding."""
+
+    form: Form
+    operand: str
+    x_group: int
+    weight_bits: int
+    channels: int
+    columns: int
+
+    @property
+    def kind(self) -> str:
+        return f"{self.form.codec} {self.weight_bits} {self.form.scales} {self.operand}"
+
+    @property
+    def step(self) -> int:
+        """The most columns that can be summed before a scale must be applied; 0 for any number."""
+        return min(filter(None, (self.x_group, 0 if self.form.folded else self.form.group)), default=0)
+
+
+def fit(tile: Tile, matmul: Matmul, card: Card) -> Tile:
+    """`tile`, changed as little as this matmul and this card demand."""
+    plain = matmul.form.codec == "plain"
+    depth = min(tile.depth, matmul.step or tile.depth, triton.next_power_of_2(matmul.columns))
+    steps = triton.cdiv(matmul.columns, depth)
+    tile = replace(
+        tile,
+        depth=depth,
+        split=triton.cdiv(steps, triton.cdiv(steps, tile.split)),
+        tokens_left=tile.tokens_left and plain,
+        tma=tile.tma and card.hopper,
+        rescale=tile.rescale and matmul.step > 0 and matmul.operand == "e4m3",
+    )
+    while shared_bytes(tile, matmul) > card.shared_bytes:
+        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 2 else replace(tile, channels=tile.channels // 2)
+    return tile
+
+
+def shared_bytes(tile: Tile, matmul: Matmul) -> int:
+    x_bits = 16 if matmul.operand == "bf16" else 8
+    stage = (tile.tokens * x_bits + tile.channels * matmul.weight_bits) * tile.depth // 8
+    scales = (tile.channels * max(tile.depth // 16, 4) if matmul.form.group else 0) + 4 * tile.tokens * bool(
+        matmul.x_group
+    )
+    return tile.stages * (stage + scales) + 1024
+
+
+def shape_key(first: Matmul, second: Matmul, experts: int) -> str:
+    return f"{first.kind} {experts}x{first.channels}x{second.channels}"
+
+
+def to_text(plan: Plan) -> str:
+    """As in `tokens=16 channels=64 depth=128 tma=1 | tokens=16 ... | sort=0`, without the defaults."""
+    settings = [
+        [
+            f"{f.name}={value:d}"
+            for f in fields(part)
+            if isinstance(value := getattr(part, f.name), int) and value != f.default
+        ]
+        for part in (plan.first, plan.second, plan)
+    ]
+    return " | ".join(map(" ".join, settings)).strip()
+
+
+def from_text(text: str) -> Plan:
+    first, second, rest = (
+        _settings(part, kind) for part, kind in zip(text.split("|"), (Tile, Tile, Plan), strict=True)
+    )
+    return Plan(Tile(**first), Tile(**second), **rest)
+
+
+def _settings(text: str, kind: type) -> dict[str, Any]:
+    flags = {field.name for field in fields(kind) if field.type is bool}
+    pairs = (setting.split("=") for setting in text.split())
+    return {name: value == "1" if name in flags else int(value) for name, value in pairs}
+
+
+@cache
+def _tuned() -> dict[str, dict[str, str]]:
+    return json.loads(TUNED.read_text())
+
+
+@cache
+def plan_for(first: Matmul, second: Matmul, experts: int, slots: int, card: Card) -> Plan:
+    plan = _by_rule(first, second, experts, slots, card)
+    for tuned_slots, saved in _tuned().get(shape_key(first, second, experts), {}).items() if card.hopper else ():
+        if 0.7 * int(tuned_slots) < slots <= 1.2 * int(tuned_slots):
+            plan = from_text(saved)
+    tiles = fit(plan.first, first, card), fit(plan.second, second, card)
+    return replace(plan, first=tiles[0], second=tiles[1], overlap=plan.overlap and card.hopper)
+
+
+def _by_rule(first: Matmul, second: Matmul, experts: int, slots: int, card: Card) -> Plan:
+    sort = slots > max(experts // 4, 2)
+    return Plan(_tile(first, experts, slots, sort, card), _tile(second, experts, slots, sort, card), sort, True)
+
+
+def _tile(matmul: Matmul, experts: int, slots: int, sort: bool, card: Card) -> Tile:
+    rows = slots / experts
+    tokens = min(max(triton.next_power_of_2(int(rows + 2 * rows**0.5)), 16), 128)
+    if tokens <= 32:
+        depth = 128 if matmul.weight_bits == 16 else 256
+        programs = min(slots, experts) * matmul.channels // 64
+        split = min(triton.next_power_of_2(2 * card.processors // programs or 1), max(matmul.columns // 1024, 1))
+        return Tile(tokens, 64, depth, stages=4, split=split)
+    depth = 64 if matmul.operand == "bf16" else 128
+    if rows >= 128 and matmul.weight_bits == 4 and matmul.operand == "bf16":
+        return Tile(256, 128, depth, warps=8, stages=4, tma=True, short=128 if rows < 512 else 64)
+    if tokens == 128:
+        return Tile(128, 128, depth, warps=4, stages=3, tma=True, rescale=True, short=64)
+    return Tile(tokens, 128, depth, warps=tokens // 16, stages=4, tma=True, rescale=True)

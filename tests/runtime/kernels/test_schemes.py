@@ -1,0 +1,156 @@
+"""Every scheme, and its variants, in the Triton backend against the torch one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import moeq
+from moeq.checkpoint.rules import Activation
+from moeq.errors import MoeqError
+from moeq.formats.numbers import FP32
+from moeq.formats.schemes import MXFP8, SCHEMES
+from moeq.formats.tensor import Expert
+from moeq.runtime.layer import FusedMoE
+from tests.runtime.kernels.cases import (
+    DEVICE,
+    RAGGED,
+    Shape,
+    Twins,
+    assert_close,
+    every_shape,
+    experts_of,
+    inputs_of,
+    tokens_of,
+    weights_of,
+)
+from tests.tiny import tiny_checkpoint
+
+VARIANTS = {
+    "fp8-static": SCHEMES["fp8-tensor"].with_static_activations(),
+    "w8a8-static": SCHEMES["w8a8"].with_static_activations(),
+    "w4a8-fp8-static": SCHEMES["w4a8-fp8"].with_static_activations(),
+    "w4a8-per-row": SCHEMES["w4a8"].with_group(0),
+    "w4a8-fp8-per-row": SCHEMES["w4a8-fp8"].with_group(0),
+    "w4a16-per-32": SCHEMES["w4a16"].with_group(32),
+    "w4a16-per-row": SCHEMES["w4a16"].with_group(0),
+    "w4a16-fp32-scales": replace(SCHEMES["w4a16"], weights=replace(SCHEMES["w4a16"].weights, scale=FP32)),
+    "w8a16-per-32": SCHEMES["w8a16"].with_group(32),
+    "fp8-block-a16": replace(SCHEMES["fp8-block"], activations=None),
+    "mxfp4-mxfp8": replace(SCHEMES["mxfp4-a8"], activations=MXFP8),
+}
+
+
+@every_shape
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_scheme(scheme, shape):
+    twins = Twins(experts_of(shape, scheme))
+    for count in shape.tokens:
+        twins.check(*inputs_of(shape, count))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variant_with_biases(variant):
+    Twins(experts_of(RAGGED, VARIANTS[variant], biased=True)).check(*inputs_of(RAGGED, 9))
+
+
+@pytest.mark.parametrize("scheme", [None, "fp8-block", "mxfp4", "w4a16", "nvfp4"])
+def test_fp16_model(scheme):
+    Twins(experts_of(RAGGED, scheme, dtype=torch.float16)).check(*inputs_of(RAGGED, 9, torch.float16))
+
+
+def test_rotated_down():
+    shape = replace(RAGGED, inner=192)
+    Twins(experts_of(shape, replace(SCHEMES["w4a8"], down_rotation=64))).check(*inputs_of(shape, 9))
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp4-a8", "nvfp4-a16", "w4a8-fp8", "fp8-block"])
+def test_weights_far_from_unit_size(scheme):
+    """The kernels fold scales into few bits, relative to a matrix's largest."""
+    gate, up, down = weights_of(RAGGED)
+    up[:, :8], up[:, 8:16, :128], down[:, :, 32:64] = 0, up[:, 8:16, :128] * 2.0**-40, 0
+    layers = [
+        FusedMoE.from_tensors(gate, up * 2.0**-30, down * 2.0**40, scheme=scheme, backend=backend)
+        for backend in ("triton", "torch")
+    ]
+    inputs = inputs_of(RAGGED, 9)
+    unrounded = FusedMoE.from_tensors(gate, up * 2.0**-30, down * 2.0**40, scheme=scheme, backend="torch")
+    unrounded.routed.scheme = replace(unrounded.routed.scheme, activations=None)
+    assert_close(*(moe.run_experts(*inputs) for moe in (*layers, unrounded)))
+
+
+@pytest.mark.parametrize("scheme", ["bf16", "fp8-channel", "w8a8", "mxfp4-a4"])
+def test_nan_stays_in_its_token(scheme):
+    x, ids, weights = inputs_of(RAGGED, 4)
+    moe = FusedMoE(experts_of(RAGGED, scheme), backend="triton")
+    clean = moe.run_experts(x, ids, weights)
+    x[2, 5] = torch.nan
+    result = moe.run_experts(x, ids, weights)
+    assert result[2].isnan().all()
+    assert torch.equal(result[[0, 1, 3]], clean[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp4", "w8a8"])
+def test_weights_stay_packed(scheme):
+    experts = experts_of(Shape("even", 2, 1, 256, 128), scheme)
+    held = sum(buffer.nbytes for buffer in FusedMoE(experts, backend="triton").buffers())
+    assert held < 1.1 * 2 * 3 * 256 * 128 * experts.scheme.weights.element.bits / 8
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme"),
+    [
+        ("rocm", "mxfp4-a8"),
+        ("rocm-mi300", "fp8-channel"),
+        ("hopper", "w4a8-fp8"),
+        ("blackwell", "mxfp8"),
+        ("blackwell-trtllm", "mxfp4"),
+        ("ascend", "w4a8"),
+        ("paddle", "w4a8-fp8"),
+    ],
+)
+def test_checkpoint_in_a_targets_layout(target, scheme, tmp_path):
+    tiny_checkpoint(tmp_path / "source", layers=1)
+    moeq.quantize(tmp_path / "source", tmp_path / "out", scheme=scheme, target=target, device="cpu")
+    layers = [FusedMoE.from_checkpoint(tmp_path / "out", 0, DEVICE, name) for name in ("triton", "torch", "torch")]
+    layers[2].routed.scheme = replace(layers[2].routed.scheme, activations=None)
+    assert layers[0].backend == "triton"
+    assert_close(*(moe(tokens_of(replace(RAGGED, hidden=256), 1)) for moe in layers))
+
+
+def test_the_comparison_sees_planted_faults():
+    experts, inputs = experts_of(RAGGED, "fp8-channel"), inputs_of(RAGGED, 200)
+    twins = Twins(experts)
+    expected, unrounded = twins.torch.run_experts(*inputs), twins.unrounded.run_experts(*inputs)
+    one_slot_lost = inputs[1].clone()
+    one_slot_lost[77, 1] = -1
+    scales = experts.weights.down.scales.clone()
+    scales[1, 5] *= 2
+    one_scale_doubled = Expert(experts.weights.gate, experts.weights.up, replace(experts.weights.down, scales=scales))
+    one_nan = expected.clone()
+    one_nan[3, 3] = torch.nan
+    for faulty in (
+        unrounded,
+        twins.torch.run_experts(inputs[0], one_slot_lost, inputs[2]),
+        FusedMoE(replace(experts, weights=one_scale_doubled), backend="torch").run_experts(*inputs),
+        one_nan,
+    ):
+        with pytest.raises(AssertionError):
+            assert_close(faulty, expected, unrounded)
+
+
+def test_what_the_kernels_lack_is_refused_or_left_to_torch():
+    experts = experts_of(RAGGED, None, Activation(), dtype=torch.float32)
+    with pytest.raises(MoeqError, match=r"no float32 weights.*backend='torch'"):
+        FusedMoE(experts, backend="triton")
+    assert FusedMoE(experts).backend == "torch"
+    with pytest.raises(MoeqError, match="bf16 or fp16 x"):
+        FusedMoE(experts_of(RAGGED), backend="triton").run_experts(*inputs_of(RAGGED, 1, torch.float32))
+
+
+def test_auto_is_triton_on_a_gpu_and_verify_says_so(tmp_path):
+    tiny_checkpoint(tmp_path / "source", layers=1)
+    moeq.quantize(tmp_path / "source", tmp_path / "out", scheme="mxfp4", device="cpu")
+    result = moeq.verify(tmp_path / "out", quick=True)
+    assert result["passed"]
+    assert result["backend"] == ("triton" if DEVICE == "cuda" else "torch")

@@ -1,0 +1,80 @@
+"""What a server needs of the Triton backend: the same bits, CUDA graphs, torch.compile, and no waiting."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moeq.checkpoint.rules import Routing
+from moeq.runtime.layer import FusedMoE
+from moeq.runtime.router import Router
+from tests.runtime.kernels.cases import (
+    GPU,
+    RAGGED,
+    every_shape,
+    experts_of,
+    needs_gpu,
+    poison_free_memory,
+    randn,
+    tokens_of,
+)
+
+
+def whole_layer(shape, scheme):
+    router = Router(Routing(shape.top_k), randn(shape.experts, shape.hidden, seed=40, deviation=shape.hidden**-0.5))
+    return FusedMoE(experts_of(shape, scheme), router, experts_of(replace(shape, experts=1)), backend="triton")
+
+
+@every_shape
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "mxfp4"] if GPU else ["fp8-tensor"])
+def test_the_same_bits_on_each_run(scheme, shape):
+    moe = whole_layer(shape, scheme)
+    for count in shape.tokens if GPU else (3,):
+        x = tokens_of(shape, count)
+        first = moe(x)
+        poison_free_memory()
+        assert all(torch.equal(result, first) for result in [moe(x) for _ in range(10 if GPU else 1)])
+
+
+@needs_gpu
+@every_shape
+@pytest.mark.parametrize("scheme", ["fp8-block", "w4a8-fp8"])
+def test_cuda_graph_with_no_host_synchronisation(scheme, shape):
+    moe = whole_layer(shape, scheme)
+    for count in shape.tokens:
+        x = tokens_of(shape, count)
+        moe(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            expected = moe(moe(-x))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = moe(moe(x))  # the second layer's launches overlap the first's
+        graph.replay()
+        x.neg_()  # other experts than at capture
+        graph.replay()
+        assert torch.equal(result, expected)
+
+
+def test_torch_compile_in_one_graph_for_any_number_of_tokens():
+    moe, graphs = whole_layer(RAGGED, "fp8-channel"), []
+
+    def backend(graph, inputs):
+        graphs.append(str(graph.graph))
+        return torch._dynamo.lookup_backend("inductor" if GPU else "aot_eager")(graph, inputs)
+
+    compiled = torch.compile(moe, fullgraph=True, dynamic=True, backend=backend)
+    for count in (5, 7):
+        x = tokens_of(RAGGED, count)
+        assert torch.equal(compiled(x), moe(x))
+    assert len(graphs) == 1
+    assert "moeq.run_experts" in graphs[0]
+
+
+def test_casting_the_module_changes_nothing():
+    moe, x = FusedMoE(experts_of(RAGGED, "fp8-block", biased=True), backend="triton"), tokens_of(RAGGED, 1)
+    choice = torch.ones(1, 1, dtype=torch.int32, device=x.device), torch.ones(1, 1, device=x.device)
+    before = moe.run_experts(x, *choice)
+    assert torch.equal(moe.half().run_experts(x, *choice), before)
