@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -85,14 +86,14 @@ def assert_same_weights(theirs, folder, source, steps=0):
         assert relative_error(weight, original[module]) < 0.2  # int4 per row, the coarsest, loses 0.14
 
 
-def rows_run(engine):
-    """The rows of the support table that claim to have been run, as `write` takes them."""
+def rows_on(engine, hardware):
+    """The rows of the support table for that hardware, each in all its variants."""
     return [
-        (row.scheme, row.dialect, static, group)
+        pytest.param(row, static, group, id=f"{row.scheme}-{row.dialect}-{static}-{group}" + "".join(row.models[:1]))
         for row in ENGINES[engine].rows
-        if row.run
+        if hardware in row.hardware and row.dialect != "deepseek-v4"  # whose attention needs the released sizes
         for static in row.static
-        for group in row.groups[:1] or [None]
+        for group in row.groups or [None]
     ]
 
 

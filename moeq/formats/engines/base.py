@@ -55,6 +55,7 @@ class Row:
     prefers: str | None = None
     """The scheme that the engine would round this one to as it loads."""
     flags: str = ""
+    """For the engine's command: options, and environment variables as NAME=VALUE."""
     note: str = ""
     run: str | None = None
     """The hardware on which tests/engines/ compared its values with ours. Everything else was read from source."""

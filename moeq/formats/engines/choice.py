@@ -173,7 +173,7 @@ def _spelled_for(engine: Engine, choice: Choice, widened: frozenset[Scheme]) -> 
 
 
 def _variant(request: Request, rows: Sequence[Row], scheme: Scheme) -> Scheme:
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row.variant(scheme) != scheme):
         if variant := row.variant(scheme):
             return SCHEMES[row.prefers] if row.prefers and request.target and not request.lossless else variant
     return scheme
@@ -229,7 +229,7 @@ def _options(request: Request) -> Iterator[str]:
     if asked.static and not usual.static and granted(replace(asked, activations=usual.activations)):
         yield f"{again}no --static-activations"
     others = sorted((one for one in SCHEMES.values() if one.name != asked.name), key=lambda one: _distance(one, asked))
-    if names := [one.name for one in others if one.quantized and granted(one)][:SUGGESTED_SCHEMES]:
+    if names := [one.name for one in others if (one.quantized or request.format) and granted(one)][:SUGGESTED_SCHEMES]:
         yield f"{again}--scheme {' or '.join(names)}"
     if request.engine and (names := [name for name in ENGINES if works(engine=name)]):
         yield f"--engine {' or '.join(names)}"

@@ -76,7 +76,9 @@ def support_rows() -> list[dict[str, str]]:
 
 
 def _command(engine: Engine, flags: str, tp: int) -> str:
-    return " ".join(engine.command.format(model="{model}", flags=flags, tp=tp).split())
+    words = flags.split()
+    variables, options = [word for word in words if "=" in word], [word for word in words if "=" not in word]
+    return " ".join([*variables, engine.command.format(model="{model}", tp=tp), *options])
 
 
 def _limits(row: Row) -> list[str]:

@@ -34,26 +34,33 @@ def blocks(dialect: str, hardware: tuple[str, ...], **details: Any) -> list[Row]
 
 AITER = {"flags": "VLLM_ROCM_USE_AITER=1"}
 MARLIN = {"multiples": (128, 64)}
+RAN = {"run": "hopper"}
+LLAMA4 = ("llama4", "llama4_text")
+WEIGHTED_TWICE = "its CUTLASS kernel applies this family's router weights twice"
+AVOID_CUTLASS = {"models": LLAMA4, "flags": "--moe-backend triton", "note": f"without the flag, {WEIGHTED_TWICE}"}
+SCALES_TO_FP8 = {"multiples": (256, 256), "note": "rounds the scales again, to FP8"}
 VLLM = Engine(
     "vllm",
     "0.35.0",
-    "{flags} vllm serve {model} --tensor-parallel-size {tp}",
+    "vllm serve {model} --tensor-parallel-size {tp}",
     [
         *rows("bf16", "plain", NVIDIA + AMD + CPU),
-        *rows("fp8-tensor", "fp8", NVIDIA + AMD, static=EITHER),
-        *rows("fp8-tensor", CT, NVIDIA + AMD, static=STATIC),
+        *rows("fp8-tensor", "fp8", NVIDIA + AMD, static=EITHER, **RAN),
+        *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=STATIC, **AVOID_CUTLASS),
+        *rows("fp8-tensor", CT, NVIDIA + AMD, static=STATIC, **RAN),
         *rows("fp8-tensor", "modelopt", NVIDIA, static=STATIC),
-        *rows("fp8-tensor", "quark", AMD, static=EITHER),
-        *rows("fp8-channel", CT, NVIDIA + AMD),
-        *rows("fp8-channel", "quark", AMD),
+        *rows("fp8-tensor", "quark", HOPPER + AMD, static=EITHER),
+        *rows("fp8-channel", CT, HOPPER + BLACKWELL, **AVOID_CUTLASS),
+        *rows("fp8-channel", CT, NVIDIA + AMD, **RAN),
+        *rows("fp8-channel", "quark", HOPPER + AMD),
         *blocks("fp8", NVIDIA + AMD + CPU, multiples=(32, 32)),
         *blocks(CT, NVIDIA + AMD + CPU),
-        *blocks("quark", AMD),
+        *blocks("quark", HOPPER + AMD),
         *blocks("deepseek-v4", HOPPER + BLACKWELL + AMD),
         *rows("mxfp8", CT, BLACKWELL),
         *rows("mxfp8", "modelopt", BLACKWELL),
         *rows("mxfp4", "mxfp4", NVIDIA + AMD + CPU),
-        *rows("mxfp4", CT, AMPERE + HOPPER, **MARLIN),
+        *rows("mxfp4", CT, AMPERE + HOPPER, **MARLIN, **RAN),
         *rows("mxfp4", CT, BLACKWELL, note="rounds activations to MXFP4"),
         *rows("mxfp4 mxfp4-a4", "quark", MI355, **AITER),
         *rows("mxfp4 mxfp4-a4", "quark", MI300, note="emulated"),
@@ -63,21 +70,24 @@ VLLM = Engine(
         *rows("mxfp4-a4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN),
-        *rows("nvfp4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN),
+        *rows("nvfp4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RAN),
         *rows("nvfp4", "modelopt", NVIDIA, note=WEIGHT_ONLY, **MARLIN),
-        *rows("w8a8", CT, NVIDIA + CPU),
-        *rows("w8a8", "quark", AMD),
-        *rows("w8a16", CT, NVIDIA, groups=(WHOLE, *GROUPS), **MARLIN),
-        *rows("w4a16", CT, NVIDIA, groups=(*GROUPS, WHOLE), **MARLIN),
+        *rows("w8a8", CT, NVIDIA + CPU, **RAN),
+        *rows("w8a8", "quark", HOPPER + AMD),
+        *rows("w8a16 w4a16", CT, NVIDIA, groups=GROUPS, **MARLIN),
+        *rows("w8a16 w4a16", CT, AMPERE + BLACKWELL, groups=(WHOLE,), **MARLIN),
+        # Hopper's first choice, Humming, stops at an assertion on one scale per row.
+        *rows("w8a16 w4a16", CT, HOPPER, groups=(WHOLE,), flags="--moe-backend marlin", **MARLIN),
         *rows("w8a16 w4a16", CT, AMD, groups=GROUPS),
         *rows("w4a8", CT, CPU, groups=(*GROUPS, WHOLE), note="Arm only"),
-        *rows("w4a8-fp8", CT, HOPPER, multiples=(256, 256)),
-        *rows("w4a8-fp8", "w4afp8", HOPPER, multiples=(256, 256), static=EITHER),
+        *rows("w4a8-fp8", CT, HOPPER, **SCALES_TO_FP8, **RAN),
+        *rows("w4a8-fp8", "w4afp8", HOPPER, static=EITHER, **SCALES_TO_FP8),
         *rows("w4a8-fp8", "quark", AMD, groups=(WHOLE,), multiples=(256, 256), static=EITHER, **AITER),
     ],
     mixes=(CT, "modelopt", "quark"),
     leaves_layers=(CT, "fp8", "deepseek-v4", "modelopt", "quark", "w4afp8"),
     families={**OWN_FORMATS, "jamba": (), "dbrx": ()},
+    misreadings=(Misreading(WEIGHTED_TWICE, (CT, "w4afp8"), ("w4a8-fp8",), LLAMA4),),
 )
 
 RENAME_PACKED = (
@@ -87,7 +97,7 @@ RENAME_PACKED = (
 SGLANG = Engine(
     "sglang",
     "1.0.1",
-    "python -m sglang.launch_server --model-path {model} --tp {tp} {flags}",
+    "python -m sglang.launch_server --model-path {model} --tp {tp}",
     [
         *rows("bf16", "plain", NVIDIA + AMD + CPU),
         *rows("fp8-tensor", "fp8", HOPPER + BLACKWELL + AMD, static=EITHER),
@@ -120,7 +130,7 @@ SGLANG = Engine(
 )
 
 ANYWHERE = NVIDIA + AMD + CPU
-WIDENED = {"note": "widens the experts to bf16"}
+WIDENED = {"note": "widens the experts to bf16", "run": "cpu"}
 UNMERGED = (*GRANITE,)
 """Model types whose experts transformers stores stacked, and has no rule to build from one matrix each."""
 TRANSFORMERS = Engine(
@@ -128,13 +138,13 @@ TRANSFORMERS = Engine(
     "5.27.1",
     'AutoModelForCausalLM.from_pretrained("{model}")',
     [
-        *rows("bf16", "plain", ANYWHERE),
+        *rows("bf16", "plain", ANYWHERE, run="cpu"),
         *rows("fp8-tensor", CT, ANYWHERE, static=EITHER, **WIDENED),
         *rows("fp8-channel mxfp4 mxfp4-a8 mxfp4-a4 w4a8-fp8", CT, ANYWHERE, **WIDENED),
         *rows("w8a16", CT, ANYWHERE, groups=(WHOLE, *GROUPS), **WIDENED),
         *rows("w4a16", CT, ANYWHERE, groups=(*GROUPS, WHOLE), **WIDENED),
-        *rows("fp8-block fp8-block-ue8m0", "fp8", ANYWHERE, multiples=BLOCKS),
-        *rows("mxfp4", "mxfp4", ANYWHERE),
+        *rows("fp8-block fp8-block-ue8m0", "fp8", ANYWHERE, multiples=BLOCKS, run="cpu"),
+        *rows("mxfp4", "mxfp4", ANYWHERE, note="was run with Mxfp4Config(dequantize=True)", run="cpu"),
     ],
     leaves_layers=("fp8",),
     families={"gpt_oss": ("plain", "mxfp4"), **dict.fromkeys(("kimi_k2", "kimi_k3", "deepseek_v41"), ())},
@@ -193,7 +203,7 @@ ATOM = Engine(
 VLLM_ASCEND = Engine(
     "vllm-ascend",
     "0.23.0",
-    "vllm serve {model} --tensor-parallel-size {tp} {flags}",
+    "vllm serve {model} --tensor-parallel-size {tp}",
     [
         *rows("bf16", "plain", ASCEND),
         *rows("w8a8", "modelslim", ASCEND, flags="--quantization ascend"),

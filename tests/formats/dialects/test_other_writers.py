@@ -1,4 +1,4 @@
-"""Checkpoints as their publishers store them, built here from the formats' definitions and not by moeq's codecs."""
+"""Other writers' spellings are read to the right values, and what would be misread is refused."""
 
 import json
 
@@ -8,48 +8,14 @@ import torch
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from tests.engines.helpers import block_fp8, our_weights, quantization_config, spread
-from tests.tiny import load_all, save_checkpoint, tiny_tensors
-
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-
-
-def publish(folder, expert, other, quantization, shards=3, rename=lambda name: name, **sizes):
-    """`expert` and `other` take a weight, and give its tensors by suffix and their value. Returns all the values."""
-    torch.manual_seed(0)
-    tensors, config = tiny_tensors(**{"layers": 1, "experts": 2} | sizes)
-    values = {}
-    for module in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
-        if store := expert if ".experts." in module else other:
-            stored, values[rename(module)] = store(tensors.pop(f"{module}.weight"))
-            tensors |= {f"{module}.{suffix}": tensor.contiguous() for suffix, tensor in stored.items()}
-    config |= {"quantization_config": quantization} if quantization else {}
-    save_checkpoint(folder, {rename(name): tensor for name, tensor in tensors.items()}, config, shards)
-    return values
+from tests.engines.helpers import our_weights, quantization_config
+from tests.formats.dialects.publishers import BLOCK_FP8, blocks, deepseek_v4, int4, kimi, kimi_config, nibbles, publish
+from tests.tiny import load_all
 
 
 def assert_read(folder, values, scheme):
     assert Checkpoint.open(folder).layers[0].codec.scheme.name == scheme
     torch.testing.assert_close(our_weights(folder), values, rtol=0, atol=0)
-
-
-def blocks(suffix="weight_scale_inv", dtype=torch.float32, powers_of_two=False):
-    def store(weight):
-        codes, scales = block_fp8(weight, powers_of_two)
-        return {"weight": codes, suffix: scales.to(dtype)}, codes.float() * spread(scales.to(dtype), weight.shape)
-
-    return store
-
-
-def int4(weight, group):
-    """Random codes and their scales, and the value of both."""
-    codes, scales = torch.randint(-8, 8, weight.shape), torch.rand(len(weight), weight.shape[1] // group).bfloat16()
-    return codes, scales, codes * spread(scales, weight.shape, (1, group))
-
-
-def nibbles(low, high):
-    return (low & 15 | (high & 15) << 4).to(torch.uint8).view(torch.int8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -77,44 +43,18 @@ def test_transformers_per_tensor_spelling(tmp_path):
 
 
 def test_deepseek_v4_is_read_and_written_back_as_published(tmp_path):
-    def fp4(weight):
-        codes = torch.randint(0, 16, weight.shape)
-        scales = 2.0 ** torch.randint(-9, -4, (len(weight), weight.shape[1] // 32))
-        stored = {"weight": nibbles(codes[:, ::2], codes[:, 1::2]), "scale": scales.to(torch.float8_e8m0fnu)}
-        return stored, FP4[codes] * spread(scales, weight.shape, (1, 32))
-
-    def rename(name):
-        short = name.replace("gate_proj", "w1").replace("up_proj", "w3").replace("down_proj", "w2")
-        return short.removeprefix("model.").replace(".mlp.", ".ffn.")
-
-    folder, attention = tmp_path / "in", blocks("scale", torch.float8_e8m0fnu, True)
-    values = publish(folder, fp4, attention, BLOCK_FP8 | {"scale_fmt": "ue8m0"}, rename=rename)
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "deepseek_v4"}
-    (folder / "config.json").write_text(json.dumps(config))
-    assert_read(folder, values, "mxfp4-a8")
+    folder = tmp_path / "in"
+    assert_read(folder, deepseek_v4(folder), "mxfp4-a8")
 
     moeq.convert(folder, output=tmp_path / "rocm", target="rocm")
     moeq.convert(tmp_path / "rocm", output=tmp_path / "back", engine="vllm")
     published, back = load_all(folder), load_all(tmp_path / "back")
     assert {name: one.dtype for name, one in back.items()} == {name: one.dtype for name, one in published.items()}
     assert all(torch.equal(back[name].view(torch.uint8), one.view(torch.uint8)) for name, one in published.items())
-    assert quantization_config(tmp_path / "back").items() >= config["quantization_config"].items()
+    assert quantization_config(tmp_path / "back").items() >= quantization_config(folder).items()
 
     moeq.quantize(folder, scheme="fp8-block-ue8m0", output=tmp_path / "fp8")
     assert json.loads((tmp_path / "fp8" / "config.json").read_text())["expert_dtype"] == "fp8"
-
-
-def kimi_config(**changes):
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True} | changes
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None}}
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
-
-
-def kimi(weight):
-    codes, scales, value = int4(weight, 32)
-    words = ((codes + 8).reshape(len(codes), -1, 8) << 4 * torch.arange(8)).sum(-1).to(torch.int32)
-    shape = torch.tensor(weight.shape, dtype=torch.int32)
-    return {"weight_packed": words, "weight_scale": scales, "weight_shape": shape}, value
 
 
 def test_kimi_int4(tmp_path):

@@ -1,6 +1,7 @@
 """A checkpoint taken through every dialect and target that holds its scheme comes back byte for byte."""
 
 import pytest
+import torch
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
@@ -11,19 +12,22 @@ from moeq.formats.engines import ENGINES, Request, choose
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from tests.engines.helpers import with_fp8_attention, write
+from tests.formats.dialects.publishers import BLOCK_FP8, blocks, publish
 from tests.models import tiny_model
-from tests.tiny import file_bytes, tiny_checkpoint
+from tests.tiny import file_bytes, load_all, tiny_checkpoint
 
 VARIANTS = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
 VARIANTS += [(name, True, None) for name in ("fp8-tensor", "mxfp4-a8", "w8a8", "w4a8-fp8")]
 VARIANTS += [("w4a16", False, 32), ("w4a8", False, 0), ("w4a8-fp8", False, 0), ("w4a8-fp8", True, 0)]
 OUTPUTS = [{"format": name} for name, dialect in DIALECTS.items() if not isinstance(dialect, Native)]
-OUTPUTS += [{"target": name} for name in TARGETS]
+OUTPUTS += [{"target": name, **ranks} for name in TARGETS for ranks in ({}, {"tp": 2})]
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("source") / "model", layers=1, experts=2)
+    return tiny_checkpoint(
+        tmp_path_factory.mktemp("source") / "model", layers=1, experts=2, hidden=128, intermediate=256
+    )
 
 
 def holders(folder):
@@ -39,19 +43,15 @@ def holders(folder):
             yield flags
 
 
-def contents(folder):
-    """Without moeq's records, which name the route that a checkpoint took."""
-    return {name: data for name, data in file_bytes(folder).items() if not name.startswith(("moeq", "recipe"))}
-
-
 def tour(start, outputs, verify_against=None):
+    """Each kernel-ready step is verified; test_support.py verifies the dialects."""
     current = start
     for step, flags in enumerate([*outputs, {"format": Checkpoint.open(start).dialect.name}]):
         moeq.convert(current, output=(current := start.with_name(f"step-{step}")), **flags)
         assert Checkpoint.open(current).dialect.name == flags.get("format", "moeq")
-        if verify_against and "format" in flags:
+        if verify_against and flags.keys() == {"target"}:
             assert moeq.verify(current, against=verify_against, quick=True)["passed"], flags
-    assert contents(current) == contents(start)
+    assert file_bytes(current) == file_bytes(start)
 
 
 @pytest.mark.parametrize(("scheme", "static", "group"), VARIANTS)
@@ -98,3 +98,59 @@ def test_stacked_families(tmp_path, model_type, dialect):
     start = write(tmp_path / "model", tmp_path / "start", "mxfp4")
     assert Checkpoint.open(start).dialect.name == dialect
     tour(start, list(holders(start)), tmp_path / "model")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe", "gpt_oss"])
+def test_unquantized_experts_come_back_in_their_own_form(tmp_path, model_type):
+    tiny_model(model_type, tmp_path / "model", experts=3, layers=1)
+    start = write(tmp_path / "model", tmp_path / "start", "bf16")
+    tour(start, [{"target": name} for name in TARGETS])
+    torch.testing.assert_close(load_all(start), load_all(tmp_path / "model"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "w4a8-fp8"])
+def test_rotated_experts_go_to_other_ranks_and_back(source, tmp_path, scheme):
+    start = write(source, tmp_path / "start", scheme, target="paddle")
+    moeq.convert(start, tmp_path / "two", target="paddle", tp=2)
+    moeq.convert(tmp_path / "two", tmp_path / "back", target="paddle")
+    assert file_bytes(tmp_path / "back") == file_bytes(start) != file_bytes(tmp_path / "two")
+
+
+def assert_refused(checkpoint, cause, **flags):
+    with pytest.raises(MoeqError, match=cause) as refusal:
+        moeq.convert(checkpoint, checkpoint.with_name("out"), **flags)
+    assert "moeq quantize" in str(refusal.value) and refusal.value.exit_code == 2
+    assert [path.name for path in checkpoint.parent.iterdir()] == [checkpoint.name]
+
+
+@pytest.mark.parametrize(
+    ("written", "flags", "cause"),
+    [
+        ({"scheme": "w4a16"}, {"target": "mi300"}, "groups of 32"),
+        ({"scheme": "w4a8"}, {"engine": "vllm-ascend"}, "per row"),
+        ({"scheme": "w4a8-fp8"}, {"format": "quark"}, "per row"),
+        ({"scheme": "fp8-block"}, {"target": "blackwell"}, "fp8-block-ue8m0"),
+        ({"scheme": "w4a8", "group_size": 0}, {"target": "paddle"}, "rotated"),
+        ({"scheme": "w4a8", "target": "paddle"}, {"target": "ascend"}, "rotated"),
+        ({"scheme": "w4a8", "target": "paddle"}, {}, "rotation"),
+        ({"scheme": "fp8-tensor"}, {"engine": "trtllm"}, "--static-activations"),
+        ({"scheme": "nvfp4-a16"}, {"target": "rocm"}, "no kernel for nvfp4-a16"),
+        ({"scheme": "mxfp4"}, {"format": "plain"}, "only unquantized"),
+    ],
+)
+def test_it_refuses_to_round_again(source, tmp_path, written, flags, cause):
+    assert_refused(write(source, tmp_path / "in", **written), cause, **flags)
+
+
+def test_it_refuses_to_join_gate_and_up_that_have_a_scale_each(tmp_path):
+    def store(weight):
+        scale = weight.float().abs().max() / 448
+        return {"weight": (weight.float() / scale).to(torch.float8_e4m3fn), "weight_scale": scale}, None
+
+    publish(tmp_path / "in", store, None, {"quant_method": "fp8", "activation_scheme": "dynamic"})
+    assert_refused(tmp_path / "in", "gate and up differ", target="rocm")
+
+
+def test_it_refuses_to_widen_attention_that_bf16_cannot_hold(tmp_path):
+    publish(tmp_path / "in", blocks(), blocks(), BLOCK_FP8)
+    assert_refused(tmp_path / "in", "self_attn", format="modelopt")

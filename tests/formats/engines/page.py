@@ -1,0 +1,52 @@
+"""The tables of docs/support.md. `python -m tests.formats.engines.page` rewrites them."""
+
+from pathlib import Path
+
+from moeq.formats.engines import ENGINES, support_rows
+from moeq.formats.schemes import SCHEMES
+
+PAGE = Path(__file__).parents[3] / "docs" / "support.md"
+MARK = "<!-- What follows is written by `python -m tests.formats.engines.page`. -->\n"
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def names(words):
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def formats(engine, scheme):
+    rows = [row for row in engine.rows if row.scheme == scheme]
+    run = {row.dialect for row in rows if row.run}
+    return ", ".join(f"**{name}**" if name in run else name for name in dict.fromkeys(row.dialect for row in rows))
+
+
+def notes(engine):
+    yield f"Layers may differ in scheme in: {names(engine.mixes) or 'no format'}."
+    yield f"Some may stay unquantized in: {names(engine.leaves_layers) or 'no format'}."
+    for dialects in dict.fromkeys(engine.families.values()):
+        models = names(name for name, allowed in engine.families.items() if allowed == dialects)
+        yield f"{models}: {f'only as {names(dialects)}' if dialects else 'in no format'}."
+    for case in engine.misreadings:
+        where = f"{names(case.schemes)} in " * bool(case.schemes) + names(case.dialects)
+        yield f"**Loads wrongly** {where}{f' for {names(case.models)}' * bool(case.models)}: {case.reason}."
+
+
+def section(engine):
+    rows = [list(row.values())[1:] for row in support_rows() if row["engine"] == engine.name]
+    cells = [[f"`{scheme}`", f"`{dialect}`", *rest] for scheme, dialect, *rest in rows]
+    listed = "\n".join(f"- {note}" for note in notes(engine))
+    header = ["Scheme", "Format", "Hardware", "Evidence", "Limits"]
+    return f"## {engine.name} ({engine.version})\n\n{table(header, cells)}\n\n{listed}"
+
+
+def current():
+    matrix = [[f"`{scheme}`", *(formats(engine, scheme) for engine in ENGINES.values())] for scheme in SCHEMES]
+    parts = [table(["Scheme", *ENGINES], matrix), *map(section, ENGINES.values())]
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n" + "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current(), encoding="utf-8")

@@ -1,0 +1,137 @@
+"""Every cell of the support table and of the targets' tables is written and passes verify; the rest is refused."""
+
+import re
+
+import pytest
+
+import moeq
+from moeq.checkpoint.reader import Checkpoint
+from moeq.formats.engines import ENGINES
+from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET
+from moeq.formats.schemes import SCHEMES
+from moeq.formats.targets import TARGETS
+from tests.models import tiny_model
+from tests.tiny import save_checkpoint, tiny_tensors
+
+SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
+MODEL_OF = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}
+TARGET_OF = {chips[0]: target for target, chips in HARDWARE_OF_TARGET.items() if len(chips) == 1}
+ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows]
+CELLS = {
+    (row.scheme, row.dialect, static, row.groups[0] if row.groups else None): (engine, row)
+    for engine, row in ROWS
+    for static in row.static
+}
+STATIC_KERNELS = [("rocm-mi300", "fp8-tensor"), ("blackwell-trtllm", "fp8-tensor"), ("paddle", "w4a8")]
+STATIC_KERNELS += [("paddle", "w4a8-fp8"), ("rocm", "mxfp4-a8")]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sources")
+
+    def source(model_type="qwen3_moe"):
+        if not (root / model_type).exists():
+            tiny_model(model_type, root / model_type, tokenizer=True, **SIZES)
+        return root / model_type
+
+    return source
+
+
+def flags_of(scheme, static=False, group=None):
+    tokens = {"calibration_tokens": 512} if static or SCHEMES[scheme].static else {}
+    return {"scheme": scheme, "static_activations": static, "group_size": group, **tokens}
+
+
+def assert_verified(folder, **options):
+    result = moeq.verify(folder, quick=True, **options)
+    assert result["passed"] and result["source"] and len(result["layers"]) == 1, result["problems"]
+
+
+@pytest.mark.parametrize(("scheme", "dialect", "static", "group"), CELLS)
+def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme, dialect, static, group):
+    engine, row = CELLS[scheme, dialect, static, group]
+    source = sources(MODEL_OF.get(dialect, "granitemoe" if row.models else "qwen3_moe"))
+    summary = moeq.quantize(source, tmp_path / "out", engine=engine, format=dialect, **flags_of(scheme, static, group))
+    written = Checkpoint.open(tmp_path / "out")
+    assert (written.dialect.name, written.layers[0].codec.scheme.name) == (dialect, scheme)
+    assert written.layers[0].codec.scheme.static == (static or SCHEMES[scheme].static)
+    assert engine in {loader["engine"] for loader in summary["loads_in"]}
+    assert_verified(tmp_path / "out")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engine_alone_picks_a_format_that_it_loads_on_each_of_its_chips(sources, tmp_path, engine):
+    for row in ENGINES[engine].rows:
+        source = sources(MODEL_OF.get(row.dialect, "granitemoe" if row.models else "qwen3_moe"))
+        for chip in set(row.hardware) & set(TARGET_OF):
+            flags = flags_of(row.scheme, row.static[0]) | {"engine": engine, "target": TARGET_OF[chip], "tp": 2}
+            flags |= {"tp": 1} if ENGINES[engine].tp_sizes == (1,) else {}
+            loaders = moeq.quantize(source, tmp_path / "out", dry_run=True, **flags)["loads_in"]
+            fitting = [one for one in loaders if one["engine"] == engine and HARDWARE[chip] in one["hardware"]]
+            assert fitting and flags["tp"] in fitting[0]["tp"], flags
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "static"),
+    [(name, scheme, False) for name, target in TARGETS.items() for scheme in target.kernels]
+    + [(*pair, True) for pair in STATIC_KERNELS],
+)
+def test_every_scheme_of_every_target_on_two_ranks(sources, tmp_path, target, scheme, static):
+    """One rank is the round trip's, in test_convert.py."""
+    summary = moeq.quantize(sources(), tmp_path / "out", target=target, tp=2, **flags_of(scheme, static))
+    assert (summary["format"], summary["target"], summary["tp"], summary["loads_in"]) == ("moeq", target, 2, [])
+    assert_verified(tmp_path / "out")
+
+
+def suggestions(message):
+    """Each change of a flag that a refusal names, as keywords."""
+    for option in message.partition("What works: ")[2].removesuffix(".").split("; "):
+        negated, flag, values = re.fullmatch(r"(no )?--([\w-]+) ?(.*)", option).groups()
+        for value in values.split(" or "):
+            yield {flag.replace("-", "_"): None if negated else int(value) if value.isdigit() else value or True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "way_out"),
+    [
+        ({"scheme": "w4a16", "engine": "vllm", "tp": 4}, "192 of the 768 channels", "--tp 1 or 2; --group-size 64"),
+        ({"scheme": "w8a16", "engine": "vllm", "target": "rocm", "tp": 4}, "multiple of 128", "--group-size 64 or 32"),
+        ({"scheme": "fp8-block", "engine": "sglang", "tp": 4}, "no multiple of 128", "--engine vllm"),
+        ({"scheme": "w4a8-fp8", "engine": "vllm", "tp": 2}, "no multiple of 256", "--tp 1;"),
+        ({"scheme": "w4a8-fp8", "tp": 4}, "No engine loads", "--tp 1 or 2"),
+        ({"scheme": "w8a8", "engine": "vllm-ascend", "tp": 3}, "TP 1/2/4/8/16", "--tp 1 or 2 or 4 or 8 or 16"),
+        ({"scheme": "fp8-block", "target": "rocm", "tp": 8}, "leave a rank empty", "--tp 1 or 2 or 4"),
+        ({"scheme": "nvfp4-a16", "target": "ascend"}, "it has w8a8, w4a8, bf16", "--scheme w4a8"),
+        ({"scheme": "fp8-tensor", "engine": "trtllm"}, "trtllm cannot load", "--static-activations"),
+        ({"scheme": "nvfp4-a16", "engine": "transformers"}, "transformers cannot load", "--engine vllm"),
+        ({"scheme": "w4a16", "format": "fp8"}, "it holds fp8-tensor", "no --format"),
+        ({"scheme": "mxfp4", "format": "mxfp4"}, "only for gpt_oss", "no --format"),
+    ],
+)
+def test_a_refusal_comes_first_and_all_that_it_suggests_works(tmp_path, flags, cause, way_out):
+    source = save_checkpoint(tmp_path / "in", *tiny_tensors(layers=1, experts=1, intermediate=768))
+    with pytest.raises(moeq.MoeqError) as refusal:
+        moeq.quantize(source, tmp_path / "out", **flags)
+    message = str(refusal.value)
+    assert cause in message and way_out in message
+    assert list(tmp_path.iterdir()) == [source]
+    for change in suggestions(message):
+        assert moeq.quantize(source, tmp_path / "out", dry_run=True, **flags | change)["moe_layers"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "dialect"),
+    [
+        ({"scheme": "fp8-block"}, "fp8"),
+        ({"scheme": "fp8-channel"}, "compressed-tensors"),
+        ({"scheme": "fp8-channel", "engine": "vllm", "target": "h100"}, "compressed-tensors"),
+        ({"scheme": "mxfp4-a4", "engine": "vllm", "target": "mi355"}, "quark"),
+        ({"scheme": "nvfp4-a16", "engine": "TensorRT-LLM"}, "modelopt"),
+        ({"scheme": "w4a8", "engine": "vllm_ascend"}, "modelslim"),
+        ({"scheme": "w4a8-fp8", "engine": "sglang"}, "compressed-tensors"),
+        ({"scheme": "fp8-block", "engine": "fastdeploy"}, "fp8"),
+    ],
+)
+def test_the_usual_choices(tiny, tmp_path, flags, dialect):
+    assert moeq.quantize(tiny, tmp_path / "out", dry_run=True, **flags)["format"] == dialect
