@@ -90,7 +90,7 @@ def modular(experts, w1, w2):
 
 def quant_config(p):
     c, s1, s2 = layers("fused_moe.config"), p.w1.scale, p.w2.scale
-    rows = dict(per_act_token_quant=True, per_out_ch_quant=True)
+    rows = {"per_act_token_quant": True, "per_out_ch_quant": True}
     static = torch.tensor(p.static_scale, device="cuda")
     return {
         "bf16": lambda: c.FUSED_MOE_UNQUANTIZED_CONFIG,
@@ -221,23 +221,28 @@ def humming(kind, p):
     from humming.schema.humming import HummingInputSchema, HummingWeightSchema
     from humming.tune import get_heuristics_config
 
-    mx = dict(b_dtype="float4e2m1", bs_dtype="float8e8m0", weight_scale_group_size=32)
-    int4, fp8 = dict(b_dtype="uint4", weight_scale_group_size=128), dict(a_dtype="float8e4m3")
+    mx = {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0", "weight_scale_group_size": 32}
+    int4, fp8 = {"b_dtype": "uint4", "weight_scale_group_size": 128}, {"a_dtype": "float8e4m3"}
     weight, inputs = {
         "mxfp4": (mx, {}),
         "mxfp4-a8": (mx, fp8),
         "w4a16": (int4, {}),
         "w4a8-fp8": (int4, fp8),
         "nvfp4-a16": (
-            dict(b_dtype="float4e2m1", bs_dtype="float8e4m3", weight_scale_group_size=16, weight_scale_2_type="tensor"),
+            {
+                "b_dtype": "float4e2m1",
+                "bs_dtype": "float8e4m3",
+                "weight_scale_group_size": 16,
+                "weight_scale_2_type": "tensor",
+            },
             {},
         ),
-        "fp8-channel": (dict(b_dtype="float8e4m3"), fp8),
+        "fp8-channel": ({"b_dtype": "float8e4m3"}, fp8),
         "fp8-block": (
-            dict(b_dtype="float8e4m3", weight_scale_group_size=128, weight_scale_group_size_n=128),
+            {"b_dtype": "float8e4m3", "weight_scale_group_size": 128, "weight_scale_group_size_n": 128},
             dict(fp8, input_scale_group_size=128),
         ),
-        "w8a8": (dict(b_dtype="uint8"), dict(a_dtype="int8")),
+        "w8a8": ({"b_dtype": "uint8"}, {"a_dtype": "int8"}),
     }[p.scheme]
     layer = torch.nn.Module()
     layer.moe_config, layer.params_dtype, layer.layer_name = moe_config(p), torch.bfloat16, "moe"

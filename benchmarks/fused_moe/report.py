@@ -65,7 +65,8 @@ def verdicts(layers):
     yield f"Geometric mean of {len(ratios)} cells: {statistics.geometric_mean(ratios.values()):.3f}"
     for tokens in sorted({cell[2] for cell in ratios}):
         yield f"  at {tokens}: {statistics.geometric_mean(r for cell, r in ratios.items() if cell[2] == tokens):.3f}"
-    yield f"Won {sum(r < 1 / TIE for r in ratios.values())}, lost {sum(r > TIE for r in ratios.values())}, tied the rest"
+    won, lost = sum(r < 1 / TIE for r in ratios.values()), sum(r > TIE for r in ratios.values())
+    yield f"Won {won}, lost {lost}, tied {len(ratios) - won - lost}"
     small_experts = {cell: r for cell, r in ratios.items() if cell[2] == 1 and SHAPES[cell[0]].experts >= 128}
     over_shipped = {cell: result.ours / result.shipped for cell, result in results.items() if result.shipped}
     for title, found, bound in (
@@ -74,7 +75,8 @@ def verdicts(layers):
         (f"Over {SHIPPED} as shipped", over_shipped, TIE),
     ):
         missed = [f"{'/'.join(map(str, cell))} {ratio:.2f}" for cell, ratio in found.items() if ratio > bound]
-        yield f"{title}: at most {max(found.values(), default=math.nan):.2f}. Above {bound}: {', '.join(missed) or 'none'}"
+        worst = max(found.values(), default=math.nan)
+        yield f"{title}: at most {worst:.2f}. Above {bound}: {', '.join(missed) or 'none'}"
 
 
 def plot(layers, path):

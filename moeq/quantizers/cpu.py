@@ -43,7 +43,7 @@ def _peak(name: str, matrix: Matrix, rotation: int) -> float:
 
 
 def _outer_scale(peak: float, grid: Grid) -> np.float32:
-    wanted = max(np.float32(peak) / np.float32(grid.element.high * E4M3.high), SMALLEST_OUTER_SCALE)
+    wanted = max(float(np.float32(peak) / np.float32(grid.element.high * E4M3.high)), SMALLEST_OUTER_SCALE)
     fraction, exponent = math.frexp(wanted)
     return np.float32(math.ldexp(1, exponent - (fraction == 0.5)))
 

@@ -7,6 +7,7 @@ and results are cast back to 32 bits because numba widens integer arithmetic to 
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -23,17 +24,17 @@ BF16_HIGH = BF16.high
 
 
 @step
-def _bits(value: float) -> int:
+def _bits(value: float) -> Any:
     return np.float32(value).view(np.uint32)
 
 
 @step
-def _float(bits: int) -> float:
+def _float(bits: Any) -> Any:
     return np.uint32(bits).view(np.float32)
 
 
 @step
-def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> int:
+def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> Any:
     """The code, without a sign, of the small float nearest to `size`, ties to even.
 
     Adding a power of two whose last place is the format's step makes the hardware do the rounding.
@@ -45,7 +46,7 @@ def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> int:
 
 
 @step
-def _round_bf16(value: float) -> int:
+def _round_bf16(value: float) -> Any:
     bits = _bits(value)
     return uint32(uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 

@@ -56,7 +56,7 @@ class FusedMoE(nn.Module):
             routed, shared = both, None
             expert_map = torch.arange(self.num_experts, dtype=torch.int32, device=routed.device)  # hides them
         self.routed = build(routed.weights, routed.scheme, routed.activation, on_input)
-        self.shared = shared and build(shared.weights, shared.scheme, shared.activation, False)
+        self.shared = None if shared is None else build(shared.weights, shared.scheme, shared.activation, False)
         self.register_buffer("shared_gate", shared_gate)
         self.register_buffer("expert_map", expert_map)
 
@@ -138,7 +138,7 @@ class FusedMoE(nn.Module):
             router = Router(routing, *(None if part is None else part.detach() for part in router_parts))
         elif weight_on_input or any(part is not None for part in router_parts):
             raise MoeqError("A router needs top_k, the number of experts for each token.")
-        check_rules(router and router.rule, rule, count)
+        check_rules(router.rule if router else None, rule, count)
         check_shape("router_weight", router_weight, count, hidden)
         check_shape("router_bias", router_bias, count)
         check_shape("correction_bias", correction_bias, count)

@@ -50,7 +50,7 @@ class TorchExperts(nn.Module):
     def __init__(self, experts: Expert[Tensor], scheme: Scheme, activation: Activation, weight_on_input: bool) -> None:
         super().__init__()
         self.scheme, self.activation, self.weight_on_input = scheme, activation, weight_on_input
-        self.gate = experts.gate and GroupedLinear(experts.gate)
+        self.gate = None if experts.gate is None else GroupedLinear(experts.gate)
         self.up, self.down = GroupedLinear(experts.up), GroupedLinear(experts.down)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
@@ -70,7 +70,8 @@ class TorchExperts(nn.Module):
         hidden = inputs.new_empty(len(token), self.up.outputs)
         for expert, rows in rows_of.items():
             mine = inputs.index_select(0, source[rows])
-            activated = activate(self.gate and self.gate(mine, expert), self.up(mine, expert), self.activation)
+            gate = None if self.gate is None else self.gate(mine, expert)
+            activated = activate(gate, self.up(mine, expert), self.activation)
             hidden[rows] = rotate(activated.to(x.dtype).float(), self.scheme.down_rotation)
         hidden = round_activations(hidden, grid, self.down.static_scale)
 

@@ -65,7 +65,7 @@ class TritonExperts(nn.Module):
     def __init__(self, experts: Expert[Tensor], scheme: Scheme, activation: Activation, weight_on_input: bool) -> None:
         super().__init__()
         grid, parts, matmuls = scheme.activations, [], []
-        rounding = grid and Rounding.of(grid)
+        rounding = None if grid is None else Rounding.of(grid)
         x_group = rounding.group if rounding and not rounding.emulated else 0
         for matrices in ([experts.up] if experts.gate is None else [experts.gate, experts.up], [experts.down]):
             form, packed = pack(matrices, grid)
@@ -108,7 +108,7 @@ def read_spec(text: str) -> tuple[Spec, list[torch.dtype | None]]:
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter takes the paths that an H100 would
         return H100
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Card(card.major == 9, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from moeq.checkpoint.rules import Activation
 from moeq.runtime.kernels import packing
-from moeq.runtime.kernels.primitives import convert, wait_for_dots, dot, prefetch, round_through, start_next, wait_for_previous
+from moeq.runtime.kernels.primitives import (
+    convert,
+    dot,
+    prefetch,
+    round_through,
+    start_next,
+    wait_for_dots,
+    wait_for_previous,
+)
 from moeq.runtime.kernels.rows import Rounding, activate, store_rows
 from moeq.runtime.kernels.slots import expert_of
 from moeq.runtime.kernels.unpack import for_each_row, scale_values, unpack

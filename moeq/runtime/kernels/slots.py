@@ -69,7 +69,8 @@ def sort_slots(
 ):
     """Program p puts share p of COUNTERS of the slots in `order`, and expert p's tiles in `tiles` [2, limit, 4].
 
-    There is a table for either height. A tile's entry is its expert (-1 past the last tile), then its band's first row, rows and first tile.
+    There is a table for either height. A tile's entry is its expert (-1 past the last tile), then its band's first
+    row, rows and first tile.
     """
     wait_for_previous(OVERLAP)
     start_next(OVERLAP)

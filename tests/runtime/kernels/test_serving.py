@@ -66,10 +66,10 @@ def test_torch_compile_in_one_graph_for_any_number_of_tokens():
         return torch._dynamo.lookup_backend("inductor" if GPU else "aot_eager")(graph, inputs)
 
     compiled = torch.compile(moe, fullgraph=True, dynamic=True, backend=backend)
-    for count in (5, 7):
+    for count, stance in ((5, "default"), (7, "fail_on_recompile")):
         x = tokens_of(RAGGED, count)
-        assert torch.equal(compiled(x), moe(x))
-    assert len(graphs) == 1
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(x), moe(x))
     assert "moeq.run_experts" in graphs[0]
 
 
