@@ -39,10 +39,13 @@ def problem_of(name, scheme):
 
 @torch.no_grad()
 def warm_up(name, scheme, kernel):
-    with suppress(Exception):  # it fails again, and aloud, when it is timed
+    try:
         run = build(kernel, problem_of(name, scheme))
         for tokens in cells.TOKENS:
-            run(*cells.random_inputs(cells.SHAPES[name], tokens))
+            with suppress(OutOfResources):
+                run(*cells.random_inputs(cells.SHAPES[name], tokens))
+    except Exception:
+        print(f"{name}/{scheme}/{kernel} does not warm up:", traceback.format_exc(-3), flush=True)
     run = None
     torch.cuda.empty_cache()
 
