@@ -20,8 +20,9 @@ from moeq.formats.codecs import dequantize
 from moeq.formats.schemes import Grid, Scheme
 from moeq.formats.tensor import PROJECTIONS, Expert
 from moeq.model.layerwise import LayerwiseModel, Step, UnsupportedModel
-from moeq.model.routed import map_experts, read_finite, rows_and_gains, run_source_experts, visits_by_expert
+from moeq.model.routed import read_finite, rows_and_gains, run_source_experts, visits_by_expert
 from moeq.model.text import Source, token_windows
+from moeq.model.threads import map_experts
 from moeq.model.tokenizer import load_tokenizer
 from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
@@ -131,7 +132,8 @@ class LayerCalibration:
         size = batch_size(shape.hidden, shape.intermediate, self.step.x.device) if self.method == "gptq" else 1
         batches = [batch for start in everyone[::size] if wanted.intersection(batch := everyone[start : start + size])]
         scales = self._input_scales()
-        for batch, experts in zip(batches, map_experts(self.step, self._round, batches), strict=True):
+        rounded = map_experts(layer, self.step.x.device, self._round, batches)
+        for batch, experts in zip(batches, rounded, strict=True):
             for index, matrices in zip(batch, experts, strict=True):
                 if index in wanted:
                     scaled = {name: replace(one, input_scale=scales[name]) for name, one in matrices.items()}

@@ -1,9 +1,8 @@
 """A layer's experts read from the source one at a time, in float32, each with the tokens that were routed to it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,22 +12,17 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.rules import Activation
 from moeq.checkpoint.to_torch import as_tensor
-from moeq.device import cpu_threads
 from moeq.errors import MoeqError, NotFinite
 from moeq.formats.codecs import dequantize
 from moeq.formats.finite import is_finite
 from moeq.formats.schemes import Grid
 from moeq.formats.tensor import Expert
 from moeq.model.layerwise import Step
+from moeq.model.threads import map_experts
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.nearest import round_activations
 from moeq.runtime.activations import activate
 from moeq.runtime.load import activation_of
-
-A = TypeVar("A")
-B = TypeVar("B")
-
-WEIGHTS_IN_FLIGHT = 1 << 26
 
 
 class Visits(NamedTuple):
@@ -98,21 +92,6 @@ class Mlp:
         return self.project("down", round_activations(hidden, grid))
 
 
-def map_experts(step: Step, function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
-    """In order. On a CPU, a thread for each expert is faster than all threads meeting after each small operation."""
-    cores, before = cpu_threads(), torch.get_num_threads()
-    threads = min(cores, WEIGHTS_IN_FLIGHT // step.layer.codec.shape.weights_each) if step.x.is_cpu else 1
-    if threads <= 1:
-        yield from map(function, items)
-        return
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[cores // threads])
-    try:
-        yield from pool.map(function, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(before)
-
-
 def run_source_experts(source: Checkpoint, step: Step, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
     """The step's output [T, H], with activations not rounded. `watch` sees each expert's input of `down` [n, I]."""
     visits = visits_by_expert(step)
@@ -125,7 +104,7 @@ def run_source_experts(source: Checkpoint, step: Step, watch: Callable[[int, Ten
         return mlp.project("down", hidden).mul_(gains)
 
     output = torch.zeros_like(step.x, dtype=torch.float32)
-    for visit, rows in zip(visits, map_experts(step, run, range(len(visits))), strict=True):
+    for visit, rows in zip(visits, map_experts(step.layer, step.x.device, run, range(len(visits))), strict=True):
         output.index_add_(0, visit.tokens, rows)
     check_finite(step.layer, step.x, output)
     return output

@@ -16,8 +16,9 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.codecs import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.model.layerwise import LayerwiseModel, Saved, Step
-from moeq.model.routed import Mlp, map_experts, rows_and_gains, run_source_experts, visits_by_expert
+from moeq.model.routed import Mlp, rows_and_gains, run_source_experts, visits_by_expert
 from moeq.model.skeleton import unsupported_on_failure
+from moeq.model.threads import map_experts
 from moeq.quantizers.nearest import quantize_together
 
 
@@ -65,7 +66,8 @@ def _backward(
     live = [(tensor, gradient) for tensor, gradient in flows if tensor.requires_grad and gradient is not None]
     if leaves:
         with unsupported_on_failure(source, "take gradients through"):
-            torch.autograd.backward(*zip(*live, strict=True), retain_graph=keep, inputs=leaves)
+            tensors, gradients = zip(*live, strict=True)
+            torch.autograd.backward(tensors, gradients, retain_graph=keep, inputs=leaves)
 
 
 def _probe_logits(model: LayerwiseModel, windows: Tensor, last: Saved) -> None:
@@ -98,7 +100,8 @@ def _through_experts(
 
     costs = gradient.new_zeros(len(schemes), dtype=torch.float64)
     by_x, by_weight = torch.zeros_like(step.x), torch.zeros_like(step.weights)
-    for visit, (cost, x, weights) in zip(visits, map_experts(step, run, range(len(visits))), strict=True):
+    results = map_experts(step.layer, gradient.device, run, range(len(visits)))
+    for visit, (cost, x, weights) in zip(visits, results, strict=True):
         costs += cost
         by_x.index_add_(0, visit.tokens, x)
         by_weight[visit] = weights[:, 0]

@@ -51,12 +51,12 @@ _UNSETTLED_TOKENS = 64
 def read_documents(source: Source) -> list[Document]:
     """The documents of a .txt, .jsonl or .json file, which may be gzipped or lie in a dataset on the Hub.
 
-    A .txt is one document. Blank documents are left out. A Hub file is `hf://datasets/OWNER/NAME[@REV]/PATH` or,
-    where no local folder is called OWNER, `OWNER/NAME/PATH`.
+    A .txt is one document, less any blank space at its end. Blank documents are left out. A Hub file is
+    `hf://datasets/OWNER/NAME[@REV]/PATH` or, where no local folder is called OWNER, `OWNER/NAME/PATH`.
     """
     name = os.fspath(source)
     text = _decode(_read_bytes(_locate(name), name), name)
-    found = [text] if _suffix(name) == ".txt" else _json_documents(text, name)
+    found = [text.rstrip()] if _suffix(name) == ".txt" else _json_documents(text, name)
     documents = [document for document in found if not _is_blank(document)]
     if not documents:
         raise MoeqError(f"{name} holds no text. Give a file with some text in it.")

@@ -1,5 +1,6 @@
 """`gptq.round_run` in one launch. A GPU would spend nearly all its time waiting for the twin's hundreds of them."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,7 +42,8 @@ def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, 
     """The first three are like slices of contiguous [E, K, N] tensors."""
     experts, columns, outputs = targets.shape
     strides = targets.stride(0), *feedback.stride()[:2]
-    _round_run[triton.cdiv(outputs, OUTPUTS), experts](
-        targets, errors, steps, feedback, outputs, *strides, *map(float, rounding_of(element)),
-        columns, triton.next_power_of_2(columns), OUTPUTS, num_warps=2,
-    )  # fmt: skip
+    with torch.cuda.device_of(targets):  # Triton launches on the current GPU, whichever holds the tensors
+        _round_run[triton.cdiv(outputs, OUTPUTS), experts](
+            targets, errors, steps, feedback, outputs, *strides, *map(float, rounding_of(element)),
+            columns, triton.next_power_of_2(columns), OUTPUTS, num_warps=2,
+        )  # fmt: skip

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,11 +12,11 @@ from moeq.checkpoint.documents import Json
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_experts, load_tensor, stack_experts
-from moeq.device import cpu_threads
 from moeq.formats.codecs import dequantize
 from moeq.formats.numbers import BF16
 from moeq.formats.schemes import Grid, Scheme
 from moeq.formats.tensor import Expert
+from moeq.model.threads import map_experts
 from moeq.progress import Progress
 from moeq.quantizers.hadamard import rotate
 from moeq.runtime.experts import Experts
@@ -30,7 +28,6 @@ from moeq.verification.weights import Deviation, deviations
 
 TOKENS_PER_EXPERT = 16
 WEIGHTS_PER_BATCH = {"cpu": 1 << 22, "cuda": 1 << 28}
-WEIGHTS_IN_FLIGHT = 1 << 27
 
 
 class Outcome(NamedTuple):
@@ -59,26 +56,14 @@ class ExpertCheck:
         self.problems += self._linear_problems()
         pairs = list(zip(self.checkpoint.layers, self.source.layers, strict=True))
         total = sum(original.codec.shape.count * original.codec.expert_bytes for _, original in pairs)
-        with Progress("Verifying", total) as progress, self._pool() as pool:
-            return [self._layer(layer, original, pool, progress) for layer, original in pairs]
+        with Progress("Verifying", total) as progress:
+            return [self._layer(layer, original, progress) for layer, original in pairs]
 
-    @contextmanager
-    def _pool(self) -> Iterator[ThreadPoolExecutor]:
-        """On a CPU, a thread for each batch is faster than all threads meeting after each small operation."""
-        cores, before = cpu_threads(), torch.get_num_threads()
-        largest = max(layer.codec.shape.weights_each for layer in self.source.layers)
-        threads = max(min(cores, WEIGHTS_IN_FLIGHT // largest), 1) if self.device.type == "cpu" else 1
-        try:
-            with ThreadPoolExecutor(threads, initializer=lambda: torch.set_num_threads(cores // threads)) as pool:
-                yield pool
-        finally:
-            torch.set_num_threads(before)
-
-    def _layer(self, layer: Layer, original: Layer, pool: ThreadPoolExecutor, progress: Progress) -> Json:
+    def _layer(self, layer: Layer, original: Layer, progress: Progress) -> Json:
         shape, outcomes = layer.codec.shape, []
         size = max(WEIGHTS_PER_BATCH[self.device.type] // shape.weights_each, 1)
         batches = [range(shape.count)[start : start + size] for start in range(0, shape.count, size)]
-        for batch in pool.map(lambda indexes: list(self._batch(layer, original, indexes)), batches):
+        for batch in map_experts(layer, self.device, lambda some: list(self._batch(layer, original, some)), batches):
             outcomes += batch
             progress.advance(len(batch) * original.codec.expert_bytes)
         self.problems += [problem for outcome in outcomes for problem in outcome.problems]

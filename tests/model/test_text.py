@@ -79,6 +79,7 @@ def test_record_forms(save, record, document):
         lambda clean: ("\ufeff" + clean).encode("utf-16-be"),
         lambda clean: clean.replace("\n", "\r").encode("utf-32"),
         lambda clean: gzip.compress(clean.encode()),
+        lambda clean: (clean + "\r\n \r\n\n").encode(),
     ],
 )
 def test_digest_ignores_how_the_file_was_saved(save, suffix, resave):
@@ -218,6 +219,12 @@ def test_txt_gives_the_tokenizers_own_first_tokens(save, tokenizer, content, tok
     windows = token_windows(save("a.txt", content), tokenizer, tokens, window=32)
     assert windows.shape == shape
     assert windows.flatten().tolist() == tokenizer(content).input_ids[: windows.numel()]
+
+
+def test_blank_lines_at_the_end_add_no_tokens(save, tokenizer):
+    for ending in ("\n", "\n\n\n", "\r\n \r\n"):
+        windows = token_windows(save("a.txt", "The end." + ending), tokenizer, None)
+        assert windows.tolist() == [tokenizer("The end.").input_ids]
 
 
 @pytest.mark.parametrize(

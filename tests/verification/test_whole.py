@@ -26,9 +26,9 @@ def source(tmp_path):
     return tiny_model("mixtral", tmp_path / "source", dtype=torch.float32, tokenizer=True)
 
 
-def compare(folder, text, name="changed", tokens=100, **options):
+def compare(folder, text, name="changed", tokens=100, device="cpu", **options):
     return compare_models(
-        Checkpoint.open(folder / name), Checkpoint.open(folder / "source"), text, tokens, "cpu", **options
+        Checkpoint.open(folder / name), Checkpoint.open(folder / "source"), text, tokens, device, **options
     )
 
 
@@ -119,6 +119,18 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
     weights_alone = compare(tmp_path, text, "mxfp4")
     assert compare(tmp_path, text, "mxfp4-a4", weights_only=True) == weights_alone
     assert compare(tmp_path, text, "mxfp4-a4")["kl"] > 1.2 * weights_alone["kl"] > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_gives_the_cpus_figures(tmp_path, text):
+    tiny_model("mixtral", tmp_path / "source", tokenizer=True)
+    moeq.quantize(tmp_path / "source", scheme="mxfp4", output=tmp_path / "changed", device="cpu")
+    on_cpu, on_gpu = (compare(tmp_path, text, tokens=1024, device=device) for device in ("cpu", "cuda"))
+    assert on_gpu["backend"] == "triton"
+    # The kernels round activations to bf16, whose error is a thirtieth of MXFP4's but can tip a router's choice.
+    assert on_gpu["kl"] == pytest.approx(on_cpu["kl"], abs=3 * on_cpu["kl_standard_error"])
+    for found, expected in zip(on_gpu["layers"], on_cpu["layers"], strict=True):
+        assert found["relative_error"] == pytest.approx(expected["relative_error"], rel=1 / 30)
 
 
 def test_what_cannot_be_compared_is_refused(source, tmp_path, text):
