@@ -77,8 +77,9 @@ def on_each_side(change):
 
 
 def prefetches(plan, spec, rows):
-    for mebibytes in () if plan.sort else (0, 2, 4, 8, 32):
-        yield replace(plan, prefetch=mebibytes)
+    for mebibytes in () if plan.sort else (0, 2, 4, 8, 16, 32):
+        yield replace(plan, prefetch_first=mebibytes)
+        yield replace(plan, prefetch_second=mebibytes)
 
 
 def sensible(tile, matmul):

@@ -128,7 +128,7 @@ class Call:
         specialised = replace(tile, split=min(tile.split, 2), span=min(tile.span, 2))  # only whether, not how many
         grouped_matmul[tiles * triton.cdiv(matmul.channels, tile.channels * tile.span), tile.split](
             *(x, x_tma, weights, w_tma, out, None if self.plan.sort else self.choice),
-            *(self.order, self.tiles[int(not first)], None if first else self._columns_to_prefetch()),
+            *(self.order, self.tiles[int(not first)], self._columns_to_prefetch(first) if early else None),
             *(self.slots, slots_per_row, self.known, tile.span, matmul.channels, matmul.columns),
             *(0 if weights.factors is None else weights.factors.shape[1], matmul.form, specialised, job),
             num_warps=tile.warps,
@@ -137,12 +137,13 @@ class Call:
             launch_pdl=overlap,
         )
 
-    def _columns_to_prefetch(self) -> int | None:
-        plan, down = self.plan, self.spec.second
+    def _columns_to_prefetch(self, first: bool) -> int | None:
+        plan, matmul = self.plan, self.spec.first if first else self.spec.second
+        tile, mebibytes = (plan.first, plan.prefetch_first) if first else (plan.second, plan.prefetch_second)
         if plan.sort or not plan.overlap:
             return None
-        column_bytes = self.slots * plan.second.split * down.channels * down.weight_bits // 8
-        return (plan.prefetch << 20) // column_bytes // 64 * 64
+        column_bytes = self.slots * tile.split * matmul.channels * matmul.weight_bits // 8
+        return (mebibytes << 20) // column_bytes // 64 * 64
 
     def _combine(self, results: Tensor) -> Tensor:
         out, (tokens, width) = torch.empty_like(self.x), self.x.shape

@@ -42,8 +42,9 @@ class Plan:
     sort: bool = True
     overlap: bool = True
     """Launch each kernel while the one before it still runs."""
-    prefetch: int = 0
-    """Without sorting: MiB of down that go to L2 while the first matmul runs."""
+    prefetch_first: int = 0
+    prefetch_second: int = 0
+    """Without sorting: MiB of a matmul's weights that go to L2 while the kernel before it runs."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tests.runtime.kernels.cases import RAGGED, Twins, experts_of, inputs_of
 
 SMALL = "tokens=16 channels=64 depth=64"
 TILES = {
-    "split": (f"{SMALL} split=2", "sort=0 prefetch=1", 1),
+    "split": (f"{SMALL} split=2", "sort=0 prefetch_first=1 prefetch_second=1", 1),
     "span": (f"{SMALL} span=2 tma=1", "overlap=0", 9),
     "short": ("tokens=64 channels=128 depth=128 short=16 tma=1 rescale=1", "", 70),
     "tokens-left": ("tokens=64 channels=256 depth=128 tokens_left=1 tma=1 rescale=1", "", 70),
