@@ -1,16 +1,16 @@
 """Size, KL and top-1 agreement for every scheme and method, as a Markdown table.
 
-    python benchmarks/accuracy.py --text wikitext2-test.txt --calibration wikitext2-valid.txt --work /tmp/accuracy
+    python benchmarks/accuracy.py --text wikitext2-test.txt --calibration wikitext2-valid.txt --work accuracy
 
-Each row's checkpoint is written by `moeq.quantize`, read back, and run through FusedMoE. The source's logits and each
-finished row are kept in the work folder, so the same command goes on where it stopped.
+Each row's checkpoint is written by `moeq.quantize`, read back, and run through FusedMoE. The checkpoints, the source's
+logits and each finished row are kept in the work folder, so the same command goes on where it stopped.
 """
 
 import argparse
 import json
 import shutil
-import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +25,22 @@ from moeq.verification.whole import standard_error, token_kl
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUANTIZED = [scheme for scheme in SCHEMES.values() if scheme.quantized]
+
+
+class Row(NamedTuple):
+    scheme: str
+    method: str
+    bits: str = ""
+
+    def __str__(self):
+        return ".".join(filter(None, self))
+
+
 ROWS = [
-    (scheme.name, method)
+    Row(scheme.name, method)
     for scheme in QUANTIZED
     for method in (("nearest", "search", "gptq") if scheme.weights.element.bits == 4 else ("nearest",))
-]
+] + [Row("mxfp4", "nearest", "5")]
 
 
 def logits(checkpoint, windows, device, scheme=None):
@@ -41,12 +52,11 @@ def logits(checkpoint, windows, device, scheme=None):
         yield from run.logits()
 
 
-def source_logits(source, windows, options):
-    """[tokens, vocabulary], mapped from the work folder."""
-    path = options.work / "source.npy"
+def source_logits(source, windows, path, device):
+    """[tokens, vocabulary], mapped from `path`."""
     if not path.exists():
         values = None
-        for chunk in logits(source, windows, options.device):
+        for chunk in logits(source, windows, device):
             if values is None:
                 shape = windows.numel(), chunk.values.shape[1]
                 values = np.lib.format.open_memmap(path.with_suffix(".part"), "w+", np.float32, shape)
@@ -56,60 +66,68 @@ def source_logits(source, windows, options):
     return np.load(path, mmap_mode="r")
 
 
-def written(name, method, options):
+def written(row, options):
     """Calibration never rounds activations, so the schemes with one weight grid can share one checkpoint."""
-    alike = [scheme for scheme in QUANTIZED if scheme.weights == SCHEMES[name].weights]
-    scheme = max(alike, key=lambda scheme: scheme.static)
-    folder = options.work / f"{scheme.name}.{method}"
+    if not row.bits:
+        alike = [scheme for scheme in QUANTIZED if scheme.weights == SCHEMES[row.scheme].weights]
+        row = row._replace(scheme=max(alike, key=lambda scheme: scheme.static).name)
+    folder = options.work / str(row)
     if not folder.exists():
-        text = {"calibration": options.calibration, "calibration_tokens": options.calibration_tokens}
-        text = text if scheme.static or method != "nearest" else {}
-        moeq.quantize(options.model, folder, scheme=scheme.name, method=method, device=options.device, **text)
+        flags = {"scheme": row.scheme, "method": row.method, "bits": float(row.bits) if row.bits else None}
+        if SCHEMES[row.scheme].static or row.method != "nearest":
+            flags |= {"calibration": options.calibration, "calibration_tokens": options.calibration_tokens}
+        moeq.quantize(options.model, folder, device=options.device, **flags)
     return folder
 
 
-def measure(name, method, windows, expected, options):
-    folder = written(name, method, options)
+def size(row, folder, options):
+    """Of what `quantize` writes for the row's own scheme, whose format may differ from the shared checkpoint's."""
+    if row.bits:
+        sizes = moeq.inspect(folder)
+        return {"bits": sizes["bits_per_weight"], "bytes": sizes["bytes"]}
+    plan = moeq.quantize(options.model, options.work / "planned", scheme=row.scheme, dry_run=True)
+    return {"bits": plan["bits_per_weight"], "bytes": plan["output_bytes"]}
+
+
+def measure(row, windows, expected, options):
+    folder = written(row, options)
     kl, agreed = torch.empty(windows.numel(), dtype=torch.float64), 0
-    for chunk in logits(Checkpoint.open(folder), windows, options.device, SCHEMES[name]):
+    for chunk in logits(Checkpoint.open(folder), windows, options.device, None if row.bits else SCHEMES[row.scheme]):
         for values, tokens in zip(chunk.values.cpu().split(8), chunk.tokens.cpu().split(8), strict=True):
             wanted = torch.from_numpy(expected[tokens.numpy()])
             kl[tokens] = token_kl(values.log_softmax(1), wanted.log_softmax(1))
             agreed += int((values.max(1).indices == wanted.max(1).indices).sum())
-    sizes = moeq.inspect(folder)
-    if SCHEMES[name].weights.element.bits > 4:
+    figures = size(row, folder, options) | {"kl_by_window": kl.view(len(windows), -1).mean(1).tolist()}
+    if SCHEMES[row.scheme].weights.element.bits > 4:
         shutil.rmtree(folder)
-    figures = {"kl": float(kl.mean()), "error": standard_error(kl), "top1": agreed / len(kl)}
-    by_window = kl.view(len(windows), -1).mean(1).tolist()
-    return figures | {"bits": sizes["bits_per_weight"], "bytes": sizes["bytes"], "kl_by_window": by_window}
+    return figures | {"kl": float(kl.mean()), "error": standard_error(kl), "top1": agreed / len(kl)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--text", required=True)
+    parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--calibration", default="default")
     parser.add_argument("--calibration-tokens", type=int, default=8192)
-    parser.add_argument("--work", type=Path, required=True, help="a folder for this model and these texts alone")
+    parser.add_argument("--work", type=Path, required=True, help="a folder for this model and calibration alone")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("rows", nargs="*", metavar="SCHEME.METHOD", help="measure only these")
+    parser.add_argument("rows", nargs="*", metavar="SCHEME.METHOD[.BITS]", help="measure only these")
     options = parser.parse_args()
-    options.work.mkdir(parents=True, exist_ok=True)
+    results = options.work / f"{options.text.name}.{options.tokens}"
+    results.mkdir(parents=True, exist_ok=True)
 
     source = Checkpoint.open(options.model)
     windows = token_windows(options.text, load_tokenizer(source), options.tokens)
-    expected = source_logits(source, windows, options)
+    expected = source_logits(source, windows, results / "source.npy", options.device)
     print("| Scheme | Method | Bits | GB | KL | Top-1 |\n|---|---|--:|--:|--:|--:|")
-    for name, method in [row.split(".") for row in options.rows] or ROWS:
-        path = options.work / f"{name}.{method}.json"
-        if not path.exists():
-            began = time.process_time()
-            figures = measure(name, method, windows, expected, options)
-            path.write_text(json.dumps(figures | {"cpu_seconds": round(time.process_time() - began)}))
-        row = json.loads(path.read_text())
-        size, kl = f"{row['bits']:.2f} | {row['bytes'] / 1e9:.2f}", f"{row['kl']:.4f} ± {row['error']:.4f}"
-        print(f"| `{name}` | {method} | {size} | {kl} | {row['top1']:.1%} |", flush=True)
+    for row in [Row(*name.split(".", 2)) for name in options.rows] or ROWS:
+        if not (path := results / f"{row}.json").exists():
+            path.write_text(json.dumps(measure(row, windows, expected, options)))
+        found = json.loads(path.read_text())
+        name = f"{row.scheme} --bits {row.bits}" if row.bits else row.scheme
+        sizes, kl = f"{found['bits']:.2f} | {found['bytes'] / 1e9:.2f}", f"{found['kl']:.4f} ± {found['error']:.4f}"
+        print(f"| `{name}` | {row.method} | {sizes} | {kl} | {found['top1']:.1%} |", flush=True)
 
 
 if __name__ == "__main__":
