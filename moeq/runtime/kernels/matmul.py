@@ -219,7 +219,7 @@ def _sums(
 
         if not grouped:
             total = dot(left, right, total)
-            if converted:
+            if converted or FORM.codec != "plain":
                 wait_for_dots()
         elif not TILE.rescale:
             x_scale, w_scale = _group_scales(x, w, source, present, expert, n, k, N, K, FORM, TILE, JOB)
@@ -235,8 +235,6 @@ def _sums(
             if FORM.codec != "plain" or TILE.span > 1 or step + 1 < steps:
                 total *= _outer(x_ratio, w_ratio, FORM, TILE, JOB)
 
-    if TILE.span > 1 and FORM.codec != "plain" and not grouped:
-        wait_for_dots()
     if grouped and TILE.rescale:
         total *= _outer(x_unit, w_unit, FORM, TILE, JOB)
     return (total if TILE.tokens_left else total.T).to(tl.float32)

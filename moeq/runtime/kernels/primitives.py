@@ -108,15 +108,6 @@ def wait_for_dots():
 
 
 @triton.jit
-def copy_after_dots(words):
-    """An operand's words, which may be computed while the tensor cores work, and move to their registers after."""
-    if not INTERPRETED:
-        wait_for_dots()
-        words = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [words], tl.int32, True, 1)
-    return words
-
-
-@triton.jit
 def fma_pairs(a, b, c, DTYPE: tl.constexpr):
     """a * b + c on the two halves of int32 words, each a DTYPE."""
     if INTERPRETED:

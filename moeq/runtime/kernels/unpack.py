@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moeq.runtime.kernels.primitives import and_or, as_low_half, copy_after_dots, fma_pairs, low_half, pick_bytes
+from moeq.runtime.kernels.primitives import and_or, as_low_half, fma_pairs, low_half, pick_bytes
 
 
 @triton.constexpr_function
@@ -23,13 +23,10 @@ def unpack(words, scales, DTYPE: tl.constexpr, FORM: tl.constexpr):
         pairs = (
             _int4_pairs(words, scales, half, FORM) if FORM.codec == "int4-bf16" else _e2m1_pairs(words, scales, FORM)
         )
-        pairs = copy_after_dots(pairs)
         values = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(half, bitcast=True)
         tile = values.permute(0, 4, 2, 1, 6, 5, 3, 7).reshape(slabs * 16, runs * 32)
     else:
         quads = _to_bytes(words, scales, FORM)
-        if FORM.folded or FORM.group == 0:  # otherwise each step waits anyway, to scale its sums
-            quads = copy_after_dots(quads)
         even, odd = (
             tl.join(quads.to(tl.int8), (quads >> 16).to(tl.int8)),
             tl.join((quads >> 8).to(tl.int8), (quads >> 24).to(tl.int8)),
