@@ -19,62 +19,64 @@ OTHERS = [(field.name, field.default) for field in fields(Routing) if field.name
 
 
 @triton.jit
-def _best(merit, free, index, AXIS: tl.constexpr):
-    """The highest merit along AXIS among the `free` places, and the lowest index that has it; the axis is kept."""
-    top = tl.max(tl.where(free, merit, -float("inf")), AXIS, keep_dims=True)
-    return top, tl.min(tl.where(free & ~(merit < top), index, 2**30), AXIS, keep_dims=True)
+def _reduce(x, OPERATION: tl.constexpr, WHOLE: tl.constexpr = True):
+    """[groups, members] to [groups, 1], or to [1, 1]. Triton 3.6 can reduce a reshaped tile over the wrong lanes."""
+    x = OPERATION(x, 1, keep_dims=True)
+    return OPERATION(x, 0, keep_dims=True) if WHOLE else x
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _route(
-    logits, bias, correction, ids, weights, tokens, EXPERTS: tl.constexpr, RULE: tl.constexpr, ROWS: tl.constexpr
-):
+@triton.jit
+def _best(merit, free, index, WHOLE: tl.constexpr = True):
+    """The highest merit among the `free` places, and the lowest index that has it."""
+    top = _reduce(tl.where(free, merit, -float("inf")), tl.max, WHOLE)
+    return top, _reduce(tl.where(free & ~(merit < top), index, 2**30), tl.min, WHOLE)
+
+
+@triton.jit
+def _route(logits, bias, correction, ids, weights, EXPERTS: tl.constexpr, RULE: tl.constexpr):
+    """One program for each token."""
     size: tl.constexpr = EXPERTS // RULE.groups
-    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    group = tl.arange(0, triton.next_power_of_2(RULE.groups))[None, :, None]
-    member = tl.arange(0, triton.next_power_of_2(size))[None, None, :]
-    expert, real = group * size + member, (group < RULE.groups) & (member < size)
-    x = widen(tl.load(logits + token[:, :, None] * EXPERTS + expert, real & (token < tokens)[:, :, None], 0.0))
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, triton.next_power_of_2(RULE.groups))[:, None]
+    member = tl.arange(0, triton.next_power_of_2(size))[None, :]
+    expert, free = group * size + member, (group < RULE.groups) & (member < size)
+    x = widen(tl.load(logits + token * EXPERTS + expert, free, 0.0))
     if bias is not None:
-        x += widen(tl.load(bias + expert, real, 0.0))
-    free = real.broadcast_to(x.shape)
+        x += widen(tl.load(bias + expert, free, 0.0))
     if RULE.scoring == "softmax":
-        x = tl.where(real, x, -float("inf"))
-        x = tl.exp(x - tl.max(tl.max(x, 2, keep_dims=True), 1, keep_dims=True))
-        scores = x / tl.sum(tl.sum(x, 2, keep_dims=True), 1, keep_dims=True)
+        x = tl.where(free, x, -float("inf"))
+        x = tl.exp(x - _reduce(x, tl.max))
+        scores = x / _reduce(x, tl.sum)
     elif RULE.scoring == "sigmoid":
         scores = tl.sigmoid(x)
     else:  # log(1 + u) loses a small u, so there its series stands in
         u = tl.exp(-tl.abs(x))
         series = u * (1 - u * (1 / 2 - u * (1 / 3 - u * (1 / 4 - u / 5))))
         scores = tl.sqrt(tl.maximum(x, 0.0) + tl.where(u < 0.06, series, tl.log(1 + u)))
-    merit = scores if correction is None else scores + tl.load(correction + expert, real, 0.0)
+    merit = scores if correction is None else scores + tl.load(correction + expert, free, 0.0)
 
     if RULE.groups > 1:
-        worth, left = tl.zeros([ROWS, group.shape[1], 1], tl.float32), free
+        worth, left = tl.zeros(group.shape, tl.float32), free
         for _ in range(RULE.group_best):
-            top, at = _best(merit, left, member, 2)
+            top, at = _best(merit, left, member, False)
             worth, left = worth + top, left & (member != at)
-        dropped = (group < RULE.groups).broadcast_to(worth.shape)
+        dropped = group < RULE.groups
         for _ in range(RULE.top_groups):
-            dropped &= group != _best(worth, dropped, group, 1)[1]
+            dropped &= group != _best(worth, dropped, group)[1]
         free &= ~dropped
 
-    width: tl.constexpr = group.shape[1] * member.shape[2]
-    merit, scores, free = merit.reshape(ROWS, width), scores.reshape(ROWS, width), free.reshape(ROWS, width)
-    flat, rank = expert.reshape(1, width), tl.arange(0, triton.next_power_of_2(RULE.top_k))[None, :]
-    chosen, weight = tl.zeros([ROWS, rank.shape[1]], tl.int32), tl.zeros([ROWS, rank.shape[1]], tl.float32)
+    rank = tl.arange(0, triton.next_power_of_2(RULE.top_k))[None, :]
+    chosen, weight = tl.zeros(rank.shape, tl.int32), tl.zeros(rank.shape, tl.float32)
     for place in range(RULE.top_k):
-        winner = _best(merit, free, flat, 1)[1]
-        won = free & (flat == winner)
+        winner = _best(merit, free, expert)[1]
+        won = free & (expert == winner)
         chosen = tl.where(rank == place, winner, chosen)
-        weight = tl.where(rank == place, tl.sum(tl.where(won, scores, 0.0), 1, keep_dims=True), weight)
+        weight = tl.where(rank == place, _reduce(tl.where(won, scores, 0.0), tl.sum), weight)
         free &= ~won
     if RULE.renormalize:
         weight /= tl.sum(weight, 1, keep_dims=True) + 1e-20
-    mask = (token < tokens) & (rank < RULE.top_k)
-    tl.store(ids + token * RULE.top_k + rank, chosen, mask)
-    tl.store(weights + token * RULE.top_k + rank, weight * RULE.scale, mask)
+    tl.store(ids + token * RULE.top_k + rank, chosen, rank < RULE.top_k)
+    tl.store(weights + token * RULE.top_k + rank, weight * RULE.scale, rank < RULE.top_k)
 
 
 def choose(
@@ -91,12 +93,9 @@ def choose(
 ) -> tuple[Tensor, Tensor]:
     rule, (tokens, experts) = Routing(top_k, scoring, renormalize, scale, groups, top_groups, group_best), logits.shape
     ids, weights = _outputs(logits, bias, correction, top_k)
-    rows = 1 if tokens <= 512 else 4
     if tokens:
         with torch.cuda.device(logits.device) if logits.is_cuda else nullcontext():
-            _route[(triton.cdiv(tokens, rows),)](
-                logits.contiguous(), bias, correction, ids, weights, tokens, experts, rule, rows, num_warps=1
-            )
+            _route[(tokens,)](logits.contiguous(), bias, correction, ids, weights, experts, rule, num_warps=1)
     return ids, weights
 
 
