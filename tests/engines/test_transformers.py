@@ -6,8 +6,9 @@ import transformers
 from safetensors.torch import save_file
 
 import moeq
+from moeq.formats.engines import ENGINES
 from tests.engines.helpers import our_weights, relative_error, rows_on, write
-from tests.models import tiny_model
+from tests.models import MODEL_TYPES, tiny_model
 from tests.tiny import load_all
 
 pytest.importorskip("compressed_tensors")
@@ -17,7 +18,7 @@ SIZES = {"hidden": 128, "intermediate": 256, "experts": 4, "layers": 1}
 BF16_STEPS = 2.0**-7
 """It rounds the scale to bf16, and then the product."""
 SAME_LOGITS = 2.0**-5
-"""Of one layer in bf16, from weights that far apart."""
+"""Of a layer or two, from weights that far apart."""
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,8 @@ def assert_same_experts(model, folder):
 def error_of_logits(folder):
     """Against the same weights, dequantized by moeq."""
     moeq.quantize(folder, widened := folder.with_name("widened"), scheme="bf16")
-    found, wanted = (stock(one)(input_ids=torch.arange(32)[None], use_cache=False).logits for one in (folder, widened))
+    models = (torch.nn.Module.float(stock(one)) for one in (folder, widened))  # bf16's noise would change the routing
+    found, wanted = (model(input_ids=torch.arange(32)[None], use_cache=False).logits for model in models)
     return relative_error(found, wanted)
 
 
@@ -99,9 +101,6 @@ def test_a_planted_fault_loads_and_is_seen(sources, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "scheme", "dialect", "expected"),
     [
-        ("mixtral", "w4a16", "compressed-tensors", "right"),
-        ("deepseek_v3", "fp8-block", "fp8", "right"),
-        ("granitemoe", "fp8-channel", "compressed-tensors", "wrong"),
         ("qwen3_moe", "nvfp4-a16", "compressed-tensors", "wrong"),
         ("qwen3_moe", "fp8-channel", "modelopt", "wrong"),
         ("qwen3_moe", "w8a8", "compressed-tensors", "refused"),
@@ -110,3 +109,11 @@ def test_a_planted_fault_loads_and_is_seen(sources, tmp_path):
 def test_the_summary_foretells_what_it_does(sources, tmp_path, model_type, scheme, dialect, expected):
     summary = moeq.quantize(sources(model_type), tmp_path / "out", scheme=scheme, format=dialect)
     assert verdict(summary) == outcome(tmp_path / "out") == expected
+
+
+@pytest.mark.skipif(transformers.__version__ != ENGINES["transformers"].version, reason="the table is of one release")
+@pytest.mark.parametrize(("scheme", "dialect"), [("w4a16", "compressed-tensors"), ("fp8-block", "fp8")])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_the_summary_foretells_it_for_every_family(sources, tmp_path, model_type, scheme, dialect):
+    source = sources(model_type, intermediate=128, layers=2, experts=8)
+    assert verdict(moeq.quantize(source, tmp_path / "out", scheme=scheme, format=dialect)) == outcome(tmp_path / "out")

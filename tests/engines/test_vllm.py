@@ -146,7 +146,7 @@ def source_of(model_type, tmp_path, layers=1):
 
 @pytest.mark.parametrize(("row", "static", "group"), rows_on("vllm", "hopper"))
 def test_rows_of_the_table(tmp_path, rendezvous, row, static, group):
-    model_type = "gpt_oss" if row.dialect == "mxfp4" else row.models[-1] if row.models else "qwen3_moe"
+    model_type = "gpt_oss" if row.dialect == "mxfp4" else f"{row.models[0]}_text" if row.models else "qwen3_moe"
     folder = write(source_of(model_type, tmp_path), tmp_path / "out", row.scheme, static, group, format=row.dialect)
     assert_agrees(folder, rendezvous, moe_backend=row.flags.removeprefix("--moe-backend ") or "auto")
 
@@ -182,11 +182,20 @@ def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous, scheme):
         ("qwen3_5_moe", "fp8-block", "fp8"),
         ("qwen3_vl_moe", "fp8-block", "fp8"),
         ("deepseek_v3", "fp8-block", "fp8"),
+        ("nemotron_h", "fp8-channel", "compressed-tensors"),
+        ("ernie4_5_moe", "fp8-channel", "compressed-tensors"),
     ],
 )
 def test_other_families(tmp_path, rendezvous, model_type, scheme, dialect):
     folder = write(source_of(model_type, tmp_path), tmp_path / "out", scheme, engine="vllm", format=dialect)
     assert_agrees(folder, rendezvous)
+
+
+@pytest.mark.parametrize(("scheme", "dialect"), [("fp8-block", "fp8"), ("fp8-channel", "quark")])
+def test_mamba_modules_that_it_renames_stay_unquantized(tmp_path, rendezvous, scheme, dialect):
+    folder = write(source_of("granitemoehybrid", tmp_path, 2), tmp_path / "out", scheme, format=dialect)
+    with served(folder, rendezvous) as model:
+        assert quantized_linears(model) == set()
 
 
 def test_quantized_shared_experts(tmp_path, rendezvous):

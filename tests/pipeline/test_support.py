@@ -6,7 +6,8 @@ import pytest
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.formats.engines import ENGINES
+from moeq.formats.dialects.base import Contents
+from moeq.formats.engines import ENGINES, serving_flags
 from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
@@ -48,6 +49,20 @@ def assert_verified(folder, **options):
     assert result["passed"] and result["source"] and len(result["layers"]) == 1, result["problems"]
 
 
+def assert_way_to_an_engine(folder, target):
+    """The line that a kernel-ready run prints works; where it prints none, no engine can be had."""
+    written, served = Checkpoint.open(folder), folder.with_name("served")
+    flags = serving_flags(written.model_type, Contents({one.name: one.codec for one in written.layers}), target)
+    if flags is None:
+        for engine in ENGINES:
+            with pytest.raises(moeq.MoeqError):
+                moeq.convert(folder, served, engine=engine)
+        return
+    loaders = [one for one in moeq.convert(folder, served, **flags)["loads_in"] if one["engine"] == flags["engine"]]
+    chips = HARDWARE_OF_TARGET[target] if "target" in flags else HARDWARE
+    assert any(HARDWARE[chip] in one["hardware"] for one in loaders for chip in chips)
+
+
 @pytest.mark.parametrize(("scheme", "dialect", "static", "group"), CELLS)
 def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme, dialect, static, group):
     engine, row = CELLS[scheme, dialect, static, group]
@@ -82,6 +97,7 @@ def test_every_scheme_of_every_target_on_two_ranks(sources, tmp_path, target, sc
     summary = moeq.quantize(sources(), tmp_path / "out", target=target, tp=2, **flags_of(scheme, static))
     assert (summary["format"], summary["target"], summary["tp"], summary["loads_in"]) == ("moeq", target, 2, [])
     assert_verified(tmp_path / "out")
+    assert_way_to_an_engine(tmp_path / "out", target)
 
 
 def suggestions(message):
@@ -98,13 +114,14 @@ def suggestions(message):
         ({"scheme": "w4a16", "engine": "vllm", "tp": 4}, "192 of the 768 channels", "--tp 1 or 2; --group-size 64"),
         ({"scheme": "w8a16", "engine": "vllm", "target": "rocm", "tp": 4}, "multiple of 128", "--group-size 64 or 32"),
         ({"scheme": "fp8-block", "engine": "sglang", "tp": 4}, "no multiple of 128", "--engine vllm"),
-        ({"scheme": "w4a8-fp8", "engine": "vllm", "tp": 2}, "no multiple of 256", "--tp 1;"),
+        ({"scheme": "w4a8-fp8", "engine": "vllm", "tp": 2}, "no multiple of 256", "--tp 1; --scheme w4a16"),
         ({"scheme": "w4a8-fp8", "tp": 4}, "No engine loads", "--tp 1 or 2"),
         ({"scheme": "w8a8", "engine": "vllm-ascend", "tp": 3}, "TP 1/2/4/8/16", "--tp 1 or 2 or 4 or 8 or 16"),
         ({"scheme": "fp8-block", "target": "rocm", "tp": 8}, "leave a rank empty", "--tp 1 or 2 or 4"),
         ({"scheme": "nvfp4-a16", "target": "ascend"}, "it has w8a8, w4a8, bf16", "--scheme w4a8"),
         ({"scheme": "fp8-tensor", "engine": "trtllm"}, "trtllm cannot load", "--static-activations"),
         ({"scheme": "nvfp4-a16", "engine": "transformers"}, "transformers cannot load", "--engine vllm"),
+        ({"scheme": "w8a8", "engine": "transformers"}, "`import moeq.hf`", "--scheme w8a16"),
         ({"scheme": "w4a16", "format": "fp8"}, "it holds fp8-tensor", "no --format"),
         ({"scheme": "mxfp4", "format": "mxfp4"}, "only for gpt_oss", "no --format"),
     ],

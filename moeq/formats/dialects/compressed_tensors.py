@@ -15,7 +15,9 @@ from moeq.formats.numbers import E2M1, E4M3, E8M0, FP32, INT4, INT8
 from moeq.formats.schemes import WHOLE, Grid, Scheme, identify
 
 # Engines probe a layer under both spellings, whichever the checkpoint uses.
-PROJECTION = r"\.experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$"
+PROJECTIONS = "gate_proj|up_proj|down_proj|w1|w2|w3"
+# Where experts have no gate, vLLM probes a third projection by the name None.
+WITHOUT_GATE = f"{PROJECTIONS}|None"
 NOT_EXPERTS = r"re:(?!.*\.experts(\.|$)).*"
 ELEMENTS = {(8, "float"): E4M3, (4, "float"): E2M1, (8, "int"): INT8, (4, "int"): INT4}
 SCALE_DTYPES = {E8M0: "torch.uint8", E4M3: "torch.float8_e4m3fn"}
@@ -76,8 +78,10 @@ class CompressedTensors(Dialect):
         # transformers gives all experts the first group that names any, so those of the layers come first.
         blocks, modules = contents.blocks, contents.modules
         alike = len(blocks) == 1 and not any(EXPERTS.match(module) for module in contents.linears)
+        gated = all(codec.shape.gated for codec in contents.layers.values())
+        ending = rf"\.experts\.\d+\.({PROJECTIONS if gated else WITHOUT_GATE})$"
         groups = [
-            _group(scheme, [f"re:{pattern}{PROJECTION}" for pattern in ([".*"] if alike else map(_pattern, names))])
+            _group(scheme, [f"re:{pattern}{ending}" for pattern in ([".*"] if alike else map(_pattern, names))])
             for scheme, names in blocks.items()
         ]
         groups += [_group(scheme, ["Linear"] if len(modules) == 1 else names) for scheme, names in modules.items()]

@@ -7,6 +7,8 @@ from moeq.formats.dialects.base import Contents
 EXPERTS = re.compile(r".*\.experts(?=\.|$)")
 FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
 """Engines join these modules with their siblings, and not every model of theirs looks up the parts."""
+MAMBA, MIXER = ".mamba.", ".mixer."
+"""vLLM looks up Granite's Mamba modules under the second name, and would take their bf16 weights for codes."""
 
 
 def unquantized_experts(contents: Contents) -> list[str]:
@@ -23,6 +25,7 @@ def unquantized_modules(contents: Contents) -> list[str]:
     quantized = [*(f"{block}.experts" for block in contents.layers), *contents.linears]
     parents = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
     names = {module for module in contents.plain if not EXPERTS.match(module)} - parents
+    names |= {name.replace(MAMBA, MIXER) for name in names}
     split = [name.rpartition(".") for name in names]
     return sorted(names | {f"{parent}.{FUSED[last]}" for parent, _, last in split if last in FUSED})
 

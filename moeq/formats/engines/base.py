@@ -35,6 +35,16 @@ IMPLIED = {"w4afp8": "fp8"}
 """The dialect whose rules these follow outside the experts."""
 
 
+def base_type(model_type: str) -> str:
+    """The table names a text-only model by its multimodal type."""
+    return model_type.removesuffix("_text")
+
+
+def _among(model_type: str, models: Sequence[str]) -> bool:
+    """No names at all stand for every model."""
+    return not models or base_type(model_type) in models
+
+
 @dataclass(frozen=True)
 class Row:
     """One engine loads `scheme` from `dialect` on `hardware`."""
@@ -86,7 +96,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Misreading:
-    """Checkpoints that an engine loads without an error and computes garbage from. Empty fields match everything."""
+    """Checkpoints that an engine gets wrong, whatever its rows say. Empty fields match everything."""
 
     reason: str
     dialects: tuple[str, ...]
@@ -94,6 +104,8 @@ class Misreading:
     models: tuple[str, ...] = ()
     mixed: bool = False
     """Only where the layers differ."""
+    silent: bool = True
+    """It raises nothing, and computes garbage."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +123,7 @@ class Engine:
     """Model types that it loads only in these dialects."""
     misreadings: tuple[Misreading, ...] = ()
     remedy: str = ""
-    """For the misreadings."""
+    """What the user can do to have it load any checkpoint."""
     tp_sizes: tuple[int, ...] | None = None
     """If it cannot take every size that divides the experts."""
     names_in_full: bool = False
@@ -125,17 +137,17 @@ class Engine:
     def misreading(self, model_type: str, dialect: str, schemes: Sequence[Scheme]) -> Misreading | None:
         for case in self.misreadings:
             named = not case.schemes or any(scheme.name in case.schemes for scheme in schemes)
-            applies = model_type in (case.models or [model_type]) and len(set(schemes)) > case.mixed
+            applies = _among(model_type, case.models) and len(set(schemes)) > case.mixed
             if dialect in case.dialects and named and applies:
                 return case
         return None
 
     def rows_for(self, model_type: str, dialect: str, hardware: str) -> list[Row]:
-        owners = DIALECTS[dialect].model_types or [model_type]
-        if model_type not in owners or dialect not in self.families.get(model_type, [dialect]):
+        allowed = self.families.get(base_type(model_type), [dialect])
+        if dialect not in allowed or not _among(model_type, DIALECTS[dialect].model_types):
             return []
         rows = (row for row in self.rows if row.dialect == dialect and hardware in row.hardware)
-        return [row for row in rows if model_type in (row.models or [model_type])]
+        return [row for row in rows if _among(model_type, row.models)]
 
     def loads_linear(self, model_type: str, dialect: str, hardware: str, scheme: Scheme) -> bool:
         """It takes modules outside the experts in the schemes in which it takes experts."""

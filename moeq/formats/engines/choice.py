@@ -11,7 +11,7 @@ from moeq.formats.dialects.base import Contents, Dialect, Json
 from moeq.formats.dialects.codec import ExpertShape, rank_channels
 from moeq.formats.dialects.native import Native
 from moeq.formats.dialects.table import DIALECTS, STANDARD, UNQUANTIZED
-from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET, TP_SIZES, VENDORS, Engine, Layers, Row
+from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET, TP_SIZES, VENDORS, Engine, Layers, Row, base_type
 from moeq.formats.engines.table import ALIASES, ENGINES
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets import target_named
@@ -63,6 +63,18 @@ def choose(request: Request) -> Choice:
         raise MoeqError(f"{outcome}. {f'What works: {options}.' if options else 'See `moeq list engines`.'}")
     chosen = dict(zip(distinct.layers, outcome.schemes, strict=True))
     return replace(outcome, schemes=[chosen[layer] for layer in request.layers])
+
+
+def serving_flags(model_type: str, contents: Contents, target: str) -> dict[str, str] | None:
+    """The flags with which `convert` hands kernel-ready experts to an engine, on the same hardware if any can."""
+    layers = list(dict.fromkeys((codec.scheme, codec.shape) for codec in contents.layers.values()))
+    if any(scheme.down_rotation for scheme, _ in layers):
+        return None
+    for hardware, engine in product((target, None), ENGINES):
+        request = Request(model_type, layers, target=hardware, engine=engine, lossless=True)
+        if isinstance(outcome := _attempt(request), Choice) and _kept(request, outcome.schemes):
+            return {"engine": engine, "target": hardware} if hardware else {"engine": engine}
+    return None
 
 
 def edit_config(config: Json, model_type: str, contents: Contents) -> Json:
@@ -131,7 +143,9 @@ def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named
     if not ways:
         where = f" on {' or '.join(HARDWARE[chip] for chip in hardware)}" if request.target or reason else ""
         size = f" at --tp {request.tp}" if request.tp > 1 else ""
-        return f"{engine.name} cannot load {_what(request)}{where}{size}: {reason or _without_row(request, engine)}"
+        remedy = f". It can if you leave out --engine, and {engine.remedy}" if engine.remedy else ""
+        cause = reason or _without_row(request, engine)
+        return f"{engine.name} cannot load {_what(request)}{where}{size}: {cause}{remedy}"
 
     def widened(way: Way) -> frozenset[Scheme]:
         loads = partial(engine.loads_linear, request.model_type, way.dialect.name)
@@ -197,7 +211,7 @@ def _what(request: Request) -> str:
 
 
 def _without_row(request: Request, engine: Engine) -> str:
-    dialects = engine.families.get(request.model_type)
+    dialects = engine.families.get(base_type(request.model_type))
     if dialects is None:
         return "it has no loader for that"
     formats = f"only as {' or '.join(dialects)}" if dialects else "in no format"
@@ -211,8 +225,12 @@ def _options(request: Request) -> Iterator[str]:
         return isinstance(_attempt(replace(request, **changes)), Choice)  # type: ignore[arg-type]
 
     def granted(scheme: Scheme) -> bool:
-        """Unchanged in its weights, so that no suggestion is another in disguise."""
+        """Unchanged in its weights and its hardware, so that no suggestion is another in disguise."""
         changed = replace(request, layers=[(scheme, shape) for _, shape in request.layers])
+        if request.engine and not request.target:
+            engine = look_up("engine", request.engine, ENGINES, ALIASES)
+            if not _ways(changed, engine, _usual_hardware(request, engine), engine.dialects)[0]:
+                return False
         outcome = _attempt(changed)
         return isinstance(outcome, Choice) and (scheme in SCHEMES.values() or _kept(changed, outcome.schemes))
 

@@ -18,7 +18,7 @@ class Loader:
     hardware: str
     tp: tuple[int, ...]
     evidence: str
-    """Either "run" or "read from source"."""
+    """One of "run", "run at TP 1" and "read from source"."""
     command: str
     """Serves the checkpoint, with `{model}` standing for its path or id."""
     note: str = ""
@@ -37,7 +37,7 @@ def loaders(model_type: str, dialect: Dialect, contents: Contents) -> list[Loade
             beside = (engine.loads_linear(model_type, dialect.name, chip, scheme) for scheme in contents.modules)
             if by_size and all(beside):
                 rows = by_size[min(by_size)]
-                evidence = RUN if all(row.run == chip for row in rows) else READ
+                evidence = RUN + " at TP 1" * (len(by_size) > 1) if all(row.run == chip for row in rows) else READ
                 flags = " ".join(dict.fromkeys(row.flags for row in rows))
                 note = ", ".join(dict.fromkeys(row.note for row in rows if row.note))
                 key = engine.name, tuple(by_size), evidence, _command(engine, flags, min(by_size)), note
@@ -49,9 +49,10 @@ def cautions(model_type: str, dialect: Dialect, contents: Contents) -> list[str]
     """A sentence for each engine that would load this without an error and compute garbage."""
     schemes = [codec.scheme for codec in contents.layers.values()]
     sentences = [
-        f"{engine.name} may load this without an error and compute garbage: {case.reason}. {engine.remedy}".strip()
+        f"{engine.name} may load this without an error and compute garbage: {case.reason}."
+        + f" To load it rightly, {engine.remedy}." * bool(engine.remedy)
         for engine in ENGINES.values()
-        if (case := engine.misreading(model_type, dialect.name, schemes))
+        if (case := engine.misreading(model_type, dialect.name, schemes)) and case.silent
     ]
     if contents.engine and all(one.engine != contents.engine for one in loaders(model_type, dialect, contents)):
         sentences.append(f"{contents.engine} is not known to load this in format {dialect.name}. Leave out --format.")

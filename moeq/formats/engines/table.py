@@ -35,7 +35,7 @@ def blocks(dialect: str, hardware: tuple[str, ...], **details: Any) -> list[Row]
 AITER = {"flags": "VLLM_ROCM_USE_AITER=1"}
 MARLIN = {"multiples": (128, 64)}
 RAN = {"run": "hopper"}
-LLAMA4 = ("llama4", "llama4_text")
+LLAMA4 = ("llama4",)
 WEIGHTED_TWICE = "its CUTLASS kernel applies this family's router weights twice"
 AVOID_CUTLASS = {"models": LLAMA4, "flags": "--moe-backend triton", "note": f"without the flag, {WEIGHTED_TWICE}"}
 SCALES_TO_FP8 = {"multiples": (256, 256), "note": "rounds the scales again, to FP8"}
@@ -44,55 +44,59 @@ VLLM = Engine(
     "0.35.0",
     "vllm serve {model} --tensor-parallel-size {tp}",
     [
-        *rows("bf16", "plain", NVIDIA + AMD + CPU),
+        *rows("bf16", "plain", NVIDIA + AMD + CPU, **RAN),
         *rows("fp8-tensor", "fp8", NVIDIA + AMD, static=EITHER, **RAN),
-        *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=STATIC, **AVOID_CUTLASS),
+        *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=STATIC, **AVOID_CUTLASS, **RAN),
         *rows("fp8-tensor", CT, NVIDIA + AMD, static=STATIC, **RAN),
-        *rows("fp8-tensor", "modelopt", NVIDIA, static=STATIC),
-        *rows("fp8-tensor", "quark", HOPPER + AMD, static=EITHER),
-        *rows("fp8-channel", CT, HOPPER + BLACKWELL, **AVOID_CUTLASS),
+        *rows("fp8-tensor", "modelopt", NVIDIA, static=STATIC, **RAN),
+        *rows("fp8-tensor", "quark", HOPPER + AMD, static=EITHER, **RAN),
+        *rows("fp8-channel", CT, HOPPER + BLACKWELL, **AVOID_CUTLASS, **RAN),
         *rows("fp8-channel", CT, NVIDIA + AMD, **RAN),
-        *rows("fp8-channel", "quark", HOPPER + AMD),
-        *blocks("fp8", NVIDIA + AMD + CPU, multiples=(32, 32)),
-        *blocks(CT, NVIDIA + AMD + CPU),
-        *blocks("quark", HOPPER + AMD),
+        *rows("fp8-channel", "quark", HOPPER + AMD, **RAN),
+        *blocks("fp8", NVIDIA + AMD + CPU, multiples=(32, 32), **RAN),
+        *blocks(CT, NVIDIA + AMD + CPU, **RAN),
+        *blocks("quark", HOPPER + AMD, **RAN),
         *blocks("deepseek-v4", HOPPER + BLACKWELL + AMD),
         *rows("mxfp8", CT, BLACKWELL),
         *rows("mxfp8", "modelopt", BLACKWELL),
-        *rows("mxfp4", "mxfp4", NVIDIA + AMD + CPU),
+        *rows("mxfp4", "mxfp4", NVIDIA + AMD + CPU, **RAN),
         *rows("mxfp4", CT, AMPERE + HOPPER, **MARLIN, **RAN),
         *rows("mxfp4", CT, BLACKWELL, note="rounds activations to MXFP4"),
         *rows("mxfp4 mxfp4-a4", "quark", MI355, **AITER),
         *rows("mxfp4 mxfp4-a4", "quark", MI300, note="emulated"),
-        *rows("mxfp4-a8", CT, HOPPER, **MARLIN),
+        *rows("mxfp4-a8", CT, HOPPER, **MARLIN, **RAN),
         *rows("mxfp4-a8", "quark", MI355, static=STATIC, **AITER),
         *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL + MI355, inputs=MXFP8),
-        *rows("mxfp4-a4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN),
-        *rows("nvfp4-a16", CT, NVIDIA, **MARLIN),
-        *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN),
+        *rows("mxfp4-a4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RAN),
+        *rows("nvfp4-a16", CT, NVIDIA, **MARLIN, **RAN),
+        *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN, **RAN),
         *rows("nvfp4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RAN),
-        *rows("nvfp4", "modelopt", NVIDIA, note=WEIGHT_ONLY, **MARLIN),
+        *rows("nvfp4", "modelopt", NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RAN),
         *rows("w8a8", CT, NVIDIA + CPU, **RAN),
-        *rows("w8a8", "quark", HOPPER + AMD),
-        *rows("w8a16 w4a16", CT, NVIDIA, groups=GROUPS, **MARLIN),
+        *rows("w8a8", "quark", HOPPER + AMD, **RAN),
+        *rows("w8a16 w4a16", CT, NVIDIA, groups=GROUPS, **MARLIN, **RAN),
         *rows("w8a16 w4a16", CT, AMPERE + BLACKWELL, groups=(WHOLE,), **MARLIN),
         # Hopper's first choice, Humming, stops at an assertion on one scale per row.
-        *rows("w8a16 w4a16", CT, HOPPER, groups=(WHOLE,), flags="--moe-backend marlin", **MARLIN),
+        *rows("w8a16 w4a16", CT, HOPPER, groups=(WHOLE,), flags="--moe-backend marlin", **MARLIN, **RAN),
         *rows("w8a16 w4a16", CT, AMD, groups=GROUPS),
         *rows("w4a8", CT, CPU, groups=(*GROUPS, WHOLE), note="Arm only"),
         *rows("w4a8-fp8", CT, HOPPER, **SCALES_TO_FP8, **RAN),
-        *rows("w4a8-fp8", "w4afp8", HOPPER, static=EITHER, **SCALES_TO_FP8),
+        *rows("w4a8-fp8", "w4afp8", HOPPER, static=EITHER, **SCALES_TO_FP8, **RAN),
         *rows("w4a8-fp8", "quark", AMD, groups=(WHOLE,), multiples=(256, 256), static=EITHER, **AITER),
     ],
     mixes=(CT, "modelopt", "quark"),
     leaves_layers=(CT, "fp8", "deepseek-v4", "modelopt", "quark", "w4afp8"),
-    families={**OWN_FORMATS, "jamba": (), "dbrx": ()},
+    families={
+        **OWN_FORMATS,
+        **dict.fromkeys(("jamba", "dbrx", "dots1"), ()),
+        "exaone_moe": ("plain", CT, "fp8", "quark", "w4afp8"),  # its lm_head has no name for ModelOpt's list to match
+    },
     misreadings=(Misreading(WEIGHTED_TWICE, (CT, "w4afp8"), ("w4a8-fp8",), LLAMA4),),
 )
 
 RENAME_PACKED = (
     *("granitemoe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k3"),
-    *("minimax_m2", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("minimax_m2", "qwen3_5_moe"),
 )
 SGLANG = Engine(
     "sglang",
@@ -131,8 +135,12 @@ SGLANG = Engine(
 
 ANYWHERE = NVIDIA + AMD + CPU
 WIDENED = {"note": "widens the experts to bf16", "run": "cpu"}
-UNMERGED = (*GRANITE,)
+UNMERGED = (*GRANITE, "qwen3_vl_moe", "gpt_oss", "gemma4", "step3p7", "hy_v4", "dbrx")
 """Model types whose experts transformers stores stacked, and has no rule to build from one matrix each."""
+AT_RANDOM = "it fills this family's quantized experts at random"
+JOINING = ("kimi_linear", "glm5_next", "minimax_m3_vl", "bailing_hybrid")
+"""Model types of which transformers joins other tensors too, and takes those for packed experts."""
+PACKED = ("mxfp4", "mxfp4-a8", "mxfp4-a4", "w8a16", "w4a16", "w4a8-fp8")
 TRANSFORMERS = Engine(
     "transformers",
     "5.27.1",
@@ -147,15 +155,21 @@ TRANSFORMERS = Engine(
         *rows("mxfp4", "mxfp4", ANYWHERE, note="was run with Mxfp4Config(dequantize=True)", run="cpu"),
     ],
     leaves_layers=("fp8",),
-    families={"gpt_oss": ("plain", "mxfp4"), **dict.fromkeys(("kimi_k2", "kimi_k3", "deepseek_v41"), ())},
+    families={
+        "gpt_oss": ("plain", "mxfp4"),
+        "inkling_mm_model": ("plain",),
+        **dict.fromkeys(("kimi_k2", "kimi_k3", "deepseek_v41", "step3p5", "inkling"), ()),
+    },
     misreadings=(
         Misreading("it takes the codes of this format for weights", ("moeq", "modelopt", "modelslim", "w4afp8")),
-        Misreading("it fills this family's quantized experts at random", (CT, "fp8"), models=UNMERGED),
+        Misreading(AT_RANDOM, (CT, "fp8"), models=UNMERGED),
+        Misreading(AT_RANDOM, ("fp8",), models=LLAMA4),
+        Misreading("it raises on this family beside packed weights", (CT,), PACKED, JOINING, silent=False),
         Misreading("it drops NVFP4's outer scale", (CT,), ("nvfp4", "nvfp4-a16")),
         Misreading("it drops the scale of each tensor", ("fp8",), ("fp8-tensor",)),
         Misreading("it reads every layer by the first one's scheme", (CT,), mixed=True),
     ),
-    remedy="Put `import moeq.hf` before `from_pretrained`.",
+    remedy="put `import moeq.hf` before `from_pretrained`",
     tp_sizes=(1,),
 )
 

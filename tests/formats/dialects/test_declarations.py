@@ -9,6 +9,7 @@ import torch
 
 import moeq
 from tests.engines.helpers import quantization_config, write
+from tests.models import tiny_model
 from tests.tiny import save_checkpoint, tiny_tensors
 
 LINEARS = ["lm_head", "model.layers.1.self_attn.q_proj", "model.layers.1.mlp.gate", "visual.blocks.0.attn.qkv"]
@@ -67,6 +68,15 @@ def test_compressed_tensors_ignores_all_else(source, tmp_path, engine):
     for module in (f"{experts}.0.up_proj" for experts in QUANTIZED):
         assert matches(targets, module) and not matches(ignore, module)
         assert any(matches(ignore, one) for one in ancestors(module)) == (engine == "vllm")
+
+
+def test_the_names_that_only_vllm_looks_up(tmp_path):
+    for model_type in ("granitemoehybrid", "nemotron_h"):
+        tiny_model(model_type, tmp_path / model_type)
+    mamba = quantization_config(write(tmp_path / "granitemoehybrid", tmp_path / "mamba", "fp8-block", format="fp8"))
+    assert {f"model.layers.0.{name}.in_proj" for name in ("mamba", "mixer")} <= set(mamba["modules_to_not_convert"])
+    gateless = quantization_config(write(tmp_path / "nemotron_h", tmp_path / "gateless", "fp8-channel"))
+    assert matches(gateless["config_groups"]["group_0"]["targets"], "model.layers.0.mixer.experts.0.None")
 
 
 def test_modelopt_says_the_same_in_both_files(source, tmp_path):

@@ -31,7 +31,8 @@ def notes(engine):
         yield f"{models}: {f'only as {names(dialects)}' if dialects else 'in no format'}."
     for case in engine.misreadings:
         where = f"{names(case.schemes)} in " * bool(case.schemes) + names(case.dialects)
-        yield f"**Loads wrongly** {where}{f' for {names(case.models)}' * bool(case.models)}: {case.reason}."
+        where += f" for {names(case.models)}" * bool(case.models)
+        yield f"{'**Loads wrongly**' if case.silent else 'Cannot load'} {where}: {case.reason}."
 
 
 def section(engine):

@@ -35,7 +35,7 @@ def test_names_exist(engine):
         assert set(case.schemes) <= SCHEMES.keys()
         dialects, models = dialects | set(case.dialects), models | set(case.models)
     assert dialects <= DIALECTS.keys()
-    assert {name.removesuffix("_text") for name in models} <= BY_MODEL_TYPE.keys()
+    assert models <= BY_MODEL_TYPE.keys()
 
 
 def test_only_engines_with_a_test_claim_to_have_been_run():
