@@ -1,4 +1,4 @@
-"""Compile a call's kernels for an H100 into Triton's cache, without touching a GPU, so that many processes can."""
+"""Compile a call's kernels into Triton's cache, without touching a GPU, so that many processes can."""
 
 import fcntl
 import os
@@ -18,13 +18,15 @@ from moeq.runtime.kernels.launch import Call
 from moeq.runtime.kernels.packing import padded
 from moeq.runtime.kernels.slots import Choice
 
-compiled, _earlier_pass = [], []
-_with_launcher = set()
 
+class AbsentGpu:
+    """Triton's driver for a process that only compiles, and lists the kernels in `compiled`."""
 
-class AbsentH100:
+    def __init__(self, capability):
+        self.capability, self.compiled, self.with_launcher, self.waits = capability, [], set(), True
+
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
         return 0
@@ -33,25 +35,22 @@ class AbsentH100:
         return 0
 
 
-def stop_launching(locks):
-    """From here on this process only compiles, and lists the kernels in `compiled`.
-
-    Processes that share the folder `locks` never compile one kernel at the same time.
-    """
-    run, compile_kernel = triton.JITFunction.run, triton.compiler.compile
+def stop_launching(locks, capability=90):
+    """Processes that share the folder `locks` never compile one kernel at the same time."""
+    run, compile_kernel, gpu = triton.JITFunction.run, triton.compiler.compile, AbsentGpu(capability)
 
     def compile_alone(source, **settings):
         with Path(locks, sha256(f"{source.hash()}{settings}".encode()).hexdigest()).open("w") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if None in _earlier_pass else fcntl.LOCK_NB))
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if gpu.waits else fcntl.LOCK_NB))
             except BlockingIOError:
                 return None
             return compile_kernel(source, **settings)
 
     os.nice(5)  # the process that times must not wait
-    triton.runtime.driver.set_active(AbsentH100())
+    triton.runtime.driver.set_active(gpu)
     triton.compiler.compile = compile_alone
-    triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **options | {"warmup": True}))
+    triton.JITFunction.run = lambda *args, **options: gpu.compiled.append(run(*args, **options | {"warmup": True}))
 
 
 @cache
@@ -68,15 +67,13 @@ def stand_in(shape, scheme):
 
 def precompile(shape, scheme, tokens, plan, launchers=True):
     """The `launchers`, in C, need the driver's library."""
-    compiled.clear()
-    spec, tensors = stand_in(shape, scheme)
+    gpu, (spec, tensors) = triton.runtime.driver.active, stand_in(shape, scheme)
     x = torch.empty(tokens, shape.hidden, dtype=torch.bfloat16, device="meta")
     ids = torch.empty(tokens, shape.top_k, dtype=torch.int32, device="meta")
-    for _ in range(2):  # the first pass skips what others are compiling, and the second waits for it
-        _earlier_pass[:] = compiled
-        compiled.clear()
+    for waits in (False, True):  # first what no other process is compiling
+        gpu.waits, gpu.compiled = waits, []
         Call(spec, plan, x, Choice(ids, None), torch.empty(ids.shape, device="meta")).run(*tensors)
-    for kernel in compiled if launchers else ():
-        if kernel.hash not in _with_launcher:
+    for kernel in gpu.compiled if launchers else ():
+        if kernel.hash not in gpu.with_launcher:
             CudaLauncher(kernel.src, kernel.metadata)
-            _with_launcher.add(kernel.hash)
+            gpu.with_launcher.add(kernel.hash)

@@ -151,21 +151,30 @@ def plan_for(first: Matmul, second: Matmul, experts: int, slots: int, card: Card
 
 
 def _by_rule(first: Matmul, second: Matmul, experts: int, slots: int, card: Card) -> Plan:
-    sort = slots > max(experts // 4, 2)
-    return Plan(_tile(first, experts, slots, sort, card), _tile(second, experts, slots, sort, card), sort, True)
-
-
-def _tile(matmul: Matmul, experts: int, slots: int, sort: bool, card: Card) -> Tile:
+    """What the search finds for most shapes."""
     rows = slots / experts
-    tokens = min(max(triton.next_power_of_2(int(rows + 2 * rows**0.5)), 16), 128)
-    if tokens <= 32:
-        depth = 128 if matmul.weight_bits == 16 else 256
-        programs = min(slots, experts) * matmul.channels // 64
-        split = min(triton.next_power_of_2(2 * card.processors // programs or 1), max(matmul.columns // 1024, 1))
-        return Tile(tokens, 64, depth, stages=4, split=split)
-    depth = 64 if matmul.operand == "bf16" else 128
-    if rows >= 128 and matmul.weight_bits == 4 and matmul.operand == "bf16":
-        return Tile(256, 128, depth, warps=8, stages=4, tma=True, short=128 if rows < 512 else 64)
-    if tokens == 128:
-        return Tile(128, 128, depth, warps=4, stages=3, tma=True, rescale=True, short=64)
-    return Tile(tokens, 128, depth, warps=tokens // 16, stages=4, tma=True, rescale=True)
+    tokens = min(max(triton.next_power_of_2(int(rows + 2 * rows**0.5)), 16), 128)  # few experts get more by chance
+    if tokens > 32:
+        return Plan(_tile_for_arithmetic(first, tokens, rows), _tile_for_arithmetic(second, tokens, rows))
+    tiles = [_tile_for_bandwidth(matmul, tokens, min(slots, experts), card) for matmul in (first, second)]
+    return Plan(tiles[0], tiles[1], sort=slots > max(experts // 4, 2), prefetch_second=4)
+
+
+def _tile_for_bandwidth(matmul: Matmul, tokens: int, busy_experts: int, card: Card) -> Tile:
+    depth = 128 if matmul.weight_bits == 16 else 256
+    programs = busy_experts * matmul.channels // 64
+    split = min(triton.next_power_of_2(2 * card.processors // programs or 1), max(matmul.columns // 1024, 1))
+    span = 4 if matmul.columns <= 512 and programs > 32 * card.processors else 1
+    return Tile(tokens, 64, depth, stages=4, split=split, span=span)
+
+
+def _tile_for_arithmetic(matmul: Matmul, tokens: int, rows: float) -> Tile:
+    plain, depth = matmul.form.codec == "plain", 64 if matmul.operand == "bf16" else 128
+    tile = Tile(tokens, 128, depth, span=4 if matmul.columns <= 1024 and rows >= 128 else 1, tma=True, rescale=True)
+    if tokens == 64:
+        return replace(tile, stages=4)
+    if matmul.step and matmul.operand != "e4m3":  # each group's sums take registers beside the running ones
+        return replace(tile, warps=8, stages=4, short=32)
+    if plain and rows >= 128 and matmul.columns > 1024 and matmul.form.scales in ("none", "block"):
+        tile = replace(tile, channels=256, warps=8, stages=4)
+    return replace(tile, tokens_left=True) if plain and matmul.x_group else replace(tile, short=32)
