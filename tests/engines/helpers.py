@@ -86,12 +86,12 @@ def assert_same_weights(theirs, folder, source, steps=0):
         assert relative_error(weight, original[module]) < 0.2  # int4 per row, the coarsest, loses 0.14
 
 
-def rows_on(engine, hardware):
-    """The rows of the support table for that hardware, each in all its variants."""
+def rows_on(engine, hardware, but=None):
+    """The rows of the support table for that hardware, each in all its variants, `but` for one dialect's."""
     return [
         pytest.param(row, static, group, id=f"{row.scheme}-{row.dialect}-{static}-{group}" + "".join(row.models[:1]))
         for row in ENGINES[engine].rows
-        if hardware in row.hardware and row.dialect != "deepseek-v4"  # whose attention needs the released sizes
+        if hardware in row.hardware and row.dialect != but
         for static in row.static
         for group in row.groups or [None]
     ]

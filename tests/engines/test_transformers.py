@@ -46,15 +46,18 @@ def stock(folder):
 
 
 def assert_same_experts(model, folder):
-    """Of a Qwen3-MoE, or of gpt-oss, whose matrices are transposed and whose gate and up alternate."""
+    """gpt-oss's matrices are transposed, and its gate and up alternate. DeepSeek-V4 has other names on disk."""
     experts, ours = model.model.layers[0].mlp.experts, our_weights(folder)
     if model.config.model_type == "gpt_oss":
         stacks = experts.gate_up_proj.mT[:, ::2], experts.gate_up_proj.mT[:, 1::2], experts.down_proj.mT
     else:
         stacks = *experts.gate_up_proj.chunk(2, 1), experts.down_proj
+    prefix, names = "model.layers.0.mlp", ("gate_proj", "up_proj", "down_proj")
+    if model.config.model_type == "deepseek_v4":
+        prefix, names = "layers.0.ffn", ("w1", "w3", "w2")
     theirs = {
-        f"model.layers.0.mlp.experts.{index}.{name}_proj": matrix.float()
-        for name, stack in zip(("gate", "up", "down"), stacks, strict=True)
+        f"{prefix}.experts.{index}.{name}": matrix.float()
+        for name, stack in zip(names, stacks, strict=True)
         for index, matrix in enumerate(stack)
     }
     torch.testing.assert_close(theirs, ours, rtol=BF16_STEPS, atol=0)
@@ -84,7 +87,7 @@ def outcome(folder):
 
 @pytest.mark.parametrize(("row", "static", "group"), rows_on("transformers", "cpu"))
 def test_rows_of_the_table(sources, tmp_path, row, static, group):
-    source = sources("gpt_oss" if row.dialect == "mxfp4" else "qwen3_moe")
+    source = sources({"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}.get(row.dialect, "qwen3_moe"))
     folder = write(source, tmp_path / "out", row.scheme, static, group, format=row.dialect)
     assert_same_experts(stock(folder), folder)
 

@@ -144,8 +144,9 @@ def source_of(model_type, tmp_path, layers=1):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize(("row", "static", "group"), rows_on("vllm", "hopper"))
+@pytest.mark.parametrize(("row", "static", "group"), rows_on("vllm", "hopper", but="deepseek-v4"))
 def test_rows_of_the_table(tmp_path, rendezvous, row, static, group):
+    """DeepSeek-V4 is left out, as vLLM refuses a tiny one's attention."""
     model_type = "gpt_oss" if row.dialect == "mxfp4" else f"{row.models[0]}_text" if row.models else "qwen3_moe"
     folder = write(source_of(model_type, tmp_path), tmp_path / "out", row.scheme, static, group, format=row.dialect)
     assert_agrees(folder, rendezvous, moe_backend=row.flags.removeprefix("--moe-backend ") or "auto")

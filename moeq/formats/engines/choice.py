@@ -70,7 +70,8 @@ def serving_flags(model_type: str, contents: Contents, target: str) -> dict[str,
     layers = list(dict.fromkeys((codec.scheme, codec.shape) for codec in contents.layers.values()))
     if any(scheme.down_rotation for scheme, _ in layers):
         return None
-    for hardware, engine in product((target, None), ENGINES):
+    needing_it = [name for name, engine in ENGINES.items() if not engine.remedy]
+    for hardware, engine in product((target, None), needing_it):
         request = Request(model_type, layers, target=hardware, engine=engine, lossless=True)
         if isinstance(outcome := _attempt(request), Choice) and _kept(request, outcome.schemes):
             return {"engine": engine, "target": hardware} if hardware else {"engine": engine}

@@ -152,6 +152,8 @@ TRANSFORMERS = Engine(
         *rows("w8a16", CT, ANYWHERE, groups=(WHOLE, *GROUPS), **WIDENED),
         *rows("w4a16", CT, ANYWHERE, groups=(*GROUPS, WHOLE), **WIDENED),
         *rows("fp8-block fp8-block-ue8m0", "fp8", ANYWHERE, multiples=BLOCKS, run="cpu"),
+        *rows("fp8-block fp8-block-ue8m0", "deepseek-v4", ANYWHERE, multiples=BLOCKS, run="cpu"),
+        *rows("mxfp4-a8", "deepseek-v4", CPU, inputs=MXFP8, **WIDENED),
         *rows("mxfp4", "mxfp4", ANYWHERE, note="was run with Mxfp4Config(dequantize=True)", run="cpu"),
     ],
     leaves_layers=("fp8",),
