@@ -138,6 +138,19 @@ def test_a_refusal_comes_first_and_all_that_it_suggests_works(tmp_path, flags, c
 
 
 @pytest.mark.parametrize(
+    ("model_type", "engine", "cause"),
+    [
+        ("granitemoe", "trtllm", "not known to load granitemoe models"),
+        ("gpt_oss", "fastdeploy", "gpt_oss models only as plain"),
+        ("llama4_text", "transformers", "at random"),
+    ],
+)
+def test_a_family_that_an_engine_lacks_is_refused(sources, tmp_path, model_type, engine, cause):
+    with pytest.raises(moeq.MoeqError, match=cause):
+        moeq.quantize(sources(model_type), tmp_path / "out", scheme="fp8-block", engine=engine)
+
+
+@pytest.mark.parametrize(
     ("flags", "dialect"),
     [
         ({"scheme": "fp8-block"}, "fp8"),

@@ -8,7 +8,7 @@ EXPERTS = re.compile(r".*\.experts(?=\.|$)")
 FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
 """Engines join these modules with their siblings, and not every model of theirs looks up the parts."""
 MAMBA, MIXER = ".mamba.", ".mixer."
-"""vLLM looks up Granite's Mamba modules under the second name, and would take their bf16 weights for codes."""
+"""vLLM and SGLang look up Granite's Mamba modules under the second name, and would take their weights for codes."""
 
 
 def unquantized_experts(contents: Contents) -> list[str]:

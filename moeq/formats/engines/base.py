@@ -35,14 +35,14 @@ IMPLIED = {"w4afp8": "fp8"}
 """The dialect whose rules these follow outside the experts."""
 
 
-def base_type(model_type: str) -> str:
+def _base_type(model_type: str) -> str:
     """The table names a text-only model by its multimodal type."""
     return model_type.removesuffix("_text")
 
 
 def _among(model_type: str, models: Sequence[str]) -> bool:
     """No names at all stand for every model."""
-    return not models or base_type(model_type) in models
+    return not models or _base_type(model_type) in models
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,9 @@ class Engine:
     def dialects(self) -> list[str]:
         return list(dict.fromkeys(row.dialect for row in self.rows))
 
+    def dialects_for(self, model_type: str) -> list[str]:
+        return [name for name in self.dialects if name in self.families.get(_base_type(model_type), [name])]
+
     def misreading(self, model_type: str, dialect: str, schemes: Sequence[Scheme]) -> Misreading | None:
         for case in self.misreadings:
             named = not case.schemes or any(scheme.name in case.schemes for scheme in schemes)
@@ -143,7 +146,7 @@ class Engine:
         return None
 
     def rows_for(self, model_type: str, dialect: str, hardware: str) -> list[Row]:
-        allowed = self.families.get(base_type(model_type), [dialect])
+        allowed = self.families.get(_base_type(model_type), [dialect])
         if dialect not in allowed or not _among(model_type, DIALECTS[dialect].model_types):
             return []
         rows = (row for row in self.rows if row.dialect == dialect and hardware in row.hardware)

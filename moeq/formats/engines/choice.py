@@ -11,7 +11,7 @@ from moeq.formats.dialects.base import Contents, Dialect, Json
 from moeq.formats.dialects.codec import ExpertShape, rank_channels
 from moeq.formats.dialects.native import Native
 from moeq.formats.dialects.table import DIALECTS, STANDARD, UNQUANTIZED
-from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET, TP_SIZES, VENDORS, Engine, Layers, Row, base_type
+from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET, TP_SIZES, VENDORS, Engine, Layers, Row
 from moeq.formats.engines.table import ALIASES, ENGINES
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets import target_named
@@ -212,11 +212,12 @@ def _what(request: Request) -> str:
 
 
 def _without_row(request: Request, engine: Engine) -> str:
-    dialects = engine.families.get(base_type(request.model_type))
-    if dialects is None:
-        return "it has no loader for that"
-    formats = f"only as {' or '.join(dialects)}" if dialects else "in no format"
-    return f"it loads {request.model_type} models {formats}"
+    dialects = engine.dialects_for(request.model_type)
+    if not dialects:
+        return f"it is not known to load {request.model_type} models"
+    if dialects != engine.dialects:
+        return f"it loads {request.model_type} models only as {' or '.join(dialects)}"
+    return "it has no loader for that"
 
 
 def _options(request: Request) -> Iterator[str]:

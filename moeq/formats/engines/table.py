@@ -98,6 +98,7 @@ RENAME_PACKED = (
     *("granitemoe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k3"),
     *("minimax_m2", "qwen3_5_moe"),
 )
+FLASHINFER = {"flags": "--moe-runner-backend flashinfer_mxfp4"}
 SGLANG = Engine(
     "sglang",
     "1.0.1",
@@ -112,10 +113,12 @@ SGLANG = Engine(
         *rows("fp8-channel", "quark", AMD),
         *blocks("fp8", HOPPER + BLACKWELL + AMD + CPU),
         *blocks(CT, HOPPER + BLACKWELL),
+        *blocks("deepseek-v4", HOPPER + BLACKWELL),
         *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL + CPU),
         *rows("mxfp4", CT, NVIDIA, models=RENAME_PACKED, **MARLIN),
         *rows("mxfp4-a4", "quark", MI355),
         *rows("mxfp4-a8", "quark", MI355, static=STATIC),
+        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL, inputs=MXFP8, note=WEIGHT_ONLY, **FLASHINFER),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN),
         *rows("nvfp4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN),

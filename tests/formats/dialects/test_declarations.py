@@ -70,7 +70,7 @@ def test_compressed_tensors_ignores_all_else(source, tmp_path, engine):
         assert any(matches(ignore, one) for one in ancestors(module)) == (engine == "vllm")
 
 
-def test_the_names_that_only_vllm_looks_up(tmp_path):
+def test_names_that_engines_look_up_and_no_tensor_has(tmp_path):
     for model_type in ("granitemoehybrid", "nemotron_h"):
         tiny_model(model_type, tmp_path / model_type)
     mamba = quantization_config(write(tmp_path / "granitemoehybrid", tmp_path / "mamba", "fp8-block", format="fp8"))

@@ -26,12 +26,13 @@ def formats(engine, scheme):
 def notes(engine):
     yield f"Layers may differ in scheme in: {names(engine.mixes) or 'no format'}."
     yield f"Some may stay unquantized in: {names(engine.leaves_layers) or 'no format'}."
-    for dialects in dict.fromkeys(engine.families.values()):
-        models = names(name for name, allowed in engine.families.items() if allowed == dialects)
-        yield f"{models}: {f'only as {names(dialects)}' if dialects else 'in no format'}."
+    families = {model: tuple(engine.dialects_for(model)) for model in engine.families}
+    for dialects in dict.fromkeys(families.values()):
+        models = names(name for name, allowed in families.items() if allowed == dialects)
+        yield f"{models}: {f'only as {names(dialects)}' if dialects else 'not known to load'}."
     for case in engine.misreadings:
         where = f"{names(case.schemes)} in " * bool(case.schemes) + names(case.dialects)
-        where += f" for {names(case.models)}" * bool(case.models)
+        where += f" for {names(case.models)}" * bool(case.models) + " where the layers differ" * case.mixed
         yield f"{'**Loads wrongly**' if case.silent else 'Cannot load'} {where}: {case.reason}."
 
 
