@@ -13,11 +13,15 @@ from moeq.checkpoint.rules import Activation
 from moeq.runtime.kernels.matmul import Job, Rows, grouped_matmul
 from moeq.runtime.kernels.packing import Packed
 from moeq.runtime.kernels.rows import Rounding, combine, prepare_rows
-from moeq.runtime.kernels.slots import Choice, most_tiles, sort
+from moeq.runtime.kernels.slots import Choice, count_slots, most_tiles, sort, sort_slots
 from moeq.runtime.kernels.tiles import Matmul, Plan, Tile
 
 OPERANDS = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 MODEL_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+# Triton's key for a kernel depends on which it has hashed before. In one order, every process finds them on the disk.
+for kernel in (count_slots, sort_slots, grouped_matmul, prepare_rows, combine):
+    getattr(kernel, "cache_key", None)
 
 
 @dataclass(frozen=True)
