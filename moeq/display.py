@@ -41,15 +41,22 @@ def format_text(result: Result) -> str:
     return f"kernel-ready for {result['target']} at TP {result['tp']}" if result["target"] else result["format"]
 
 
+def convert_command(checkpoint: str, name: str, flags: Mapping[str, str]) -> str:
+    options = (word for flag, value in flags.items() for word in (f"--{flag}", value))
+    return shlex.join(["moeq", "convert", checkpoint, "-o", f"{name}-{flags['engine']}", *options])
+
+
 def loaders_text(result: Result, checkpoint: str) -> str:
     lines = ["Loads in:", "  moeq.FusedMoE, and transformers after `import moeq.hf`"]
     for loader in result["loads_in"]:
         sizes = f", TP {'/'.join(map(str, loader['tp']))}" if loader["tp"] else ""
         note = f"; {loader['note']}" if loader["note"] else ""
         lines.append(f"  {loader['engine']} on {loader['hardware']}{sizes} ({loader['evidence']}{note})")
-    if result["target"]:
+    if flags := result["convert_with"]:
         lines.append("Serving engines refuse kernel-ready weights. For them:")
-        lines.append("  " + shlex.join(["moeq", "convert", checkpoint, "-o", f"{checkpoint}-vllm", "--engine", "vllm"]))
+        lines.append("  " + convert_command(checkpoint, checkpoint, flags))
+    elif result["target"]:
+        lines.append("No serving engine loads these weights. For one, quantize the source again with --engine.")
     return "\n".join([*lines, *(f"Caution: {caution}" for caution in result["cautions"])])
 
 

@@ -20,8 +20,9 @@ from moeq.pipeline.summary import describe_experts
 def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     codecs = {layer.name: layer.codec for layer in checkpoint.layers}
     linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
-    experts = describe_experts(checkpoint.model_type, checkpoint.dialect, Contents(codecs, linears))
     declared = Stored(checkpoint.documents, checkpoint.tensors).quantization
+    target = declared.get("target") if isinstance(checkpoint.dialect, Native) else None
+    experts = describe_experts(checkpoint.model_type, checkpoint.dialect, Contents(codecs, linears), target)
     rest, record = checkpoint.nbytes - experts["expert_bytes"], read_record(checkpoint.folder)
     return {
         "model": checkpoint.location.model,
@@ -32,7 +33,6 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
         "shards": len(checkpoint.shards),
         "tensors": len(checkpoint.tensors),
         **experts,
-        "target": declared.get("target") if isinstance(checkpoint.dialect, Native) else None,
         "other_quantized_modules": len(linears),
         "layers": [
             {

@@ -43,7 +43,8 @@ def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: b
     if plan.source.family is None:
         log.warning(
             f"model_type {plan.source.model_type} is not listed. Its experts were found by their names and shapes "
-            f"({plan.source.layers[0].codec.storage.name}), and verify checks them without the router."
+            f"({plan.source.layers[0].codec.storage.name}), and verify checks them without the router. "
+            "The engines named load this format; whether they know the model is not checked."
         )
     job = identify_job(plan)
     if not staging.folder.exists():

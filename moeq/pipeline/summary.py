@@ -7,19 +7,18 @@ from pathlib import Path
 from moeq.checkpoint.documents import Json
 from moeq.formats.dialects.base import Contents, Dialect
 from moeq.formats.dialects.native import Native
-from moeq.formats.engines import cautions, loaders
+from moeq.formats.engines import cautions, loaders, serving_flags
 from moeq.pipeline.plan import Plan
 
 
-def describe_experts(model_type: str, dialect: Dialect, contents: Contents) -> Json:
+def describe_experts(model_type: str, dialect: Dialect, contents: Contents, target: str | None) -> Json:
     """The part that `inspect` and a run's summary have in common."""
     codecs = contents.layers.values()
     weights = sum(codec.shape.count * codec.shape.weights_each for codec in codecs)
     stored = sum(codec.shape.count * codec.expert_bytes for codec in codecs)
-    target = dialect.target if isinstance(dialect, Native) else None
     return {
         "format": dialect.name,
-        "target": target and target.name,
+        "target": target,
         "tp": max(codec.tp for codec in codecs),
         "schemes": dict(Counter(str(codec.scheme) for codec in codecs)),
         "moe_layers": len(codecs),
@@ -27,19 +26,21 @@ def describe_experts(model_type: str, dialect: Dialect, contents: Contents) -> J
         "expert_bytes": stored,
         "bits_per_weight": round(8 * stored / weights, 3),
         "loads_in": [asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(model_type, dialect, contents)],
+        "convert_with": target and serving_flags(model_type, contents, target),
         "cautions": cautions(model_type, dialect, contents),
     }
 
 
 def summarize(plan: Plan, output: Path) -> Json:
     source = plan.source
+    target = plan.dialect.target if isinstance(plan.dialect, Native) else None
     return {
         "output": str(output),
         "source": source.location.model,
         "revision": source.location.revision,
         "scheme": plan.scheme_name,
         "method": None if plan.lossless else plan.recipe.chosen_method,
-        **describe_experts(source.model_type, plan.dialect, plan.contents),
+        **describe_experts(source.model_type, plan.dialect, plan.contents, target.name if target else None),
         "source_bytes": source.nbytes,
         "output_bytes": sum(shard.size for shard in plan.shards),
         "shards": len(plan.shards),

@@ -10,7 +10,7 @@ import yaml
 
 from moeq.checkpoint.documents import Json, read_bytes
 from moeq.checkpoint.record import RECIPE, Record
-from moeq.display import experts_text, format_text
+from moeq.display import convert_command, experts_text, format_text
 from moeq.errors import MoeqError
 from moeq.pipeline.recipe import recipe_yaml
 from moeq.publish.scrub import LOCAL_PATH, LOCAL_TEXT
@@ -86,10 +86,9 @@ def _running(repo: str, experts: Json) -> list[str]:
     for command, lines in by_command.items():
         blocks += ["\n".join(lines), _fenced(command, "python" if command.endswith(")") else "sh")]
     blocks += [f"**Caution:** {caution}" for caution in experts["cautions"]]
-    if experts["target"] is not None:
-        folder = shlex.quote(f"{repo.partition('/')[2]}-vllm")
+    if flags := experts["convert_with"]:
         blocks += ["Serving engines refuse kernel-ready weights. For them, convert first, which loses nothing:"]
-        blocks += [_fenced(f"moeq convert {model} -o {folder} --engine vllm", "sh")]
+        blocks += [_fenced(convert_command(repo, repo.partition("/")[2], flags), "sh")]
     elif not by_command:
         blocks += ["No serving engine is known to load this format for this model."]
     if by_command:
