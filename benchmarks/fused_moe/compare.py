@@ -1,12 +1,13 @@
 """Time FusedMoE's routed experts beside every peer that is installed, in one run on one GPU.
 
-    python -m benchmarks.fused_moe.compare OUT.csv [--only REGEX] [--jobs 12]
+    python -m benchmarks.fused_moe.compare OUT.csv [--only REGEX] [--jobs 10]
 
 Many processes first fill the compilers' caches. Then one alone times each layer's contenders in turn.
 """
 
 import argparse
 import csv
+import gc
 import multiprocessing
 import re
 import time
@@ -19,7 +20,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.fused_moe import cells, peers
-from benchmarks.fused_moe.cells import OURS, SHIPPED
+from benchmarks.fused_moe.cells import OURS
 from benchmarks.fused_moe.problem import Problem
 from moeq.runtime.layer import FusedMoE
 
@@ -38,29 +39,39 @@ def problem_of(name, scheme):
 
 
 @torch.no_grad()
-def warm_up(name, scheme, kernel):
+def run_once(name, scheme, kernel):
+    run = build(kernel, problem_of(name, scheme))
+    for tokens in cells.TOKENS:
+        with suppress(OutOfResources):
+            run(*cells.random_inputs(cells.SHAPES[name], tokens))
+    torch.cuda.synchronize()
+
+
+def warm_up(job):
+    """Whether it worked."""
     try:
-        run = build(kernel, problem_of(name, scheme))
-        for tokens in cells.TOKENS:
-            with suppress(OutOfResources):
-                run(*cells.random_inputs(cells.SHAPES[name], tokens))
-    except Exception:
-        print(f"{name}/{scheme}/{kernel} does not warm up:", traceback.format_exc(-3), flush=True)
-    run = None
-    torch.cuda.empty_cache()
+        try:
+            run_once(*job)
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+    except Exception as error:
+        print("/".join(job), "does not warm up:", repr(error)[:200], flush=True)
+        return False
+    return True
 
 
-def warm_all(layers, jobs, seconds):
+def warm_all(layers, jobs):
     work = [(*layer, kernel) for layer, kernels in layers.items() for kernel in kernels]
     order, first_shape = [*peers.PEERS, OURS], work[0][0]
     # The first shape compiles much that the others need too.
     work.sort(key=lambda job: (job[0] != first_shape, order.index(job[2])))
-    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
-        deadline = time.monotonic() + seconds
-        done = pool.starmap_async(warm_up, work, chunksize=1)
-        if SHIPPED in peers.installed("bf16"):
-            peers.load_vllm()
-        done.wait(deadline - time.monotonic())
+    # Memory can run out, and after a CUDA error a process fails all that it takes. New and fewer ones try again.
+    for processes in (jobs, jobs * 2 // 3, jobs // 3):
+        if work and processes:
+            with multiprocessing.get_context("spawn").Pool(processes) as pool:
+                results = pool.map(warm_up, work, chunksize=1)
+            work = [job for job, worked in zip(work, results, strict=True) if not worked]
 
 
 def contenders(kernels, problem):
@@ -101,7 +112,7 @@ def time_layer(name, scheme, kernels):
             yield name, scheme, routing, tokens, kernel, f"{micros:.1f}", f"{cells.relative_error(result, wanted):.4f}"
 
 
-def main(out, only, jobs, warm_seconds):
+def main(out, only, jobs):
     layers = {
         (name, scheme): kernels
         for name, scheme in cells.LAYERS
@@ -109,7 +120,7 @@ def main(out, only, jobs, warm_seconds):
     }
     began = time.monotonic()
     if jobs:
-        warm_all(layers, jobs, warm_seconds)
+        warm_all(layers, jobs)
     print(f"{time.monotonic() - began:4.0f} s  timing on {torch.cuda.get_device_name()}", flush=True)
     with out.open("w", newline="", buffering=1) as file:
         table = csv.writer(file, lineterminator="\n")
@@ -123,6 +134,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", default="", help="searched in shape/scheme/kernel")
-    parser.add_argument("--jobs", type=int, default=12, help="processes that compile; 0 if the caches are full")
-    parser.add_argument("--warm-seconds", type=float, default=600, help="after these, timing starts regardless")
+    parser.add_argument("--jobs", type=int, default=10, help="processes that compile; 0 if the caches are full")
     main(**vars(parser.parse_args()))
