@@ -45,7 +45,8 @@ def timed(label, command):
     seconds = time.monotonic() - began
     if status:
         sys.exit(f"{label} failed.")
-    print(f"| {label} | {seconds:.0f} | {usage.ru_maxrss * 1024 / 1e9:.2f} |", flush=True)
+    cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
+    print(f"| {label} | {seconds:.0f} | {cpu:.0f} | {peak:.2f} |", flush=True)
 
 
 def main():
@@ -63,7 +64,7 @@ def main():
         scratch, moeq = Path(name), [sys.executable, "-m", "moeq"]
         model = first_layers(options.model, options.layers, scratch / "model") if options.layers else options.model
         output, text = options.output or scratch / "moeq", options.calibration
-        print("| Job | Seconds | Peak GB |\n|---|--:|--:|", flush=True)
+        print("| Job | Seconds | CPU seconds | Peak GB |\n|---|--:|--:|--:|", flush=True)
         flags = ["--scheme", "mxfp4", "--calibration", text, "--calibration-tokens", options.tokens, "--device", "cpu"]
         timed("moeq, GPTQ", [*moeq, "quantize", model, "-o", output, *flags])
         if options.verify:

@@ -25,6 +25,7 @@ from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 from moeq.model.coroutine import Coroutine, pause
 from moeq.model.experts import PackedExperts, RoutedExperts, RunExperts, UnsupportedModel, packed_experts
+from moeq.model.matmul import FastLinear
 from moeq.model.skeleton import Skeleton, check_tokens, quiet, unsupported_on_failure
 
 __all__ = ["LayerwiseModel", "Logits", "Pass", "RunExperts", "Saved", "Step", "UnsupportedModel"]
@@ -195,7 +196,7 @@ class Pass:
 
     def _forward(self, batch: Tensor, positions: Tensor) -> Coroutine:
         def logits() -> Tensor:
-            with torch.set_grad_enabled(self.gradients):
+            with torch.set_grad_enabled(self.gradients), FastLinear():
                 return self.model.skeleton.model(input_ids=batch, use_cache=False, logits_to_keep=positions).logits
 
         return Coroutine(logits)
@@ -248,4 +249,6 @@ class Pass:
 def run_in_pieces(experts: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, values: int = 1 << 26) -> Tensor:
     """A backend holds [tokens x k, H] several times over, so it gets only as many tokens as make that many `values`."""
     pieces = -(-ids.numel() * x.shape[1] // values)
-    return torch.cat([experts(*piece) for piece in zip(*(t.chunk(pieces) for t in (x, ids, weights)), strict=True)])
+    cut = zip(*(tensor.chunk(pieces) for tensor in (x, ids, weights)), strict=True)
+    with FastLinear():
+        return torch.cat([experts(*piece) for piece in cut])

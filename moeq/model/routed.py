@@ -18,6 +18,7 @@ from moeq.formats.finite import is_finite
 from moeq.formats.schemes import Grid
 from moeq.formats.tensor import Expert
 from moeq.model.layerwise import Step
+from moeq.model.matmul import linear
 from moeq.model.threads import map_experts
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.nearest import round_activations
@@ -83,7 +84,7 @@ class Mlp:
         return activate(gate, self.project("up", rows), self.activation)
 
     def project(self, name: str, rows: Tensor) -> Tensor:
-        out = rows @ self.weights[name].T
+        out = linear(rows, self.weights[name])
         return out + self.biases[name].T if name in self.biases else out
 
     def __call__(self, rows: Tensor, grid: Grid | None = None, rotation: int = 0) -> Tensor:

@@ -1,7 +1,9 @@
 """A checkpoint and its source run side by side on real text."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,10 +11,14 @@ from torch import Tensor
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.model.experts import stored_bytes
-from moeq.model.layerwise import LayerwiseModel, Pass, RunExperts, Step, run_in_pieces
+from moeq.model.layerwise import LayerwiseModel, Logits, Step, run_in_pieces
+from moeq.model.skeleton import quiet
 from moeq.model.text import VERIFY_TEXT, Source, token_windows
+from moeq.model.threads import map_experts
 from moeq.model.tokenizer import load_tokenizer
 from moeq.progress import Progress
+
+T = TypeVar("T")
 
 SAMPLED_TOKENS = 128
 """A layer's error is taken on this many tokens,"""
@@ -46,21 +52,18 @@ def compare_models(
     layers: list[dict[str, Any]] = []
     backends = set()
     progress = Progress("Running both models", sum(map(stored_bytes, source.layers)))
-    with model.start(windows) as run, original.start(windows) as source_run, progress:
-        for step, reference in zip(run, source_run, strict=True):
-            # One layer's experts at a time: a source's can be tens of gigabytes.
+    together = partial(map_experts, source.layers[0], model.device)
+    # `quiet` is process-wide, so the two passes' threads must not be the ones to turn it on and off.
+    with quiet(), model.start(windows) as run, original.start(windows) as source_run, progress:
+        for step, reference in _in_pairs(together, iter(run), iter(source_run)):
             sample = _Sample(reference)
-            experts = original.experts(reference.layer, weights_only=True)
-            reference.output, expected = _run(experts, reference), sample.run(experts)
-            del experts
-            experts = model.experts(step.layer, weights_only=weights_only)
-            step.output, found = _run(experts, step), sample.run(experts)
-            backends.add(experts.moe.backend)
-            del experts
+            sides = [(model, step, weights_only), (original, reference, True)]
+            (found, backend), (expected, _) = together(sample.run_with, sides)
+            backends.add(backend)
             changed = {"routing_changed": routing_changed(step.ids, reference.ids)}
             layers.append({"name": step.layer.name} | changed | sample.errors(found, expected))
             progress.advance(stored_bytes(reference.layer))
-        figures = _compare_logits(run, source_run)
+        figures = _compare_logits(_in_pairs(together, run.logits(), source_run.logits()), run.windows)
     return figures | {
         "routing_changed": sum(layer["routing_changed"] for layer in layers) / len(layers),
         "tokens": windows.numel(),
@@ -83,8 +86,10 @@ def _check_alike(checkpoint: Checkpoint, source: Checkpoint) -> None:
         )
 
 
-def _run(experts: RunExperts, step: Step) -> Tensor:
-    return run_in_pieces(experts, step.x, step.ids, step.weights)
+def _in_pairs(together: Callable[..., Iterator[Any]], ours: Iterator[T], theirs: Iterator[T]) -> Iterator[list[T]]:
+    """As `zip`, but `together` may advance both at once, which keeps a CPU's cores busier than one model can."""
+    while any(pair := list(together(lambda side: next(side, None), [ours, theirs]))):
+        yield pair
 
 
 class _Sample:
@@ -101,10 +106,16 @@ class _Sample:
         self.rank, self.slot = self.rank[kept], slot[kept]
         self.token = order[self.rank]
 
-    def run(self, experts: RunExperts) -> Tensor:
-        """[pairs, H]"""
-        step, pair = self.step, (self.token, self.slot, None)
-        return run_in_pieces(experts, step.x[self.token], step.ids[pair], step.weights[pair])
+    def run_with(self, side: tuple[LayerwiseModel, Step, bool]) -> tuple[Tensor, str]:
+        """Run a model's experts for its own step, then for the sample [pairs, H]. Also names the backend.
+
+        They are loaded for this call alone, since a source's can be tens of gigabytes.
+        """
+        model, step, weights_only = side
+        experts = model.experts(step.layer, weights_only=weights_only)
+        step.output = run_in_pieces(experts, step.x, step.ids, step.weights)
+        source, pair = self.step, (self.token, self.slot, None)
+        return run_in_pieces(experts, source.x[self.token], source.ids[pair], source.weights[pair]), experts.moe.backend
 
     def errors(self, found: Tensor, expected: Tensor) -> dict[str, Any]:
         both = torch.stack([found - expected, expected], 1).double()
@@ -141,10 +152,10 @@ def standard_error(kl: Tensor) -> float:
     return _number(means.std() / math.sqrt(len(means)))
 
 
-def _compare_logits(run: Pass, source_run: Pass) -> dict[str, float]:
-    kl = torch.empty(run.windows.numel(), dtype=torch.float64, device=run.windows.device)
+def _compare_logits(chunks: Iterator[list[Logits]], windows: Tensor) -> dict[str, float]:
+    kl = windows.new_empty(windows.numel(), dtype=torch.float64)
     losses, agreed = kl.new_zeros(2), 0
-    for chunk, reference in zip(run.logits(), source_run.logits(), strict=True):
+    for chunk, reference in chunks:
         if chunk.values.shape != reference.values.shape:
             raise MoeqError("The checkpoint and its source differ in vocabulary. Give the right model as --against.")
         # Few rows at a time stay in the processor's cache.
@@ -156,7 +167,7 @@ def _compare_logits(run: Pass, source_run: Pass) -> dict[str, float]:
             kl[places] = token_kl(q, p)
             losses += torch.stack([torch.nn.functional.nll_loss(side, targets, reduction="sum") for side in (q, p)])
             agreed += int((values.max(1).indices == source_values.max(1).indices).sum())
-    perplexity, source_perplexity = (losses / run.windows[:, 1:].numel()).exp()
+    perplexity, source_perplexity = (losses / windows[:, 1:].numel()).exp()
     return {
         "kl": _number(kl.mean()),
         "kl_standard_error": standard_error(kl),
