@@ -28,6 +28,14 @@ def warm(folder: Path) -> None:
     subprocess.run(["cat", *folder.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
 
 
+def evict(folder: Path) -> None:
+    """Drop it from the page cache."""
+    os.sync()
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def measure(command: list[str | Path], output: Path) -> Cost:
     """`command` writes the folder `output`, which is removed afterwards."""
     os.sync()

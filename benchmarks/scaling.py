@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.generated import qwen3, sparse_deepseek_v3
-from benchmarks.process import MOEQ, gigabytes, measure, print_row, typical, warm
+from benchmarks.process import MOEQ, evict, gigabytes, measure, print_row, typical
 
 JOB = ["--scheme", "mxfp4", "--target", "rocm"]
 MEMORY_CAP = ["prlimit", f"--data={1_500_000_000}"]
@@ -26,8 +26,11 @@ summarize(make_plan(Checkpoint.open(sys.argv[1]), load_recipe("deepseek-mxfp4-mi
 
 
 def report(name: str, source: Path, command: list[str | Path], output: Path) -> None:
-    warm(source)
-    size, cost = gigabytes(source), typical([measure(command, output) for _ in range(3)])
+    costs = []
+    for _ in range(3):
+        evict(source)  # the largest does not fit in the page cache, so none starts there
+        costs.append(measure(command, output))
+    size, cost = gigabytes(source), typical(costs)
     print_row(name, size, cost.seconds, cost.seconds / size, cost.peak_gb)
 
 
