@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+import transformers
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
@@ -86,6 +87,18 @@ def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text
             errors.append(float((after - before).norm() / before.norm()) if kept.any() else None)
         assert [layer["relative_error"], *layer["experts"]] == pytest.approx(errors, abs=1e-4)
     assert result["routing_changed"] == result["layers"][1]["routing_changed"] / 2 > 0
+
+
+def test_the_two_models_give_the_same_figures_at_once_as_in_turn(source, tmp_path, text, monkeypatch):
+    changed_copy(source, tmp_path, lambda model: model.model.layers[0].mlp.experts.down_proj.mul_(1.5))
+    settings, results = (torch.get_num_threads(), transformers.logging.get_verbosity()), []
+    for threads in "12":
+        monkeypatch.setenv("MOEQ_THREADS", threads)
+        result = compare(tmp_path, text)
+        results.append([result["kl"], result["perplexity"], *(layer["relative_error"] for layer in result["layers"])])
+    assert results[0] == pytest.approx(results[1], rel=1e-3)
+    assert results[0][2:] == pytest.approx([0.5, 0])
+    assert (torch.get_num_threads(), transformers.logging.get_verbosity()) == settings
 
 
 def test_a_model_does_not_differ_from_itself(source, tmp_path, text):
