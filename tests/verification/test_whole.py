@@ -155,3 +155,20 @@ def test_what_cannot_be_compared_is_refused(source, tmp_path, text):
     (tmp_path / "source" / "tokenizer.json").unlink()
     with pytest.raises(UnsupportedModel, match="has no tokenizer"):
         compare(tmp_path, text, "source")
+
+
+def test_max_kl_gates_and_the_calibration_text_draws_a_warning(source, tmp_path, text, caplog):
+    moeq.quantize(tmp_path / "source", out := tmp_path / "out", scheme="mxfp4", calibration=text, calibration_tokens=64)
+    other = moeq.verify(out, tokens=64, max_kl=100)
+    assert other["passed"] and "same one" not in caplog.text
+    assert not moeq.verify(out, tokens=64, max_kl=other["kl"] / 2)["passed"]
+    (copied := tmp_path / "copy.txt").write_text(text.read_text() + "\n\n")
+    moeq.verify(out, text=copied, tokens=64)
+    assert "same one that calibrated" in caplog.text
+
+
+def test_a_model_that_cannot_be_run_still_gets_the_quick_checks(tiny, tmp_path):
+    moeq.quantize(tiny, tmp_path / "out", scheme="mxfp4")
+    result = moeq.verify(tmp_path / "out")
+    assert result["passed"] and result["layers"] and result["kl"] is None
+    assert result["notes"][-1].startswith("Only the quick checks were made.")
