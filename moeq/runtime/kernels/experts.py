@@ -1,7 +1,6 @@
 """The Triton backend as a module, and as a custom op for torch.compile."""
 
 import json
-from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cache
 from typing import Any
@@ -120,7 +119,7 @@ def run_experts(
     layer, dtypes = read_spec(spec)
     plan = plan_for(layer.first, layer.second, layer.experts, ids.numel(), card_of(x.device))
     call = Call(layer, plan, x.contiguous(), Choice(ids.contiguous(), expert_map), weights.contiguous())
-    with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
+    with torch.cuda.device_of(x):
         return call.run(*typed(parts, dtypes))
 
 

@@ -1,6 +1,5 @@
 """Scores, groups, top-k and weights in one launch. `routing.route` is the twin."""
 
-from contextlib import nullcontext
 from dataclasses import fields
 
 import torch
@@ -94,7 +93,7 @@ def choose(
     rule, (tokens, experts) = Routing(top_k, scoring, renormalize, scale, groups, top_groups, group_best), logits.shape
     ids, weights = _outputs(logits, bias, correction, top_k)
     if tokens:
-        with torch.cuda.device(logits.device) if logits.is_cuda else nullcontext():
+        with torch.cuda.device_of(logits):
             _route[(tokens,)](logits.contiguous(), bias, correction, ids, weights, experts, rule, num_warps=1)
     return ids, weights
 
