@@ -1,6 +1,7 @@
 """The shapes, schemes and token counts that are timed, and how one call is timed."""
 
 import statistics
+import time
 from dataclasses import dataclass
 from functools import cache
 
@@ -107,9 +108,13 @@ def _timing_gear():
     return stream, torch.ones(2**26, device="cuda"), keeper
 
 
-def time_graph(call, inputs, replays):
+def time_graph(call, inputs, shape):
     """The median microseconds of a CUDA graph of the call, with L2 evicted before each replay; and its result."""
     stream, ballast, keeper = _timing_gear()
+    operations = 6 * len(inputs[0]) * shape.top_k * shape.hidden * shape.inner
+    replays = 11 if operations > 5e11 else 31
+    if operations > 1e11:
+        time.sleep(0.1)  # each starts below the power cap
     call(*inputs)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()

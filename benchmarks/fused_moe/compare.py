@@ -94,16 +94,13 @@ def time_layer(name, scheme, kernels):
     loads += [("skewed", tokens) for tokens in cells.TOKENS[1:] if (name, scheme) == cells.SKEWED]
     for routing, tokens in loads:
         inputs = cells.random_inputs(shape, tokens, routing == "skewed")
-        operations = 6 * tokens * shape.top_k * shape.hidden * shape.inner
         expected = cells.expected_output(plain, *inputs)
         for kernel, run in runs.items():
             wanted = expected
             if getattr(run, "clamped", False):
                 wanted = cells.expected_output(replace(plain, activation=cells.CLAMPED), *inputs)
-            if operations > 1e11:
-                time.sleep(0.1)  # each starts below the power cap
             try:
-                micros, result = cells.time_graph(run, inputs, 11 if operations > 5e11 else 31)
+                micros, result = cells.time_graph(run, inputs, shape)
             except OutOfResources:
                 continue
             except Exception:

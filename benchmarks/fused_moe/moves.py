@@ -17,6 +17,7 @@ FEW_ROWS = [  # channels, depth, warps, stages
 ]
 MANY_ROWS = [  # tokens, channels, warps, stages, and other settings
     (64, 128, 4, 4, {}),
+    (64, 256, 4, 3, {}),
     (128, 64, 4, 3, {}),
     (128, 128, 4, 3, {}),
     (128, 128, 8, 3, {"registers": 128}),
@@ -61,7 +62,7 @@ def details(tile, matmul, rows):
         return
     yield replace(tile, depth=tile.depth * 2, stages=max(tile.stages - 1, 3))
     yield replace(tile, depth=tile.depth // 2, stages=tile.stages + 2)
-    for short in (0, tile.tokens // 2):
+    for short in (0, tile.tokens // 4, tile.tokens // 2):
         yield replace(tile, short=short)
 
 

@@ -15,7 +15,7 @@ import re
 import tempfile
 import time
 from dataclasses import fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -62,13 +62,12 @@ class Cell:
         jobs = [(self.shape, self.scheme, self.tokens, plan) for plan in (self.best, *plans)]
         self.batch = [(job[-1], pool.apply_async(precompile, job)) for job in jobs]
 
-    def run(self, plan):
-        x, ids, weights = self.inputs
+    def run(self, plan, x, ids, weights):
         return Call(self.spec, plan, x, Choice(ids, None), weights).run(*layer(self.shape, self.scheme)[0])
 
-    def measure(self, plan, log, effort=1):
+    def measure(self, plan, log):
         try:
-            micros, result = cells.time_graph(self.run, [plan], effort * (2 if self.tokens > 256 else 5))
+            micros, result = cells.time_graph(partial(self.run, plan), self.inputs, self.shape)
         except OutOfResources:
             return math.inf
         error = cells.relative_error(result, self.expected)
@@ -86,7 +85,7 @@ class Cell:
         names = [field.name for field in fields(Plan)]
         changes = {n: getattr(plan, n) for plan in better for n in names if getattr(plan, n) != getattr(self.best, n)}
         finalists = dict.fromkeys([self.best, *better[-1:], replace(self.best, **changes)])
-        again = {plan: self.measure(plan, log, effort=2) for plan in finalists}
+        again = {plan: self.measure(plan, log) for plan in finalists}
         leader = min(again, key=again.get)
         if again[leader] < WORTH_KEEPING * again[self.best]:
             self.best = leader
