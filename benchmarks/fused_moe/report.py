@@ -89,7 +89,7 @@ def plot(layers, path):
         bars = panel.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
         panel.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=f"{tokens} token" + "s" * (tokens > 1), xlim=(0.3, 1.7), xticks=(0.5, 1, 1.5))
+        panel.set(title=f"{tokens} token" + "s" * (tokens > 1), xlim=(0.2, 1.8), xticks=(0.5, 1, 1.5))
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(layers)), ["  ".join(layer) for layer in layers], fontsize=9)
     panels[0].set_ylim(len(layers) - 0.4, -0.6)
