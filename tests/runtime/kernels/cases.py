@@ -115,6 +115,19 @@ def assert_close(result, expected, unrounded=None):
         assert mean <= bound, f"{mean} on average, against {bound}"
 
 
+def without_rounding(moe):
+    """A layer in the torch backend, changed so that its routed experts leave activations as they are."""
+    moe.routed.scheme = replace(moe.routed.scheme, activations=None)
+    return moe
+
+
+def assert_checkpoint_runs(moe, path, count):
+    """`moe` is layer 0 of a tiny checkpoint, and must agree with the torch backend's on `count` tokens."""
+    twin, other = (FusedMoE.from_checkpoint(path, 0, DEVICE, "torch") for _ in range(2))
+    x = tokens_of(replace(RAGGED, hidden=256), count)
+    assert_close(moe(x), twin(x), without_rounding(other)(x))
+
+
 class Twins:
     """One stack of experts in the Triton backend, in the torch one, and there with activations left as they are."""
 

@@ -17,12 +17,13 @@ from tests.runtime.kernels.cases import (
     RAGGED,
     Shape,
     Twins,
+    assert_checkpoint_runs,
     assert_close,
     every_shape,
     experts_of,
     inputs_of,
-    tokens_of,
     weights_of,
+    without_rounding,
 )
 from tests.tiny import tiny_checkpoint
 
@@ -69,14 +70,12 @@ def test_weights_far_from_unit_size(scheme):
     """The kernels fold scales into few bits, relative to a matrix's largest."""
     gate, up, down = weights_of(RAGGED)
     up[:, :8], up[:, 8:16, :128], down[:, :, 32:64] = 0, up[:, 8:16, :128] * 2.0**-40, 0
-    layers = [
+    fast, twin, other = [
         FusedMoE.from_tensors(gate, up * 2.0**-30, down * 2.0**40, scheme=scheme, backend=backend)
-        for backend in ("triton", "torch")
+        for backend in ("triton", "torch", "torch")
     ]
     inputs = inputs_of(RAGGED, 9)
-    unrounded = FusedMoE.from_tensors(gate, up * 2.0**-30, down * 2.0**40, scheme=scheme, backend="torch")
-    unrounded.routed.scheme = replace(unrounded.routed.scheme, activations=None)
-    assert_close(*(moe.run_experts(*inputs) for moe in (*layers, unrounded)))
+    assert_close(*(moe.run_experts(*inputs) for moe in (fast, twin, without_rounding(other))))
 
 
 @pytest.mark.parametrize("scheme", ["bf16", "fp8-channel", "w8a8", "mxfp4-a4"])
@@ -112,10 +111,9 @@ def test_weights_stay_packed(scheme):
 def test_checkpoint_in_a_targets_layout(target, scheme, tmp_path):
     tiny_checkpoint(tmp_path / "source", layers=1)
     moeq.quantize(tmp_path / "source", tmp_path / "out", scheme=scheme, target=target, device="cpu")
-    layers = [FusedMoE.from_checkpoint(tmp_path / "out", 0, DEVICE, name) for name in ("triton", "torch", "torch")]
-    layers[2].routed.scheme = replace(layers[2].routed.scheme, activations=None)
-    assert layers[0].backend == "triton"
-    assert_close(*(moe(tokens_of(replace(RAGGED, hidden=256), 1)) for moe in layers))
+    moe = FusedMoE.from_checkpoint(tmp_path / "out", 0, DEVICE, "triton")
+    assert moe.backend == "triton"
+    assert_checkpoint_runs(moe, tmp_path / "out", 1)
 
 
 def test_the_comparison_sees_planted_faults():
