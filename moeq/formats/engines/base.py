@@ -146,8 +146,7 @@ class Engine:
         return None
 
     def rows_for(self, model_type: str, dialect: str, hardware: str) -> list[Row]:
-        allowed = self.families.get(_base_type(model_type), [dialect])
-        if dialect not in allowed or not _among(model_type, DIALECTS[dialect].model_types):
+        if dialect not in self.dialects_for(model_type) or not _among(model_type, DIALECTS[dialect].model_types):
             return []
         rows = (row for row in self.rows if row.dialect == dialect and hardware in row.hardware)
         return [row for row in rows if _among(model_type, row.models)]
