@@ -11,6 +11,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from moeq import api
+from moeq.display.checkpoint import inspection, written
+from moeq.display.text import table
+from moeq.display.upload import uploaded
+from moeq.display.verification import verification
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
 from moeq.version import __version__
@@ -72,13 +76,10 @@ def _leads() -> bool:
     return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
 
 
-def _call(function: Callable[..., Any], view: str, as_json: bool, **arguments: Any) -> Any:
-    """`view` names the function of `moeq.display` that shows the result."""
-    from moeq import display
-
+def _call(function: Callable[..., Any], view: Callable[[Any], str], as_json: bool, **arguments: Any) -> Any:
     result = function(**arguments)
     if _leads():
-        print(json.dumps(result, indent=2) if as_json else _printable(getattr(display, view)(result)))
+        print(json.dumps(result, indent=2) if as_json else _printable(view(result)))
     return result
 
 
@@ -98,7 +99,7 @@ def _options(
 @app.command()
 def inspect(model: Model, revision: Revision = None, as_json: AsJson = False) -> None:
     """Show a model's experts and sizes, from its headers alone."""
-    _call(api.inspect, "inspection", **locals())
+    _call(api.inspect, inspection, **locals())
 
 
 @app.command()
@@ -133,7 +134,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's experts. If it is cut short, the same command resumes."""
-    _call(api.quantize, "written", **locals())
+    _call(api.quantize, written, **locals())
 
 
 @app.command()
@@ -151,7 +152,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Move a checkpoint to another layout or dialect, without rounding again."""
-    _call(api.convert, "written", **locals())
+    _call(api.convert, written, **locals())
 
 
 @app.command()
@@ -173,7 +174,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a checkpoint's files against its source."""
-    if not _call(api.verify, "verification", **locals())["passed"]:
+    if not _call(api.verify, verification, **locals())["passed"]:
         raise typer.Exit(1)
 
 
@@ -203,7 +204,7 @@ def upload(
     as_json: AsJson = False,
 ) -> None:
     """Publish a checkpoint to the Hub, with a model card."""
-    _call(api.upload, "uploaded", **locals())
+    _call(api.upload, uploaded, **locals())
 
 
 @app.command("list")
@@ -214,7 +215,7 @@ def list_table(
     """Show the schemes, targets, engines, families or recipes."""
     from moeq.pipeline.inspection import list_rows
 
-    _call(list_rows, "table", as_json, what=what)
+    _call(list_rows, table, as_json, what=what)
 
 
 class _Formatter(logging.Formatter):

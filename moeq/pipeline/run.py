@@ -12,7 +12,7 @@ from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECIPE, RECORD, Record
 from moeq.device import choose_device, cpu_threads
-from moeq.display import experts_text, format_text, loaders_text
+from moeq.display.checkpoint import experts_text, format_text, loaders_text
 from moeq.errors import MoeqError
 from moeq.pipeline.choices import wider_schemes
 from moeq.pipeline.execute import Execution, calibration_text

@@ -10,7 +10,7 @@ import yaml
 
 from moeq.checkpoint.documents import Json, read_bytes
 from moeq.checkpoint.record import RECIPE, Record
-from moeq.display import convert_command, experts_text, format_text
+from moeq.display.checkpoint import convert_command, experts_text, format_text
 from moeq.errors import MoeqError
 from moeq.pipeline.recipe import recipe_yaml
 from moeq.publish.scrub import LOCAL_PATH, LOCAL_TEXT

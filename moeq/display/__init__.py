@@ -1,0 +1,1 @@
+"""The commands' results as text for people."""
