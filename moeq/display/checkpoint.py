@@ -65,10 +65,11 @@ def inspection(result: Result) -> str:
 def written(result: Result) -> str:
     before, after = result["source_bytes"], result["output_bytes"]
     seconds, coverage = result.get("seconds"), result.get("coverage")
+    shards = counted(result["shards"], "shard")
     head = fields(
         experts=experts_text(result) + (f"; by {result['method']}" if result["method"] else ""),
         format=format_text(result),
-        size=f"{size_text(before)} to {size_text(after)} ({after / before:.0%}) in {counted(result['shards'], 'shard')}",
+        size=f"{size_text(before)} to {size_text(after)} ({after / before:.0%}) in {shards}",
         widened=result["widened_modules"] and f"{counted(result['widened_modules'], 'quantized module')}, to bf16",
         coverage=coverage and ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in coverage.items()),
         time=seconds and f"{seconds:.1f} s ({size_text(before / seconds)}/s) on {result['device']}",
