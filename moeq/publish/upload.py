@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -26,7 +26,17 @@ WORK_SUFFIX = ".moeq-partial"
 BATCH_BYTES = 20 * 10**9
 
 
-def upload(checkpoint: str | Path, repo: str, private: bool = False, dry_run: bool = False) -> Json:
+def upload(
+    checkpoint: str | Path,
+    repo: str,
+    private: bool = False,
+    dry_run: bool = False,
+    *,
+    public: bool = False,
+    include: Sequence[str] = (),
+    overwrite: bool = False,
+    force: bool = False,
+) -> Json:
     """A dry run makes every check that needs no write, and without a token it asks the Hub nothing."""
     repo = _repo_id(repo)
     opened, record = _open(checkpoint)
