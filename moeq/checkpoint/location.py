@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +31,8 @@ class Location:
     hub_id: str | None = None
     revision: str | None = None
     """The commit, for a Hub repository."""
+    listing: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """The size of each file of a Hub repository, downloaded or not."""
 
     @property
     def model(self) -> str:
@@ -108,7 +110,16 @@ def locate(model: str | Path, revision: str | None = None) -> Location:
 
     with hub_errors(match[1]), disable_progress_bars():  # these files are small
         folder = _snapshot(match[1], revision or None)
-    return Location(folder, match[1], folder.name)
+    return Location(folder, match[1], folder.name, _listing(match[1], folder.name))
+
+
+def _listing(hub_id: str, commit: str) -> dict[str, int]:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(hub_id, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:
+        return {}
 
 
 def _snapshot(hub_id: str, revision: str | None) -> Path:

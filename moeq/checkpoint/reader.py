@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,8 @@ from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.families import family_of
 from moeq.checkpoint.layers import Layer, find_layers, find_linears
 from moeq.checkpoint.location import Location, locate
-from moeq.checkpoint.shards import find_tensors
+from moeq.checkpoint.shards import INDEX, find_tensors
+from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError, RunError
 from moeq.formats.dialects.base import Stored
 from moeq.formats.dialects.fields import Matrix
@@ -82,8 +83,21 @@ class Checkpoint:
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.tensors.values()})
 
+    @cached_property
+    def side_files(self) -> SideFiles:
+        """The files beside the weights, config.json among them. Those of a Hub model are all present after `fetch`."""
+        experts = {name for layer in self.layers for name in layer.codec.tensors(layer.name)}
+        blocks = tuple(f"{layer.name}.experts." for layer in self.layers)
+
+        def is_expert(name: str) -> bool:
+            return name in experts or name.startswith(blocks)
+
+        return find_side_files(self.location, {*self.shards, INDEX}, self.nbytes, is_expert)
+
     def fetch(self) -> None:
-        self.location.fetch(self.shards)
+        """Downloads what is still missing of a Hub model's shards and side files."""
+        if self.location.hub_id:
+            self.location.fetch([*self.shards, *self.side_files.sizes])
 
     def layer(self, index: int) -> Layer:
         """The MoE block of decoder layer `index`."""
