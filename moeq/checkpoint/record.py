@@ -1,9 +1,10 @@
 """moeq.json: where a checkpoint came from, the recipe that makes it, and its files' checksums."""
 
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
+from pydantic import Field, TypeAdapter, ValidationError
 from zlib_ng import zlib_ng
 
 from moeq.checkpoint.documents import Json, json_bytes, read_json
@@ -16,21 +17,12 @@ ACCURACY = "moeq-accuracy.json"
 """What the last full `verify` measured, with the checksums of the shards that it measured."""
 FORMAT_VERSION = 1
 PIECE_BYTES = 1 << 22
-KEYS: dict[str, Any] = {
-    "source": str,
-    "revision": str | None,
-    "scheme": str,
-    "method": str,
-    "calibration_sha256": str | None,
-    "recipe": dict,
-    "crc32": dict,
-    "moeq_version": str,
-}
-"""In the order of `Record`'s fields."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """What an output says of itself."""
+
     source: str
     """A Hub id, or the absolute path of a folder."""
     revision: str | None
@@ -38,16 +30,23 @@ class Record:
     method: str
     calibration_sha256: str | None
     recipe: Json
-    shards: dict[str, str] = field(default_factory=dict)
+    shards: Annotated[dict[str, str], Field(alias="crc32")]
     """Each shard's CRC-32, in hexadecimal. Unlike a hash, it can be put together from pieces written in any order."""
     moeq_version: str = __version__
+    files: dict[str, str] | None = None
+    """The CRC-32 of every other file that the run wrote, this one aside. moeq 0.1 did not list them."""
+    linked_files: list[str] = field(default_factory=list)
+    """Those of `files` that were copied through a link out of the source's folder."""
 
     def to_bytes(self) -> bytes:
-        return json_bytes({"format_version": FORMAT_VERSION, **dict(zip(KEYS, astuple(self), strict=True))})
+        return json_bytes({"format_version": FORMAT_VERSION, **_RECORD.dump_python(self, by_alias=True)})
+
+
+_RECORD = TypeAdapter(Record)
 
 
 def read_record(folder: Path) -> Record | None:
-    """None for a checkpoint that moeq did not write."""
+    """Return the record of a checkpoint, or None if moeq did not write it."""
     path = folder / RECORD
     if not path.exists():
         return None
@@ -56,13 +55,15 @@ def read_record(folder: Path) -> Record | None:
         raise MoeqError(
             f"{path} has format version {saved.get('format_version')!r}, not {FORMAT_VERSION}. Upgrade moeq."
         )
-    for key, kind in KEYS.items():
-        if key not in saved or not isinstance(saved[key], kind):
-            raise MoeqError(f"{path} has no valid {key!r}. Restore the file that moeq wrote.")
-    return Record(*(saved[key] for key in KEYS))
+    try:
+        return _RECORD.validate_python(saved)
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise MoeqError(f"{path} has no valid {key!r}. Restore the file that moeq wrote.") from None
 
 
 def crc32_of(path: Path) -> str:
+    """Return a file's CRC-32, as the record spells it."""
     crc = 0
     with path.open("rb", buffering=0) as file:
         while piece := file.read(PIECE_BYTES):
@@ -71,7 +72,7 @@ def crc32_of(path: Path) -> str:
 
 
 def damaged_shards(folder: Path, record: Record, shards: list[str]) -> list[str]:
-    """A message for each of `shards` whose bytes are not those that moeq wrote, and for each that is gone."""
+    """Return a message for each of `shards` whose bytes are not those that moeq wrote, and for each that is gone."""
     gone = [f"Shard {name} was written, but is not in the index." for name in record.shards if name not in shards]
     return gone + [
         f"Shard {name} has changed since it was written: its CRC-32 is {crc}, not {record.shards.get(name)}."

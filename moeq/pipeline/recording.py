@@ -23,7 +23,7 @@ def record_of(plan: Plan) -> Record:
     recipe = _as_written(plan, plan.recipe)
     method = "unknown" if plan.lossless else recipe.chosen_method
     text = text_digest_of(plan) if plan.reads_text else None
-    return Record(origin.model, origin.revision, str(recipe.scheme), method, text, recipe.to_json())
+    return Record(origin.model, origin.revision, str(recipe.scheme), method, text, recipe.to_json(), shards={})
 
 
 def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
