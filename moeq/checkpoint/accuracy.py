@@ -1,0 +1,149 @@
+"""moeq-accuracy.json: what `verify` found of a checkpoint's bytes, kept for `upload`. It holds no local path."""
+
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from moeq.checkpoint.documents import json_bytes, read_json
+from moeq.checkpoint.loader_files import loader_files
+from moeq.checkpoint.record import ACCURACY, Record, crc32_of
+from moeq.errors import MoeqError
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Measurement(_Strict):
+    """The whole model's figures against its recorded source. A figure that was not finite is None."""
+
+    text: str
+    """The text file's name without its folder, or a description of the default text."""
+    tokens: int
+    weights_only: bool
+    on_calibration_text: bool
+    kl: float
+    kl_standard_error: float | None
+    kl_p99: float | None
+    top1_agreement: float | None
+    perplexity: float | None
+    source_perplexity: float | None
+    routing_changed: float | None
+
+
+class Checks(_Strict):
+    """How strict a verify was. The defaults are the checks that every verify makes."""
+
+    with_source: bool = False
+    tp: int = 1
+    ep: int = 1
+    whole_model: bool = False
+    with_activations: bool = False
+    """The whole model ran with its activations quantized, that is, without --weights-only."""
+    text_sha256: str | None = None
+    tokens: int = 0
+    max_kl: float | None = None
+
+    def covers(self, other: "Checks") -> bool:
+        """Whether these checks are at least as strict as `other` in every way."""
+        return (
+            self.with_source >= other.with_source
+            and (other.tp, other.ep) in ((1, 1), (self.tp, self.ep))
+            and self.whole_model >= other.whole_model
+            and self.with_activations >= other.with_activations
+            and other.text_sha256 in (None, self.text_sha256)
+            and self.tokens >= other.tokens
+            and (other.max_kl is None or (self.max_kl is not None and self.max_kl <= other.max_kl))
+        )
+
+    def __str__(self) -> str:
+        """The command that makes these checks."""
+        words = ["moeq verify"]
+        if not self.whole_model:
+            words.append("--quick")
+        if (self.tp, self.ep) != (1, 1):
+            words.append(f"--tp {self.tp} --ep {self.ep}")
+        if self.tokens:
+            words.append(f"--tokens {self.tokens}")
+        if self.max_kl is not None:
+            words.append(f"--max-kl {self.max_kl}")
+        command = f"`{' '.join(words)}`"
+        return f"{command} on the same text" if self.text_sha256 else command
+
+
+class _Header(_Strict):
+    """The keys of the file beside a measurement's. The first release wrote only `crc32` and `passed`."""
+
+    crc32: dict[str, str]
+    passed: bool
+    files: dict[str, str] | None = None
+    failures: list[Checks] = []
+    kl: float | None = None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """What is known of a checkpoint. With no failure and no measurement, nothing is."""
+
+    crc32: dict[str, str]
+    """The checksums of the shards, as moeq.json records them."""
+    files: dict[str, str]
+    """The checksums of the config, the tokenizer and the other files that a loader reads."""
+    failures: tuple[Checks, ...] = ()
+    """Each failed verify that no later one, at least as strict, has cleared."""
+    measurement: Measurement | None = None
+
+    def after_pass(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
+        standing = tuple(failure for failure in self.failures if not checks.covers(failure))
+        return Accuracy(self.crc32, self.files, standing, measurement or self.measurement)
+
+    def after_failure(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
+        """A failure withdraws the earlier figures, since they may no longer be true."""
+        return Accuracy(self.crc32, self.files, tuple(dict.fromkeys([*self.failures, checks])), measurement)
+
+    def to_bytes(self) -> bytes:
+        header = _Header(crc32=self.crc32, passed=not self.failures, files=self.files, failures=list(self.failures))
+        figures = self.measurement.model_dump() if self.measurement else {}
+        return json_bytes(header.model_dump(exclude={"kl"}) | figures)
+
+
+def read_accuracy(folder: Path, record: Record) -> Accuracy:
+    """What is known of the bytes that are in `folder` now. A file that verify did not write is refused.
+
+    A failure stands while the shards are the same, so that an edit of the config does not clear it.
+    Figures stand only while the loader's files are the same too.
+    """
+    path, files = folder / ACCURACY, {name: crc32_of(folder / name) for name in loader_files(folder)}
+    if not os.path.lexists(path):
+        return Accuracy(record.shards, files)
+    saved = read_json(path)
+    try:
+        header = _Header.model_validate(saved)
+        is_current = header.files == files and header.kl is not None
+        measurement = Measurement.model_validate(saved) if is_current else None
+    except ValidationError:
+        raise MoeqError(f"{ACCURACY} is not as `moeq verify` wrote it. Move it away, and run that again.") from None
+    if header.crc32 != record.shards:
+        return Accuracy(record.shards, files)
+    if header.passed or header.failures:
+        return Accuracy(record.shards, files, tuple(header.failures), measurement)
+    # The first release recorded a failure only for --max-kl, and did not say what the limit or the other model was.
+    return Accuracy(record.shards, files, (Checks(with_source=True, whole_model=True, max_kl=header.kl),))
+
+
+def write_accuracy(folder: Path, accuracy: Accuracy) -> None:
+    """Replace the file in one step. Call `read_accuracy` first, which refuses a file that is not verify's own."""
+    path, draft = folder / ACCURACY, folder / f".{ACCURACY}.{uuid.uuid4().hex}"
+    if path.is_symlink():
+        raise MoeqError(f"{ACCURACY} is a link, and verify writes through none. Remove the link.")
+    try:
+        try:
+            draft.write_bytes(accuracy.to_bytes())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise MoeqError(f"{ACCURACY} cannot be written: {error.strerror}.") from None
