@@ -1,6 +1,5 @@
 """Which files, beside the shards, decide what a loaded model reads and computes."""
 
-import os
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -24,5 +23,5 @@ def is_loader_file(name: str) -> bool:
 def loader_files(folder: Path) -> list[str]:
     """The relative paths of the loader's files at the top of `folder`, and of its additional chat templates."""
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-    names = (path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path))
+    names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return sorted(filter(is_loader_file, names))

@@ -14,7 +14,10 @@ from moeq.formats.finite import is_finite
 from moeq.formats.tensor import Expert
 
 PIECE_BYTES = 1 << 24
-FREE_KEYS = {"quantization_config", "compression_config", "expert_dtype", "dtype", "torch_dtype", "_name_or_path"}
+FREE_KEYS = {
+    *("quantization_config", "compression_config", "expert_dtype", "transformers_weights"),
+    *("dtype", "torch_dtype", "_name_or_path"),
+}
 """A dialect, an engine or an upload may change these keys of config.json."""
 
 
