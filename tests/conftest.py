@@ -3,6 +3,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.tiny import tiny_checkpoint
 
+pytest_plugins = ["tests.skips"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

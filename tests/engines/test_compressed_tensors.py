@@ -17,6 +17,8 @@ from compressed_tensors.quantization import QuantizationConfig, preset_name_to_s
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from compressed_tensors.utils.match import is_match
 
+pytestmark = pytest.mark.interop
+
 CASES = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
 CASES += [("fp8-tensor", True, None), ("w4a16", False, 32), ("w4a16", False, 0), ("w4a8", False, 0)]
 BF16_STEPS = 1

@@ -16,6 +16,8 @@ pytest.importorskip("modelopt.torch")
 from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
 from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
+pytestmark = pytest.mark.interop
+
 CLASSES = {"NVFP4": NVFP4QTensor, "MXFP4": MXFP4QTensor, "MXFP8": MXFP8QTensor, "FP8": FP8QTensor}
 """The first that an algorithm's name holds; otherwise it is int8."""
 WRITTEN = [name for name in ALGORITHMS if name != "FP8_PB_WO"]

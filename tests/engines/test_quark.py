@@ -15,6 +15,8 @@ pytest.importorskip("quark.torch")
 
 from quark.torch import LLMTemplate, ModelQuantizer, import_model_from_safetensors
 
+pytestmark = pytest.mark.interop
+
 DYNAMIC = "fp8-tensor fp8-channel fp8-block fp8-block-ue8m0 mxfp4 mxfp4-a8 mxfp4-a4 w8a8 w4a8-fp8"
 """Quark 0.13 cannot decode mxfp8."""
 STATIC = "fp8-tensor mxfp4-a8 w8a8 w4a8-fp8"
