@@ -4,11 +4,12 @@ import os
 
 import torch
 
-from moeq.checkpoint.families import Settings, conventions, language_config
+from moeq.checkpoint.families import conventions, settings_of
 from moeq.checkpoint.families.family import tensor_name
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.rules import Activation, Routing
 from moeq.checkpoint.to_torch import has_tensor, load_experts, load_tensor
+from moeq.errors import NotFinite
 from moeq.runtime.composed import ComposedMoE, Stage, Surroundings
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE, RoutingFunction
@@ -27,11 +28,11 @@ def opened(source: Source, revision: str | None = None) -> Checkpoint:
 def activation_of(checkpoint: Checkpoint, layer: int) -> Activation:
     """Of the routed experts. An unlisted model's comes from hidden_act and swiglu_limit."""
     read = checkpoint.family.activation if checkpoint.family else conventions.clamped
-    return read(_settings(checkpoint, layer))
+    return read(settings_of(checkpoint.config, layer))
 
 
 def routing_of(checkpoint: Checkpoint, layer: int) -> Routing | None:
-    return checkpoint.family.routing(_settings(checkpoint, layer)) if checkpoint.family else None
+    return checkpoint.family.routing(settings_of(checkpoint.config, layer)) if checkpoint.family else None
 
 
 def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Router | None:
@@ -41,21 +42,22 @@ def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> R
     count, kind = found.codec.shape.count, ROUTERS[rule.variant]
     check_rules(rule, Activation(), count)
     name = tensor_name(found.name, family.router)
-    weight = load_tensor(checkpoint, name)
+    weight = _load_part(checkpoint, name)
     # Only the config says whether rows past the routed experts belong there.
-    settings = _settings(checkpoint, layer)
+    settings = settings_of(checkpoint.config, layer)
     extra = settings.integer("n_shared_experts" if rule.variant == "with-shared" else "zero_expert_num", 0)
     check_shape(name, weight, count + extra, weight.shape[-1] if family.before else found.codec.shape.hidden)
     parts = {}
     for key, relative in family.router_parts.items():
         name = tensor_name(found.name, relative)
         if key in kind.parts and _has(checkpoint, layer, relative, name):
-            parts[key] = load_tensor(checkpoint, name)
+            parts[key] = _load_part(checkpoint, name)
     return kind(rule, weight, **parts).to(device)
 
 
 def load_surroundings(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Surroundings:
-    family, block, settings = checkpoint.family, checkpoint.layer(layer).name, _settings(checkpoint, layer)
+    family, block = checkpoint.family, checkpoint.layer(layer).name
+    settings = settings_of(checkpoint.config, layer)
     if family is None:
         return Surroundings()
     router = load_router(checkpoint, layer, device)
@@ -64,7 +66,7 @@ def load_surroundings(checkpoint: Checkpoint, layer: int, device: Device = "cpu"
     if shared is None or not _has(checkpoint, layer, "shared", tensor_name(block, f"{shared.slots[-1].stem}.weight")):
         return Surroundings(router, before=before, after=after)
     experts = load_shared(checkpoint, block, shared.slots, (shared.activation or family.activation)(settings), device)
-    gate = load_tensor(checkpoint, tensor_name(block, shared.gate)).to(device) if shared.gate else None
+    gate = _load_part(checkpoint, tensor_name(block, shared.gate)).to(device) if shared.gate else None
     return Surroundings(router, experts, gate, shared.weight(settings), before, after)
 
 
@@ -90,22 +92,26 @@ def load_moe(
     return FusedMoE(routed, router, parts.shared, parts.shared_gate, backend, routing_function=routing_function)
 
 
-def _settings(checkpoint: Checkpoint, layer: int) -> Settings:
-    return Settings(language_config(checkpoint.config), layer, checkpoint.family.defaults if checkpoint.family else {})
+def _load_part(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    """A tensor of the block outside its experts. NaN is refused, since in a router it would only sway the choice."""
+    tensor = load_tensor(checkpoint, name)
+    if tensor.isnan().any():
+        raise NotFinite(name)
+    return tensor
 
 
 def _has(checkpoint: Checkpoint, layer: int, part: str, tensor: str) -> bool:
     """Whether to load a part. One that the family or the config promises is loaded, and so reported if missing."""
     assert checkpoint.family is not None
     key = checkpoint.family.optional.get(part)
-    return key is None or bool(_settings(checkpoint, layer).get(key)) or has_tensor(checkpoint, tensor)
+    return key is None or bool(settings_of(checkpoint.config, layer).get(key)) or has_tensor(checkpoint, tensor)
 
 
 def _stages(checkpoint: Checkpoint, layer: int, modules: tuple[str, ...], device: Device) -> list[Stage]:
-    stages, epsilon = [], _settings(checkpoint, layer).number("rms_norm_eps", 1e-6)
+    stages, epsilon = [], settings_of(checkpoint.config, layer).number("rms_norm_eps", 1e-6)
     for relative in modules:
         module = tensor_name(checkpoint.layer(layer).name, relative)
         if _has(checkpoint, layer, relative, f"{module}.weight"):
-            bias = load_tensor(checkpoint, f"{module}.bias") if has_tensor(checkpoint, f"{module}.bias") else None
-            stages.append(Stage(load_tensor(checkpoint, f"{module}.weight"), bias, epsilon).to(device))
+            bias = _load_part(checkpoint, f"{module}.bias") if has_tensor(checkpoint, f"{module}.bias") else None
+            stages.append(Stage(_load_part(checkpoint, f"{module}.weight"), bias, epsilon).to(device))
     return stages

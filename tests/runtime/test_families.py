@@ -6,8 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from transformers.models.auto import modeling_auto
 
-from moeq.checkpoint.families import FAMILIES
+from moeq.checkpoint.families import FAMILIES, Settings, family_of, settings_of
+from moeq.checkpoint.families.config import NESTS, SPELLINGS
+from moeq.checkpoint.families.defaults import DEFAULTS
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.tensor import Expert
@@ -79,7 +83,79 @@ def without(ending):
 
 
 def test_every_family_that_transformers_can_build_is_compared():
-    assert [family.name for family in FAMILIES if not VARIANTS.keys() & family.model_types] == ["DeepSeek-V4.1"]
+    listed = {name for family in FAMILIES for name in family.model_types}
+    buildable = listed & {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    }
+    assert buildable and buildable - VARIANTS.keys() == set()
+
+
+def test_every_model_type_has_its_defaults():
+    assert DEFAULTS.keys() == {name for family in FAMILIES for name in family.model_types}
+
+
+def rules_of(config):
+    """All that the family reads from a config for its first two layers, or None if it refuses the config."""
+    family = family_of(config)
+    readers = [family.routing, family.activation]
+    if family.shared:
+        readers += [family.shared.weight, family.shared.activation or family.activation]
+    try:
+        return [read(settings_of(config, layer)) for read in readers for layer in range(2)]
+    except MoeqError:
+        return None
+
+
+def left_out(config, keys):
+    names = {name for key in keys for name in (key, *SPELLINGS.get(key, ()))}
+    kept = {name: value for name, value in config.items() if name not in names}
+    return {name: left_out(value, keys) if name in NESTS else value for name, value in kept.items()}
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES + WITHOUT_FORWARD)
+def test_a_key_left_out_takes_the_default_of_transformers_config_class(built, model_type, tmp_path, monkeypatch):
+    config = json.loads((built(model_type)[0] / "config.json").read_text())
+    if "num_experts" in (text := config.get("text_config", config)):
+        text["num_experts"] = 512  # some classes check their default top-k against it
+    keys, get = set(), Settings.get
+    monkeypatch.setattr(Settings, "get", lambda settings, key: keys.add(key) or get(settings, key))
+    assert rules_of(config)
+    monkeypatch.undo()
+    for dropped in [keys, *([key] for key in keys)]:
+        sparse = left_out(config, dropped)
+        (tmp_path / "config.json").write_text(json.dumps(sparse))
+        filled = transformers.AutoConfig.from_pretrained(tmp_path).to_dict()
+        assert rules_of(sparse) == rules_of(filled), dropped
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "keys"),
+    [
+        ("deepseek_v3", {"experts": 16}, ["routed_scaling_factor", "n_group", "topk_group"]),
+        ("inkling_mm_model", {}, ["n_shared_experts", "routed_scaling_factor"]),
+        ("longcat_flash", {"zero_expert_num": 256}, ["zero_expert_num", "routed_scaling_factor"]),
+    ],
+)
+def test_a_config_that_leaves_keys_out_gives_the_block_that_transformers_loads(tmp_path, model_type, sizes, keys):
+    kind = type(tiny_model(model_type, tmp_path, **sizes))
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(left_out(json.loads(path.read_text()), keys)))
+    model = kind.from_pretrained(tmp_path, dtype=torch.float32, experts_implementation="eager")
+    assert worst_error(tmp_path, 1, block_output(model, 1).view(TOKENS, HIDDEN)) < TOLERANCE
+
+
+def test_a_null_switch_is_off(tmp_path):
+    model = tiny_model("deepseek_v3", tmp_path, norm_topk_prob=None).float()
+    assert worst_error(tmp_path, 1, block_output(model, 1).view(TOKENS, HIDDEN)) < TOLERANCE
+
+
+def test_a_router_that_holds_nan_is_named(built, tmp_path):
+    name = "model.layers.0.mlp.gate.e_score_correction_bias"
+    folder = edited(built("deepseek_v3")[0], tmp_path, lambda tensors: tensors | {name: tensors[name] * torch.nan})
+    with pytest.raises(MoeqError, match=f"{name} holds NaN"):
+        FusedMoE.from_checkpoint(folder, 0)
 
 
 def test_the_docs_list_every_model_type_and_mark_those_that_are_not_compared():

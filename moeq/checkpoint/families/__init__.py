@@ -2,6 +2,6 @@
 
 from moeq.checkpoint.families.config import Settings, expert_count, language_config
 from moeq.checkpoint.families.family import Family
-from moeq.checkpoint.families.table import FAMILIES, family_of
+from moeq.checkpoint.families.table import FAMILIES, family_of, settings_of
 
-__all__ = ["FAMILIES", "Family", "Settings", "expert_count", "family_of", "language_config"]
+__all__ = ["FAMILIES", "Family", "Settings", "expert_count", "family_of", "language_config", "settings_of"]

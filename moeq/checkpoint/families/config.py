@@ -40,8 +40,8 @@ class Settings:
         self.config, self.layer, self.defaults = config, layer, defaults
 
     def get(self, key: str) -> Any:
-        """None if it is absent or null."""
-        given = [self.config[name] for name in (key, *SPELLINGS.get(key, ())) if name in self.config]
+        """The value of `key` in any spelling. It is None if null, or if absent with no default."""
+        given = self._given(key)
         value = next((value for value in given if value is not None), None if given else self.defaults.get(key))
         if isinstance(value, list):
             return value[self.layer] if self.layer < len(value) else None
@@ -54,10 +54,14 @@ class Settings:
         return float(self._of_type(key, default, int, float))
 
     def flag(self, key: str, default: bool = REQUIRED) -> bool:
-        return bool(self._of_type(key, default, bool, int))
+        """The value of a switch. Null is false, as it is in the models' own `if`."""
+        return bool(self._of_type(key, False if self._given(key) else default, bool, int))
 
     def text(self, key: str, default: str = REQUIRED) -> str:
         return str(self._of_type(key, default, str))
+
+    def _given(self, key: str) -> list[Any]:
+        return [self.config[name] for name in (key, *SPELLINGS.get(key, ())) if name in self.config]
 
     def _of_type(self, key: str, default: Any, *types: type) -> Any:
         value = self.get(key)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.families.config import Settings
 from moeq.checkpoint.families.conventions import named
 from moeq.checkpoint.rules import Activation, Routing
@@ -42,8 +41,6 @@ class Family:
     """Likewise, after their weighted sum."""
     optional: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Parts that only some models have ("shared", or a name above), each with the config key that promises it."""
-    defaults: Json = field(default_factory=dict, hash=False)
-    """For keys that a config may leave out."""
 
 
 def tensor_name(block: str, relative: str) -> str:

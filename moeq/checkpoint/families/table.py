@@ -5,7 +5,8 @@ from typing import Any
 
 from moeq.checkpoint.documents import Json
 from moeq.checkpoint.families import conventions as rule
-from moeq.checkpoint.families.config import language_config
+from moeq.checkpoint.families.config import Settings, language_config
+from moeq.checkpoint.families.defaults import DEFAULTS
 from moeq.checkpoint.families.family import Family, Shared
 from moeq.formats.dialects.storage import GATE_UP, Slot
 
@@ -41,7 +42,7 @@ QWEN2 = _like(
     shared=replace(_mlp("shared_expert"), gate="shared_expert_gate.weight"),
     optional={"shared": "shared_expert_intermediate_size"},
 )
-QWEN3_NEXT = _like(QWEN2, "Qwen3-Next", "qwen3_next", defaults={"norm_topk_prob": True})
+QWEN3_NEXT = _like(QWEN2, "Qwen3-Next", "qwen3_next")
 DEEPSEEK_V3 = Family(
     "DeepSeek-V3",
     ("deepseek_v3", "deepseek_v32"),
@@ -61,9 +62,8 @@ DEEPSEEK_V4 = Family(
     _corrected("gate.bias") | {"table": "gate.tid2eid"},
     SHARED_W123,
     rule.clamped,
-    defaults={"num_hash_layers": 3, "swiglu_limit": 10.0, "routed_scaling_factor": 1.5},
 )
-GLM5_FLASH = _like(DEEPSEEK_V3, "GLM-5.3-Flash", "glm5_next", activation=rule.clamped, defaults={"swiglu_limit": 10.0})
+GLM5_FLASH = _like(DEEPSEEK_V3, "GLM-5.3-Flash", "glm5_next", activation=rule.clamped)
 MINIMAX_M2 = Family("MiniMax-M2", ("minimax_m2",), W123, GATE, rule.sigmoid, _corrected("e_score_correction_bias"))
 GRANITE = Family("GraniteMoE", ("granitemoe",), ("granite",), "router.layer.weight", rule.softmax)
 HUNYUAN3 = Family(
@@ -85,18 +85,17 @@ FAMILIES = (
     _like(QWEN2, "Qwen3.5-MoE", "qwen3_5_moe", storages=FUSED, routing=rule.softmax),
     _like(QWEN3_NEXT, "Qwen4", "qwen4_exp", "qwen4_moe", storages=FUSED),
     _like(QWEN3, "Qwen3-VL-MoE", "qwen3_vl_moe", storages=("fused-transposed", "fused"), routing=rule.softmax),
-    _like(QWEN3, "Qwen3-Omni-MoE", "qwen3_omni_moe", defaults={"norm_topk_prob": True}),
+    _like(QWEN3, "Qwen3-Omni-MoE", "qwen3_omni_moe"),
     _like(
         DEEPSEEK_V3,
         "DeepSeek-V2",
         "deepseek_v2",
         routing=rule.deepseek_v2,
         optional=IF_SHARED | {CORRECTION: "use_expert_bias"},
-        defaults={"scoring_func": "softmax", "norm_topk_prob": False},
     ),
     DEEPSEEK_V3,
     DEEPSEEK_V4,
-    _like(DEEPSEEK_V4, "DeepSeek-V4.1", "deepseek_v41", defaults=DEEPSEEK_V4.defaults | {"num_hash_layers": 0}),
+    _like(DEEPSEEK_V4, "DeepSeek-V4.1", "deepseek_v41"),
     _like(DEEPSEEK_V3, "Kimi-K2", "kimi_k2", "kimi_k25"),
     _like(
         DEEPSEEK_V3,
@@ -146,9 +145,7 @@ FAMILIES = (
     HUNYUAN3,
     _like(GLM5_FLASH, "Hunyuan 4", "hy_v4", storages=FUSED, shared=replace(SHARED, activation=rule.named)),
     Family("Jamba", ("jamba",), PER_EXPERT, "router.weight", rule.raw_softmax),
-    Family(
-        "DBRX", ("dbrx",), ("dbrx",), "router.layer.weight", rule.dbrx, defaults={"moe_normalize_expert_weights": 1}
-    ),
+    Family("DBRX", ("dbrx",), ("dbrx",), "router.layer.weight", rule.dbrx),
     _like(
         DEEPSEEK_V3,
         "Nemotron-H",
@@ -158,7 +155,6 @@ FAMILIES = (
         before=("fc1_latent_proj",),
         after=("fc2_latent_proj",),
         optional=dict.fromkeys(("fc1_latent_proj", "fc2_latent_proj"), "moe_latent_size"),
-        defaults={"hidden_act": "relu2"},
     ),
     Family(
         "Gemma-4",
@@ -169,7 +165,6 @@ FAMILIES = (
         {"input_scale": "router.scale", "weight_scale": "router.per_expert_scale"},
         before=("pre_feedforward_layernorm_2",),
         after=("post_feedforward_layernorm_2",),
-        defaults={"hidden_act": "gelu_pytorch_tanh"},
     ),
     Family(
         "Step",
@@ -230,7 +225,7 @@ FAMILIES = (
         shared=replace(SHARED, weight=rule.cohere_shared_weight),
         optional=IF_SHARED,
     ),
-    _like(DEEPSEEK_V3, "dots.llm1", "dots1", defaults={"norm_topk_prob": False}),
+    _like(DEEPSEEK_V3, "dots.llm1", "dots1"),
     _like(DEEPSEEK_V3, "EXAONE-MoE", "exaone_moe", router_parts=_corrected("e_score_correction_bias")),
     _like(DEEPSEEK_V3, "MiMo-V2-Flash", "mimo_v2_flash", shared=None),
     _like(DEEPSEEK_V3, "Solar Open", "solar_open"),
@@ -239,6 +234,21 @@ BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_ty
 
 
 def family_of(config: Json) -> Family | None:
-    """A multimodal model's language model, saved alone or wrapped anew, has its type with `_text` added."""
+    """The family of a config.json, or None for an unlisted model."""
+    name = _listed_type(config)
+    return None if name is None else BY_MODEL_TYPE[name]
+
+
+def settings_of(config: Json, layer: int) -> Settings:
+    """What a config.json says of one layer, with its model type's defaults for the keys that it leaves out."""
+    name = _listed_type(config)
+    return Settings(language_config(config), layer, {} if name is None else DEFAULTS[name])
+
+
+def _listed_type(config: Json) -> str | None:
+    """The config's model type, as the table spells it.
+
+    A multimodal model's language model, saved alone or wrapped anew, has its type with `_text` added.
+    """
     types = [str(part.get("model_type")).removesuffix("_text") for part in (config, language_config(config))]
-    return next((BY_MODEL_TYPE[name] for name in types if name in BY_MODEL_TYPE), None)
+    return next((name for name in types if name in BY_MODEL_TYPE), None)
