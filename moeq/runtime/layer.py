@@ -11,7 +11,7 @@ from moeq.errors import MoeqError
 from moeq.runtime.backends import choose_backend
 from moeq.runtime.experts import Experts, with_shared
 from moeq.runtime.router import Router
-from moeq.runtime.tensors import FLOATS, build_experts, check_rules, check_shape, chosen_scheme
+from moeq.runtime.tensors import FLOATS, build_experts, check_rules, check_shape, check_tensor, chosen_scheme
 
 RoutingFunction = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """Tokens [T, H] and their logits [T, E], where there are any, to ids and weights [T, k]."""
@@ -134,15 +134,24 @@ class FusedMoE(nn.Module):
         router_parts = (router_weight, router_bias, correction_bias)
         router = None
         if top_k is not None:
-            routing = Routing(top_k, scoring, renormalize, routed_scale, groups, top_groups, 2, weight_on_input)
+            routing = Routing(
+                top_k,
+                scoring,
+                renormalize,
+                scale=routed_scale,
+                groups=groups,
+                top_groups=top_groups,
+                group_best=1 if correction_bias is None else 2,  # as in the grouped top-k of vLLM and SGLang
+                weight_on_input=weight_on_input,
+            )
             router = Router(routing, *(None if part is None else part.detach() for part in router_parts))
         elif weight_on_input or any(part is not None for part in router_parts):
             raise MoeqError("A router needs top_k, the number of experts for each token.")
         check_rules(router.rule if router else None, rule, count)
-        check_shape("router_weight", router_weight, count, hidden)
-        check_shape("router_bias", router_bias, count)
-        check_shape("correction_bias", correction_bias, count)
-        check_shape("shared_gate", shared_gate, 1, hidden)
+        check_tensor("router_weight", router_weight, count, hidden)
+        check_tensor("router_bias", router_bias, count)
+        check_tensor("correction_bias", correction_bias, count)
+        check_tensor("shared_gate", shared_gate, 1, hidden)
 
         always = None
         if shared is not None:

@@ -58,6 +58,7 @@ class TorchExperts(nn.Module):
         known = len(self.up.stacked.codes if expert_map is None else expert_map)
         if ((topk_ids < -1) | (topk_ids >= known)).any():
             raise MoeqError(f"Expert ids must be from 0 to {known - 1}, or -1 for none.")
+        x = x.masked_fill((topk_ids < 0).all(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
         if expert_map is not None:
             topk_ids = expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
         token, weight, rows_of = _by_expert(topk_ids, topk_weights)

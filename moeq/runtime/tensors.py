@@ -1,5 +1,6 @@
 """Experts and routers from a caller's own tensors: checked, then quantized."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -27,6 +28,13 @@ def check_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
         raise MoeqError(f"{name} has shape {list(tensor.shape)}, but this layer needs {list(shape)}.")
 
 
+def check_tensor(name: str, tensor: Tensor | None, *shape: int) -> None:
+    """Refuse a caller's tensor that has another shape, or that is not finite."""
+    check_shape(name, tensor, *shape)
+    if tensor is not None and not all(end.isfinite() for end in tensor.detach().aminmax()):
+        raise MoeqError(f"{name} holds NaN or infinite values. Load or compute it again.")
+
+
 def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Scheme | None:
     """None keeps the weights as they are."""
     scheme = None if name is None else scheme_named(name)
@@ -46,8 +54,14 @@ def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Sch
 def check_rules(routing: Routing | None, activation: Activation, experts: int) -> None:
     if activation.function not in FUNCTIONS:
         raise MoeqError(f"Unknown activation {activation.function!r}. {suggestion(activation.function, FUNCTIONS)}")
+    if not (math.isfinite(activation.alpha) and math.isfinite(activation.up_offset)):
+        raise MoeqError(f"alpha and up_offset must be finite, not {activation.alpha} and {activation.up_offset}.")
+    if activation.limit is not None and math.isnan(activation.limit):
+        raise MoeqError("limit is NaN. Give a number, or None for no clamp.")
     if routing is None:
         return
+    if not math.isfinite(routing.scale):
+        raise MoeqError(f"routed_scale must be finite, not {routing.scale}.")
     if routing.scoring not in SCORES:
         raise MoeqError(f"Unknown scoring {routing.scoring!r}. {suggestion(routing.scoring, SCORES)}")
     groups, kept = routing.groups, routing.top_groups
@@ -97,11 +111,9 @@ def _checked(weights: Sequence[Tensor | None], biases: Sequence[Tensor | None]) 
         if weight is None:
             continue
         rows, columns = (hidden, inner) if name == "down" else (inner, hidden)
-        check_shape(name, weight, count, rows, columns)
-        check_shape(f"The bias of {name}", bias, count, rows)
         if (weight.dtype, weight.device) != (up.dtype, up.device):
             raise MoeqError(f"{name} is {weight.dtype} on {weight.device}, but up is {up.dtype} on {up.device}.")
-        if not all(end.isfinite() for end in weight.aminmax()):
-            raise MoeqError(f"{name} holds NaN or infinite weights.")
+        check_tensor(name, weight, count, rows, columns)
+        check_tensor(f"The bias of {name}", bias, count, rows)
         matrices[name] = unquantized(weight.detach(), None if bias is None else bias.detach().to(up.device))
     return Expert.of(matrices)

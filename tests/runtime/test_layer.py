@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moeq import FusedMoE, MoeqError
+from moeq.formats.schemes import SCHEMES
 
 E, H, INNER, T = 6, 32, 24, 5
 generator = torch.Generator().manual_seed(0)
@@ -20,6 +21,12 @@ WEIGHTS = randn(E, INNER, H), randn(E, INNER, H), randn(E, H, INNER)
 BIASES = randn(E, INNER), randn(E, INNER), randn(E, H)
 SHARED = randn(2 * INNER, H), randn(2 * INNER, H), randn(H, 2 * INNER)
 X, ROUTER, SHARED_GATE, CORRECTION = 12 * randn(T, H), randn(E, H), randn(1, H), randn(E)
+
+
+def with_one(tensor, value):
+    changed = tensor.clone()
+    changed.view(-1)[3] = value
+    return changed
 
 
 def swiglu(gate, up):
@@ -77,6 +84,29 @@ def test_grouped_top_k_with_correction_bias_and_scale():
 
     rule = {"scoring": "sigmoid", "groups": 3, "top_groups": 2, "routed_scale": 2.5}
     assert_layer(formula, top_k=3, correction_bias=CORRECTION, **rule)
+
+
+def test_with_no_correction_bias_a_group_is_ranked_by_its_best_expert():
+    logits = torch.tensor([[3.0, -9.0, 2.9, 2.8, 0.0, 0.0]])  # the first group has the best, the second the best two
+    rule = {"top_k": 1, "groups": 3, "top_groups": 1}
+    for bias, chosen in ((None, 0), (torch.zeros(E), 2)):
+        moe = FusedMoE.from_tensors(*WEIGHTS, correction_bias=bias, **rule)
+        torch.testing.assert_close(moe(X[:1], logits)[0], expert(chosen, X[0].double()).float())
+
+
+@pytest.mark.parametrize("weight_on_input", [False, True])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_padding_changes_no_other_token(scheme, weight_on_input):
+    scales = (0.01, 0.01) if SCHEMES[scheme].static else None
+    moe = FusedMoE.from_tensors(*WEIGHTS, scheme=scheme, input_scales=scales, top_k=2, weight_on_input=weight_on_input)
+    ids, weights = torch.tensor([[0, 1], [2, -1], [-1, -1], [5, 0], [1, 3]]), torch.full((T, 2), 0.5)
+    real = [0, 1, 3, 4]
+    expected = moe.run_experts(X[real], ids[real], weights[real])
+    for value in (1e6, torch.inf, torch.nan):
+        x = X.clone()
+        x[2], weights[2] = value, value
+        out = moe.run_experts(x, ids, weights)
+        assert torch.equal(out[real], expected) and not out[2].any()
 
 
 def test_weight_on_the_input():
@@ -165,6 +195,16 @@ def test_any_leading_axes_and_no_tokens():
         ({"expert_map": torch.tensor([0, 6])}, "0 to 5"),
         ({"down": WEIGHTS[1]}, "down has shape"),
         ({"gate": WEIGHTS[0] / 0}, "gate holds NaN or infinite"),
+        ({"biases": (None, None, with_one(BIASES[2], math.nan))}, "bias of down holds NaN"),
+        ({"top_k": 2, "router_weight": with_one(ROUTER, math.nan)}, "router_weight holds NaN"),
+        ({"top_k": 2, "router_bias": with_one(CORRECTION, math.inf)}, "router_bias holds NaN"),
+        ({"top_k": 2, "correction_bias": with_one(CORRECTION, math.nan)}, "correction_bias holds NaN"),
+        ({"shared": (*SHARED[:2], with_one(SHARED[2], -math.inf))}, "down holds NaN"),
+        ({"shared": SHARED, "shared_gate": with_one(SHARED_GATE, math.nan)}, "shared_gate holds NaN"),
+        ({"scheme": "fp8", "input_scales": (1.0, math.nan)}, "two positive numbers"),
+        ({"top_k": 2, "routed_scale": math.nan}, "routed_scale must be finite"),
+        ({"alpha": math.inf}, "must be finite"),
+        ({"limit": math.nan}, "limit is NaN"),
     ],
 )
 def test_a_bad_layer_is_refused(options, message):

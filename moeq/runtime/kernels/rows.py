@@ -16,7 +16,7 @@ from moeq.runtime.kernels.primitives import (
     wait_for_previous,
     widen,
 )
-from moeq.runtime.kernels.slots import expert_of
+from moeq.runtime.kernels.slots import expert_of, is_routed
 
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2", "relu", "situ")
 """Those that `activate` knows."""
@@ -176,6 +176,7 @@ def prepare_rows(
     """Make a matmul's input from tokens, from hidden rows, or from the SPLIT partial sums [SPLIT, rows, N] of those.
 
     With `weights`, row r is token r // top_k times slot r's weight. PEAK_ONLY just raises `out.whole` to the peak.
+    With `choice` alone, rows of padding are left out.
     """
     start_next(OVERLAP and EARLY)
     wait_for_previous(OVERLAP)
@@ -185,14 +186,17 @@ def prepare_rows(
     read: tl.constexpr = 2 * WIDTH if SPLIT > 1 and GATED else WIDTH
     column = tl.program_id(1) * read + tl.arange(0, read)
     if weights is None:
+        if choice is not None:
+            present = is_routed(choice.ids, row, present, top_k, known)
         pointers = source + row[:, None].to(tl.int64) * source_width + column
         mask = present[:, None] & (column < source_width)
     else:
         pointers = source + (row // top_k)[:, None].to(tl.int64) * source_width + column
-        mask = (expert_of(choice, row, present, known) >= 0)[:, None] & (column < source_width)
+        local = expert_of(choice, row, present, known) >= 0
+        mask = local[:, None] & (column < source_width)
     x = widen(tl.load(pointers, mask, 0.0))
     if weights is not None:
-        x = round_through(x * widen(tl.load(weights + row, present, 0.0))[:, None], DTYPE)
+        x = round_through(x * widen(tl.load(weights + row, local, 0.0))[:, None], DTYPE)
     if SPLIT > 1:
         for _ in tl.static_range(1, SPLIT):
             pointers += rows.to(tl.int64) * source_width

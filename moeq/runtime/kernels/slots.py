@@ -31,6 +31,16 @@ def expert_of(choice, slot, present, known):
 
 
 @triton.jit
+def is_routed(ids, token, present, top_k, known):
+    """Whether each token chose any expert, local or not. One that chose none is padding."""
+    chosen = tl.zeros(token.shape, tl.int32)
+    for rank in range(top_k):
+        expert = tl.load(ids + token * top_k + rank, present, -1)
+        chosen += ((expert >= 0) & (expert < known)).to(tl.int32)
+    return chosen > 0
+
+
+@triton.jit
 def _count(choice, start, stop, known, BINS: tl.constexpr, BLOCK: tl.constexpr):
     counts = tl.zeros([BINS], tl.int32)
     for first in range(start, stop, BLOCK):

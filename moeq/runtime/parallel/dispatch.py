@@ -79,10 +79,11 @@ class AllToAll(Dispatch):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
         physical = self.map.physical(ids, self.link.rank)
         wanted = self.map.destinations(physical)
+        x = x.masked_fill(~wanted.any(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
         tokens, counts = wanted.T.nonzero()[:, 1], wanted.sum(0)
         sent, received = counts.tolist(), self._exchanged(counts).tolist()
         input_scale = None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32)
-        parcel = Parcel(x, physical, weights, self.link.grid, input_scale, self._common_peak(x))
+        parcel = Parcel(x, physical, weights, self.link.grid, input_scale, self._common_peak(x), self.map.unheld)
         arrived = torch.cat([self._exchanged(parcel.rows[tokens], sent, received), parcel.rows[-1:]])
         results = self._exchanged(self._share(*parcel.opened(arrived))[:-1], received, sent)
         out = torch.zeros_like(x, dtype=torch.float32)

@@ -64,11 +64,13 @@ class ExpertMap(nn.Module):
         copies = logical.bincount()
         places = nn.utils.rnn.pad_sequence(list(logical.argsort(stable=True).split(copies.tolist())), batch_first=True)
         holders = owners[:, None] == torch.arange(split.ranks) // split.tp
-        here = holders[:, rank]
+        here = nn.functional.pad(holders[:, rank], (0, 1))
+        self.unheld = len(logical)
+        """A physical id that no rank holds. A token that has it is not padding, though no expert runs on it."""
         self.register_buffer("copies", copies)  # [E]
         self.register_buffer("places", places.int())  # [E, most copies]
         self.register_buffer("holders", holders)  # [physical experts, ranks]
-        self.register_buffer("local", torch.where(here, here.cumsum(0) - 1, -1).int())  # [physical experts]
+        self.register_buffer("local", torch.where(here, here.cumsum(0) - 1, -1).int())  # [physical experts + 1]
 
     def physical(self, ids: Tensor, first_turn: int) -> Tensor:
         """[T, k] to int32 [T, k]. Tokens take an expert's copies in turn, and -1 stays."""

@@ -15,7 +15,7 @@ FP32_MANTISSA_BITS = 23
 
 
 class Parcel:
-    """`rows` is uint8 [T + 1, bytes]. The last row is a filler: it chooses no expert, and its values are all `fill`.
+    """`rows` is uint8 [T + 1, bytes]. The last row is a filler, whose values are all `fill` and ids all `fill_id`.
 
     With a grid, x travels as codes and scales. They arrive as values on that grid, which the experts' own rounding
     of their input leaves as they are.
@@ -29,11 +29,12 @@ class Parcel:
         grid: Grid | None = None,
         input_scale: Tensor | None = None,
         fill: Tensor | None = None,
+        fill_id: int = -1,
     ) -> None:
         self.grid, self.dtype, self.outer = grid, x.dtype, None
         filler = x.new_zeros(1, x.shape[1])
         x = torch.cat([x, filler if fill is None else filler + fill.to(x.dtype)])
-        parts = [_with_row(ids.int(), -1), _with_row(weights.float(), 0)]
+        parts = [_with_row(ids.int(), fill_id), _with_row(weights.float(), 0)]
         if grid is None:
             parts.append(x)
         else:

@@ -108,6 +108,19 @@ def test_one_expert_for_all_and_ids_of_minus_one(ranks, made, dispatch):
     assert replies["pairs_run"] == [0, 0, 0, TOKENS - 1]
 
 
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "fp8-block"])
+def test_padding_changes_no_other_token(ranks, made, scheme, dispatch):
+    ids, weights = torch.arange(2 * TOKENS).view(TOKENS, 2) % EXPERTS, torch.full((TOKENS, 2), 0.5)
+    ids[[3, 9]] = -1
+    outs = []
+    for value in (0, 1e6, torch.nan):
+        x = X.bfloat16()
+        x[[3, 9]], weights[[3, 9]] = value, value
+        outs.append(in_parallel(ranks, made("qwen3_moe", scheme=scheme), [x, ids, weights], 2, 2, dispatch)["out"])
+    assert torch.equal(outs[1], outs[0]) and torch.equal(outs[2], outs[0])
+
+
 @pytest.mark.parametrize(("cut_for", "tp", "ep"), [(2, 2, 1), (2, 2, 2), (4, 4, 1), (4, 2, 1), (2, 4, 1), (2, 1, 2)])
 def test_checkpoints_that_were_cut_for_ranks(ranks, made, cut_for, tp, ep):
     folder = made("gpt_oss", scheme="mxfp4", target="rocm", tp=cut_for)
