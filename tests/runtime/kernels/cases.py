@@ -13,7 +13,6 @@ from moeq.runtime.tensors import build_experts
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,17 @@ REAL = [
     Shape("mixtral", 8, 2, 4096, 14336),
     Shape("gpt-oss", 32, 4, 2880, 2880),
 ]
-every_shape = pytest.mark.parametrize("shape", [RAGGED, *REAL] if GPU else [RAGGED], ids=lambda shape: shape.name)
+every_shape = pytest.mark.parametrize(
+    "shape", [RAGGED, *(pytest.param(shape, marks=pytest.mark.gpu) for shape in REAL)], ids=lambda shape: shape.name
+)
 
 STATIC_SCALES = {"e4m3": (4 / 448, 8 / 448), "int8": (4 / 127, 8 / 127), "e2m1": (2**-9, 2**-8)}
 """Small enough that the largest values saturate."""
+
+
+def on_a_gpu_but(quick, among):
+    """Parameters of which only `quick` is worth the interpreter's time."""
+    return [case if case == quick else pytest.param(case, marks=pytest.mark.gpu) for case in among]
 
 
 def randn(*size, seed=0, deviation=1.0, dtype=torch.bfloat16):
@@ -98,21 +104,46 @@ def root_mean_square(values):
     return values.square().mean().sqrt().item()
 
 
-def assert_close(result, expected, unrounded=None):
-    """Every token counts. `unrounded` is what is expected if activations are not quantized.
+@dataclass(frozen=True)
+class Bound:
+    """How closely a backend must follow the reference where activations are quantized.
 
-    The backends differ by up to four roundings to x's type, which at random come to less than one step of it.
-    And a difference in a sum can tip a hidden value to the next code. Rounding the hidden values makes 0.58 of the
-    error that quantized activations cause (it is one of three inputs), so rounding them all anew makes 0.8 of it.
-    FP8 tensor cores, whose sums keep about 14 bits, tip many. The interpreter tips hardly any, and gets half of that.
+    A difference in a sum can tip a hidden value to the next code. Rounding the hidden values makes 0.58 of the error
+    that quantized activations cause (it is one of three inputs), so rounding them all anew makes 0.8 of it.
+    """
+
+    share: float
+    """Of that error, as a root mean square over tokens."""
+    tokens: int
+    """The fewest tokens in that mean. Smaller calls are pooled, since one tipped value can decide a few tokens."""
+
+
+ON_A_GPU = Bound(share=0.8, tokens=32)
+"""FP8 tensor cores, whose sums keep about 14 bits, tip many values."""
+INTERPRETED = Bound(share=0.4, tokens=1)
+"""The interpreter tips hardly any."""
+BOUND = ON_A_GPU if GPU else INTERPRETED
+
+
+def assert_close(result, expected, unrounded=None, bound=BOUND):
+    """Bound each token's error, and their mean. `unrounded` is what is expected if activations are not quantized.
+
+    The backends also differ by up to four roundings to x's type, which at random come to less than one step of it.
     """
     step = torch.finfo(expected.dtype).eps
     noise = torch.zeros(1) if unrounded is None else errors(unrounded, expected)
     found = errors(result, expected)
     assert found.max().item() <= step + noise.max().item(), f"token {found.argmax().item()}: {found.max().item()}"
-    if not GPU or len(found) >= 16:  # one tipped value can decide the mean of a few small tokens
-        mean, bound = root_mean_square(found), math.hypot(step, (0.8 if GPU else 0.4) * root_mean_square(noise))
-        assert mean <= bound, f"{mean} on average, against {bound}"
+    mean, limit = root_mean_square(found), math.hypot(step, bound.share * root_mean_square(noise))
+    assert mean <= limit, f"{mean} on average, against {limit}"
+
+
+def assert_agree(run, reference, unrounded, x, *choice, bound=BOUND):
+    """Compare calls of x's size, as many as the bound needs. Each further call takes x with its columns rolled."""
+    calls = 1 if unrounded is None else math.ceil(bound.tokens / x[..., 0].numel())
+    batches = [x, *(x.roll(shift, -1) for shift in range(1, calls))]
+    sides = [run, reference] if unrounded is None else [run, reference, unrounded]
+    assert_close(*(torch.cat([side(batch, *choice) for batch in batches]) for side in sides), bound=bound)
 
 
 def without_rounding(moe):
@@ -125,7 +156,7 @@ def assert_checkpoint_runs(moe, path, count):
     """`moe` is layer 0 of a tiny checkpoint, and must agree with the torch backend's on `count` tokens."""
     twin, other = (FusedMoE.from_checkpoint(path, 0, DEVICE, "torch") for _ in range(2))
     x = tokens_of(replace(RAGGED, hidden=256), count)
-    assert_close(moe(x), twin(x), without_rounding(other)(x))
+    assert_agree(moe, twin, without_rounding(other), x)
 
 
 class Twins:
@@ -140,10 +171,12 @@ class Twins:
             self.unrounded = FusedMoE(plain, *parts, backend="torch", **options)
 
     def check(self, *inputs, method="run_experts"):
-        poison_free_memory()
-        results = [getattr(moe, method)(*inputs) for moe in (self.triton, self.torch, self.unrounded) if moe]
-        assert_close(*results)
-        return results[0]
+        def run(*arguments):
+            poison_free_memory()
+            return getattr(self.triton, method)(*arguments)
+
+        unrounded = None if self.unrounded is None else getattr(self.unrounded, method)
+        assert_agree(run, getattr(self.torch, method), unrounded, *inputs)
 
 
 def poison_free_memory():

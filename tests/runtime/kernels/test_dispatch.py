@@ -9,7 +9,7 @@ import torch.distributed as dist
 import moeq
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.parallel.dispatch import DISPATCHES
-from tests.runtime.kernels.cases import DEVICE, GPU, RAGGED, assert_checkpoint_runs, needs_gpu, tokens_of
+from tests.runtime.kernels.cases import DEVICE, GPU, RAGGED, assert_checkpoint_runs, tokens_of
 
 SHAPE, TOKENS = replace(RAGGED, hidden=256), 20 if GPU else 2
 
@@ -36,7 +36,7 @@ def test_equals_the_torch_backend_alone(checkpoint, dispatch):
     assert_checkpoint_runs(dispatched(checkpoint, dispatch), checkpoint, TOKENS)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("dispatch", ["all-reduce", "masked"])
 def test_cuda_graph(checkpoint, dispatch):
     moe, x = dispatched(checkpoint, dispatch), tokens_of(SHAPE, TOKENS)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moeq.checkpoint.rules import Activation, Routing
+from moeq.formats.schemes import SCHEMES
 from moeq.runtime.activations import FUNCTIONS
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.router import Router
@@ -18,7 +19,7 @@ from tests.runtime.kernels.cases import (
     every_shape,
     experts_of,
     inputs_of,
-    needs_gpu,
+    on_a_gpu_but,
     randn,
     tokens_of,
 )
@@ -104,6 +105,28 @@ def test_ids_out_of_range_add_nothing():
     assert torch.equal(moe.run_experts(x, ids, weights), expected)
 
 
+@pytest.mark.parametrize("weight_on_input", [False, True])
+@pytest.mark.parametrize("scheme", on_a_gpu_but("fp8-tensor", among=SCHEMES))
+def test_padding_changes_no_other_token(scheme, weight_on_input):
+    router = Router(Routing(2, weight_on_input=weight_on_input), None)
+    moe = FusedMoE(experts_of(RAGGED, scheme), router, backend="triton")
+    for count in (3, 40, 1500) if GPU else (3,):
+        x, ids, weights = inputs_of(RAGGED, count)
+        ids[1], ids[2, 0], x[1] = -1, -1, 0
+        expected = moe.run_experts(x, ids, weights)
+        for value in (1e6, torch.nan):
+            x[1], weights[1] = value, value
+            assert torch.equal(moe.run_experts(x, ids, weights), expected)
+
+
+def test_a_token_whose_experts_are_elsewhere_counts_towards_a_per_tensor_scale():
+    """Ranks that share tokens out by `expert_map` must round them alike."""
+    twins = Twins(experts_of(replace(RAGGED, experts=2), "fp8-tensor"), expert_map=torch.tensor([0, 1, -1]))
+    x, ids, weights = inputs_of(RAGGED, 2)
+    ids[0], ids[1], x[1, 0] = 0, 2, 1000
+    twins.check(x, ids, weights)
+
+
 def test_inputs_that_are_views():
     x, ids, weights = inputs_of(RAGGED, 6)
     shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
@@ -125,7 +148,7 @@ def test_sizes_that_no_tile_divides(scheme):
         twins.check(*inputs_of(shape, count))
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["bf16", "mxfp4"])
 def test_weights_past_2_to_the_31(scheme):
     """The last experts lie past 2^31 weights, and for the 4-bit ones past 2^31 bytes."""
@@ -138,7 +161,7 @@ def test_weights_past_2_to_the_31(scheme):
         assert_close(moe.run_experts(x, ids + count - 2, weights), twin.run_experts(x, ids, weights))
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_activations_past_2_to_the_31():
     shape = Shape("wide", 4, 2, 8192, 64)
     twins, inputs = Twins(experts_of(shape)), inputs_of(shape, 256)

@@ -55,7 +55,9 @@ def test_nan_logits_give_ids_in_range():
     assert weights.isnan().all()
 
 
-@pytest.mark.parametrize(("slots", "experts"), [(1, 3), (300, 40), (5000, 5), *[(70000, 512)] * GPU])
+@pytest.mark.parametrize(
+    ("slots", "experts"), [(1, 3), (300, 40), (5000, 5), pytest.param(70000, 512, marks=pytest.mark.gpu)]
+)
 def test_sort(slots, experts):
     ids = torch.randint(-1, experts, (slots,), generator=torch.Generator().manual_seed(1)).to(DEVICE)
     order, tables = sort(Choice(ids, None), experts, experts, (16, 64), False)

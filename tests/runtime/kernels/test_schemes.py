@@ -14,9 +14,12 @@ from moeq.formats.tensor import Expert
 from moeq.runtime.layer import FusedMoE
 from tests.runtime.kernels.cases import (
     DEVICE,
+    INTERPRETED,
+    ON_A_GPU,
     RAGGED,
     Shape,
     Twins,
+    assert_agree,
     assert_checkpoint_runs,
     assert_close,
     every_shape,
@@ -74,8 +77,7 @@ def test_weights_far_from_unit_size(scheme):
         FusedMoE.from_tensors(gate, up * 2.0**-30, down * 2.0**40, scheme=scheme, backend=backend)
         for backend in ("triton", "torch", "torch")
     ]
-    inputs = inputs_of(RAGGED, 9)
-    assert_close(*(moe.run_experts(*inputs) for moe in (fast, twin, without_rounding(other))))
+    assert_agree(fast.run_experts, twin.run_experts, without_rounding(other).run_experts, *inputs_of(RAGGED, 9))
 
 
 @pytest.mark.parametrize("scheme", ["bf16", "fp8-channel", "w8a8", "mxfp4-a4"])
@@ -135,6 +137,16 @@ def test_the_comparison_sees_planted_faults():
     ):
         with pytest.raises(AssertionError):
             assert_close(faulty, expected, unrounded)
+
+
+@pytest.mark.parametrize("bound", [ON_A_GPU, INTERPRETED], ids=["gpu", "interpreted"])
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("scheme", [name for name, scheme in SCHEMES.items() if scheme.activations])
+def test_the_comparison_sees_unquantized_activations_in_decode(scheme, tokens, bound):
+    twins = Twins(experts_of(RAGGED, scheme))
+    reference, unrounded = twins.torch.run_experts, twins.unrounded.run_experts
+    with pytest.raises(AssertionError, match="on average"):
+        assert_agree(unrounded, reference, unrounded, *inputs_of(RAGGED, tokens), bound=bound)
 
 
 def test_what_the_kernels_lack_is_refused_or_left_to_torch():

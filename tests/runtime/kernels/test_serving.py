@@ -13,7 +13,6 @@ from tests.runtime.kernels.cases import (
     RAGGED,
     every_shape,
     experts_of,
-    needs_gpu,
     poison_free_memory,
     randn,
     tokens_of,
@@ -26,7 +25,7 @@ def whole_layer(shape, scheme):
 
 
 @every_shape
-@pytest.mark.parametrize("scheme", ["fp8-tensor", "mxfp4"] if GPU else ["fp8-tensor"])
+@pytest.mark.parametrize("scheme", ["fp8-tensor", pytest.param("mxfp4", marks=pytest.mark.gpu)])
 def test_the_same_bits_on_each_run(scheme, shape):
     moe = whole_layer(shape, scheme)
     for count in shape.tokens if GPU else (3,):
@@ -36,7 +35,7 @@ def test_the_same_bits_on_each_run(scheme, shape):
         assert all(torch.equal(result, first) for result in [moe(x) for _ in range(10 if GPU else 1)])
 
 
-@needs_gpu
+@pytest.mark.gpu
 @every_shape
 @pytest.mark.parametrize("scheme", ["fp8-block", "w4a8-fp8"])
 def test_cuda_graph_with_no_host_synchronisation(scheme, shape):
