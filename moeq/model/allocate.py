@@ -1,5 +1,6 @@
 """Mixed precision: a scheme for each layer, spending a budget of bits where they save the most KL."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -11,9 +12,11 @@ from moeq.formats.schemes import Scheme
 from moeq.model.experts import stored_bytes
 from moeq.model.layerwise import LayerwiseModel
 from moeq.model.sensitivity import sensitivities
-from moeq.model.text import Source, token_windows
+from moeq.model.text import Source, read_excerpt
 from moeq.model.tokenizer import load_tokenizer
 from moeq.progress import Progress
+
+log = logging.getLogger("moeq")
 
 TEXT_TOKENS = 32768
 MEASURED_TOKENS = 2048
@@ -32,8 +35,10 @@ def allocate_bits(
             f"{candidates[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
             f"{bits:g}. Give more bits, or a narrower --scheme."
         )
-    windows = token_windows(text, load_tokenizer(source), tokens or TEXT_TOKENS, WINDOW)
+    windows = read_excerpt(text, load_tokenizer(source), tokens or TEXT_TOKENS, WINDOW).windows
+    read = windows.numel()
     windows = windows[torch.linspace(0, len(windows) - 1, min(len(windows), MEASURED_TOKENS // WINDOW)).long()]
+    log.info(f"Measuring on {windows.numel():,} tokens, spread over the first {read:,} of the text.")
     # 16 bits count as exact, which saves running them.
     measured, costs = [scheme for scheme in candidates if scheme.quantized], {}
     with Progress("Measuring", sum(map(stored_bytes, source.layers))) as progress:

@@ -21,7 +21,7 @@ from moeq.formats.schemes import Grid, Scheme
 from moeq.formats.tensor import PROJECTIONS, Expert
 from moeq.model.layerwise import LayerwiseModel, Step, UnsupportedModel
 from moeq.model.routed import read_finite, rows_and_gains, run_source_experts, visits_by_expert
-from moeq.model.text import Source, token_windows
+from moeq.model.text import CALIBRATION_TEXT, Source, read_excerpt
 from moeq.model.threads import map_experts
 from moeq.model.tokenizer import load_tokenizer
 from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
@@ -58,7 +58,7 @@ def calibrate(
     store: Store,
 ) -> dict[str, int]:
     """Round the layers that `schemes` names. Returns how well the text covered their experts."""
-    windows = token_windows(text, load_tokenizer(source), tokens or TOKENS)
+    windows = _read_windows(source, text, tokens)
     waiting, counts = dict(schemes), []
     with LayerwiseModel(source, device).start(windows) as run:
         for step in run:
@@ -76,6 +76,15 @@ def calibrate(
         f"transformers never runs {next(iter(waiting))}, so it cannot be calibrated. "
         "Give that layer the scheme bf16 under `layers` in a recipe."
     )
+
+
+def _read_windows(source: Checkpoint, text: Source, tokens: int | None) -> Tensor:
+    """The windows to calibrate on. A cut in the user's text that they did not ask for is a warning."""
+    excerpt = read_excerpt(text, load_tokenizer(source), tokens or TOKENS)
+    if text != CALIBRATION_TEXT:
+        level = logging.WARNING if excerpt.is_cut and tokens is None else logging.INFO
+        log.log(level, excerpt.describe("--calibration-tokens"))
+    return excerpt.windows
 
 
 def _coverage(tokens: int, counts: list[int]) -> dict[str, int]:

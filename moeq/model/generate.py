@@ -1,24 +1,22 @@
-"""Text from a checkpoint: the quickest sign that it is still a language model."""
+"""Generates text from a checkpoint: the quickest sign that it is still a language model."""
 
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
-from transformers import TextStreamer
+from transformers import TextIteratorStreamer
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.model.coroutine import Coroutine, pause
+from moeq.model.chat import Chat, TemplateFailed, render
 from moeq.model.pretrained import load_pretrained
 from moeq.model.skeleton import check_tokens, model_class, plain_config, quiet, unsupported_on_failure
+from moeq.model.text import encode
 from moeq.model.tokenizer import load_tokenizer
-
-
-class _Streamer(TextStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        pause(text)
 
 
 def generate(
@@ -33,41 +31,69 @@ def generate(
         raise MoeqError(f"Cannot generate {max_new_tokens} tokens. Ask for at least one.")
     opened = Checkpoint.open(checkpoint, revision)
     tokenizer = load_tokenizer(opened)
-    ids = _prompt_ids(prompt, tokenizer, opened).to(device)
+    ids = torch.tensor([_prompt_ids(prompt, tokenizer, opened)], device=device)
     kind, config = model_class(plain_config(opened))
     with quiet(), unsupported_on_failure(opened, "load"):
         # Few CPUs multiply bf16 as fast as float32.
         dtype = torch.float32 if device == "cpu" else "auto"
         model = load_pretrained(kind, opened, config, experts_device=device, dtype=dtype).to(device)
     check_tokens(opened, model, ids)
-
-    def run() -> None:
-        streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": max_new_tokens}
-        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer, **greedy)
-
-    answer = Coroutine(run)
-    try:
-        while True:
-            with quiet(), unsupported_on_failure(opened, "run"):
-                piece = answer.resume()
-            if piece is None:
-                return
-            if piece:
-                yield piece
-    finally:
-        answer.close()
+    with unsupported_on_failure(opened, "run"):
+        yield from _stream(model, tokenizer, ids, max_new_tokens)
 
 
-def _prompt_ids(prompt: str, tokenizer: Any, checkpoint: Checkpoint) -> torch.Tensor:
-    """[1, length]"""
+def _prompt_ids(prompt: str, tokenizer: Any, checkpoint: Checkpoint) -> list[int]:
     if not prompt.strip():
         raise MoeqError("The prompt is empty. Give some text to answer.")
-    text = prompt.encode(errors="replace").decode()  # bytes that the shell could not decode
-    if tokenizer.chat_template:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise MoeqError("The prompt is not UTF-8 text. Check the terminal's encoding.") from None
+    if not tokenizer.chat_template:
+        return encode(prompt, tokenizer, templated=False)
+    try:
+        chat = Chat([{"role": "user", "content": prompt}])
+        rendered = render(chat, tokenizer, datetime.now(), add_generation_prompt=True)
+        if rendered.left_out:
+            raise TemplateFailed("it prints only a part of the prompt")
+    except TemplateFailed as error:
+        raise MoeqError(f"The chat template of {checkpoint.location.model} fails: {error}. Restore it.") from None
+    return encode(rendered.text, tokenizer, templated=True)
+
+
+def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) -> Iterator[str]:
+    """The pieces of the answer, from a thread that stops when the caller stops reading."""
+    streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    stop = threading.Event()
+
+    def run() -> None:
         try:
-            chat = [{"role": "user", "content": text}]
-            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
-            raise MoeqError(f"The chat template of {checkpoint.location.model} fails: {error}. Restore it.") from None
-    return torch.tensor([tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)])
+            with quiet():
+                model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=max_new_tokens,
+                    do_sample=False,
+                    num_beams=1,
+                    repetition_penalty=1.0,
+                    eos_token_id=_end_tokens(model, tokenizer) or None,
+                    stopping_criteria=[lambda *_, **__: stop.is_set()],
+                    streamer=streamer,
+                )
+        finally:
+            streamer.end()
+
+    with ThreadPoolExecutor(1) as pool:
+        finished = pool.submit(run)
+        try:
+            yield from filter(None, streamer)
+        finally:
+            stop.set()
+        finished.result()
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """The tokens that end an answer. Engines add the tokenizer's, which a fine-tune's configs often lack."""
+    configured = model.generation_config.eos_token_id
+    tokens = configured if isinstance(configured, list) else [configured]
+    return [token for token in [*tokens, tokenizer.eos_token_id] if token is not None]

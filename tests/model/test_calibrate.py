@@ -182,3 +182,14 @@ def test_a_layer_that_never_runs_is_an_error_and_not_a_gap(source, monkeypatch):
     monkeypatch.setattr(layerwise.LayerwiseModel, "start", lambda model, windows: start(model, windows, until=1))
     with pytest.raises(UnsupportedModel, match=r"never runs model\.layers\.1"):
         calibrated(source, SCHEMES["mxfp4"], "search")
+
+
+@pytest.mark.parametrize(("length", "tokens", "warned"), [(600, None, True), (600, 512, False), (512, None, False)])
+def test_a_cut_that_the_user_did_not_ask_for_is_a_warning(
+    source, tmp_path, caplog, monkeypatch, length, tokens, warned
+):
+    monkeypatch.setattr("moeq.model.calibrate.TOKENS", 512)
+    (text := tmp_path / "long.txt").write_text("a" * length)
+    moeq.quantize(source.folder, tmp_path / "out", scheme="mxfp4", calibration=text, calibration_tokens=tokens)
+    warnings = " ".join(record.message for record in caplog.records if record.levelno == logging.WARNING)
+    assert ("first 512 tokens" in warnings and "raise --calibration-tokens" in warnings) == warned
