@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from types import MethodType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +13,23 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.rules import Routing
 from moeq.checkpoint.to_torch import load_experts
 from moeq.errors import MoeqError
+from moeq.formats.codecs import dequantize
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
+from moeq.model.failures import WITHOUT_THE_MODEL
+from moeq.model.failures import UnsupportedModel as UnsupportedModel
+from moeq.quantizers.hadamard import rotate
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.load import activation_of
 from moeq.runtime.router import Router
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""x [T, H], ids and weights [T, k], to the weighted sum [T, H]. An id of -1 adds nothing."""
-
-
-class UnsupportedModel(MoeqError):
-    """transformers cannot build or run this model with our experts in it."""
+"""A function from x [T, H], ids and weights [T, k], to the experts' weighted sum [T, H]. An id of -1 adds nothing."""
 
 
 class RoutedExperts(nn.Module):
-    """Called as transformers calls its experts. `run` does the work, and is set once there are weights."""
+    """The stand-in for a transformers experts module. `run` does the work, and is set once there are weights."""
 
     run: RunExperts
 
@@ -55,45 +56,76 @@ def _llama4_forward(block: nn.Module, hidden_states: Tensor) -> tuple[Tensor, Te
 
 
 WEIGHTED_INPUT_BLOCKS = {"Llama4TextMoe": _llama4_forward}
-"""Blocks that give every expert every token, scaled by its score: and a forward that routes instead."""
+"""A forward that routes, for each block class that would give every expert every token, scaled by its score."""
 
 
-def replace_experts(model: nn.Module, checkpoint: Checkpoint) -> dict[str, RoutedExperts]:
-    """Put an empty `RoutedExperts` in each MoE block, and give them by module name."""
+class Block(NamedTuple):
+    """An MoE block as transformers built it, with the checkpoint's layer that belongs in it."""
+
+    name: str
+    module: nn.Module
+    experts: nn.Module
+    layer: Layer
+
+    @property
+    def weight_on_input(self) -> bool:
+        return type(self.module).__name__ in WEIGHTED_INPUT_BLOCKS
+
+
+def find_blocks(model: nn.Module, checkpoint: Checkpoint) -> list[Block]:
+    """The MoE blocks of `model`, in order. Raises if FusedMoE cannot stand in for their experts."""
     found = [
-        (name, int(number[1]), module)
+        (name.removesuffix(".experts"), int(number[1]), module)
         for name, module in model.named_modules()
         if name.endswith(".experts") and (number := LAYER_NUMBER.search(name)) and not BESIDE_THE_MODEL.search(name)
     ]
     built, stored = [index for _, index, _ in found], [layer.index for layer in checkpoint.layers]
     if built != stored:
-        raise UnsupportedModel(
+        raise MoeqError(
             f"transformers builds {checkpoint.location.model} with experts in layers {built}, but the files have them "
             f"in layers {stored}. Restore the config that came with these weights."
         )
-    replaced = {}
-    for (name, _, module), layer in zip(found, checkpoint.layers, strict=True):
-        if getattr(module, "has_post_expert_norm", False):
-            raise UnsupportedModel(f"{type(module).__name__} normalises each expert's output, which FusedMoE cannot.")
-        if isinstance(module, nn.ModuleList):
-            raise UnsupportedModel(
+    blocks = []
+    for (name, _, experts), layer in zip(found, checkpoint.layers, strict=True):
+        if getattr(experts, "has_post_expert_norm", False):
+            raise MoeqError(
+                f"{type(experts).__name__} normalises each expert's output, which FusedMoE cannot. {WITHOUT_THE_MODEL}"
+            )
+        if isinstance(experts, nn.ModuleList):
+            raise MoeqError(
                 f"{type(model).__name__} calls its experts one by one, so FusedMoE cannot stand in for them. "
                 "If that is the checkpoint's own code, leave out trust_remote_code."
             )
-        block = model.get_submodule(name.removesuffix(".experts"))
-        if forward := WEIGHTED_INPUT_BLOCKS.get(type(block).__name__):
-            block.forward = MethodType(forward, block)
-        identities = bool(getattr(module, "zero_expert_num", 0))
-        block.experts = replaced[name] = RoutedExperts(layer, forward is not None, identities)
+        blocks.append(Block(name, model.get_submodule(name), experts, layer))
+    return blocks
+
+
+def replace_experts(model: nn.Module, checkpoint: Checkpoint) -> dict[str, RoutedExperts]:
+    """Put an empty `RoutedExperts` in each MoE block, and return them by module name."""
+    replaced = {}
+    for block in find_blocks(model, checkpoint):
+        if block.weight_on_input:
+            block.module.forward = MethodType(WEIGHTED_INPUT_BLOCKS[type(block.module).__name__], block.module)
+        identities = bool(getattr(block.experts, "zero_expert_num", 0))
+        stand_in = RoutedExperts(block.layer, block.weight_on_input, identities)
+        block.module.experts = replaced[f"{block.name}.experts"] = stand_in
     return replaced
 
 
 def stored_bytes(layer: Layer) -> int:
+    """The size of a layer's routed experts in the files."""
     return sum(tensor.nbytes for tensor in layer.codec.tensors(layer.name).values())
 
 
+def float_weights(expert: Expert[Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """One expert's float32 weights [N, K], with any rotation undone, and its biases [N, 1], both by projection."""
+    weights = {name: dequantize(matrix) for name, matrix in expert.projections.items()}
+    weights["down"] = rotate(weights["down"], scheme.down_rotation)
+    return weights, {name: matrix.bias for name, matrix in expert.projections.items() if matrix.bias is not None}
+
+
 class PackedExperts(nn.Module):
-    """`RunExperts` on FusedMoE, for x of any float type."""
+    """A layer's experts in FusedMoE, as a `RunExperts` that takes x of any float type."""
 
     def __init__(self, experts: Experts, weight_on_input: bool) -> None:
         super().__init__()
@@ -113,7 +145,7 @@ def packed_experts(
     scheme: Scheme | None = None,
     weights_only: bool = False,
 ) -> PackedExperts:
-    """The checkpoint's experts of `layer`, or else the stacked `weights` of `scheme`."""
+    """FusedMoE on the checkpoint's experts of `layer`, or else on the stacked `weights` of `scheme`."""
     weights = weights or load_experts(checkpoint, layer, device=device)
     scheme = scheme or layer.codec.scheme
     if weights_only:

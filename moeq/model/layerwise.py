@@ -11,7 +11,7 @@ Each batch of windows goes through the model's own forward, which alone knows th
 state that its layers share. The forward is paused before each layer and at its experts until all batches are there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -21,12 +21,15 @@ from torch import Tensor
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError, RunError
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 from moeq.model.coroutine import Coroutine, pause
-from moeq.model.experts import PackedExperts, RoutedExperts, RunExperts, UnsupportedModel, packed_experts
+from moeq.model.experts import PackedExperts, RoutedExperts, RunExperts, packed_experts
+from moeq.model.failures import WITHOUT_THE_MODEL, UnsupportedModel, raise_if_out_of_memory, unsupported_on_failure
+from moeq.model.faithful import check_experts
 from moeq.model.matmul import FastLinear
-from moeq.model.skeleton import Skeleton, check_tokens, quiet, unsupported_on_failure
+from moeq.model.skeleton import Skeleton, check_tokens, quiet
 
 __all__ = ["LayerwiseModel", "Logits", "Pass", "RunExperts", "Saved", "Step", "UnsupportedModel"]
 
@@ -95,9 +98,10 @@ class LayerwiseModel:
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
-        """Raises `UnsupportedModel` where transformers cannot build the model."""
+        """Raises `UnsupportedModel` if transformers has no class for the model."""
         self.checkpoint, self.device = checkpoint, torch.device(device)
         self.skeleton = Skeleton(checkpoint, self.device, dtype)
+        check_experts(checkpoint)
         self.skeleton.load(None)
         self._held: int | None = None
         self._places = {place.layer.name: place for place in self.skeleton.experts.values()}
@@ -167,8 +171,9 @@ class Pass:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._steps.close()  # type: ignore[attr-defined]
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._steps.close()
+        raise_if_out_of_memory(error)
 
     def __iter__(self) -> Iterator[Step]:
         return self._steps
@@ -202,10 +207,10 @@ class Pass:
         return Coroutine(logits)
 
     def _resume(self, forward: Coroutine, reply: Any) -> Any:
-        with quiet(), unsupported_on_failure(self.model.checkpoint, "run"):
+        with quiet(), unsupported_on_failure(self.model.checkpoint, "run", RunError):
             return forward.resume(reply)
 
-    def _run(self) -> Iterator[Step]:
+    def _run(self) -> Generator[Step, None, None]:
         forwards = [self._forward(batch, batch.new_zeros(1)) for batch in self._batches]
         nothing = [None] * len(forwards)
 
@@ -213,8 +218,10 @@ class Pass:
             return [self._resume(forward, reply) for forward, reply in zip(forwards, replies, strict=True)]
 
         try:
-            requests = resume_all(nothing)
+            requests, depth = resume_all(nothing), -1
             while isinstance(requests[0], _Entering) and requests[0].depth != self.until:
+                if requests[0].depth <= depth:
+                    raise self._runs_twice(requests[0].depth)
                 depth = requests[0].depth
                 if depth < self.saved.depth:
                     requests = resume_all(map(_Skip, self.saved.outputs))
@@ -228,11 +235,19 @@ class Pass:
                     self.model.hold(depth)  # another pass may have had its turn
                     requests = resume_all(outputs)
                     del step, outputs
+                if not isinstance(requests[0], _Left):
+                    raise self._runs_twice(depth)
                 self.saved = Saved(depth + 1, [request.output for request in requests])
                 requests = resume_all(nothing)
         finally:
             for forward in forwards:
                 forward.close()
+
+    def _runs_twice(self, depth: int) -> MoeqError:
+        return MoeqError(
+            f"{self.model.checkpoint.location.model} runs layer {depth} more than once, and moeq takes a model through "
+            f"each layer once. {WITHOUT_THE_MODEL}"
+        )
 
     def _step(self, requests: list[_Routed]) -> Step:
         place = requests[0].place

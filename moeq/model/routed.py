@@ -13,10 +13,10 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.rules import Activation
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError, NotFinite
-from moeq.formats.codecs import dequantize
 from moeq.formats.finite import is_finite
 from moeq.formats.schemes import Grid
 from moeq.formats.tensor import Expert
+from moeq.model.experts import float_weights
 from moeq.model.layerwise import Step
 from moeq.model.matmul import linear
 from moeq.model.threads import map_experts
@@ -73,11 +73,8 @@ class Mlp:
 
     @classmethod
     def read(cls, source: Checkpoint, layer: Layer, index: int, device: torch.device | str) -> "Mlp":
-        matrices = read_finite(source, layer, index).map(lambda part: as_tensor(part).to(device)).projections
-        weights = {name: dequantize(matrix) for name, matrix in matrices.items()}
-        weights["down"] = rotate(weights["down"], layer.codec.scheme.down_rotation)
-        biases = {name: matrix.bias for name, matrix in matrices.items() if matrix.bias is not None}
-        return cls(weights, biases, activation_of(source, layer.index))
+        expert = read_finite(source, layer, index).map(lambda part: as_tensor(part).to(device))
+        return cls(*float_weights(expert, layer.codec.scheme), activation_of(source, layer.index))
 
     def hidden(self, rows: Tensor) -> Tensor:
         gate = self.project("gate", rows) if "gate" in self.weights else None

@@ -7,33 +7,29 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.modeling_utils import LoadStateDictConfig, local_torch_dtype
-from transformers.utils import logging as hf_logging
+from torch import Tensor, nn
 
+from moeq.checkpoint.documents import Json
 from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.errors import MoeqError
-from moeq.model.experts import UnsupportedModel, replace_experts
+from moeq.model import adapter
+from moeq.model.experts import replace_experts
+from moeq.model.failures import UnsupportedModel, unsupported_on_failure
 
 RUNS_AS = {"kimi_k2": "deepseek_v3"}
 """Model types that transformers knows by another name."""
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+LOADING_KEYS = ("auto_map", "transformers_weights")
+"""Keys that point to code or to weights. So does any `*_implementation`, which can name a kernel on the Hub."""
+OUTPUT_KEYS = ("output_router_logits", "output_hidden_states", "output_attentions", "return_dict", "torchscript")
+"""Keys that trainers leave behind. They change what a forward returns, and not its logits."""
 
 
 def plain_config(checkpoint: Checkpoint) -> Any:
-    """As if unquantized. Only transformers' own classes are used, so none of the checkpoint's code can run."""
-    saved = transformers.PreTrainedConfig._decode_special_floats(copy.deepcopy(checkpoint.config))
-    for part in (saved, saved.get("text_config")):
-        if isinstance(part, dict):
-            # A config can also name a kernel on the Hub as its attention.
-            for key in [key for key in part if key in (*QUANTIZATION_KEYS, "auto_map") or "_implementation" in key]:
-                del part[key]
-            if (model_type := part.get("model_type")) in RUNS_AS:
-                part["model_type"] = RUNS_AS[model_type]
+    """The checkpoint's transformers config, as if unquantized. None of the checkpoint's own code can run from it."""
+    saved = adapter.decode_special_floats(_architecture(checkpoint.config))
     if saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise UnsupportedModel(
             f"transformers {transformers.__version__} has no model of type {saved.get('model_type')!r}, and moeq "
@@ -41,6 +37,18 @@ def plain_config(checkpoint: Checkpoint) -> Any:
         )
     with unsupported_on_failure(checkpoint, "read the config of"):
         return transformers.CONFIG_MAPPING[saved["model_type"]].from_dict(saved)
+
+
+def _architecture(config: Json) -> Json:
+    """A copy of `config`, and of the configs inside it, with only the keys that describe the model."""
+    kept = {
+        key: _architecture(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in config.items()
+        if key not in (*QUANTIZATION_KEYS, *LOADING_KEYS, *OUTPUT_KEYS) and "_implementation" not in key
+    }
+    if kept.get("model_type") in RUNS_AS:
+        kept["model_type"] = RUNS_AS[kept["model_type"]]
+    return kept
 
 
 def model_class(config: Any) -> tuple[Any, Any]:
@@ -53,50 +61,37 @@ def model_class(config: Any) -> tuple[Any, Any]:
 
 
 def stored_names(checkpoint: Checkpoint) -> list[str]:
-    """What `load_tensor` gives: every tensor outside the routed experts, as if unquantized."""
+    """The names of all tensors outside the routed experts, as if unquantized. `load_tensor` gives each."""
     return [*checkpoint.others, *(f"{module}.weight" for module in checkpoint.linears)]
 
 
 @contextmanager
-def unsupported_on_failure(checkpoint: Checkpoint, verb: str) -> Iterator[None]:
-    """transformers raises errors of every kind for a config that it cannot follow."""
-    try:
-        yield
-    except (MoeqError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UnsupportedModel(
-            f"transformers {transformers.__version__} cannot {verb} {checkpoint.location.model} "
-            f"({type(error).__name__}: {cause})."
-        ) from error
-
-
-@contextmanager
 def quiet() -> Iterator[None]:
-    """No progress bars or advice from transformers."""
-    verbosity, bars = hf_logging.get_verbosity(), hf_logging._tqdm_active
-    hf_logging.set_verbosity_error()
-    hf_logging._tqdm_active = False  # the public switch would also change the Hub client's
+    """Silence transformers' progress bars and advice, on every thread."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    # `disable_progress_bar` would also change the Hub client's setting.
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     try:
         yield
     finally:
-        hf_logging.set_verbosity(verbosity)
-        hf_logging._tqdm_active = bars
+        transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
 
 
 class Skeleton:
-    """A part is a decoder layer, by its position, or None for all that lies outside them. Towers are never loaded."""
+    """A model on the meta device, whose parts are loaded and unloaded one at a time.
+
+    A part is a decoder layer, by its position, or None for all that lies outside them. Towers are never loaded.
+    """
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+        self.checkpoint, self.device = checkpoint, device
         with quiet(), unsupported_on_failure(checkpoint, "build"):
-            kind, config = model_class(plain_config(checkpoint))
-            with torch.device("meta"), local_torch_dtype(dtype):
-                self.model = kind(config).eval()
+            self.model = adapter.empty_model(*model_class(plain_config(checkpoint)), dtype)
             self._fill_buffers()
             self.experts = replace_experts(self.model, checkpoint)
-            self._rules = get_model_conversion_mapping(self.model)
+            self._loader = adapter.WeightLoader(self.model, dtype)
         first = next(iter(self.experts))
         self._prefix = first[: LAYER_NUMBER.search(first).start(1)]  # type: ignore[union-attr]
         self.layers: nn.ModuleList = self.model.get_submodule(self._prefix[:-1])
@@ -105,69 +100,61 @@ class Skeleton:
         for name in self._empty:
             if not BESIDE_THE_MODEL.search(name):
                 self._targets.setdefault(self._part_of(name), []).append(name)
-        self._sources = self._sources_by_part()
+        self._sources: dict[int | None, list[str]] = {}
+        for name in stored_names(checkpoint):
+            if (target := self._loader.target(name, self._empty)) and not BESIDE_THE_MODEL.search(target):
+                self._sources.setdefault(self._part_of(target), []).append(name)
 
     def load(self, part: int | None) -> None:
-        tensors = {name: load_tensor(self.checkpoint, name) for name in self._sources.get(part, [])}
-        plan = self.model._get_dtype_plan(self.dtype)
-        config = LoadStateDictConfig(dtype=self.dtype, dtype_plan=plan, weight_mapping=self._rules)
-        with quiet(), unsupported_on_failure(self.checkpoint, "load"):
-            outcome, _ = self.model._load_pretrained_model(self.model, tensors, None, config)
-        for name, found, wanted in sorted(outcome.mismatched_keys):
-            raise MoeqError(
-                f"{name} has shape {list(found)} in {self.checkpoint.location.model}, but config.json implies "
-                f"{list(wanted)}. Restore the config that came with these weights."
-            )
         names = self._targets.get(part, [])
-        loaded = {name: tensor.to(self.device) for name in names if not (tensor := self._get(name)).is_meta}
-        for pair in self.model.all_tied_weights_keys.items():
+        with quiet(), unsupported_on_failure(self.checkpoint, "load"):
+            stored = {name: load_tensor(self.checkpoint, name) for name in self._sources.get(part, [])}
+            if mismatches := self._loader.load(stored):
+                name, found, expected = mismatches[0]
+                raise MoeqError(
+                    f"{name} has shape {list(found)} in {self.checkpoint.location.model}, but config.json implies "
+                    f"{list(expected)}. Restore the config that came with these weights."
+                )
+            loaded = {name: tensor.to(self.device) for name in names if not (tensor := self._get(name)).is_meta}
+        for pair in adapter.tied_weights(self.model):
             for name, twin in (pair, pair[::-1]):
                 if twin in loaded and name in names:
                     loaded.setdefault(name, loaded[twin])
         check_loaded(self.checkpoint, [name for name in names if name not in loaded])
         for name, tensor in loaded.items():
-            self._set(name, tensor)
+            set_tensor(self.model, name, tensor)
 
     def unload(self, part: int | None) -> None:
         for name in self._targets.get(part, []):
-            self._set(name, self._empty[name])
+            set_tensor(self.model, name, self._empty[name])
 
     def _part_of(self, name: str) -> int | None:
         return int(name.removeprefix(self._prefix).partition(".")[0]) if name.startswith(self._prefix) else None
 
-    def _sources_by_part(self) -> dict[int | None, list[str]]:
-        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
-        sources: dict[int | None, list[str]] = {}
-        for name in stored_names(self.checkpoint):
-            target, _ = rename_source_key(name, renamings, converters, self.model.base_model_prefix, self._empty)
-            target = target if target in self._empty else name
-            if target in self._empty and not BESIDE_THE_MODEL.search(target):
-                sources.setdefault(self._part_of(target), []).append(name)
-        return sources
-
     def _fill_buffers(self) -> None:
-        """No file holds rotary tables and the like. As in `from_pretrained`, the model's initialiser makes them."""
+        """Compute the buffers that no file holds, such as rotary tables, on the CPU as `from_pretrained` does."""
         computed = [name for name, _ in self.model.named_non_persistent_buffers(remove_duplicate=False)]
         for name in computed:
-            self._set(name, torch.zeros_like(self._get(name), device="cpu"))
-        for tensor in self.model.state_dict(keep_vars=True).values():
-            tensor._is_hf_initialized = True
-        self.model.initialize_weights()
+            set_tensor(self.model, name, torch.zeros_like(self._get(name), device="cpu"))
+        adapter.initialize_buffers(self.model)
         for name in computed:
-            self._set(name, self._get(name).to(self.device))
+            set_tensor(self.model, name, self._get(name).to(self.device))
 
-    def _get(self, name: str) -> torch.Tensor:
+    def _get(self, name: str) -> Tensor:
         return self.model.get_parameter_or_buffer(name)
 
-    def _set(self, name: str, tensor: torch.Tensor) -> None:
-        owner, _, key = name.rpartition(".")
-        is_parameter = isinstance(self._get(name), nn.Parameter)
-        setattr(self.model.get_submodule(owner), key, nn.Parameter(tensor, False) if is_parameter else tensor)
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or buffer `name` of `model`."""
+    path, _, key = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if isinstance(getattr(owner, key), nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(owner, key, tensor)
 
 
 def check_loaded(checkpoint: Checkpoint, missing: list[str]) -> None:
-    """transformers would fill a missing tensor at random."""
+    """Raise if any tensor is `missing`, which transformers would fill at random."""
     if missing:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise MoeqError(
@@ -176,7 +163,8 @@ def check_loaded(checkpoint: Checkpoint, missing: list[str]) -> None:
         )
 
 
-def check_tokens(checkpoint: Checkpoint, model: Any, ids: torch.Tensor) -> None:
+def check_tokens(checkpoint: Checkpoint, model: Any, ids: Tensor) -> None:
+    """Raise if a token id is beyond the model's vocabulary."""
     vocabulary = len(model.get_input_embeddings().weight)
     if (largest := int(ids.max())) >= vocabulary:
         raise MoeqError(

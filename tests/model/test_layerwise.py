@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
-from moeq.model import layerwise
+from moeq.errors import MoeqError, RunError
+from moeq.model import adapter, layerwise, skeleton
 from moeq.model.layerwise import LayerwiseModel, Saved, UnsupportedModel, run_in_pieces
 from tests.models import tiny_model
 
@@ -131,6 +131,56 @@ def test_a_config_that_does_not_fit_the_tensors_is_an_error(loaded, tmp_path):
     edit_config(tmp_path, vocab_size=300)
     with pytest.raises(MoeqError, match=r"has shape \[258, 64\].*implies \[300, 64\]"):
         open_model(tmp_path)
+
+
+def test_a_config_that_transformers_cannot_follow_is_an_error(loaded, tmp_path):
+    edit_config(tmp_path, rope_parameters={"rope_type": "home_made"})
+    with pytest.raises(MoeqError, match=r"transformers .* cannot .*home_made.*Restore") as caught:
+        open_model(tmp_path)
+    assert not isinstance(caught.value, UnsupportedModel)
+
+
+def test_a_failure_in_the_forward_is_a_run_error(loaded, tmp_path):
+    model = open_model(tmp_path)
+    model.skeleton.layers[1].self_attn.forward = lambda **_: {}["mask"]
+    with pytest.raises(RunError, match=r"cannot run .*KeyError: 'mask'"), model.start(WINDOWS) as run:
+        list(run)
+
+
+def fill_the_cpu(*_, **__):
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def fill_a_gpu(*_, **__):
+    raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
+
+
+@pytest.mark.parametrize("allocate", [fill_the_cpu, fill_a_gpu])
+@pytest.mark.parametrize("where", ["loading", "converting", "attention", "experts"])
+def test_running_out_of_memory_is_a_memory_error(where, allocate, loaded, tmp_path, monkeypatch):
+    owner, name = {
+        "loading": (skeleton, "load_tensor"),
+        "converting": (torch, "stack"),
+        "attention": (type(loaded.model.layers[0].self_attn), "forward"),
+        "experts": (layerwise, "packed_experts"),
+    }[where]
+    if where == "converting":  # transformers catches the error while it stacks a layer's experts
+        monkeypatch.setattr(adapter, "expert_parameters", lambda experts, *_: experts.state_dict())
+    monkeypatch.setattr(owner, name, allocate)
+    with pytest.raises(MemoryError), open_model(tmp_path).start(WINDOWS) as run:
+        list(run)
+
+
+@pytest.mark.parametrize("twice", ["layer", "experts"])
+def test_a_model_that_loops_is_refused(twice, loaded, tmp_path):
+    model = open_model(tmp_path)
+    layers = model.skeleton.layers
+    if twice == "layer":
+        layers[2] = layers[1]
+    else:
+        layers[1].mlp.register_forward_hook(lambda mlp, _, output: mlp.forward(output))
+    with pytest.raises(MoeqError, match="runs layer 1 more than once"), model.start(WINDOWS) as run:
+        list(run)
 
 
 def test_a_token_beyond_the_vocabulary_is_an_error(loaded, tmp_path):

@@ -1,4 +1,5 @@
 import copy
+import json
 import math
 
 import pytest
@@ -7,8 +8,7 @@ import transformers
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
-from moeq.model.layerwise import UnsupportedModel
+from moeq.errors import MoeqError, RunError
 from moeq.verification import whole
 from moeq.verification.whole import compare_models
 from tests.models import tiny_model
@@ -89,6 +89,38 @@ def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text
     assert result["routing_changed"] == result["layers"][1]["routing_changed"] / 2 > 0
 
 
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(changes)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4"])
+@torch.no_grad()
+def test_a_dtype_inside_text_config_does_not_change_the_figures(model_type, tmp_path, text):
+    for seed, name in enumerate(["source", "changed"]):
+        kind = type(tiny_model(model_type, tmp_path / name, hidden=96, intermediate=64, tokenizer=True, seed=seed))
+        edit_config(tmp_path / name, dtype="bfloat16")
+    result = compare(tmp_path, text)
+    ids = whole.token_windows(text, whole.load_tokenizer(Checkpoint.open(tmp_path / "source")), 100)
+    models = [kind.from_pretrained(tmp_path / name, dtype=torch.float32) for name in ("source", "changed")]
+    p, q = (model(input_ids=ids, use_cache=False).logits[0].double().log_softmax(1) for model in models)
+    assert result["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-5)
+    perplexity = torch.nn.functional.nll_loss(p[:-1], ids[0, 1:]).exp()
+    assert result["source_perplexity"] == pytest.approx(float(perplexity), rel=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_vl_moe"])
+def test_keys_that_do_not_describe_the_model_do_not_change_the_figures(model_type, tmp_path, text):
+    tiny_model(model_type, tmp_path / "source", tokenizer=True)
+    moeq.quantize(tmp_path / "source", tmp_path / "changed", scheme="mxfp4")
+    expected = compare(tmp_path, text)
+    flags = dict.fromkeys(["output_router_logits", "output_hidden_states", "output_attentions", "torchscript"], True)
+    for name in ("source", "changed"):
+        edit_config(tmp_path / name, **flags, return_dict=False, transformers_weights="no such file")
+    assert compare(tmp_path, text) == expected
+
+
 def test_the_two_models_give_the_same_figures_at_once_as_in_turn(source, tmp_path, text, monkeypatch):
     changed_copy(source, tmp_path, lambda model: model.model.layers[0].mlp.experts.down_proj.mul_(1.5))
     settings, results = (torch.get_num_threads(), transformers.logging.get_verbosity()), []
@@ -134,7 +166,7 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
     assert compare(tmp_path, text, "mxfp4-a4")["kl"] > 1.2 * weights_alone["kl"] > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_gives_the_cpus_figures(tmp_path, text):
     tiny_model("mixtral", tmp_path / "source", tokenizer=True)
     moeq.quantize(tmp_path / "source", scheme="mxfp4", output=tmp_path / "changed", device="cpu")
@@ -153,7 +185,7 @@ def test_what_cannot_be_compared_is_refused(source, tmp_path, text):
     with pytest.raises(MoeqError, match="One token is too few"):
         compare(tmp_path, text, "source", tokens=1)
     (tmp_path / "source" / "tokenizer.json").unlink()
-    with pytest.raises(UnsupportedModel, match="has no tokenizer"):
+    with pytest.raises(MoeqError, match="has no tokenizer"):
         compare(tmp_path, text, "source")
 
 
@@ -167,8 +199,13 @@ def test_max_kl_gates_and_the_calibration_text_draws_a_warning(source, tmp_path,
     assert "same one that calibrated" in caplog.text
 
 
-def test_a_model_that_cannot_be_run_still_gets_the_quick_checks(tiny, tmp_path):
-    moeq.quantize(tiny, tmp_path / "out", scheme="mxfp4")
-    result = moeq.verify(tmp_path / "out")
+def test_only_a_model_that_transformers_has_no_class_for_goes_unmeasured(source, tmp_path, monkeypatch):
+    moeq.quantize(tmp_path / "source", tmp_path / "out", scheme="mxfp4")
+    monkeypatch.setattr(type(source.model.norm), "forward", lambda *_: 1 / 0)
+    with pytest.raises(RunError, match=r"cannot run .*ZeroDivisionError"):
+        moeq.verify(tmp_path / "out", tokens=64)
+
+    edit_config(tmp_path / "source", model_type="home_made")
+    moeq.quantize(tmp_path / "source", tmp_path / "unknown", scheme="mxfp4")
+    result = moeq.verify(tmp_path / "unknown")
     assert result["passed"] and result["layers"] and result["kl"] is None
-    assert result["notes"][-1].startswith("Only the quick checks were made.")

@@ -1,0 +1,44 @@
+"""What a failure inside transformers or torch becomes for the caller."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers
+
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+
+OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|bad_alloc|MemoryError", re.IGNORECASE)
+"""The words of allocators whose failure torch raises as a plain RuntimeError: the CPU's, CUDA's, cuBLAS's and C++'s."""
+WITHOUT_THE_MODEL = "`verify --quick`, and `quantize` with no calibration, work without running the model."
+
+
+class UnsupportedModel(MoeqError):
+    """transformers has no class for this model. No other failure is of this kind, since verify passes over it."""
+
+
+def raise_if_out_of_memory(error: BaseException | None) -> None:
+    """Raise MemoryError if `error` is one of torch's ways to say so."""
+    if isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error))
+    ):
+        raise MemoryError(str(error)) from error
+
+
+@contextmanager
+def unsupported_on_failure(checkpoint: Checkpoint, verb: str, kind: type[MoeqError] = MoeqError) -> Iterator[None]:
+    """Turn whatever transformers raises into a `kind` of error that names the model, or into MemoryError."""
+    try:
+        yield
+    except (MoeqError, MemoryError):
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        cause = " ".join(str(error).split())[:300]
+        raise kind(
+            f"transformers {transformers.__version__} cannot {verb} {checkpoint.location.model} "
+            f"({type(error).__name__}: {cause}). Restore the files that came with these weights, or install the "
+            "transformers that the model's card names."
+        ) from error
