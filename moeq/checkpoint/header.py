@@ -1,11 +1,11 @@
-"""safetensors headers. The library's own writer needs a whole shard in memory, and its reader hides offsets."""
+"""Parses and builds safetensors headers. The library hides offsets, and writes only whole shards from memory."""
 
 import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from moeq.checkpoint.documents import LFS_POINTER, parse_object, refuse_lfs_pointer
 from moeq.errors import MoeqError
@@ -14,17 +14,20 @@ from moeq.formats.dtypes import BITS, TensorType
 LARGEST_HEADER = 100_000_000  # safetensors' own limit
 MOST_AXES = 16
 
+Header = dict[str, tuple[TensorType, int]]
+"""Each tensor's type, and the offset of its first byte in the file."""
+
 
 @dataclass(frozen=True, slots=True)
 class Located(TensorType):
-    """A tensor and where its bytes begin."""
+    """A tensor's type, with the file and the offset at which its bytes begin."""
 
     file: str
     start: int
 
 
-def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, tuple[TensorType, int]]:
-    """Each tensor's type and first byte. `read` takes an offset and a length in the file, which has `size` bytes."""
+def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> Header:
+    """Parses and checks the header of a file of `size` bytes. `read` takes an offset and a length in that file."""
 
     def refuse(cause: str) -> MoeqError:
         return MoeqError(f"{path} {cause}. Fetch or export this file again.")
@@ -59,32 +62,19 @@ def _problem_with(entry: Any) -> str | None:
     dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
     if not isinstance(dtype, str) or dtype not in BITS:
         return f"unknown dtype {dtype!r}"
-    if not (_are_sizes(shape) and _are_sizes(offsets) and len(offsets) == 2):  # type: ignore[arg-type]
+    if not (_are_sizes(shape) and _are_sizes(offsets) and len(offsets) == 2):
         return "its shape or offsets are not lists of sizes"
-    if math.prod(shape) * BITS[dtype] != 8 * (offsets[1] - offsets[0]):  # type: ignore[arg-type, index]
+    if math.prod(shape) * BITS[dtype] != 8 * (offsets[1] - offsets[0]):
         return f"offsets {offsets} do not fit {dtype} {shape}"
     return None
 
 
-def _are_sizes(values: Any) -> bool:
+def _are_sizes(values: Any) -> TypeGuard[list[int]]:
     return type(values) is list and len(values) <= MOST_AXES and all(type(v) is int and 0 <= v < 2**63 for v in values)
 
 
-def read_header(path: Path) -> dict[str, tuple[TensorType, int]]:
-    try:
-        with path.open("rb") as file:
-
-            def read(offset: int, length: int) -> bytes:
-                file.seek(offset)
-                return file.read(length)
-
-            return parse_header(path, path.stat().st_size, read)
-    except OSError as error:
-        raise MoeqError(f"Cannot read {path}: {error.strerror}.") from None
-
-
 def build_header(tensors: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
-    """The bytes before the data, and each tensor's offset in the file.
+    """Returns the bytes before the data, and each tensor's offset in the file.
 
     The format allows no padding, so tensors of odd lengths go last, widest first, and all stay aligned.
     """

@@ -1,4 +1,4 @@
-"""Finding the MoE layers and the other quantized modules, from headers alone."""
+"""Finds the MoE layers and the other quantized modules, from headers alone."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ STACKED = [f".{slot.stem}.weight" for form in STORAGES.values() for slot in form
 
 @dataclass(frozen=True)
 class Layer:
-    """`name` is the MoE block's, and `index` is that of the decoder layer which holds it."""
+    """The routed experts of one MoE block. `name` is the block's, and `index` is its decoder layer's."""
 
     name: str
     index: int
@@ -45,11 +45,12 @@ class Linear:
 
 
 def natural_order(name: str) -> list[str | int]:
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d{1,9})", name))]
+    """Returns a sort key that puts layers.2 before layers.10."""
+    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d{1,9})", name))]
 
 
 def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list[Layer]:
-    """Experts are chosen positively: what looks like experts and matches no form is refused, never passed over."""
+    """Returns the model's MoE layers. What looks like experts and matches no form is refused, never passed over."""
     config = language_config(stored.documents["config.json"])
     blocks = {block: names for block, names in _blocks(stored, family).items() if not _is_extra(block, config)}
     forms = _forms(family, (name for names in blocks.values() for name in names))
@@ -63,8 +64,10 @@ def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list
             raise MoeqError(f"config.json promises {count} experts, and {block} has {numbered}. Fetch both again.")
         for form in forms:
             codec = dialect.read_layer(stored, block, form, count)
-            codec = codec and known.setdefault(codec, codec)  # equal layers share one, and so trace its layouts once
-            if codec and _fits(codec, form, stored, block):
+            if codec is None:
+                continue
+            codec = known.setdefault(codec, codec)  # equal layers share one, and so trace its layouts once
+            if _fits(codec, form, stored, block):
                 break
         else:
             raise MoeqError(_unmatched(block, names, forms, stored))
@@ -82,7 +85,7 @@ def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list
 
 
 def _blocks(stored: Stored, family: Family | None) -> dict[str, list[str]]:
-    """Everything that looks like an MoE block, with the tensors that look like its experts'."""
+    """Returns everything that looks like an MoE block, with the tensors that look like its experts'."""
     blocks: dict[str, list[str]] = {}
     for name, tensor in stored.tensors.items():
         block, found, _ = name.partition(".experts.")
@@ -108,12 +111,13 @@ def _layer_index(block: str) -> int:
 
 
 def _is_extra(block: str, config: Json) -> bool:
-    """Multi-token prediction layers and towers are kept as they are."""
+    """Says whether a block belongs to a multi-token prediction layer or a tower, which are kept as they are."""
     depth = config.get("num_hidden_layers")
     return bool(BESIDE_THE_MODEL.search(block)) or (type(depth) is int and _layer_index(block) >= depth)
 
 
 def _forms(family: Family | None, names: Iterable[str]) -> list[Storage]:
+    """Returns the forms in which the experts may be stored, the likeliest first."""
     if family is not None:
         own = [STORAGES[name] for name in family.storages]
         return [*own, *(form for form in (STORAGES["per-expert"], STORAGES["fused"]) if form.gated == own[0].gated)]
@@ -126,7 +130,10 @@ def _is_per_expert_proj(form: Storage) -> bool:
 
 
 def _fits(codec: ExpertCodec, form: Storage, stored: Stored, block: str) -> bool:
-    """Fused forms share their names, and either tensor may be square, so only the pair tells them apart."""
+    """Says whether the stored shapes are this form's.
+
+    Fused forms share their names, and either tensor may be square, so only the pair tells them apart.
+    """
     if codec.slots[0][0] != form.slots[0] or form.slots[0].per_expert:
         return True
     found = [(stored.tensors.get(name), wanted) for name, wanted in codec.tensors(block).items()]
@@ -138,16 +145,17 @@ def _unmatched(block: str, names: list[str], forms: list[Storage], stored: Store
         return f"{block} has a router and no experts. The checkpoint is incomplete: fetch or export it again."
     method = stored.quantization.get("quant_method")
     down = forms[0].per_expert.slots[-1].module(block) if EXPERT_NUMBER.search(names[0]) else None
+    weights = f"quant_method {method}" if method else "unquantized weights"
     hint = f"the weight or scale of {down} is missing, or " if down else ""
     return (
         f"The experts of {block}, such as {names[0]} ({stored.tensors[names[0]]}), match no form that moeq knows for "
-        f"{f'quant_method {method}' if method else 'unquantized weights'}: {hint}their names or shapes are unusual. "
+        f"{weights}: {hint}their names or shapes are unusual. "
         "Fetch the checkpoint again, or start from the publisher's own."
     )
 
 
 def find_linears(stored: Stored, dialect: Dialect, names: Iterable[str]) -> dict[str, Linear]:
-    """The quantized modules that own any of the tensors `names`."""
+    """Returns the quantized modules that own any of the tensors `names`."""
     linears = {}
     for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
         if stored.plain_scheme(f"{module}.weight") or (scheme := dialect.declared(stored, module)) is None:

@@ -1,6 +1,5 @@
 """An opened checkpoint: what it holds, and reads of its tensors and experts. Reads are safe from many threads."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,10 +9,11 @@ import numpy as np
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.families import family_of
 from moeq.checkpoint.layers import Layer, find_layers, find_linears
+from moeq.checkpoint.loadable import loading_problems
 from moeq.checkpoint.location import Location, locate
-from moeq.checkpoint.shards import INDEX, find_tensors
+from moeq.checkpoint.shards import find_weights
 from moeq.checkpoint.side_files import SideFiles, find_side_files
-from moeq.errors import MoeqError, RunError
+from moeq.errors import MoeqError
 from moeq.formats.dialects.base import Stored
 from moeq.formats.dialects.fields import Matrix
 from moeq.formats.dialects.table import SIDE_FILES, dialect_of
@@ -25,12 +25,13 @@ NEW_BYTES: Allocate = partial(np.empty, dtype=np.uint8)
 
 
 class Checkpoint:
-    """Every tensor belongs to one of `layers`, to one of `linears`, or to `others`."""
+    """A model's config and tensors. Every tensor belongs to one of `layers`, to one of `linears`, or to `others`."""
 
     def __init__(self, location: Location) -> None:
         self.location, self.folder = location, location.folder
-        self.tensors = find_tensors(location)
-        present = [name for name in SIDE_FILES if (self.folder / name).exists()]
+        self._weights = find_weights(location)
+        self.tensors = self._weights.tensors
+        present = [name for name in SIDE_FILES if location.has(name)]
         self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
         self.config = self.documents[CONFIG]
         try:
@@ -65,7 +66,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, weights: bool = True) -> "Checkpoint":
-        """Without `weights`, a Hub model is read only as far as its headers, until `fetch` is called."""
+        """Opens a folder or a Hub id. Without `weights`, only the headers of a Hub model are read, until `fetch`."""
         checkpoint = cls(locate(model, revision))
         if weights:
             checkpoint.fetch()
@@ -92,15 +93,28 @@ class Checkpoint:
         def is_expert(name: str) -> bool:
             return name in experts or name.startswith(blocks)
 
-        return find_side_files(self.location, {*self.shards, INDEX}, self.nbytes, is_expert)
+        return find_side_files(self.location, {*self._weights.shards, self._weights.entry}, self.nbytes, is_expert)
 
     def fetch(self) -> None:
         """Downloads what is still missing of a Hub model's shards and side files."""
-        if self.location.hub_id:
+        if self.location.hub_id and not self.location.offline:
             self.location.fetch([*self.shards, *self.side_files.sizes])
 
+    def check_loadable(self) -> None:
+        """Refuses a checkpoint whose headers show that it is not the whole model that its config describes.
+
+        Opening does not check this, since a part of a model is enough to inspect it or to run one of its layers.
+        """
+        shapes = {name: self.tensors[name].shape for name in self.others}
+        shapes |= {f"{module}.weight": linear.shape for module, linear in self.linears.items()}
+        if problem := next(loading_problems(self.config, self.family, self.layers, shapes), None):
+            raise MoeqError(
+                f"{self.location.model} cannot be loaded as a model: {problem}. "
+                "Fetch or export it again, or mend config.json."
+            )
+
     def layer(self, index: int) -> Layer:
-        """The MoE block of decoder layer `index`."""
+        """Returns the MoE block of decoder layer `index`."""
         for layer in self.layers:
             if layer.index == index:
                 return layer
@@ -108,30 +122,16 @@ class Checkpoint:
         raise MoeqError(f"Layer {index!r} of {self.location.model} has no experts. These layers have: {indexes}.")
 
     def read(self, name: str, offset: int = 0, length: int | None = None, allocate: Allocate = NEW_BYTES) -> np.ndarray:
-        """A tensor's bytes, or some of them. They are copied, not mapped, so memory is given back with the array."""
+        """Returns a tensor's bytes, or some. They are copied, not mapped, so memory is given back with the array."""
         tensor = self.tensors[name]
         data = allocate(tensor.nbytes - offset if length is None else length)
-        read_into(self.folder / tensor.file, tensor.start + offset, data)
+        self._weights.shards[tensor.file].read_into(tensor.start + offset, data)
         return data
 
     def read_expert(self, layer: Layer, index: int, allocate: Allocate = NEW_BYTES) -> Expert[np.ndarray]:
-        """In the logical form, whatever the dialect, layout and tensor-parallel size on disk."""
+        """Returns one expert in the logical form, whatever the dialect, layout and tensor-parallel size on disk."""
         return layer.codec.decode(layer.name, index, partial(self.read, allocate=allocate))
 
     def read_linear(self, module: str) -> Matrix:
+        """Returns one of `linears`, still quantized."""
         return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix))
-
-
-def read_into(path: Path, offset: int, data: np.ndarray) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            done = 0
-            while done < len(data):
-                if not (count := os.preadv(descriptor, [data[done:].data], offset + done)):
-                    raise MoeqError(f"{path} became shorter while it was being read. Fetch it again.")
-                done += count
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise RunError(f"Cannot read {path}: {error.strerror}.") from None

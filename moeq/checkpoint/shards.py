@@ -1,43 +1,92 @@
-"""Which files hold a checkpoint's tensors, and which merely lie beside them."""
+"""Finds the files that hold a checkpoint's tensors, in the order in which transformers looks for them."""
 
 import logging
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.header import Located
-from moeq.checkpoint.location import WEIGHT_SUFFIXES, Location
+from moeq.checkpoint.location import WEIGHT_SUFFIXES, Location, require_safetensors
+from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
 
 log = logging.getLogger("moeq")
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+ONE_OF_SEVERAL = re.compile(r"-of-0*(?!1\.)[1-9]\d*\.")
 
 
-def find_tensors(location: Location) -> dict[str, Located]:
-    """Every tensor. Where there is an index it is followed, and must agree with the headers."""
-    folder = location.folder
-    indexes = [folder / INDEX] if (folder / INDEX).exists() else sorted(folder.glob("*.safetensors.index.json"))
-    weight_map = _read_index(indexes[0]) if indexes else None
-    files = sorted(set(weight_map.values())) if weight_map else [_only_file(location)]
-    if stray := sorted(path.name for path in folder.glob("*.safetensors") if path.name not in files):
-        log.warning("Ignoring %s in %s: not part of the checkpoint's index.", ", ".join(stray), folder)
+@dataclass(frozen=True)
+class Weights:
+    """A checkpoint's shards by their names, and the tensors in them."""
 
-    tensors = {}
+    entry: str
+    """The file that a loader opens first: the index, or the only shard."""
+    shards: dict[str, ShardFile]
+    tensors: dict[str, Located]
+
+
+def find_weights(location: Location) -> Weights:
+    """Reads every shard's header. An index that is followed must agree with them."""
+    names = _top_level_files(location)
+    entry = _entry_file(location, names)
+    weight_map = _read_index(location.folder / entry) if entry.endswith(INDEX_SUFFIX) else None
+    files = sorted(set(weight_map.values())) if weight_map else [entry]
+    if stray := [name for name in names if name.endswith(".safetensors") and name not in files]:
+        log.warning("Ignoring %s in %s: the weights are those of %s.", ", ".join(stray), location.model, entry)
+
     with ThreadPoolExecutor(8 if location.hub_id else 1) as pool:
-        for file, header in zip(files, pool.map(location.header, files), strict=True):
-            for name, (tensor, start) in header.items():
-                if weight_map and weight_map.get(name) != file:
-                    listed = f"puts it in {weight_map[name]}" if name in weight_map else "does not list it"
-                    raise MoeqError(f"Tensor {name} is in {file}, but {indexes[0]} {listed}. Fetch both again.")
-                tensors[name] = Located(tensor.dtype, tensor.shape, file, start)
-    for name, file in (weight_map or {}).items():
-        if name not in tensors:
-            raise MoeqError(f"{indexes[0]} puts tensor {name} in {file}, which does not hold it. Fetch both again.")
-    return tensors
+        shards = dict(zip(files, pool.map(location.open_shard, files), strict=True))
+    if weight_map:
+        _check_index(location.folder / entry, weight_map, shards)
+    tensors = {
+        name: Located(tensor.dtype, tensor.shape, file, start)
+        for file, shard in shards.items()
+        for name, (tensor, start) in shard.header.items()
+    }
+    return Weights(entry, shards, tensors)
+
+
+def _top_level_files(location: Location) -> list[str]:
+    try:
+        on_disk = [path.name for path in location.folder.iterdir()]
+    except OSError as error:
+        raise MoeqError(f"Cannot read {location.folder}: {error.strerror}.") from None
+    return sorted(name for name in {*on_disk, *location.listing} if "/" not in name and not name.startswith("."))
+
+
+def _entry_file(location: Location, names: list[str]) -> str:
+    """Returns the index or the only shard. `names` are the files beside config.json."""
+    config = read_json(location.folder / "config.json") if "config.json" in names else {}
+    declared = config.get("transformers_weights")  # in moeq's outputs it may name no file, to stop stock transformers
+    if isinstance(declared, str) and declared.endswith((".safetensors", INDEX_SUFFIX)):
+        _check_file_name(declared, location.folder / "config.json")
+        if location.has(declared):
+            return declared
+    if SINGLE_FILE in names and not _is_one_shard_of_several(location.folder):
+        return SINGLE_FILE
+    if INDEX in names:
+        return INDEX
+    if indexes := [name for name in names if name.endswith(INDEX_SUFFIX)]:
+        return indexes[0]
+    require_safetensors(location.model, names)
+    first, *others = (name for name in names if name.endswith(".safetensors"))
+    if others or ONE_OF_SEVERAL.search(first):
+        raise MoeqError(f"{location.model} has shards such as {first}, but no {INDEX}. Fetch the index too.")
+    return first
+
+
+def _is_one_shard_of_several(folder: Path) -> bool:
+    """Says whether the index lists model.safetensors with other files, as where an MTP layer has a file of its own."""
+    with suppress(MoeqError):
+        return set(_read_index(folder / INDEX).values()) > {SINGLE_FILE}
+    return False
 
 
 def _read_index(path: Path) -> dict[str, str]:
@@ -45,29 +94,27 @@ def _read_index(path: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict) or not weight_map or not all(type(v) is str for v in weight_map.values()):
         raise MoeqError(f"{path} has no weight_map from tensor names to file names. Fetch it again.")
     for file in set(weight_map.values()):
-        parts = PurePosixPath(file)
-        if parts.is_absolute() or ".." in parts.parts or "\\" in file:
-            raise MoeqError(f"{path} points outside its folder, to {file!r}. Use a checkpoint that is whole in itself.")
-        if not file.isprintable() or len(file.encode()) > 255:
-            raise MoeqError(f"{path} lists {file[:80]!r}, which is not a file name. Fetch it again.")
+        _check_file_name(file, path)
     return weight_map
 
 
-def _only_file(location: Location) -> str:
-    folder = location.folder
-    found = sorted(path.name for path in folder.glob("*.safetensors"))
-    if SINGLE_FILE in found or location.hub_id:
-        return SINGLE_FILE
-    if len(found) == 1 and not re.search(r"-of-0*(?!1\.)[1-9]\d*\.", found[0]):
-        return found[0]
-    if found:
-        raise MoeqError(f"{folder} has shards such as {found[0]}, but no {INDEX}. Fetch the index too.")
-    if others := sorted(path.name for path in folder.iterdir() if path.suffix.lower() in WEIGHT_SUFFIXES):
-        raise MoeqError(
-            f"{folder} has only {others[0]}, and no .safetensors weights. moeq reads neither GGUF nor pickles, "
-            "which can run code: fetch the model's safetensors release, or convert it first."
-        )
-    raise MoeqError(f"{folder} has no .safetensors weights. Give the folder of a whole checkpoint.")
+def _check_file_name(file: str, named_in: Path) -> None:
+    path = PurePosixPath(file)
+    if path.is_absolute() or ".." in path.parts or "\\" in file:
+        raise MoeqError(f"{named_in} points outside its folder, to {file!r}. Use a checkpoint that is whole in itself.")
+    if not file.isprintable() or len(file.encode()) > 255:
+        raise MoeqError(f"{named_in} lists {file[:80]!r}, which is not a file name. Fetch it again.")
+
+
+def _check_index(index: Path, weight_map: dict[str, str], shards: dict[str, ShardFile]) -> None:
+    for file, shard in shards.items():
+        for name in shard.header:
+            if weight_map.get(name) != file:
+                listed = f"puts it in {weight_map[name]}" if name in weight_map else "does not list it"
+                raise MoeqError(f"Tensor {name} is in {file}, but {index} {listed}. Fetch both again.")
+    for name, file in weight_map.items():
+        if name not in shards[file].header:
+            raise MoeqError(f"{index} puts tensor {name} in {file}, which does not hold it. Fetch both again.")
 
 
 def side_files(folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """The files that lie beside a checkpoint's weights, and which of them an output carries."""
 
+import logging
 import os
 import re
 import stat
@@ -8,18 +9,26 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from moeq.checkpoint.hub import HubError
 from moeq.checkpoint.location import WEIGHT_SUFFIXES, Location
 from moeq.checkpoint.record import RECORD
-from moeq.errors import MoeqError, RunError
+from moeq.errors import MoeqError
+
+log = logging.getLogger("moeq")
 
 TRAINER_FOLDER = re.compile(r"(tmp-)?checkpoint-\d+|global_step_?\d+")
 TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args)\b.*|rng_state_\d+.*|.*optim_states.*")
-MODEL_FILE = re.compile(r"((pytorch|tf|flax)_)?model([-_.].*)|consolidated.*")
+MODEL_FILE = re.compile(r"((pytorch|tf|flax|adapter)_)?model([-_.].*)|consolidated.*")
 """What libraries call the weights of the folder's own model."""
 EXPORT_FOLDERS = {"original", "metal", "onnx", "openvino", "coreml", "gguf"}
 """Where publishers keep the same model for another runtime."""
 SMALLEST_COPY = 1 / 5
 """The share of the checkpoint's bytes from which weights that cannot be looked into count as a copy of it."""
+ADAPTER_CONFIG = "adapter_config.json"
+"""Beside config.json it stays behind with the adapter's weights, for which it would make transformers look."""
+TOKENIZER = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/]*\.(model|tiktoken)")
+SETTINGS = ("tokenizer_config.json", "generation_config.json")
+"""Without these a model still loads, and behaves otherwise."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,31 @@ def find_side_files(
     other_runs = _other_runs(files, weight_files)
     files = {name: size for name, size in files.items() if not name.startswith(other_runs)}
     copies = _other_copies(location, files, nbytes, is_expert)
+    copies |= files.keys() & {ADAPTER_CONFIG}
     sizes = {name: size for name, size in files.items() if name not in copies}
+    if location.offline:
+        sizes = _cached_only(location, sizes)
     linked = [name for name in sizes if _leads_out(location.folder, name)]
     return SideFiles(sizes, sorted({*other_runs, *copies, *unreachable}), linked)
+
+
+def _cached_only(location: Location, sizes: dict[str, int]) -> dict[str, int]:
+    """Returns the files that the Hub cache holds, and names the rest. A cache that lacks the tokenizer is refused."""
+    cached = {name: size for name, size in sizes.items() if (location.folder / name).is_file()}
+    missing = [name for name in sizes if name not in cached]
+    needed = [name for name in missing if name in SETTINGS]
+    if not any(map(TOKENIZER.fullmatch, cached)):
+        needed += filter(TOKENIZER.fullmatch, missing) if location.listing else ["a tokenizer"]
+    if needed:
+        raise MoeqError(
+            f"The cached copy of {location.hub_id} lacks {', '.join(needed)}. Run once with access to the Hub, "
+            f"or give the folder {location.folder} to use only what it holds."
+        )
+    if missing:
+        log.warning("The cached copy of %s lacks %s. Going on without.", location.hub_id, ", ".join(missing))
+    elif not location.listing:
+        log.warning("The cached copy of %s may lack files: it has only %s.", location.hub_id, ", ".join(cached))
+    return cached
 
 
 def _is_hidden(name: str) -> bool:
@@ -132,8 +163,8 @@ def _is_named_as_a_copy(path: PurePosixPath) -> bool:
 def _tensor_names(location: Location, file: str) -> list[str]:
     """Returns no names for a damaged file: moeq only copies it."""
     try:
-        return list(location.header(file))
-    except RunError:
+        return list(location.open_shard(file).header)
+    except HubError:
         raise
     except MoeqError:
         return []

@@ -1,4 +1,4 @@
-"""A checkpoint's contents as torch tensors."""
+"""Loads a checkpoint's contents as torch tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,16 +28,19 @@ TORCH_DTYPES = {
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
+    """Returns the array as a tensor, which shares its memory if it is contiguous and writable."""
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def has_tensor(checkpoint: Checkpoint, name: str) -> bool:
-    """Whether `load_tensor` can give `name`."""
-    return name in checkpoint.tensors or (name.endswith(".weight") and name[:-7] in checkpoint.linears)
+    """Says whether `load_tensor` can give `name`."""
+    return name in checkpoint.tensors or (
+        name.endswith(".weight") and name.removesuffix(".weight") in checkpoint.linears
+    )
 
 
 def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
-    """A tensor outside the routed experts. The `.weight` of a quantized module comes dequantized, as float32."""
+    """Returns a tensor outside the routed experts. A quantized module's `.weight` comes dequantized, as float32."""
     if name.endswith(".weight") and (module := name.removesuffix(".weight")) in checkpoint.linears:
         return dequantize(checkpoint.read_linear(module).map(as_tensor))
     stored = checkpoint.tensors.get(name)
@@ -51,7 +54,7 @@ def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
 def load_experts(
     checkpoint: Checkpoint, layer: Layer, indexes: Sequence[int] | None = None, device: torch.device | str = "cpu"
 ) -> Expert[Tensor]:
-    """The experts `indexes`, or all of them, stacked [E, ...] and still packed."""
+    """Returns the experts `indexes`, or all of them, stacked [E, ...] and still packed."""
     indexes = range(layer.codec.shape.count) if indexes is None else indexes
     return stack_experts(partial(checkpoint.read_expert, layer), indexes, device)
 
@@ -59,11 +62,12 @@ def load_experts(
 def stack_experts(
     read: Callable[[int], Expert[np.ndarray]], indexes: Sequence[int], device: torch.device | str
 ) -> Expert[Tensor]:
-    """Filled one expert at a time, so that only the stack itself is ever in memory."""
+    """Stacks the experts that `read` gives, one at a time, so that only the stack itself is ever in memory."""
     stacked = None
     for position, index in enumerate(indexes):
         expert = read(index).map(as_tensor)
-        stacked = stacked or expert.map(lambda part: part.new_empty(len(indexes), *part.shape, device=device))
+        if stacked is None:
+            stacked = expert.map(lambda part: part.new_empty(len(indexes), *part.shape, device=device))
         for name, matrix in expert.projections.items():
             for key, part in matrix.parts.items():
                 stacked.projections[name].parts[key][position] = part

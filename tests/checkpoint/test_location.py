@@ -5,16 +5,17 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import moeq
-from moeq.checkpoint import location
 from moeq.checkpoint.location import cached_origin, locate
+from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.errors import MoeqError, RunError
-from tests.stand_in_hub import stand_in_hub
+from tests.stand_in_hub import REPO, ROUTES, XET_TOKEN, stand_in_hub
 from tests.tiny import file_bytes, tiny_checkpoint
 
 MODEL = "maker/tiny-moe"
@@ -74,6 +75,7 @@ def test_revision_picks_a_tag_or_a_commit(hub, sources, tmp_path):
     expected = quantized(sources[1], tmp_path / "local")
     assert quantized(MODEL, tmp_path / "tag", revision="release/v1") == expected
     assert quantized(MODEL, tmp_path / "commit", revision=old) == expected
+    assert locate(f"hf://{MODEL}@{old}").revision == old
     assert quantized(MODEL, tmp_path / "main") != expected
     assert read_record(tmp_path / "tag").revision == old
 
@@ -113,19 +115,18 @@ def test_ids_as_people_paste_them(hub, sources, typed):
     assert locate(typed).model == MODEL
 
 
-@pytest.mark.parametrize("route", [f"GET /api/models/{MODEL}$", "/tree/", "HEAD .*safetensors", "GET /cdn/"])
+@pytest.mark.parametrize("route", [f"GET /api/models/{MODEL}$", "/tree/", "GET .*safetensors", "GET /cdn/"])
 def test_a_busy_hub_is_waited_for(hub, sources, route):
     hub.put(MODEL, sources[1])
     hub.fail(route, 429, headers={"Retry-After": "7"})
     hub.fail(route, 503)
     assert moeq.inspect(MODEL)["shards"] == 1
-    assert hub.waits in ([7, 2], [8, 2])  # where the client does the waiting, it adds a second
+    assert hub.waits == [8, 2]  # the client adds a second
 
 
 def test_a_failed_download_is_a_failed_run_that_resumes(hub, sources, tmp_path):
     hub.put(MODEL, sources[3])
-    hub.fail("GET .*resolve.*00002-of", 500, "disk on fire", times=math.inf, skip=2)  # after its header
-    hub.fail("HEAD .*resolve.*00002-of", 500, "disk on fire", times=math.inf, skip=1)
+    hub.fail("HEAD .*resolve.*00002-of", 500, "disk on fire", times=math.inf)  # its header needs no HEAD
     with pytest.raises(RunError, match=f"weights of {MODEL} could not be downloaded.*disk on fire"):
         quantized(MODEL, tmp_path / "out")
     hub.faults.clear()
@@ -143,10 +144,11 @@ def refused(hub, tmp_path, message, model=MODEL, **flags):
 
 def test_a_wrong_id_or_revision(hub, sources, tmp_path):
     hub.put(MODEL, sources[1])
-    refused(hub, tmp_path, "maker/typo is not a folder, and the Hub has no such model", "maker/typo")
-    refused(hub, tmp_path, "no such model", "maker/bad--name")
-    refused(hub, tmp_path, "no such revision", revision="v9")
-    refused(hub, tmp_path, "neither a folder nor a Hub id", "tiny-moe")
+    refused(hub, tmp_path, "maker/typo is not a folder.*Repository not found.*spelling", "maker/typo")
+    refused(hub, tmp_path, "neither a folder nor a Hub id", "maker/bad--name")
+    refused(hub, tmp_path, "Invalid rev id: v9. Give a branch", revision="v9")
+    for typed in ("tiny-moe", f"/{MODEL}", f"./{MODEL}", f"{MODEL}/fp8", f"hf://datasets/{MODEL}"):
+        refused(hub, tmp_path, "neither a folder nor a Hub id", typed)
     refused(hub, tmp_path, "name is empty", "")
 
 
@@ -166,7 +168,7 @@ def test_an_unreachable_hub(hub, tmp_path):
 
 
 def test_a_hub_that_never_answers(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(location, "FIRST_CONTACT_SECONDS", 0.05)
+    monkeypatch.setattr("moeq.checkpoint.hub.FIRST_CONTACT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         hub.aim_client(f"http://127.0.0.1:{silent.getsockname()[1]}")
         refused(hub, tmp_path, "timed out")
@@ -194,3 +196,75 @@ def test_the_command_exits_with_2_and_no_traceback(hub, tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert MODEL in done.stderr and not list(tmp_path.glob("out*"))
+
+
+SMALL_FILES = {"tokenizer.json": b"{}", "tokenizer_config.json": b"{ }", "LICENSE": b"Apache", "README.md": b"# Tiny"}
+
+
+def cache_only(hub, source, names, listed):
+    """Fills the cache as a user would, and goes offline. Only `snapshot_download` keeps the list of files."""
+    hub.put(MODEL, file_bytes(source) | SMALL_FILES)
+    if listed:
+        snapshot_download(MODEL, allow_patterns=names)
+    else:
+        for name in names:
+            hf_hub_download(MODEL, name)
+    hub.patch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_cache_without_the_tokenizer_gives_layers_but_no_output(hub, sources, tmp_path, listed):
+    cache_only(hub, sources[3], list(file_bytes(sources[3])), listed)
+    refused(hub, tmp_path, f"cached copy of {MODEL} lacks .*tokenizer.*access to the Hub")
+    assert Checkpoint.open(MODEL).tensors == Checkpoint.open(sources[3]).tensors
+
+
+@pytest.mark.parametrize(("listed", "warning"), [(False, "may lack files"), (True, "lacks LICENSE, README.md")])
+def test_a_cache_with_the_weights_and_the_tokenizer_is_used(hub, sources, tmp_path, caplog, listed, warning):
+    cache_only(hub, sources[3], [*file_bytes(sources[3]), "tokenizer.json", "tokenizer_config.json"], listed)
+    assert quantized(MODEL, tmp_path / "out") == quantized(sources[3], tmp_path / "local")
+    assert (tmp_path / "out" / "tokenizer.json").exists() and warning in caplog.text
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_cache_that_lacks_a_shard_is_refused(hub, sources, tmp_path, listed):
+    shard = "model-00002-of-00003.safetensors"
+    cache_only(hub, sources[3], [name for name in file_bytes(sources[3]) | SMALL_FILES if name != shard], listed)
+    refused(hub, tmp_path, f"cached copy of {MODEL} lacks {shard}")
+
+
+def test_a_listing_that_stalls_is_given_up(hub, sources, tmp_path, monkeypatch):
+    hub.put(MODEL, sources[1])
+    monkeypatch.setattr("moeq.checkpoint.hub.SILENCE_SECONDS", 0.1)
+    over = threading.Event()
+    hub.on_request = lambda request: "/tree/" in request.path and over.wait(5)
+    try:
+        with pytest.raises(MoeqError, match="timed out"):
+            locate(MODEL)
+    finally:
+        over.set()
+
+
+@pytest.mark.parametrize(("file", "status", "code"), [("model.safetensors", 403, 1), ("tokenizer.json", 404, 2)])
+def test_a_refused_xet_download_is_a_message(hub, sources, tmp_path, monkeypatch, file, status, code):
+    def resolve(hub, request, repo_id, revision, path):
+        answer = hub.resolve(request, repo_id, revision, path)
+        if path == file and request.method == "HEAD":
+            route = f"{hub.url}/api/models/{repo_id}/xet-read-token/{revision}"
+            size = str(len(hub.repos[repo_id].files[path]))
+            xet = {"X-Xet-Hash": "ab" * 32, "X-Xet-Refresh-Route": route, "X-Linked-Size": size}
+            return 200, b"", answer[2] | xet
+        return answer
+
+    def read_token(hub, request, repo_id):
+        headers = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": XET_TOKEN, "X-Xet-Token-Expiration": str(2**32)}
+        return 200, {"casUrl": hub.url, "accessToken": XET_TOKEN, "exp": 2**32}, headers
+
+    monkeypatch.setitem(ROUTES, next(pattern for pattern in ROUTES if "/resolve/" in pattern), resolve)
+    monkeypatch.setitem(ROUTES, rf"GET /api/models/{REPO}/xet-read-token/.+", read_token)
+    hub.put(MODEL, file_bytes(sources[1]) | SMALL_FILES)
+    hub.fail("/reconstructions?/", status, times=math.inf)
+    command = [sys.executable, "-m", "moeq", "quantize", MODEL, "--scheme", "fp8", "-o", tmp_path / "out"]
+    done = subprocess.run(command, env=hub.environment(xet=True), capture_output=True, text=True, timeout=60)
+    assert hub.seen("/reconstructions?/") and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == code and str(status) in done.stderr.rpartition("Error: ")[2]

@@ -20,11 +20,14 @@ COPIED = {
     "speech_tokenizer/model.safetensors.index.json": b"{}",
     "vocoder/pytorch_model.bin": b"a small model",
     "original/tokenizer.model": b"pieces",
+    "lora/adapter_config.json": b"{}",
+    "lora/adapter_model.safetensors": CODEC,
     "recipes/moeq.json": b"{}",
 }
 UNLISTED = [".git/config", ".env", "__pycache__/a.pyc", "out.moeq-partial/job.json", ".moeq-partial/out/config.json"]
 LEFT_FILES = [
     *("pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", "Q4/tiny.GGUF"),
+    *("adapter_config.json", "adapter_model.safetensors"),
     *("optimizer.pt", "rng_state_0.pth", "training_args.bin", "original/consolidated.00.pth", "metal/model.bin"),
 ]
 LEFT_FOLDERS = ["checkpoint-500/global_step500/a.pt", "checkpoint-500/vocab.json", "q/moeq.json", "q/config.json"]

@@ -39,7 +39,7 @@ def overlap(folder):
 
 def only(name):
     def change(folder):
-        for path in folder.glob("model*"):
+        for path in folder.iterdir():
             path.unlink()
         (folder / name).write_bytes(b"weights")
 
@@ -140,6 +140,15 @@ def test_wrong_flags(flags, message, tiny, refusal):
 def test_a_path_that_is_no_model(tiny, tmp_path, refusal):
     assert "neither a folder nor a Hub id" in refusal(tmp_path / "absent")
     assert "Give the folder" in refusal(tiny / SHARD)
+
+
+@pytest.mark.parametrize("typed", ["loop", "loop/inside", "absent/../loop"])
+@pytest.mark.parametrize("flag", ["MODEL", "-o", "--recipe"])
+def test_a_symlink_loop(flag, typed, tiny, tmp_path, capsys):
+    (tmp_path / "loop").symlink_to("loop")
+    given = {"MODEL": tiny, "-o": tmp_path / "out", "--scheme": "fp8"} | {flag: tmp_path / typed}
+    code, _, error = run_moeq(capsys, "quantize", *[word for pair in given.items() for word in pair][1:])
+    assert code == 2 and f"Cannot use the path '{tmp_path / typed}'" in error
 
 
 CAPPED = """

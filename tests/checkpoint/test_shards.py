@@ -1,0 +1,113 @@
+"""Which files are taken for the weights, and what happens when one of them changes."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save, save_file
+
+import moeq
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.shards import INDEX, SINGLE_FILE
+from moeq.checkpoint.to_torch import load_tensor
+from moeq.errors import MoeqError, RunError
+from tests.models import tiny_model
+from tests.stand_in_hub import stand_in_hub
+from tests.tiny import tiny_checkpoint
+
+NORM = "model.norm.weight"
+
+
+def declare(folder, file):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": file}))
+
+
+@pytest.mark.parametrize("declared", [None, INDEX, "ema.safetensors", "weights/last.safetensors"])
+def test_the_weights_are_those_that_transformers_loads(declared, tmp_path):
+    model = tiny_model("qwen3_moe", tmp_path / "single", experts=2)
+    tensors, folder = load_file(tmp_path / "single" / SINGLE_FILE), tmp_path / "model"
+    model.save_pretrained(folder, max_shard_size="100KB")
+    (folder / "weights").mkdir()
+    for value, file in enumerate([SINGLE_FILE, "ema.safetensors", "weights/last.safetensors"], start=2):
+        save_file(tensors | {NORM: torch.full_like(tensors[NORM], value)}, folder / file, {"format": "pt"})
+    if declared:
+        declare(folder, declared)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    checkpoint = Checkpoint.open(folder)
+    assert torch.equal(load_tensor(checkpoint, NORM), loaded.model.norm.weight)
+    assert not [name for name in checkpoint.side_files.sizes if "safetensors" in name]
+
+
+def test_a_hub_models_single_file_wins_before_it_is_downloaded(tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "source")
+    shutil.copy(tiny_checkpoint(tmp_path / "new", seed=1) / SINGLE_FILE, source)
+    with stand_in_hub(tmp_path / "hf") as hub:
+        hub.put("maker/tiny", source)
+        assert Checkpoint.open("maker/tiny").shards == [SINGLE_FILE] and not hub.seen("-of-")
+
+
+def test_an_index_that_lists_the_single_file_with_another_is_followed(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", layers=1)
+    save_file({"mtp.norm.weight": torch.ones(4)}, source / "mtp.safetensors")
+    weight_map = dict.fromkeys(load_file(source / SINGLE_FILE), SINGLE_FILE) | {"mtp.norm.weight": "mtp.safetensors"}
+    (source / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert Checkpoint.open(source).tensors.keys() == weight_map.keys()
+
+
+def test_a_declared_file_that_is_absent_is_passed_over_and_one_outside_is_refused(tiny, tmp_path):
+    source = shutil.copytree(tiny, tmp_path / "source")
+    declare(source, "import moeq.hf first.safetensors")
+    assert Checkpoint.open(source).tensors == Checkpoint.open(tiny).tensors
+    declare(source, "../other/model.safetensors")
+    with pytest.raises(MoeqError, match=r"config\.json points outside its folder"):
+        Checkpoint.open(source)
+
+
+def with_a_longer_header(path):
+    path.write_bytes(save(load_file(path), {"note": "saved again"}))
+
+
+def with_other_values(path):
+    return save({name: -tensor for name, tensor in load_file(path).items()})
+
+
+def in_place(path):
+    path.write_bytes(with_other_values(path))
+
+
+def by_rename_with_the_old_times(path):
+    (new := path.with_suffix(".new")).write_bytes(with_other_values(path))
+    shutil.copystat(path, new)
+    new.replace(path)
+
+
+CHANGES = [with_a_longer_header, in_place, by_rename_with_the_old_times, lambda path: os.truncate(path, 999), os.remove]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_shard_that_is_saved_again_stops_the_run(change, tmp_path, monkeypatch):
+    source, reads, preadv = tiny_checkpoint(tmp_path / "source"), [], os.preadv
+
+    def change_at_the_third_read(*arguments):
+        reads.append(token := object())
+        if reads.index(token) == 2:
+            change(source / SINGLE_FILE)
+        return preadv(*arguments)
+
+    monkeypatch.setattr(os, "preadv", change_at_the_third_read)
+    with pytest.raises(RunError, match=SINGLE_FILE):
+        moeq.quantize(source, tmp_path / "out", scheme="fp8")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_download_that_differs_from_its_header_on_the_hub_is_not_read(tmp_path):
+    with stand_in_hub(tmp_path / "hf") as hub:
+        hub.put("maker/tiny", tiny_checkpoint(tmp_path / "source", layers=1))
+        checkpoint = Checkpoint.open("maker/tiny")
+    with_a_longer_header(checkpoint.folder / SINGLE_FILE)
+    with pytest.raises(RunError, match="not the file that the Hub described"):
+        checkpoint.read(NORM)
