@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
 from benchmarks.fused_moe.cells import quantized_experts
-from moeq.runtime.kernels.experts import TritonExperts, read_spec, typed
+from moeq.runtime.backends.triton import operands_of, pack, read_layout, typed
 from moeq.runtime.kernels.launch import Call
 from moeq.runtime.kernels.packing import padded
 from moeq.runtime.kernels.slots import Choice
@@ -57,12 +57,12 @@ def stop_launching(locks, capability=90):
 def stand_in(shape, scheme):
     """The spec of a layer, with tensors of the right types but a small size."""
     small = quantized_experts(replace(shape, hidden=256, inner=256), scheme, "cpu")
-    module = TritonExperts(small.weights, small.scheme, small.activation, False)
-    spec, dtypes = read_spec(module.spec)
+    packed = pack(small)
+    spec, dtypes = read_layout(packed.layout)
     hidden, inner = padded(shape.hidden), padded(shape.inner)
     first = replace(spec.first, channels=2 * inner, columns=hidden)
     second = replace(spec.second, channels=hidden, columns=inner)
-    return replace(spec, first=first, second=second, experts=shape.experts), typed(module.parts, dtypes)
+    return replace(spec, first=first, second=second, experts=shape.experts), typed(operands_of(packed), dtypes)
 
 
 def precompile(shape, scheme, tokens, plan, launchers=True):

@@ -25,10 +25,11 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.fused_moe import cells
 from benchmarks.fused_moe.moves import MOVES
 from benchmarks.fused_moe.precompile import precompile, stand_in, stop_launching
-from moeq.runtime.kernels.experts import TritonExperts, read_spec, typed
+from moeq.runtime.backends.triton import operands_of, pack, read_layout, typed
+from moeq.runtime.device_caps import H100
 from moeq.runtime.kernels.launch import Call
 from moeq.runtime.kernels.slots import Choice
-from moeq.runtime.kernels.tiles import H100, TUNED, Plan, plan_for, shape_key, to_text
+from moeq.runtime.kernels.tiles import TUNED, Plan, plan_for, shape_key, to_text
 
 WORTH_KEEPING = 0.995
 """A smaller gain is noise."""
@@ -38,9 +39,9 @@ WORTH_KEEPING = 0.995
 def layer(shape, scheme):
     """The kernels' tensors for the whole layer, and the experts of which they hold copies."""
     experts = cells.quantized_experts(shape, scheme)
-    module = TritonExperts(experts.weights, experts.scheme, experts.activation, False)
-    parts = [part if part is None or part.dim() == 1 else cells.repeated(part, shape) for part in module.parts]
-    return typed(parts, read_spec(module.spec)[1]), experts
+    packed = pack(experts)
+    parts = [part if part is None or part.dim() == 1 else cells.repeated(part, shape) for part in operands_of(packed)]
+    return typed(parts, read_layout(packed.layout)[1]), experts
 
 
 class Cell:
@@ -93,7 +94,7 @@ class Cell:
 
 
 def save(grid, folder):
-    table = json.loads(TUNED.read_text())
+    table = json.loads(TUNED[H100.arch].read_text())
     for cell in grid:
         if cell.time < math.inf:
             key = shape_key(cell.spec.first, cell.spec.second, cell.spec.experts)

@@ -1,5 +1,6 @@
 """A stack of experts with all that is needed to run it, whichever backend does."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from moeq.checkpoint.rules import Activation
 from moeq.formats.schemes import WHOLE, Scheme
-from moeq.formats.tensor import Expert, stack
+from moeq.formats.tensor import Expert, QuantizedTensor, stack
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,25 @@ class Experts:
     @property
     def device(self) -> torch.device:
         return self.weights.up.codes.device
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every part of every matrix, by names such as `gate.codes` and `down.scales`."""
+        matrices = self.weights.projections.items()
+        return {f"{name}.{key}": part for name, matrix in matrices for key, part in matrix.parts.items()}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Experts":
+        """The same stack with other data, named as in `tensors`."""
+        matrices = {
+            name: QuantizedTensor(matrix.grid, **{key: tensors[f"{name}.{key}"] for key in matrix.parts})
+            for name, matrix in self.weights.projections.items()
+        }
+        return replace(self, weights=Expert.of(matrices))
+
+    def on_meta(self) -> "Experts":
+        """The same stack with shapes and types, but no data."""
+        empty = self.weights.map(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
+        return replace(self, weights=empty)
 
 
 def with_shared(routed: Experts, shared: Experts) -> Experts | None:

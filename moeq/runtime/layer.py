@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moeq.checkpoint.rules import Activation, Routing
 from moeq.errors import MoeqError
-from moeq.runtime.backends import choose_backend
+from moeq.runtime.backends.table import choose_backend
 from moeq.runtime.experts import Experts, with_shared
+from moeq.runtime.fused_experts import FusedExperts
 from moeq.runtime.router import Router
 from moeq.runtime.tensors import FLOATS, build_experts, check_rules, check_shape, check_tensor, chosen_scheme
 
@@ -42,7 +44,8 @@ class FusedMoE(nn.Module):
         `expert_map` [all experts] gives each one's place in `routed`, or -1 where it is absent.
         """
         super().__init__()
-        self.backend, build, self._route = choose_backend(backend, [routed] if shared is None else [routed, shared])
+        chosen = choose_backend(backend, [routed] if shared is None else [routed, shared])
+        self.backend, self.input_dtypes, self._route = chosen.name, chosen.input_dtypes, chosen.route
         self.router, self.routing_function = router, routing_function
         self.hidden_size = routed.hidden_size
         self.num_experts = routed.count if expert_map is None else len(expert_map)
@@ -55,8 +58,8 @@ class FusedMoE(nn.Module):
             self.fused_shared = both.count - routed.count
             routed, shared = both, None
             expert_map = torch.arange(self.num_experts, dtype=torch.int32, device=routed.device)  # hides them
-        self.routed = build(routed.weights, routed.scheme, routed.activation, on_input)
-        self.shared = None if shared is None else build(shared.weights, shared.scheme, shared.activation, False)
+        self.routed: nn.Module = FusedExperts(routed, chosen, on_input)
+        self.shared = None if shared is None else FusedExperts(shared, chosen)
         self.register_buffer("shared_gate", shared_gate)
         self.register_buffer("expert_map", expert_map)
 
@@ -191,6 +194,13 @@ class FusedMoE(nn.Module):
         """The routed experts alone: x [..., H], ids and weights [..., k], to [..., H]. An id of -1 adds nothing."""
         tokens = self._tokens(x)
         return self.routed(tokens, *_checked_choice(topk_ids, topk_weights, tokens), self.expert_map).view(x.shape)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """Check the experts' part of a state before any of it is loaded, so that a refusal leaves the layer whole."""
+        for name, module in self.named_modules():
+            if isinstance(module, FusedExperts):
+                module.check_state(state_dict, f"{prefix}{name}.")
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _tokens(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.hidden_size or x.dtype not in FLOATS:

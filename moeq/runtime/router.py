@@ -135,3 +135,8 @@ ROUTERS: dict[str, type[Router]] = {
     "normed": NormedRouter,
     "with-shared": WithSharedRouter,
 }
+
+
+def route_in_torch(router: Router, x: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The ids and weights [T, k] for tokens [T, H], or for their logits [T, E] if those are given."""
+    return router.choose(router.logits(x) if logits is None else logits)

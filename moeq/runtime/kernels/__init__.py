@@ -1,1 +1,1 @@
-"""The Triton backend. `experts.py` launches the kernels; `reference.py`, one level up, says what they compute."""
+"""The Triton kernels. `backends/triton.py` calls them, and `backends/reference.py` says what they compute."""

@@ -35,7 +35,6 @@ class Spec:
     gated: bool
     rounding: Rounding | None
     rotation: int
-    weight_on_input: bool
 
 
 @dataclass
@@ -47,6 +46,7 @@ class Call:
     x: Tensor
     choice: Choice
     weights: Tensor
+    weight_on_input: bool = False
 
     def __post_init__(self) -> None:
         self.slots, self.top_k = self.weights.numel(), self.weights.shape[1]
@@ -60,8 +60,8 @@ class Call:
             heights = plan.first.tokens, plan.second.tokens
             self.order, self.tiles = sort(self.choice, self.known, spec.experts, heights, plan.overlap)
         tokens = Rows(x, None, None, x.shape[1])
-        if spec.rounding is not None or spec.weight_on_input:
-            tokens = self._rows(self.slots if spec.weight_on_input else len(x), spec.first.columns, static_scales[0])
+        if spec.rounding is not None or self.weight_on_input:
+            tokens = self._rows(self.slots if self.weight_on_input else len(x), spec.first.columns, static_scales[0])
             self._prepare(x, tokens, hidden=False)
         hidden = self._hidden(tokens, first, static_scales[1])
 
@@ -109,7 +109,7 @@ class Call:
         height = max(4096 // width, 1) if count > 1024 else 1
         split = self.plan.first.split if hidden else 1
         warps = min(max(height * width // (2048 if count > 1024 else 256), 1), 16)
-        weighted = spec.weight_on_input and not hidden
+        weighted = self.weight_on_input and not hidden
         for peak_only in (True, False) if per_tensor else (False,):
             skips_padding = peak_only and not hidden
             choice = self.choice if weighted or skips_padding else None
@@ -126,7 +126,7 @@ class Call:
         spec, overlap = self.spec, self.plan.overlap
         matmul, tile = (spec.first, self.plan.first) if first else (spec.second, self.plan.second)
         ragged = x.width != matmul.columns or matmul.columns % tile.depth != 0
-        slots_per_row = self.top_k if first and not spec.weight_on_input else 1
+        slots_per_row = self.top_k if first and not self.weight_on_input else 1
         job = Job(first, matmul.x_group, ragged, early, overlap, dtype=MODEL_TYPES[self.x.dtype], **epilogue)
         x_tma = _descriptor(x.data, tile.tokens, tile) if not first else None
         w_tma = _descriptor(weights.codes, tile.channels, tile) if matmul.form.codec == "plain" else None
@@ -155,7 +155,7 @@ class Call:
         out, (tokens, width) = torch.empty_like(self.x), self.x.shape
         chunk, warps = (256, 2) if tokens <= 64 else (1024, 4)
         combine[(tokens * triton.cdiv(width, chunk),)](
-            *(results, out, self.choice, None if self.spec.weight_on_input else self.weights),
+            *(results, out, self.choice, None if self.weight_on_input else self.weights),
             *(self.known, results.shape[1], width, self.top_k, self.plan.second.split, chunk, self.plan.overlap),
             num_warps=warps,
             launch_pdl=self.plan.overlap,

@@ -1,4 +1,4 @@
-"""The order in which the kernels read weights and scales, made once at load.
+"""The order in which the kernels read weights and scales, made once at load. `restore.py` undoes it.
 
 Rows come in slabs of 16. Gate and up share each slab, eight rows each, which puts a channel's two sums in one thread.
 Both axes are padded with zeros to a multiple of 64. Four-bit codes are stored as the tensor cores want them in
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeq.formats.codecs import DTYPES
+from moeq.formats.codecs import DTYPES, EXPONENT_BITS
 from moeq.formats.numbers import E2M1, E4M3
 from moeq.formats.schemes import SMALLEST_SCALE, WHOLE, Grid
 from moeq.formats.tensor import QuantizedTensor
@@ -24,6 +24,8 @@ SCALE_RANGE = 2.0**24
 """Where sums are kept in units of the current group's scale, a row's scales are held this close together."""
 E5M2_BINADES = 26
 """So many powers of two below the largest, every E2M1 value is still a normal E5M2 number."""
+E5M3_OFFSET = 224 << 3
+"""An e5m3 scale is a float32's exponent and first three mantissa bits, less this."""
 
 
 @dataclass(frozen=True)
@@ -179,11 +181,16 @@ def _scales(matrix: QuantizedTensor[Tensor], form: Form) -> tuple[Tensor, Tensor
     if form.codec == "int4-bf16":
         return factors, scales
     # E2M1 is unpacked far from its true size, so its scales are taken relative to the matrix's largest binade.
-    top = (scales.abs().amax((1, 2), keepdim=True).view(torch.int32) & 0x7F800000).view(torch.float32)
-    top = top.clamp(min=SMALLEST_SCALE)
+    top = top_binade(scales)
     if form.codec == "e2m1-e5m2":
         return factors * top * 2.0**-13, scales / top
     return factors * top * 2.0**-1, scales / top * 2.0**127
+
+
+def top_binade(scales: Tensor) -> Tensor:
+    """The power of two [E, 1, 1] at or under each matrix's largest scale."""
+    top = (scales.abs().amax((1, 2), keepdim=True).view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+    return top.clamp(min=SMALLEST_SCALE)
 
 
 def _slabs(parts: Sequence[Tensor]) -> Tensor:
@@ -215,7 +222,7 @@ def _stored_scales(parts: Sequence[Tensor], form: Form) -> Tensor:
     if form.codec == "e2m1-e5m2":
         codes = (bits >> 23) - (127 - E5M2_BINADES)
     else:
-        codes = bits >> 23 if form.scales == "e8m0" else (bits >> 20) - (224 << 3)
+        codes = bits >> 23 if form.scales == "e8m0" else (bits >> 20) - E5M3_OFFSET
     codes = codes.clamp(min=0).to(torch.uint8).unflatten(1, (-1, 2))  # a word holds two groups of two rows
     return codes.transpose(2, 3).flatten(1).contiguous().view(torch.int32)
 
@@ -231,13 +238,20 @@ def _codes(matrices: Sequence[QuantizedTensor[Tensor]], form: Form) -> Tensor:
     return torch.cat([_words(some, CODECS[form.codec]) for some in slabs.split(chunk)])
 
 
+def bit_places(codec: Codec) -> Sequence[Sequence[int]]:
+    """For each of a word's eight codes, where its four bits lie."""
+    if not codec.places:
+        return SELECTOR_PLACES
+    step = 32 // codec.lanes
+    return [[bit + step * lane for bit in bits] for bits in codec.places for lane in range(codec.lanes)]
+
+
 def _words(slabs: Tensor, codec: Codec) -> Tensor:
     """uint8 [slabs, 16, K / 2] to int32 [slabs, (K / 32, row of 8, thread of 4, half of the slab)]."""
     lanes = codec.lanes
-    places = [[bit + 32 // lanes * lane for bit in bits] for bits in codec.places for lane in range(lanes)]
     spread = [
         [sum((code >> bit & 1) << place for bit, place in enumerate(bits)) for code in codec.recode]
-        for bits in places or SELECTOR_PLACES
+        for bits in bit_places(codec)
     ]
     # A byte holds two neighbouring columns, so a word is the sum of four look-ups.
     tables = [[spread[2 * i][byte & 15] | spread[2 * i + 1][byte >> 4] for byte in range(256)] for i in range(4)]

@@ -1,10 +1,14 @@
 """The few operations that need PTX, or that Triton's interpreter gets wrong, each beside its portable twin."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+"""Whether Triton's interpreter runs the kernels, whose conversions of narrow floats need help."""
+HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+"""Whether the kernels are compiled for NVIDIA, and so may hold inline PTX."""
 
 
 @triton.jit
@@ -56,7 +60,7 @@ def convert(x, DTYPE: tl.constexpr):
 @triton.jit
 def round_through(x, DTYPE: tl.constexpr):
     """float32 to the nearest value of a 16-bit type, as float32."""
-    if not INTERPRETED and tl.bfloat16 == DTYPE:  # the conversion of a pair is four times as fast as that of one
+    if HAS_PTX and tl.bfloat16 == DTYPE:  # the conversion of a pair is four times as fast as that of one
         x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
     else:
         x = widen(narrow(x, DTYPE))
@@ -67,7 +71,7 @@ def round_through(x, DTYPE: tl.constexpr):
 def sigmoid(x, FACTOR: tl.constexpr):
     """Of x times FACTOR, with none of the care for denormals that triples the cost of the built-in one."""
     power = x * (FACTOR * -1.4426950408889634)  # log2(e)
-    if INTERPRETED:
+    if not HAS_PTX:
         y = 1 / (1 + tl.exp2(tl.minimum(power, 127.0)))
     else:
         code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;"
@@ -102,7 +106,7 @@ def wait_for_dots():
 
     That is triton-lang/triton#9433. It only affects operands that are computed in registers.
     """
-    if not INTERPRETED:  # noqa: SIM102
+    if HAS_PTX:  # noqa: SIM102
         if cuda_capability_geq(9) and not cuda_capability_geq(10):
             tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
 
@@ -110,7 +114,7 @@ def wait_for_dots():
 @triton.jit
 def fma_pairs(a, b, c, DTYPE: tl.constexpr):
     """a * b + c on the two halves of int32 words, each a DTYPE."""
-    if INTERPRETED:
+    if not HAS_PTX:
         low = low_half(a, DTYPE) * low_half(b, DTYPE) + low_half(c, DTYPE)
         high = low_half(a >> 16, DTYPE) * low_half(b >> 16, DTYPE) + low_half(c >> 16, DTYPE)
         words = as_low_half(low, DTYPE) | as_low_half(high, DTYPE) << 16
@@ -134,7 +138,7 @@ def as_low_half(x, DTYPE: tl.constexpr):
 @triton.jit
 def and_or(words, KEEP: tl.constexpr, SET: tl.constexpr):
     """With two constants, the compiler would make two instructions of this."""
-    if INTERPRETED:
+    if not HAS_PTX:
         words = words & KEEP | SET
     else:
         operands = [words, tl.full(words.shape, KEEP, tl.int32), tl.full(words.shape, SET, tl.int32)]
@@ -145,7 +149,7 @@ def and_or(words, KEEP: tl.constexpr, SET: tl.constexpr):
 @triton.jit
 def pick_bytes(low, high, selectors):
     """Byte i of the result is the byte of (high, low) that nibble i of `selectors` numbers, from 0 to 7."""
-    if INTERPRETED:
+    if not HAS_PTX:
         words = 0
         for i in tl.static_range(4):
             number = selectors >> 4 * i & 7
@@ -164,13 +168,13 @@ def wait_for_previous(OVERLAP: tl.constexpr):
     Every kernel calls this before it ends, and none writes before it. A kernel that calls `start_next` only
     after it lets the next one read anything older than itself without waiting.
     """
-    if OVERLAP and not INTERPRETED:
+    if OVERLAP and HAS_PTX:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def start_next(OVERLAP: tl.constexpr):
-    if OVERLAP and not INTERPRETED:
+    if OVERLAP and HAS_PTX:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
@@ -183,7 +187,7 @@ def prefetch(first, stride, length, rows, ROWS: tl.constexpr, THREADS: tl.conste
     piece = tl.cdiv(length * size, pieces * 1024) * (1024 // size)
     start = thread % pieces * piece
     count = tl.where(thread // pieces < rows, tl.minimum(piece, length - start), 0) * size
-    if not INTERPRETED:
+    if HAS_PTX:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
             "=r,l,r",

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moeq.checkpoint.rules import Routing
+from moeq.runtime.gradients import refuse_backward
 from moeq.runtime.kernels.primitives import widen
-from moeq.runtime.reference import route_in_torch
-from moeq.runtime.router import Router
+from moeq.runtime.router import Router, route_in_torch
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 KNOWN = ("top_k", "scoring", "renormalize", "scale", "groups", "top_groups", "group_best", "weight_on_input")
@@ -119,4 +119,5 @@ def route_in_triton(router: Router, x: Tensor, logits: Tensor | None) -> tuple[T
         logits = router.logits(x)
     settings = rule.top_k, rule.scoring, rule.renormalize, rule.scale, rule.groups, rule.top_groups, rule.group_best
     run = _choose_as_op if torch.compiler.is_compiling() else choose
-    return run(logits.detach(), bias, router.correction_bias, *settings)
+    ids, weights = run(logits.detach(), bias, router.correction_bias, *settings)
+    return ids, refuse_backward(weights, x, logits)

@@ -8,10 +8,11 @@ from typing import Any
 
 import triton
 
+from moeq.runtime.device_caps import DeviceCaps
 from moeq.runtime.kernels.packing import Form
 
-TUNED = Path(__file__).with_name("h100.json")
-"""Written by benchmarks/fused_moe/tune.py."""
+TUNED = {"sm_90": Path(__file__).with_name("h100.json")}
+"""The file of measured plans for each architecture, written by benchmarks/fused_moe/tune.py."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,6 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Card:
-    hopper: bool
-    processors: int
-    shared_bytes: int
-
-
-H100 = Card(hopper=True, processors=132, shared_bytes=227 << 10)
-
-
-@dataclass(frozen=True)
 class Matmul:
     """One projection of a layer, [channels, columns] after padding."""
 
@@ -78,8 +69,8 @@ class Matmul:
         return min(filter(None, (self.x_group, 0 if self.form.folded else self.form.group)), default=0)
 
 
-def fit(tile: Tile, matmul: Matmul, card: Card) -> Tile:
-    """`tile`, changed as little as this matmul and this card demand."""
+def fit(tile: Tile, matmul: Matmul, caps: DeviceCaps) -> Tile:
+    """`tile`, changed as little as this matmul and this GPU demand."""
     plain = matmul.form.codec == "plain"
     depth = min(tile.depth, matmul.step or tile.depth, triton.next_power_of_2(matmul.columns))
     steps = triton.cdiv(matmul.columns, depth)
@@ -88,10 +79,10 @@ def fit(tile: Tile, matmul: Matmul, card: Card) -> Tile:
         depth=depth,
         split=triton.cdiv(steps, triton.cdiv(steps, tile.split)),
         tokens_left=tile.tokens_left and plain,
-        tma=tile.tma and card.hopper,
+        tma=tile.tma and caps.has_tma,
         rescale=tile.rescale and matmul.step > 0 and matmul.operand == "e4m3",
     )
-    while shared_bytes(tile, matmul) > card.shared_bytes:
+    while shared_bytes(tile, matmul) > caps.shared_bytes:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 2 else replace(tile, channels=tile.channels // 2)
     return tile
 
@@ -136,35 +127,36 @@ def _settings(text: str, kind: type) -> dict[str, Any]:
 
 
 @cache
-def _tuned() -> dict[str, dict[str, str]]:
-    return json.loads(TUNED.read_text())
+def _tuned(arch: str) -> dict[str, dict[str, str]]:
+    """The measured plans for an architecture, by shape and then by number of slots."""
+    return json.loads(TUNED[arch].read_text()) if arch in TUNED else {}
 
 
 @cache
-def plan_for(first: Matmul, second: Matmul, experts: int, slots: int, card: Card) -> Plan:
-    plan = _by_rule(first, second, experts, slots, card)
-    for tuned_slots, saved in _tuned().get(shape_key(first, second, experts), {}).items() if card.hopper else ():
+def plan_for(first: Matmul, second: Matmul, experts: int, slots: int, caps: DeviceCaps) -> Plan:
+    plan = _by_rule(first, second, experts, slots, caps)
+    for tuned_slots, saved in _tuned(caps.arch).get(shape_key(first, second, experts), {}).items():
         if 0.7 * int(tuned_slots) < slots <= 1.2 * int(tuned_slots):
             plan = from_text(saved)
-    tiles = fit(plan.first, first, card), fit(plan.second, second, card)
-    return replace(plan, first=tiles[0], second=tiles[1], overlap=plan.overlap and card.hopper)
+    tiles = fit(plan.first, first, caps), fit(plan.second, second, caps)
+    return replace(plan, first=tiles[0], second=tiles[1], overlap=plan.overlap and caps.has_pdl)
 
 
-def _by_rule(first: Matmul, second: Matmul, experts: int, slots: int, card: Card) -> Plan:
+def _by_rule(first: Matmul, second: Matmul, experts: int, slots: int, caps: DeviceCaps) -> Plan:
     """What the search finds for most shapes."""
     rows = slots / experts
     tokens = min(max(triton.next_power_of_2(int(rows + 2 * rows**0.5)), 16), 128)  # few experts get more by chance
     if tokens > 32:
         return Plan(_tile_for_arithmetic(first, tokens, rows), _tile_for_arithmetic(second, tokens, rows))
-    tiles = [_tile_for_bandwidth(matmul, tokens, min(slots, experts), card) for matmul in (first, second)]
+    tiles = [_tile_for_bandwidth(matmul, tokens, min(slots, experts), caps) for matmul in (first, second)]
     return Plan(tiles[0], tiles[1], sort=slots > max(experts // 4, 2), prefetch_second=4)
 
 
-def _tile_for_bandwidth(matmul: Matmul, tokens: int, busy_experts: int, card: Card) -> Tile:
+def _tile_for_bandwidth(matmul: Matmul, tokens: int, busy_experts: int, caps: DeviceCaps) -> Tile:
     depth = 128 if matmul.weight_bits == 16 else 256
     programs = busy_experts * matmul.channels // 64
-    split = min(triton.next_power_of_2(2 * card.processors // programs or 1), max(matmul.columns // 1024, 1))
-    span = 4 if matmul.columns <= 512 and programs > 32 * card.processors else 1
+    split = min(triton.next_power_of_2(2 * caps.num_sms // programs or 1), max(matmul.columns // 1024, 1))
+    span = 4 if matmul.columns <= 512 and programs > 32 * caps.num_sms else 1
     return Tile(tokens, 64, depth, stages=4, split=split, span=span)
 
 

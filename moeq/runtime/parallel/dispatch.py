@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moeq.formats.schemes import Grid
+from moeq.runtime.gradients import refuse_backward
 from moeq.runtime.parallel.placement import ExpertMap, Split
 from moeq.runtime.parallel.wire import Parcel
 
@@ -23,7 +24,7 @@ class Link:
 
 
 class Dispatch(nn.Module):
-    """Wraps the backend's module of this rank's share, and acts as one of all the experts. Calls are collective."""
+    """Wraps the `FusedExperts` of this rank's share, and acts as one of all the experts. Calls are collective."""
 
     input_scale_bits: Tensor | None
 
@@ -35,6 +36,9 @@ class Dispatch(nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
         """x [T, H], logical ids and weights [T, k], to [T, H]."""
+        return refuse_backward(self._run(x.detach(), ids, weights.detach()), x, weights)
+
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _share(self, x: Tensor, physical: Tensor, weights: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ class Dispatch(nn.Module):
 class AllReduce(Dispatch):
     """Every rank has the same tokens."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         out = self._share(x, self.map.physical(ids, 0), weights).contiguous()
         dist.all_reduce(out, group=self.link.group)
         return out
@@ -59,7 +63,7 @@ class AllReduce(Dispatch):
 class AllGather(Dispatch):
     """Each rank has its own tokens. Every rank sees them all, and a reduce-scatter returns the sums."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         link = self.link
         most = torch.tensor(max(len(x), 1), device=x.device)
         dist.all_reduce(most, dist.ReduceOp.MAX, link.group)
@@ -76,7 +80,7 @@ class AllGather(Dispatch):
 class AllToAll(Dispatch):
     """Each rank has its own tokens, and sends each, quantized, once to every rank that holds a part of its experts."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         physical = self.map.physical(ids, self.link.rank)
         wanted = self.map.destinations(physical)
         x = x.masked_fill(~wanted.any(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
@@ -113,7 +117,7 @@ class Masked(Dispatch):
         super().__init__(experts, link, input_scale)
         self.register_buffer("overflowed", torch.zeros((), dtype=torch.int64))
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ranks, capacity = self.link.split.ranks, self.link.capacity
         physical = self.map.physical(ids, self.link.rank)
         wanted = self.map.destinations(physical)

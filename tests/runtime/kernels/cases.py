@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from moeq.checkpoint.rules import Activation
-from moeq.formats.schemes import SCHEMES
+from moeq.formats.numbers import FP32
+from moeq.formats.schemes import MXFP8, SCHEMES
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.tensors import build_experts
 
@@ -36,6 +37,20 @@ REAL = [
 every_shape = pytest.mark.parametrize(
     "shape", [RAGGED, *(pytest.param(shape, marks=pytest.mark.gpu) for shape in REAL)], ids=lambda shape: shape.name
 )
+
+VARIANTS = {
+    "fp8-static": SCHEMES["fp8-tensor"].with_static_activations(),
+    "w8a8-static": SCHEMES["w8a8"].with_static_activations(),
+    "w4a8-fp8-static": SCHEMES["w4a8-fp8"].with_static_activations(),
+    "w4a8-per-row": SCHEMES["w4a8"].with_group(0),
+    "w4a8-fp8-per-row": SCHEMES["w4a8-fp8"].with_group(0),
+    "w4a16-per-32": SCHEMES["w4a16"].with_group(32),
+    "w4a16-per-row": SCHEMES["w4a16"].with_group(0),
+    "w4a16-fp32-scales": replace(SCHEMES["w4a16"], weights=replace(SCHEMES["w4a16"].weights, scale=FP32)),
+    "w8a16-per-32": SCHEMES["w8a16"].with_group(32),
+    "fp8-block-a16": replace(SCHEMES["fp8-block"], activations=None),
+    "mxfp4-mxfp8": replace(SCHEMES["mxfp4-a8"], activations=MXFP8),
+}
 
 STATIC_SCALES = {"e4m3": (4 / 448, 8 / 448), "int8": (4 / 127, 8 / 127), "e2m1": (2**-9, 2**-8)}
 """Small enough that the largest values saturate."""
@@ -148,7 +163,8 @@ def assert_agree(run, reference, unrounded, x, *choice, bound=BOUND):
 
 def without_rounding(moe):
     """A layer in the torch backend, changed so that its routed experts leave activations as they are."""
-    moe.routed.scheme = replace(moe.routed.scheme, activations=None)
+    experts = moe.routed.unpack()
+    moe.routed.pack(replace(experts, scheme=replace(experts.scheme, activations=None)))
     return moe
 
 

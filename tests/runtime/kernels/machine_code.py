@@ -42,25 +42,30 @@ def overwritten_operands(listing):
 
 
 def main(scratch, capability, layers):
+    """Each layer is a scheme, a number of tokens, and the KiB of shared memory that its plan is made for."""
     import triton
 
     from benchmarks.fused_moe.cells import SHAPES
     from benchmarks.fused_moe.precompile import precompile, stand_in, stop_launching
-    from moeq.runtime.kernels.tiles import H100, Card, plan_for
+    from moeq.runtime.device_caps import DeviceCaps
+    from moeq.runtime.kernels.tiles import plan_for
 
     stop_launching(scratch, capability)
-    shape, card = SHAPES["Qwen3-30B-A3B"], H100 if capability == 90 else Card(False, 108, 99 << 10)
-    for scheme, tokens in layers:
-        spec = stand_in(shape, scheme)[0]
-        plan = plan_for(spec.first, spec.second, spec.experts, tokens * shape.top_k, card)
+    shape = SHAPES["Qwen3-30B-A3B"]
+    for scheme, tokens, kibibytes in layers:
+        spec, caps = stand_in(shape, scheme)[0], DeviceCaps.nvidia(capability, 132, kibibytes << 10)
+        plan = plan_for(spec.first, spec.second, spec.experts, tokens * shape.top_k, caps)
         precompile(shape, scheme, tokens, plan, launchers=False)
-        for kernel in triton.runtime.driver.active.compiled:
-            if kernel.name == "grouped_matmul":
-                cubin = kernel.metadata_group["grouped_matmul.cubin"]
-                listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
-                multiplies = sorted(set(re.findall(r"\b[HQI]G?MMA\b", listing)))
-                fits = kernel.metadata.shared <= card.shared_bytes
-                print(json.dumps([scheme, multiplies, overwritten_operands(listing), fits]))
+        matmuls = [kernel for kernel in triton.runtime.driver.active.compiled if kernel.name == "grouped_matmul"]
+        cubins = [kernel.metadata_group["grouped_matmul.cubin"] for kernel in matmuls]
+        disassembler = triton.knobs.nvidia.nvdisasm.path
+        listings = [subprocess.check_output([disassembler, "-c", cubin], text=True) for cubin in cubins]
+        found = {
+            "multiplies": [sorted(set(re.findall(r"\b[HQI]G?MMA\b", listing))) for listing in listings],
+            "races": [overwritten_operands(listing) for listing in listings],
+            "shared_kibibytes": max(kernel.metadata.shared for kernel in matmuls) / 1024,
+        }
+        print(json.dumps(found))
 
 
 if __name__ == "__main__":

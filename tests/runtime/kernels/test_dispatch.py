@@ -36,6 +36,15 @@ def test_equals_the_torch_backend_alone(checkpoint, dispatch):
     assert_checkpoint_runs(dispatched(checkpoint, dispatch), checkpoint, TOKENS)
 
 
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+def test_backward_raises_even_around_the_torch_backend(checkpoint, tiny, dispatch):
+    capacity = TOKENS if dispatch == "masked" else None
+    moe = FusedMoE.from_checkpoint(tiny, 0, DEVICE, "torch", dispatch=dispatch, capacity=capacity)
+    x = tokens_of(SHAPE, TOKENS).requires_grad_()
+    with pytest.raises(moeq.MoeqError, match="no gradient"):
+        (moe(x) + x).sum().backward()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dispatch", ["all-reduce", "masked"])
 def test_cuda_graph(checkpoint, dispatch):

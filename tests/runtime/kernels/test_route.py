@@ -6,8 +6,7 @@ import torch
 from moeq.checkpoint.rules import Routing
 from moeq.runtime.kernels.route import route_in_triton
 from moeq.runtime.kernels.slots import Choice, sort
-from moeq.runtime.reference import route_in_torch
-from moeq.runtime.router import Router
+from moeq.runtime.router import Router, route_in_torch
 from tests.runtime.kernels.cases import DEVICE, GPU, randn
 
 RULES = {

@@ -8,8 +8,7 @@ import torch
 import moeq
 from moeq.checkpoint.rules import Activation
 from moeq.errors import MoeqError
-from moeq.formats.numbers import FP32
-from moeq.formats.schemes import MXFP8, SCHEMES
+from moeq.formats.schemes import SCHEMES
 from moeq.formats.tensor import Expert
 from moeq.runtime.layer import FusedMoE
 from tests.runtime.kernels.cases import (
@@ -17,6 +16,7 @@ from tests.runtime.kernels.cases import (
     INTERPRETED,
     ON_A_GPU,
     RAGGED,
+    VARIANTS,
     Shape,
     Twins,
     assert_agree,
@@ -29,20 +29,6 @@ from tests.runtime.kernels.cases import (
     without_rounding,
 )
 from tests.tiny import tiny_checkpoint
-
-VARIANTS = {
-    "fp8-static": SCHEMES["fp8-tensor"].with_static_activations(),
-    "w8a8-static": SCHEMES["w8a8"].with_static_activations(),
-    "w4a8-fp8-static": SCHEMES["w4a8-fp8"].with_static_activations(),
-    "w4a8-per-row": SCHEMES["w4a8"].with_group(0),
-    "w4a8-fp8-per-row": SCHEMES["w4a8-fp8"].with_group(0),
-    "w4a16-per-32": SCHEMES["w4a16"].with_group(32),
-    "w4a16-per-row": SCHEMES["w4a16"].with_group(0),
-    "w4a16-fp32-scales": replace(SCHEMES["w4a16"], weights=replace(SCHEMES["w4a16"].weights, scale=FP32)),
-    "w8a16-per-32": SCHEMES["w8a16"].with_group(32),
-    "fp8-block-a16": replace(SCHEMES["fp8-block"], activations=None),
-    "mxfp4-mxfp8": replace(SCHEMES["mxfp4-a8"], activations=MXFP8),
-}
 
 
 @every_shape

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moeq.checkpoint.rules import Routing
+from moeq.errors import MoeqError
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.router import Router
 from tests.runtime.kernels.cases import (
@@ -70,6 +71,22 @@ def test_torch_compile_in_one_graph_for_any_number_of_tokens():
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(x), moe(x))
     assert "moeq.run_experts" in graphs[0]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_backward_raises_and_forward_works_with_autograd_on(compiled):
+    moe, x = whole_layer(RAGGED, "w4a16"), tokens_of(RAGGED, 2).requires_grad_()
+    run = torch.compile(moe, fullgraph=True, backend="inductor" if GPU else "aot_eager") if compiled else moe
+    out = run(x)
+    with pytest.raises(MoeqError, match="no gradient"):
+        (out + x).sum().backward()
+
+
+def test_backward_to_the_logits_alone_raises():
+    logits = randn(1, RAGGED.experts).requires_grad_()
+    out = whole_layer(RAGGED, "bf16")(tokens_of(RAGGED, 1), logits)
+    with pytest.raises(MoeqError, match="no gradient"):
+        (out.sum() + logits.sum()).backward()
 
 
 def test_casting_the_module_changes_nothing():

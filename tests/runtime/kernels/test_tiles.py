@@ -1,13 +1,14 @@
-"""Every option of a tile gives the same layer, and the plans fit the cards that they are for."""
+"""Every option of a tile gives the same layer."""
 
 import json
 from dataclasses import replace
 
 import pytest
 
-from moeq.runtime.kernels import experts as backend
+from moeq.runtime.backends import triton as backend
+from moeq.runtime.device_caps import H100, DeviceCaps
 from moeq.runtime.kernels.packing import Form
-from moeq.runtime.kernels.tiles import H100, TUNED, Card, Matmul, fit, from_text, plan_for, shared_bytes, to_text
+from moeq.runtime.kernels.tiles import TUNED, Matmul, fit, from_text, plan_for, to_text
 from tests.runtime.kernels.cases import RAGGED, Twins, experts_of, inputs_of
 
 SMALL = "tokens=16 channels=64 depth=64"
@@ -25,29 +26,23 @@ def test_option(option, scheme, monkeypatch):
     tile, rest, tokens = TILES[option]
     plan, shape = from_text(f"{tile} | {tile} | {rest}"), replace(RAGGED, experts=2, inner=168)
 
-    def forced(first, second, _experts, _slots, card):
-        tiles = fit(plan.first, first, card), fit(plan.second, second, card)
-        return replace(plan, first=tiles[0], second=tiles[1], overlap=plan.overlap and card.hopper)
+    def forced(first, second, _experts, _slots, caps):
+        tiles = fit(plan.first, first, caps), fit(plan.second, second, caps)
+        return replace(plan, first=tiles[0], second=tiles[1], overlap=plan.overlap and caps.has_pdl)
 
     monkeypatch.setattr(backend, "plan_for", forced)
     Twins(experts_of(shape, scheme, biased=True)).check(*inputs_of(shape, tokens))
 
 
 def test_tuned_plans_read_back():
-    plans = [text for cell in json.loads(TUNED.read_text()).values() for text in cell.values()]
+    plans = [text for cell in json.loads(TUNED[H100.arch].read_text()).values() for text in cell.values()]
     assert plans
     assert [to_text(from_text(text)) for text in plans] == plans
 
 
-@pytest.mark.parametrize("card", [H100, Card(False, 108, 163 << 10), Card(False, 128, 99 << 10)])
-@pytest.mark.parametrize("slots", [1, 64, 3000, 10**6])
-def test_plans_fit_the_card(card, slots):
-    for form, operand, x_group, bits in [
-        (Form(), "bf16", 0, 16),
-        (Form("plain", "block", 128, block_rows=128), "e4m3", 128, 8),
-        (Form("int4-bf16", "bf16", 128, folded=True), "bf16", 0, 4),
-    ]:
-        first, second = (Matmul(form, operand, x_group, bits, *sizes) for sizes in ((1536, 2048), (2048, 768)))
-        plan = plan_for(first, second, 128, slots, card)
-        assert max(shared_bytes(plan.first, first), shared_bytes(plan.second, second)) <= card.shared_bytes
-        assert card.hopper or not (plan.overlap or plan.first.tma or plan.second.tma)
+@pytest.mark.parametrize(("capability", "used"), [(80, False), (89, False), (90, True), (100, False)])
+def test_only_hopper_gets_tma_and_overlapping_launches(capability, used):
+    """`test_machine_code.py` asks the compiler whether plans fit in shared memory."""
+    first, second = (Matmul(Form(), "bf16", 0, 16, *sizes) for sizes in ((1024, 2048), (2048, 512)))
+    plan = plan_for(first, second, 64, 10**5, DeviceCaps.nvidia(capability, 108, 99 << 10))
+    assert (plan.overlap, plan.first.tma, plan.second.tma) == (used, used, used)

@@ -1,0 +1,124 @@
+"""FusedExperts: the module that holds one backend's packed experts, and their state in the form that all share."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moeq.errors import MoeqError
+from moeq.formats.schemes import Scheme
+from moeq.runtime.backends.base import Backend, PackedWeights
+from moeq.runtime.experts import Experts
+from moeq.runtime.gradients import refuse_backward
+
+SCHEME_KEY = "scheme"
+
+
+class FusedExperts(nn.Module):
+    """A stack of experts, packed for `backend`.
+
+    Its `state_dict` is the same in every backend: the tensors of `Experts.tensors`, and under `scheme` the bytes of a
+    JSON text that says what they mean. That is a tensor too, so that safetensors can save a state.
+    """
+
+    def __init__(self, experts: Experts, backend: Backend, weight_on_input: bool = False) -> None:
+        super().__init__()
+        self.backend, self.weight_on_input = backend, weight_on_input
+        self.buffer_names: dict[str, str] = {}
+        self.pack(experts)
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+        """The backend's `fused_experts` on these weights."""
+        run = partial(self.backend.fused_experts, expert_map=expert_map, weight_on_input=self.weight_on_input)
+        if self.backend.differentiable and self.template.scheme.activations is None:
+            return run(x, self.packed, topk_ids, topk_weights)
+        out = run(x.detach(), self.packed, topk_ids, topk_weights.detach())
+        return refuse_backward(out, x, topk_weights)
+
+    @property
+    def packed(self) -> PackedWeights:
+        tensors = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
+        return PackedWeights(self.template, tensors, self.layout)
+
+    def unpack(self) -> Experts:
+        """The experts as they were before packing."""
+        return self.backend.unpack(self.packed)
+
+    def pack(self, experts: Experts, in_place: bool = False) -> None:
+        """Hold `experts` from now on. With `in_place`, a buffer whose shape stays is overwritten, not replaced."""
+        packed, held = self.backend.pack(experts), dict(self.named_buffers(remove_duplicate=False))
+        for buffer in held:
+            delattr(self, buffer)
+        self.template, self.layout = packed.template, packed.layout
+        self.buffer_names = {name: name.replace(".", "_") for name in packed.tensors}
+        for name, buffer in self.buffer_names.items():
+            tensor = packed.tensors[name]
+            if in_place and buffer in held and held[buffer].shape == tensor.shape:
+                tensor = held[buffer].copy_(tensor)
+            self.register_buffer(buffer, tensor, persistent=False)
+
+    def check_state(self, state: Mapping[str, Tensor], prefix: str) -> None:
+        """Refuse a state whose tensors under `prefix` are of another scheme or shape."""
+        wanted = {prefix + name: like for name, like in self.template.tensors.items() if prefix + name in state}
+        ours = self.template.scheme
+        if prefix + SCHEME_KEY in state:
+            saved = json.loads(bytes(state[prefix + SCHEME_KEY].tolist()))
+            if saved != _describe(self.template):
+                theirs = str(Scheme.from_json(saved))
+                theirs = f"another variant of {ours}" if theirs == str(ours) else theirs
+                raise MoeqError(
+                    f"The state is of {theirs}, but this layer is {ours}. Load it into a layer like its own."
+                )
+        elif wanted:
+            raise MoeqError(
+                f"The state has no {prefix}{SCHEME_KEY}, so its codes could be of any scheme. "
+                "Build the layer from its checkpoint or tensors, and save its state_dict again."
+            )
+        for key, like in wanted.items():
+            if (state[key].dtype, state[key].shape) != (like.dtype, like.shape):
+                raise MoeqError(
+                    f"{key} is {state[key].dtype} {list(state[key].shape)} in the state, but this layer needs "
+                    f"{like.dtype} {list(like.shape)}. Load it into a layer like its own."
+                )
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        text = json.dumps(_describe(self.template))
+        destination[prefix + SCHEME_KEY] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        for name, tensor in self.unpack().tensors.items():
+            destination[prefix + name] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        self.check_state(state_dict, prefix)
+        given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        names = list(self.template.tensors)
+        missing_keys += [prefix + name for name in (SCHEME_KEY, *names) if name not in given]
+        unexpected_keys += [prefix + name for name in given if name not in (SCHEME_KEY, *names)]
+
+        tensors = {name: given[name].detach() for name in names if name in given}
+        if not tensors:
+            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        if not assign:
+            device = next(self.buffers()).device
+            tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+        if len(tensors) < len(names):
+            tensors = self.unpack().tensors | tensors
+        self.pack(self.template.with_tensors(tensors), in_place=not assign)
+
+
+def _describe(experts: Experts) -> dict[str, Any]:
+    """The scheme as JSON, with each matrix's element type, since unquantized ones can differ among themselves."""
+    elements = {name: matrix.grid.element.name for name, matrix in experts.weights.projections.items()}
+    return experts.scheme.to_json() | {"elements": elements}
