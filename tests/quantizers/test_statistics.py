@@ -1,5 +1,6 @@
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,10 +19,24 @@ def test_the_hessian_weighs_each_tokens_direction_by_its_squared_router_weight()
     torch.testing.assert_close(inputs.energy, expected.diagonal().float())
 
 
-def test_damping_grows_as_tokens_get_few():
+@pytest.mark.parametrize("tokens", [8, 32])
+def test_damping_keeps_gptq_from_fitting_the_noise_of_a_few_tokens(tokens):
+    """Independent inputs have nothing to teach, so all that GPTQ moves adds to the error on unseen ones."""
+    weight, inputs, unseen = random(256, 128), inputs_of(random(tokens, 128, seed=1)), torch.eye(128)
+
+    def error(damping):
+        (matrices,) = quantize_groups([Group({"up": weight}, replace(inputs, damping=damping))], GRIDS["w4a16"], "gptq")
+        return output_error(matrices["up"], weight, unseen)
+
+    unmoved = error(1e6)
+    harm, harm_if_fixed = error(inputs.damping) - unmoved, error(DAMPING) - unmoved
+    assert abs(harm) < harm_if_fixed / 2
+
+
+def test_damping_falls_as_tokens_get_many_but_never_vanishes():
     rows = activations(4096, 32)
-    dampings = [inputs_of(rows[:count]).damping for count in (0, 1, 64, 4096)]
-    assert dampings == pytest.approx([float("inf"), 65 * DAMPING, 2 * DAMPING, 65 / 64 * DAMPING])
+    none, one, some, many = (inputs_of(rows[:count]).damping for count in (0, 1, 64, 4096))
+    assert none == float("inf") > one > some > many > DAMPING
 
 
 def test_tokens_that_say_nothing_do_not_count():
