@@ -6,6 +6,8 @@ import torch
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.schemes import SCHEMES
+from moeq.verification.declaration import declaration_problems
+from tests.engines.declarations import is_faulted
 from tests.engines.helpers import assert_same_weights, our_weights, quantization_config, tensors_of, write
 from tests.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
 
@@ -126,3 +128,17 @@ def test_we_read_what_it_compresses_attention_included(tmp_path, preset, packing
     assert theirs.keys() == found.keys() and "model.layers.0.self_attn.q_proj" in found
     for module, weight in theirs.items():
         torch.testing.assert_close(weight.float(), found[module], rtol=2.0**-7, atol=0)
+    assert declaration_problems(Checkpoint.open(folder)) == []
+
+
+@pytest.mark.parametrize("targets", ["Linear", "re:.*experts", r"re:.*\.0\.mlp", "re:experts", "re:.*_proj$", "*"])
+def test_verify_faults_a_declaration_just_where_its_matcher_goes_wrong(source, tmp_path, targets):
+    folder = write(source, tmp_path / "out", "w8a8")
+    quantized = set(our_weights(folder))
+    linears = quantized | {name.removesuffix(".weight") for name in load_all(folder) if "attn" in name}
+    one_matrix = "model.layers.1.mlp.experts.1.up_proj"
+    for ignore in [], ["re:.*attn"], ["self_attn"], ["re:.*attn", one_matrix], ["re:.*attn", "up_proj"], ["Linear"]:
+        config = quantization_config(folder) | {"ignore": ignore}
+        config["config_groups"]["group_0"]["targets"] = [targets]
+        theirs = {module for module in linears if group_of(QuantizationConfig.model_validate(config), module)}
+        assert is_faulted(folder, config, "compressed-tensors") == (theirs != quantized), ignore

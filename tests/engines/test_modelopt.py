@@ -8,12 +8,15 @@ from safetensors.torch import save_file
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.dialects.modelopt import ALGORITHMS
-from tests.engines.helpers import assert_same_weights, our_weights, tensors_of, write
+from moeq.verification.declaration import declaration_problems
+from tests.engines.declarations import is_faulted
+from tests.engines.helpers import assert_same_weights, our_weights, quantization_config, tensors_of, write
 from tests.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
 
 pytest.importorskip("modelopt.torch")
 
 from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+from modelopt.torch.export.quant_utils import _prefix_wildcard_summarize_exclude_modules
 from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
 
 pytestmark = pytest.mark.interop
@@ -96,3 +99,18 @@ def test_we_read_what_it_packs_attention_included(tmp_path, algorithm, group, ou
 
     assert Checkpoint.open(folder).layers[0].codec.scheme.name == ours
     torch.testing.assert_close(our_weights(folder), values, rtol=0, atol=0)
+    assert declaration_problems(Checkpoint.open(folder)) == []
+
+
+@pytest.mark.parametrize("wrong_layer", [None, 1, 10])
+def test_verify_takes_its_wildcards_as_they_were_meant(tmp_path, wrong_layer):
+    """Its exporter shortens the list of unquantized modules to wildcards. Here it may be told of one layer too many."""
+    source = tiny_checkpoint(tmp_path / "model", layers=11, experts=2, hidden=128)
+    folder = write(source, tmp_path / "out", "nvfp4-a16", format="modelopt")
+    quantized = {module for module in our_weights(folder) if f".layers.{wrong_layer}." not in module}
+    others = {name.removesuffix(".weight") for name in load_all(source)} - quantized
+    config = quantization_config(folder) | {
+        "ignore": list(_prefix_wildcard_summarize_exclude_modules(others, quantized))
+    }
+    for engine in ("vLLM", "SGLang", "TensorRT-LLM"):
+        assert is_faulted(folder, config, engine) == (wrong_layer is not None)

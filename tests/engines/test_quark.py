@@ -8,12 +8,16 @@ from safetensors.torch import save_file
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from tests.engines.helpers import assert_same_weights, our_weights, write
+from moeq.verification.declaration import declaration_problems
+from tests.engines.declarations import is_faulted
+from tests.engines.helpers import assert_same_weights, our_weights, quantization_config, write
 from tests.tiny import load_all, tiny_checkpoint
 
 pytest.importorskip("quark.torch")
 
 from quark.torch import LLMTemplate, ModelQuantizer, import_model_from_safetensors
+from quark.torch.quantization.config.config import QConfig
+from quark.torch.quantization.model_transformation import setup_config_per_layer
 
 pytestmark = pytest.mark.interop
 
@@ -94,3 +98,15 @@ def test_we_read_what_it_exports_attention_included(source, tmp_path, preset, ou
     found = our_weights(tmp_path / "out")
     assert "model.layers.0.self_attn.q_proj" in found
     torch.testing.assert_close(their_weights(tmp_path / "out", source), found, rtol=2.0**-7, atol=0, check_dtype=False)
+    assert declaration_problems(Checkpoint.open(tmp_path / "out")) == []
+
+
+@pytest.mark.parametrize(
+    "exclude",
+    [["*attn*"], ["*attn*", "*.1.up_proj"], ["*attn*", "*.experts"], ["re:.*attn"], ["self_attn"], ["*attn.[qkv]*"]],
+)
+def test_verify_faults_a_declaration_just_where_its_matcher_goes_wrong(source, tmp_path, exclude):
+    folder = write(source, tmp_path / "out", "mxfp4", format="quark")
+    config, model, theirs = quantization_config(folder) | {"exclude": [*exclude, "*.gate"]}, skeleton(source), {}
+    setup_config_per_layer(QConfig.from_dict(config), dict(model.named_modules()), theirs)
+    assert is_faulted(folder, config, "Quark") == (theirs.keys() != our_weights(folder).keys())
