@@ -6,8 +6,8 @@ from pathlib import Path
 import moeq
 
 ORDER = [
-    *("version", "errors", "device", "progress", "display", "formats", "quantizers", "checkpoint", "runtime", "model"),
-    *("verification", "pipeline", "publish", "api", "hf", "cli", "__init__", "__main__"),
+    *("version", "errors", "device", "jit", "progress", "display", "formats", "quantizers", "checkpoint"),
+    *("runtime", "model", "verification", "pipeline", "publish", "api", "hf", "console", "cli", "__init__", "__main__"),
 ]
 
 

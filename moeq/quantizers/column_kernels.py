@@ -4,15 +4,14 @@ Matrices come transposed, [K inputs, N outputs], so that every innermost loop ru
 """
 
 import numpy as np
-from numba import njit
 
+from moeq.jit import cpu_kernel
 from moeq.quantizers.shifts import Rounding
 
 EXPONENT_BITS = 0x7F800000
-kernel = njit(nogil=True, cache=True, error_model="numpy")
 
 
-@kernel
+@cpu_kernel()
 def _round(x: np.float32, rounding: Rounding) -> np.float32:
     low, high, growth, least = rounding
     x = np.float32(min(max(x, low), high))
@@ -21,7 +20,7 @@ def _round(x: np.float32, rounding: Rounding) -> np.float32:
     return (x + shift) - shift
 
 
-@kernel
+@cpu_kernel()
 def block_errors(
     columns: np.ndarray, energy: np.ndarray, steps: np.ndarray, width: int, rounding: Rounding, out: np.ndarray
 ) -> None:
@@ -34,7 +33,7 @@ def block_errors(
             total[n] += weight * error * error
 
 
-@kernel
+@cpu_kernel()
 def round_run(
     targets: np.ndarray, errors: np.ndarray, steps: np.ndarray, feedback: np.ndarray, rounding: Rounding
 ) -> None:

@@ -15,8 +15,8 @@ from numpy import float32, int32, uint8, uint16, uint32
 
 from moeq.formats.numbers import BF16, E2M1, E4M3, E8M0
 from moeq.formats.schemes import SMALLEST_SCALE, Grid
+from moeq.jit import cpu_kernel
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
 step = njit(nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 SIGN, MAGNITUDE, INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
@@ -130,17 +130,17 @@ def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
 
     # numba names cache files and symbols after the function, and processes that compile at once could mix them up.
     quantize.__qualname__ = f"quantize_{input_bits}_to_{element}_by_{grid.scale}".replace("-", "_")
-    return kernel(quantize)
+    return cpu_kernel()(quantize)
 
 
-@kernel
+@cpu_kernel()
 def decode(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     """codes [n] to out [n] through a table. A pair of floats travels as one uint64."""
     for k in range(len(codes)):
         out[k] = table[codes[k]]
 
 
-@kernel
+@cpu_kernel()
 def apply_scales(x: np.ndarray, steps: np.ndarray, first_row: int, height: int, width: int) -> None:
     """Multiply float32 x [n, K], which starts at `first_row` of its matrix, by the steps of its blocks."""
     for row in range(len(x)):
@@ -151,14 +151,14 @@ def apply_scales(x: np.ndarray, steps: np.ndarray, first_row: int, height: int, 
                 values[start + k] *= value
 
 
-@kernel
+@cpu_kernel()
 def to_bf16(x: np.ndarray, out: np.ndarray) -> None:
     """float32 [n] to the bits of bf16 [n], saturating."""
     for k in range(len(x)):
         out[k] = uint16(_round_bf16(min(max(x[k], float32(-BF16_HIGH)), float32(BF16_HIGH))))
 
 
-@kernel
+@cpu_kernel()
 def rotate(x: np.ndarray, size: int, norm: float) -> None:
     """The butterflies of `hadamard.rotate`, in place on float32 [n]."""
     half = 1

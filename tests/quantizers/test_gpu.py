@@ -10,7 +10,7 @@ from moeq.quantizers import gpu
 from tests.quantizers.cases import VARIANTS, assert_twin, hard_expert
 from tests.tiny import file_bytes
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("scheme", VARIANTS.values(), ids=VARIANTS)

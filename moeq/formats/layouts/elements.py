@@ -6,6 +6,8 @@ Each is a loop of shifts and masks with constant operands, which the compiler tu
 import numba
 import numpy as np
 
+from moeq.jit import cpu_kernel
+
 _BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 _WORDS = numba.types.Array(numba.uint32, 1, "C", readonly=True)
 
@@ -19,7 +21,7 @@ _MOVES = np.array(
 """(rotation to the left, the bits that take it)"""
 
 
-@numba.njit(numba.uint32[::1](_WORDS, numba.boolean), nogil=True, cache=True)
+@cpu_kernel(numba.uint32[::1](_WORDS, numba.boolean))
 def spread_e2m1(words: np.ndarray, back: bool) -> np.ndarray:
     """Eight E2M1 codes a word, to the bit order of triton_kernels on Hopper, or `back`."""
     out = np.empty(len(words), np.uint32)
@@ -35,7 +37,7 @@ def spread_e2m1(words: np.ndarray, back: bool) -> np.ndarray:
     return out
 
 
-@numba.njit(numba.uint8[::1](_BYTES, numba.boolean), nogil=True, cache=True)
+@cpu_kernel(numba.uint8[::1](_BYTES, numba.boolean))
 def sign_and_magnitude(codes: np.ndarray, back: bool) -> np.ndarray:
     """Pairs of int4 to FastDeploy's form, or `back`: the first is the high nibble, and zero counts as negative."""
     out = np.empty(len(codes), np.uint8)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 import numba
 import numpy as np
 
+from moeq.jit import cpu_kernel
+
 WORD = 6
 """Address bits inside a word."""
 BATCH = 256
@@ -23,7 +25,7 @@ _WORDS = numba.types.Array(numba.uint64, 1, "C", readonly=True)
 _TABLE = numba.uint64[:, ::1]
 
 
-@numba.njit(numba.void(_WORDS, numba.uint64[::1], _TABLE, _TABLE, _TABLE, _TABLE), nogil=True, cache=True)
+@cpu_kernel(numba.void(_WORDS, numba.uint64[::1], _TABLE, _TABLE, _TABLE, _TABLE))
 def _gather_swap_scatter(
     source: np.ndarray, out: np.ndarray, batches: np.ndarray, planes: np.ndarray, lanes: np.ndarray, swaps: np.ndarray
 ) -> None:
