@@ -3,10 +3,9 @@
 Each imports what it needs when it is called, so that `import moeq` and `moeq --help` are quick.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-from moeq.errors import MoeqError
 
 
 def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
@@ -39,6 +38,7 @@ def quantize(
     revision: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    distributed: bool = False,
 ) -> dict[str, Any]:
     """Quantize the experts of `model` into the folder `output`. A keyword that is not None overrides the recipe."""
     from moeq.checkpoint.reader import Checkpoint
@@ -64,9 +64,10 @@ def quantize(
     )
     settings.scheme_of()  # a missing scheme is refused before the model is looked for
     source = Checkpoint.open(model, revision, weights=False)
+    source.check_loadable()
     if output is None:
         output = "-".join(filter(None, (source.location.name, settings.scheme, settings.target)))
-    return run(make_plan(source, settings), output, device, overwrite, dry_run)
+    return run(make_plan(source, settings), output, device, overwrite, dry_run, distributed)
 
 
 def convert(
@@ -81,6 +82,7 @@ def convert(
     revision: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
+    distributed: bool = False,
 ) -> dict[str, Any]:
     """Write the same codes and scales in another layout or dialect. It refuses rather than round again."""
     from moeq.checkpoint.reader import Checkpoint
@@ -90,10 +92,11 @@ def convert(
     from moeq.pipeline.run import run
 
     source = Checkpoint.open(checkpoint, revision, weights=False)
+    source.check_loadable()
     if max_shard_size is None and (record := read_record(source.folder)):
         max_shard_size = record.recipe.get("max_shard_size")
     settings = load_recipe(target=target, engine=engine, format=format, tp=tp, max_shard_size=max_shard_size)
-    return run(make_plan(source, settings, lossless=True), output, "cpu", overwrite, dry_run)
+    return run(make_plan(source, settings, lossless=True), output, "cpu", overwrite, dry_run, distributed)
 
 
 def verify(
@@ -112,23 +115,40 @@ def verify(
     revision: str | None = None,
 ) -> dict[str, Any]:
     """Check a checkpoint against its source. A failed check raises nothing: see `passed` and `problems`."""
-    from moeq.checkpoint.location import expanded
     from moeq.verification import run
+    from moeq.verification.report_file import report_path, write_report
 
-    page = None if report is None else expanded(report)
-    if page is not None and (page.is_dir() or not page.parent.is_dir()):
-        raise MoeqError(f"Cannot write the report to {page}. Give a file's name, in a folder that exists.")
+    page = None if report is None else report_path(report)
     options = run.Options(against, quick, text, tokens, max_kl, weights_only, tp, ep, device)
     result = run.verify(checkpoint, revision, options)
     if page is not None:
         from moeq.verification.report import render_report
 
-        page.write_text(render_report(result), encoding="utf-8", errors="replace")
+        write_report(page, render_report(result))
     return result
 
 
-def upload(checkpoint: str | Path, repo: str, *, private: bool = False, dry_run: bool = False) -> dict[str, Any]:
+def upload(
+    checkpoint: str | Path,
+    repo: str,
+    *,
+    private: bool = False,
+    public: bool = False,
+    include: Sequence[str] = (),
+    overwrite: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+) -> dict[str, Any]:
     """Publish a checkpoint and its model card to the Hub repository `repo`. Calling it again resumes."""
     from moeq.publish import upload
 
-    return upload.upload(checkpoint, repo, private, dry_run)
+    return upload.upload(
+        checkpoint,
+        repo,
+        private=private,
+        public=public,
+        include=include,
+        overwrite=overwrite,
+        force=force,
+        dry_run=dry_run,
+    )

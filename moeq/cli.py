@@ -3,19 +3,21 @@
 import json
 import logging
 import os
-import re
-import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, NoReturn
+from functools import partial
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from moeq import api
+from moeq.console import fail, printable, set_up_streams, started_by_torchrun
 from moeq.display.checkpoint import inspection, written
 from moeq.display.text import table
 from moeq.display.upload import uploaded
 from moeq.display.verification import verification
-from moeq.errors import MoeqError
+from moeq.errors import MoeqError, is_out_of_memory
 from moeq.formats.schemes import SCHEMES
 from moeq.version import __version__
 
@@ -28,7 +30,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+OUT_OF_MEMORY = (
+    "Out of memory. Free some, set MOEQ_THREADS=1, or use fewer tokens of text; "
+    "an unfinished quantize or convert will resume."
+)
 LISTS = ("schemes", "targets", "engines", "families", "recipes")
 
 
@@ -63,24 +68,36 @@ TensorParallel = Annotated[int | None, _option("The tensor-parallel size that it
 ShardSize = Annotated[str | None, _option("Such as 5GB (the default) or 500MiB.", "SIZE")]
 Device = Annotated[str, _option("auto, cpu or cuda.", "D", ("auto", "cpu", "cuda"))]
 DryRun = Annotated[bool, _switch("--dry-run", "Check everything that can be checked, and write nothing.")]
-Overwrite = Annotated[bool, _switch("--overwrite", "Replace an earlier moeq output, once the new one is whole.")]
+Overwrite = Annotated[bool, _switch("--overwrite", "Replace the files of an earlier moeq output, and keep the rest.")]
+Distributed = Annotated[bool | None, typer.Option(help="Share the job among all ranks. On when torchrun starts moeq.")]
 AsJson = Annotated[bool, _switch("--json", "Print the result as JSON.")]
 
 
-def _printable(text: str) -> str:
-    """Names come from other people's files, and must not steer the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+def _show(result: Any, view: Callable[[Any], str], as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else printable(view(result)))
 
 
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+def _write(job: Callable[..., Any], distributed: bool | None, as_json: bool) -> None:
+    """Run a quantize or convert job. Where ranks share it, only the first speaks."""
+    if distributed is None:
+        distributed = started_by_torchrun()
+    if distributed and os.environ.get("RANK", "0") != "0":
+        logging.getLogger("moeq").setLevel(logging.ERROR)
+        job(distributed=True)
+    else:
+        _show(job(distributed=distributed), written, as_json)
 
 
-def _call(function: Callable[..., Any], view: Callable[[Any], str], as_json: bool, **arguments: Any) -> Any:
-    result = function(**arguments)
-    if _leads():
-        print(json.dumps(result, indent=2) if as_json else _printable(view(result)))
-    return result
+class _Command(TyperCommand):
+    """A command that refuses a second value for a flag that takes one, where the parser would drop the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            takes_one_value = isinstance(option, TyperOption) and not (option.is_flag or option.multiple)
+            if takes_one_value and times > 1 and not ctx.resilient_parsing:
+                raise MoeqError(f"{option.opts[0]} is given {times} times, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)
 
 
 def _print_version(wanted: bool) -> None:
@@ -96,13 +113,13 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(cls=_Command)
 def inspect(model: Model, revision: Revision = None, as_json: AsJson = False) -> None:
     """Show a model's experts and sizes, from its headers alone."""
-    _call(api.inspect, inspection, **locals())
+    _show(api.inspect(model, revision=revision), inspection, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 def quantize(
     model: Model,
     scheme: Annotated[str | None, _option("See `moeq list schemes`.", "S", SCHEMES)] = None,
@@ -131,13 +148,37 @@ def quantize(
     revision: Revision = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
+    distributed: Distributed = None,
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's experts. If it is cut short, the same command resumes."""
-    _call(api.quantize, written, **locals())
+    job = partial(
+        api.quantize,
+        model,
+        output,
+        scheme=scheme,
+        target=target,
+        engine=engine,
+        format=format,
+        tp=tp,
+        group_size=group_size,
+        method=method,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        static_activations=static_activations,
+        shared_experts=shared_experts,
+        bits=bits,
+        recipe=recipe,
+        max_shard_size=max_shard_size,
+        device=device,
+        revision=revision,
+        dry_run=dry_run,
+        overwrite=overwrite,
+    )
+    _write(job, distributed, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 def convert(
     checkpoint: Checkpoint,
     output: Annotated[str, typer.Option("--output", "-o", help="The new folder.", metavar="OUT")],
@@ -149,13 +190,27 @@ def convert(
     revision: Revision = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
+    distributed: Distributed = None,
     as_json: AsJson = False,
 ) -> None:
     """Move a checkpoint to another layout or dialect, without rounding again."""
-    _call(api.convert, written, **locals())
+    job = partial(
+        api.convert,
+        checkpoint,
+        output,
+        target=target,
+        engine=engine,
+        format=format,
+        tp=tp,
+        max_shard_size=max_shard_size,
+        revision=revision,
+        dry_run=dry_run,
+        overwrite=overwrite,
+    )
+    _write(job, distributed, as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 def verify(
     checkpoint: Checkpoint,
     against: Annotated[str | None, _option("By default, the source that the checkpoint records.", "MODEL")] = None,
@@ -174,11 +229,26 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a checkpoint's files against its source."""
-    if not _call(api.verify, verification, **locals())["passed"]:
+    result = api.verify(
+        checkpoint,
+        against=against,
+        quick=quick,
+        text=text,
+        tokens=tokens,
+        max_kl=max_kl,
+        weights_only=weights_only,
+        tp=tp,
+        ep=ep,
+        report=report,
+        device=device,
+        revision=revision,
+    )
+    _show(result, verification, as_json)
+    if not result["passed"]:
         raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=_Command)
 def generate(
     checkpoint: Checkpoint,
     prompt: Annotated[str, typer.Argument(help="It goes through the chat template, if there is one.")],
@@ -191,20 +261,34 @@ def generate(
     from moeq.model.generate import generate
 
     for piece in generate(checkpoint, prompt, max_new_tokens, choose_device(device), revision):
-        print(_printable(piece), end="", flush=True)
+        print(printable(piece), end="", flush=True)
     print()
 
 
-@app.command()
+@app.command(cls=_Command)
 def upload(
     checkpoint: Annotated[str, typer.Argument(help="A folder that moeq wrote.", metavar="CKPT")],
     repo: Annotated[str, typer.Argument(help="owner/name on the Hub.")],
     private: Annotated[bool, _switch("--private", "Keep the repository private.")] = False,
+    public: Annotated[bool, _switch("--public", "Publish it, though its source is private, gated or local.")] = False,
+    include: Annotated[list[str] | None, _option("Also send the files that match. Repeat it for more.", "GLOB")] = None,
+    overwrite: Annotated[bool, _switch("--overwrite", "Replace weights or a card that are not moeq's.")] = False,
+    force: Annotated[bool, _switch("--force", "Upload it, though it failed its last verify.")] = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Publish a checkpoint to the Hub, with a model card."""
-    _call(api.upload, uploaded, **locals())
+    result = api.upload(
+        checkpoint,
+        repo,
+        private=private,
+        public=public,
+        include=include or (),
+        overwrite=overwrite,
+        force=force,
+        dry_run=dry_run,
+    )
+    _show(result, uploaded, as_json)
 
 
 @app.command("list")
@@ -215,32 +299,18 @@ def list_table(
     """Show the schemes, targets, engines, families or recipes."""
     from moeq.pipeline.inspection import list_rows
 
-    _call(list_rows, table, as_json, what=what)
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return "Warning: " * (record.levelno > logging.INFO) + _printable(record.getMessage())
-
-
-def _fail(message: str, code: int) -> NoReturn:
-    print(f"Error: {_printable(message)}", file=sys.stderr)
-    sys.exit(code)
+    _show(list_rows(what), table, as_json)
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # a path or a model's answer may not fit the terminal's encoding
-            stream.reconfigure(errors="backslashreplace")
-    handler, log = logging.StreamHandler(), logging.getLogger("moeq")
-    handler.setFormatter(_Formatter())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO if _leads() else logging.ERROR)
+    set_up_streams()
     try:
         app(prog_name="moeq")
     except MoeqError as error:
-        _fail(str(error), error.exit_code)
-    except OSError as error:
-        _fail(f"{error.filename or 'The system reported'}: {error.strerror or error}.", 1)
-    except MemoryError:
-        _fail("Out of memory. Free some, or set MOEQ_THREADS=1; an unfinished quantize or convert will resume.", 1)
+        fail(str(error), error.exit_code)
+    except Exception as error:
+        if is_out_of_memory(error):
+            fail(OUT_OF_MEMORY, 1)
+        if isinstance(error, OSError):
+            fail(f"{error.filename or 'The system reported'}: {error.strerror or error}.", 1)
+        raise

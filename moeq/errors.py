@@ -1,10 +1,17 @@
 """The errors that moeq raises on purpose, and how it matches the names that users type."""
 
 import difflib
+import errno
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(not|'t) allocate memory|bad_alloc|can't start new thread|failed to map segment", re.IGNORECASE
+)
+"""How torch's allocators, C++, threads and the dynamic loader say so. They share no exception class."""
 
 
 class MoeqError(Exception):
@@ -25,6 +32,13 @@ class NotFinite(MoeqError):
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} holds NaN or infinite values. The model is damaged: fetch or export it again.")
         self.name = name
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether an error, or one that led to it, comes from a failed allocation."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    return bool(OUT_OF_MEMORY.search(str(error))) or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
 
 
 def suggestion(typed: str, choices: Iterable[str]) -> str:

@@ -1,14 +1,17 @@
 import inspect
 import json
+import os
 import shlex
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import moeq
-from moeq import cli
+from moeq import api, cli
 from tests.command import run_moeq
+from tests.tiny import file_bytes
 
 
 def test_a_kernel_ready_run_prints_commands_that_work(tiny, tmp_path, capsys):
@@ -91,3 +94,29 @@ def test_heavy_libraries_load_only_where_they_are_used(tiny, tmp_path):
         assert not {"torch", "transformers", "huggingface_hub"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script, tiny, tmp_path / "out"], check=True)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--target h100 --target mi300", "-o a --output=b", "--tp 1 --dry-run --tp 2", "--scheme fp8"]
+)
+def test_a_second_value_for_a_flag_is_refused(flags, tiny, capsys):
+    code, _, error = run_moeq(capsys, "quantize", tiny, "--scheme", "fp8", "--dry-run", *flags.split())
+    assert code == 2 and "is given 2 times" in error
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "<&- >&- 2>&-", "2>&{gone}"])
+def test_a_run_goes_on_without_its_streams(redirection, tiny, tmp_path):
+    reader, gone = os.pipe()
+    os.close(reader)
+    command = shlex.join(map(str, [sys.executable, "-m", "moeq", "convert", tmp_path / "fp8", "-o", tmp_path / "out"]))
+    moeq.quantize(tiny, tmp_path / "fp8", scheme="fp8")
+    done = subprocess.run(["bash", "-c", f"{command} {redirection.format(gone=gone)}"], pass_fds=[gone])
+    os.close(gone)
+    assert done.returncode == 0 and file_bytes(tmp_path / "out") == file_bytes(tmp_path / "fp8")
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**50), lambda: bytes(2**50)], ids=["torch", "python"])
+def test_running_out_of_memory_is_a_message(allocate, tiny, capsys, monkeypatch):
+    monkeypatch.setattr(api, "verify", lambda *_, **__: allocate())
+    code, _, error = run_moeq(capsys, "verify", tiny)
+    assert code == 1 and error.startswith("Error: Out of memory.")

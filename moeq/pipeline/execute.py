@@ -12,11 +12,10 @@ from moeq.checkpoint.documents import Json
 from moeq.checkpoint.layers import Layer
 from moeq.device import cpu_threads
 from moeq.formats.tensor import Expert
+from moeq.pipeline.disk import disk_errors
 from moeq.pipeline.plan import Plan
-from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
-from moeq.pipeline.staging import disk_errors
+from moeq.pipeline.ranks import Ranks
 from moeq.pipeline.tasks import ExpertTask, Workshop
-from moeq.pipeline.team import Team
 from moeq.pipeline.writer import Writer
 from moeq.progress import Progress
 
@@ -26,12 +25,6 @@ MEMORY_BUDGET = 1 << 30
 COPIES_IN_FLIGHT = 2.5
 """A task's input, its output, and the output's padded and shuffled copies, in units of its input."""
 MOST_THREADS = 16
-
-
-def calibration_text(recipe: Recipe) -> str | Path:
-    from moeq.model.text import CALIBRATION_TEXT
-
-    return CALIBRATION_TEXT if recipe.calibration in (None, DEFAULT_TEXT) else str(recipe.calibration)
 
 
 def thread_count(plan: Plan) -> int:
@@ -47,7 +40,7 @@ class Execution:
     finished: Collection[int]
     """The tasks that earlier runs did."""
     writer: Writer
-    team: Team
+    ranks: Ranks
     folder: Path
     device: str
 
@@ -70,13 +63,13 @@ class Execution:
 
             recipe, store = self.plan.recipe, _Store(self, by_layer, progress)
             schemes = {block: self.plan.contents.layers[block].scheme for block in self.plan.calibrated}
-            text, tokens = calibration_text(recipe), recipe.calibration_tokens
+            text, tokens = self.plan.calibration_text, recipe.calibration_tokens
             return calibrate(self.plan.source, schemes, recipe.chosen_method, text, tokens, self.device, store)
 
     def _run_on_threads(self, numbers: Sequence[int], progress: Progress) -> None:
         plan, stop = self.plan, threading.Event()
         shop = Workshop(plan.source, None) if plan.lossless else Workshop.on(self.device, plan.source)
-        queue = iter(self.team.share(numbers))
+        queue = iter(self.ranks.share(numbers))
         done_here: list[int] = []
 
         def work() -> None:
@@ -98,9 +91,9 @@ class Execution:
                 workers = [pool.submit(work) for _ in range(threads)]
                 busy, elsewhere = True, 0
                 while busy:
-                    states = self.team.each(step)
+                    states = self.ranks.run_on_all(step)
                     busy = any(running for running, _ in states)
-                    others = sum(count for rank, (_, count) in enumerate(states) if rank != self.team.rank)
+                    others = sum(count for rank, (_, count) in enumerate(states) if rank != self.ranks.rank)
                     progress.advance(others - elsewhere)
                     elsewhere = others
             finally:
@@ -125,7 +118,7 @@ class _Store:
         return [index for index, number in self.numbers[layer.name].items() if number not in self.execution.finished]
 
     def wanted(self, layer: Layer) -> Sequence[int]:
-        return self.execution.team.share(self._pending(layer))
+        return self.execution.ranks.share(self._pending(layer))
 
     def write(self, layer: Layer, index: int, expert: Expert[np.ndarray]) -> None:
         with disk_errors(self.execution.folder):
@@ -136,5 +129,5 @@ class _Store:
             with disk_errors(self.execution.folder):
                 self.execution.writer.commit()
 
-        self.execution.team.each(commit)
+        self.execution.ranks.run_on_all(commit)
         self.progress.advance(len(self._pending(layer)) * layer.codec.expert_bytes)

@@ -1,11 +1,13 @@
 """All that decides an output's bytes. Two runs may be mixed only if it is the same."""
 
 import hashlib
+import re
 
 from moeq.checkpoint.documents import Json, json_bytes
-from moeq.pipeline.execute import calibration_text
 from moeq.pipeline.plan import Plan
 from moeq.version import __version__
+
+TOKENIZER_FILE = re.compile(r"[^/]*(token|template|vocab|merges)[^/]*|additional_chat_templates/.*")
 
 
 def identify_job(plan: Plan) -> Json:
@@ -20,16 +22,10 @@ def identify_job(plan: Plan) -> Json:
             status = (source.folder / file).stat()
             job[f"the source's {file}"] = f"#{status.st_size}@{status.st_mtime_ns}"
     if plan.reads_text:
-        job["the calibration text"] = f"#{text_digest_of(plan)}"
-        tokenizer = (source.folder / name for name in plan.side_files if "token" in name or "template" in name)
+        job["the calibration text"] = f"#{plan.calibration_sha256}"
+        tokenizer = (source.folder / name for name in plan.side_files if TOKENIZER_FILE.fullmatch(name))
         job["the source's tokenizer"] = _digest(b"".join(path.read_bytes() for path in tokenizer))
     return job
-
-
-def text_digest_of(plan: Plan) -> str:
-    from moeq.model.text import text_digest
-
-    return text_digest(calibration_text(plan.recipe))
 
 
 def _digest(data: bytes) -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 from statistics import mode
 
 from moeq.checkpoint.documents import Json, json_bytes
@@ -10,18 +11,18 @@ from moeq.checkpoint.header import build_header
 from moeq.checkpoint.layers import Layer, Linear, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
-from moeq.checkpoint.shards import INDEX, SINGLE_FILE, side_files
+from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.formats.dialects.base import Contents, Dialect
 from moeq.formats.dialects.storage import STORAGES, Storage
 from moeq.formats.dialects.table import SIDE_FILES
 from moeq.formats.dtypes import TensorType
 from moeq.formats.engines import edit_config
 from moeq.pipeline.choices import choose_for_converting, choose_for_quantizing, choose_linears
-from moeq.pipeline.recipe import Recipe
+from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
 from moeq.pipeline.tasks import CopyTask, ExpertTask, LinearsTask, Task
 
 COPY_BYTES = 1 << 23
-REWRITTEN = (CONFIG, RECORD, RECIPE, ACCURACY, *SIDE_FILES)
+REWRITTEN = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *SIDE_FILES)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Plan:
     documents: dict[str, bytes]
     """config.json, the index and the dialect's own files."""
     side_files: list[str]
+    """The files that are copied from the source."""
+
+    @property
+    def files(self) -> list[str]:
+        """Every file of the output."""
+        return [*(shard.name for shard in self.shards), *self.documents, *self.side_files, RECIPE, RECORD]
 
     @property
     def calibrated(self) -> list[str]:
@@ -63,6 +70,21 @@ class Plan:
     @property
     def reads_text(self) -> bool:
         return bool(self.calibrated or self.recipe.bits)
+
+    @property
+    def calibration_text(self) -> str | Path:
+        from moeq.model.text import CALIBRATION_TEXT
+
+        return CALIBRATION_TEXT if self.recipe.calibration in (None, DEFAULT_TEXT) else str(self.recipe.calibration)
+
+    @cached_property
+    def calibration_sha256(self) -> str | None:
+        """The digest of the calibration text, if the plan reads one."""
+        if not self.reads_text:
+            return None
+        from moeq.model.text import text_digest
+
+        return text_digest(self.calibration_text)
 
 
 def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Plan:
@@ -102,7 +124,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
         weight_map = {name: shards[places[name][0]].name for name in tensors}
         documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
     written = {name: json_bytes(document) for name, document in documents.items()}
-    copied = [name for name in side_files(source.folder) if name not in REWRITTEN]
+    copied = [name for name in source.side_files.sizes if name not in REWRITTEN]
     return Plan(source, recipe, lossless, choice.dialect, contents, tasks, shards, places, written, copied)
 
 

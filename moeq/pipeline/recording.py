@@ -5,9 +5,9 @@ from statistics import mode
 
 from moeq.checkpoint.documents import Json
 from moeq.checkpoint.record import Record, read_record
+from moeq.errors import MoeqError
 from moeq.formats.dialects.native import Native
 from moeq.formats.schemes import SCHEMES, Scheme
-from moeq.pipeline.identity import text_digest_of
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.recipe import Recipe, load_recipe
 from moeq.version import __version__
@@ -15,15 +15,37 @@ from moeq.version import __version__
 
 def record_of(plan: Plan) -> Record:
     """A conversion rounds nothing, so it keeps the origin of the checkpoint that it read."""
-    origin = plan.source.location
-    if plan.lossless and (earlier := read_record(plan.source.folder)):
+    origin, earlier = plan.source.location, _earlier_record(plan)
+    through_links = {*plan.source.side_files.linked, *(earlier.linked_files if earlier else ())}
+    linked = [name for name in plan.side_files if name in through_links]
+    if plan.lossless and earlier:
         rounding = replace(load_recipe(**earlier.recipe), calibration=earlier.recipe.get("calibration"))
         recipe = _as_written(plan, rounding)
-        return replace(earlier, scheme=str(recipe.scheme), recipe=recipe.to_json(), moeq_version=__version__)
+        return replace(
+            earlier, scheme=str(recipe.scheme), recipe=recipe.to_json(), moeq_version=__version__, linked_files=linked
+        )
     recipe = _as_written(plan, plan.recipe)
     method = "unknown" if plan.lossless else recipe.chosen_method
-    text = text_digest_of(plan) if plan.reads_text else None
-    return Record(origin.model, origin.revision, str(recipe.scheme), method, text, recipe.to_json(), shards={})
+    return Record(
+        origin.model,
+        origin.revision,
+        str(recipe.scheme),
+        method,
+        plan.calibration_sha256,
+        recipe.to_json(),
+        shards={},
+        linked_files=linked,
+    )
+
+
+def _earlier_record(plan: Plan) -> Record | None:
+    """Return the source's own record. Only a conversion relies on it: to `quantize`, moeq.json may be any file."""
+    try:
+        return read_record(plan.source.folder)
+    except MoeqError:
+        if plan.lossless:
+            raise
+        return None
 
 
 def _as_written(plan: Plan, rounding: Recipe) -> Recipe:

@@ -1,8 +1,6 @@
 """One job from start to end: plan, claim the work folder, execute, seal, publish."""
 
 import logging
-import os
-import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +8,21 @@ from pathlib import Path
 from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import RECIPE, RECORD, Record
+from moeq.checkpoint.record import RECIPE, RECORD, Record, crc32_of
 from moeq.device import choose_device, cpu_threads
 from moeq.display.checkpoint import experts_text, format_text, loaders_text
 from moeq.errors import MoeqError
 from moeq.pipeline.choices import wider_schemes
-from moeq.pipeline.execute import Execution, calibration_text
+from moeq.pipeline.disk import check_free_space, copy_durably, disk_errors, write_durably
+from moeq.pipeline.execute import Execution
 from moeq.pipeline.identity import identify_job
+from moeq.pipeline.output import work_folders
 from moeq.pipeline.plan import Plan, make_plan
+from moeq.pipeline.ranks import Ranks, join_ranks
 from moeq.pipeline.recipe import Recipe, load_recipe, recipe_yaml
 from moeq.pipeline.recording import record_of
-from moeq.pipeline.staging import Staging, disk_errors, write_durably
+from moeq.pipeline.staging import Staging
 from moeq.pipeline.summary import summarize
-from moeq.pipeline.team import Team, join_team
 from moeq.pipeline.writer import Writer, create_shards, read_journals, shard_checksums
 from moeq.progress import size_text
 
@@ -33,96 +33,114 @@ log = logging.getLogger("moeq")
 FEW_CORES, LARGE_MODEL = 2, 100 * 10**9
 
 
-def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: bool) -> Json:
-    """Everything that can be refused is refused before the first byte is written or downloaded."""
-    began, staging = time.monotonic(), Staging(_output_path(output, plan.source))
+def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: bool, distributed: bool) -> Json:
+    """Write a plan's checkpoint, and return a summary. What can be refused is refused before any download or write."""
+    began, output = time.monotonic(), _output_path(output, plan.source)
     rounds_long = not plan.lossless and cpu_threads() <= FEW_CORES and plan.source.nbytes > LARGE_MODEL
     device = choose_device(device, worth_a_gpu=plan.reads_text or rounds_long)
     if plan.recipe.bits:
         wider_schemes(plan.source, plan.recipe)
-    if plan.source.family is None:
-        log.warning(
-            f"model_type {plan.source.model_type} is not listed. Its experts were found by their names and shapes "
-            f"({plan.source.layers[0].codec.storage.name}), and verify checks them without the router. "
-            "The engines named load this format; whether they know the model is not checked."
-        )
     job = identify_job(plan)
-    if not staging.folder.exists():
-        staging.check_output(overwrite)
+    if plan.reads_text:
+        from moeq.model.tokenizer import load_tokenizer
+
+        load_tokenizer(plan.source)
+    _warn_of_source(plan.source)
     if dry_run:
+        staging = Staging(output)
+        staging.check(job, plan.files, overwrite)
         _check_space(plan, staging)
-        return summarize(plan, staging.output) | {"dry_run": True}
+        return _summary(plan, output) | {"dry_run": True}
 
-    with join_team() as team, disk_errors(staging.folder), staging:
-        if any(other != job for other in team.gather(job)):
+    with join_ranks(distributed) as ranks:
+        staging = Staging(output)
+        if any(other != (job, output) for other in ranks.all_gather((job, output))):
             raise MoeqError("The ranks were given different flags, texts or sources. Start all with the same command.")
-        if not team.lead(lambda: staging.claim(job, overwrite)):
-            _build(plan, staging, team, device)
-            team.lead(lambda: staging.publish(overwrite))
-        summary = team.lead(lambda: staging.recall("summary"))
-    return summary | {"dry_run": False, "ranks": team.size, "seconds": round(time.monotonic() - began, 2)}
+        with disk_errors(staging.folder), staging:
+            if not ranks.run_on_rank0(lambda: staging.claim(job, plan.files, overwrite)):
+                _build(plan, staging, ranks, device)
+                ranks.run_on_rank0(lambda: staging.publish(overwrite))
+            summary = ranks.run_on_rank0(lambda: staging.state["summary"])
+    return summary | {"dry_run": False, "ranks": ranks.size, "seconds": round(time.monotonic() - began, 2)}
 
 
-def _build(plan: Plan, staging: Staging, team: Team, device: str) -> None:
-    team.lead(lambda: _check_space(plan, staging))
-    team.each(plan.source.fetch)
+def _build(plan: Plan, staging: Staging, ranks: Ranks, device: str) -> None:
+    ranks.run_on_rank0(lambda: _check_space(plan, staging))
+    ranks.run_on_all(plan.source.fetch)
     if plan.recipe.bits:
-        plan = make_plan(plan.source, team.lead(lambda: _allocate_bits(plan, staging, device)))
-        team.lead(lambda: _check_space(plan, staging))
-    record, summary = record_of(plan), summarize(plan, staging.output)
+        plan = make_plan(plan.source, ranks.run_on_rank0(lambda: _allocate_bits(plan, staging, device)))
+        ranks.run_on_rank0(lambda: _check_space(plan, staging))
+    record, summary = record_of(plan), _summary(plan, staging.output)
     log.info(f"Writing {size_text(summary['output_bytes'])} as {format_text(summary)}: {experts_text(summary)}.")
     log.info(loaders_text(summary, str(staging.output)))
 
-    team.lead(lambda: create_shards(plan, staging))
-    finished = team.lead(lambda: set(read_journals(staging)))
+    ranks.run_on_rank0(lambda: staging.announce(plan.files))
+    ranks.run_on_rank0(lambda: create_shards(plan, staging))
+    finished = ranks.run_on_rank0(lambda: set(read_journals(staging)))
     if finished:
         log.info(f"Resuming: {len(finished):,} of {len(plan.tasks):,} steps are done.")
-    coverage = Execution(plan, finished, Writer(plan, staging), team, staging.folder, device).run()
-    team.lead(lambda: _write_small_files(plan, record, staging))
-    team.lead(lambda: staging.remember("summary", summary | {"device": device, "coverage": coverage}))
+    coverage = Execution(plan, finished, Writer(plan, staging), ranks, staging.folder, device).run()
+    ranks.run_on_rank0(lambda: _write_small_files(plan, record, staging))
+    ranks.run_on_rank0(lambda: staging.save_state(summary=summary | {"device": device, "coverage": coverage}))
+
+
+def _summary(plan: Plan, output: Path) -> Json:
+    return summarize(plan, output) | {"left_behind": plan.source.side_files.left_behind}
+
+
+def _warn_of_source(source: Checkpoint) -> None:
+    if source.family is None:
+        log.warning(
+            f"model_type {source.model_type} is not listed. Its experts were found by their names and shapes "
+            f"({source.layers[0].codec.storage.name}), and verify checks them without the router. "
+            "The engines named load this format; whether they know the model is not checked."
+        )
+    if left_behind := source.side_files.left_behind:
+        log.warning(f"Not copied (other copies of the weights, training state, dead links): {', '.join(left_behind)}.")
 
 
 def _output_path(output: str | Path, source: Checkpoint) -> Path:
+    """Return the output's real path, or refuse one that overlaps the source or holds the files that it links to."""
     path = expanded(output).resolve()
-    if path.is_relative_to(source.folder) or source.folder.is_relative_to(path):
+    read = [source.folder, *((source.folder / shard).resolve() for shard in source.shards)]
+    written = [path, *map(expanded, work_folders(path))]
+    if path.is_relative_to(source.folder) or any(one.is_relative_to(folder) for one in read for folder in written):
         raise MoeqError(f"{path} overlaps the source, {source.folder}, which moeq never writes to. Choose another -o.")
     return path
 
 
 def _check_space(plan: Plan, staging: Staging) -> None:
     needed = sum(shard.size for shard in plan.shards) + sum(map(len, plan.documents.values()))
-    needed += sum((plan.source.folder / name).stat().st_size for name in plan.side_files)
+    needed += sum(plan.source.side_files.sizes[name] for name in plan.side_files)
     needed -= sum(512 * path.stat().st_blocks for path in staging.building.glob("*.safetensors"))
-    existing = next(folder for folder in staging.output.parents if folder.exists())
-    if needed > (free := shutil.disk_usage(existing).free):
-        raise MoeqError(
-            f"{staging.output} needs {size_text(needed)}, and {existing} has {size_text(free)} free. "
-            "Free some space, or choose another -o."
-        )
+    check_free_space(staging.folder, needed)
 
 
 def _allocate_bits(plan: Plan, staging: Staging, device: str) -> Recipe:
     """The recipe with each layer's scheme written out. It is remembered, so that a resumed run need not measure."""
     source, recipe = plan.source, plan.recipe
     assert recipe.bits is not None
-    if (layers := staging.recall("layers")) is None:
+    if (layers := staging.state.get("layers")) is None:
         from moeq.model.allocate import allocate_bits
 
         log.info(f"Measuring each layer's sensitivity, to spend {recipe.bits:g} bits per weight.")
-        candidates, text = wider_schemes(source, recipe), calibration_text(recipe)
+        candidates, text = wider_schemes(source, recipe), plan.calibration_text
         chosen = allocate_bits(source, candidates, recipe.bits, text, recipe.calibration_tokens, device)
         layers = {str(index): scheme.name for index, scheme in chosen.items() if scheme.name != recipe.scheme}
-        staging.remember("layers", layers)
+        staging.save_state(layers=layers)
     return replace(recipe, bits=None, layers=load_recipe(layers=layers).layers)
 
 
 def _write_small_files(plan: Plan, record: Record, staging: Staging) -> None:
-    record = replace(record, shards=shard_checksums(plan, read_journals(staging)))
+    """Write all but the shards, and last the record, which lists them."""
+    documents = plan.documents | {RECIPE: recipe_yaml(record.recipe)}
     for name in plan.side_files:
-        (path := staging.building / name).parent.mkdir(parents=True, exist_ok=True)
-        with (plan.source.folder / name).open("rb") as original, path.open("wb") as copy:
-            shutil.copyfileobj(original, copy)
-            copy.flush()
-            os.fsync(copy.fileno())
-    for name, data in (plan.documents | {RECIPE: recipe_yaml(record.recipe), RECORD: record.to_bytes()}).items():
+        copy_durably(plan.source.folder / name, staging.building / name)
+    for name, data in documents.items():
         write_durably(staging.building / name, data)
+    record = replace(
+        record,
+        shards=shard_checksums(plan, read_journals(staging)),
+        files={name: crc32_of(staging.building / name) for name in sorted([*plan.side_files, *documents])},
+    )
+    write_durably(staging.building / RECORD, record.to_bytes())

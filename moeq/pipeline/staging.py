@@ -1,162 +1,185 @@
-"""The work folder beside OUT: one run owns it at a time, it outlives a crash, and OUT appears from it whole."""
+"""The work folder: one run owns it at a time, it outlives a crash, and the output appears from it whole."""
 
-import fcntl
-import json
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from moeq.checkpoint.documents import Json, json_bytes
-from moeq.checkpoint.record import RECORD
+from filelock import FileLock, Timeout
+
+from moeq.checkpoint.documents import Json, json_bytes, read_json
 from moeq.errors import MoeqError, RunError
+from moeq.pipeline.disk import WRITE_ELSEWHERE, check_file_system, files_under, sync_folder, write_durably
+from moeq.pipeline.output import files_to_replace, move_files, remove_empty_folders, remove_output, work_folders
 
-
-@contextmanager
-def disk_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {error.filename or folder}: {error.strerror}. Finished work is kept: "
-            "mend that, then run the same command to resume."
-        ) from None
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+STATE, NEXT_STATE, LOCK = "moeq-job.json", "moeq-job.tmp", "moeq-job.lock"
+JOURNAL = re.compile(r"journal-[0-9a-f]{32}")
+BUILDING = "out"
 
 
 class Staging:
-    """<OUT>.moeq-partial holds `job.json`, the journals, and `out`, which becomes OUT by one rename."""
+    """A work folder, which holds the job's state, the journals, and the checkpoint that is being built.
+
+    The state names each file before it is made, and no other file is ever removed. An output that does not exist is
+    built beside its place and appears by one rename. One that exists may be a mount point, private or somebody's
+    current folder, so it is built inside and the files are moved up.
+    """
 
     def __init__(self, output: Path) -> None:
+        beside, inside = work_folders(output)
         self.output = output
-        self.folder = output.with_name(f"{output.name}.moeq-partial")
-        self.building = self.folder / "out"
-        self._lock: int | None = None
-        self._inherited = False
+        begun_beside = (beside / STATE).exists() or (beside / LOCK).exists()
+        self.folder = inside if output.is_dir() and not begun_beside else beside
+        self.building = self.folder / BUILDING
+        self.state: Json = {}
+        self._lock = FileLock(self.folder / LOCK, timeout=0)
+        self._resumed = False
 
-    def check_output(self, overwrite: bool) -> None:
-        """Refuse an OUT that may not be replaced. An empty folder may."""
-        output = self.output
-        if not output.exists() or (output.is_dir() and not any(output.iterdir())):
-            if os.path.ismount(output):
-                raise MoeqError(f"{output} is a mount point, which cannot be replaced. Give a folder inside it.")
-            return
-        if not (output / RECORD).is_file():
-            raise MoeqError(f"{output} exists, and moeq did not write it, so it is never replaced. Choose another -o.")
-        if not overwrite:
-            raise MoeqError(f"{output} already holds a moeq output. Add --overwrite, or choose another -o.")
+    @property
+    def journals(self) -> list[Path]:
+        return sorted(path for path in self.folder.iterdir() if JOURNAL.fullmatch(path.name))
 
-    def claim(self, job: Json, overwrite: bool) -> bool:
-        """Take the folder for `job`. True if an earlier run of the same job had published OUT and not cleaned up."""
+    def check(self, job: Json, files: Collection[str], overwrite: bool) -> None:
+        """Refuse what `claim` would refuse, and write nothing."""
+        self._check_place()
+        self._load_state()
+        if not self.state.get("sealed"):
+            self._check_job(job, overwrite)
+            files_to_replace(self.output, files, overwrite)
+
+    def claim(self, job: Json, files: Collection[str], overwrite: bool) -> bool:
+        """Take the folder for a job that writes `files`. Returns True if an earlier run had done all of the job."""
+        self._check_place()
         self._acquire()
-        earlier = self.recall("job")
-        self._inherited = earlier is not None
-        if earlier is None:
-            self._empty()
-        elif self.recall("sealed") and not self.building.exists():
-            if earlier == job and self.output.exists():
+        self._load_state()
+        self._resumed = bool(self.state)
+        if self.state.get("sealed"):  # it alone knows which files of a half-replaced output are moeq's
+            self._move_into_place()
+            if self.state["job"] == job and self.output.exists():
                 return True
-            self._empty()
-        elif earlier != job:
-            if not overwrite:
-                raise MoeqError(
-                    f"{self.folder} holds an unfinished run, and since then {_changes(earlier, job)}. "
-                    "Restore that to resume, or add --overwrite to start again."
-                )
-            self._empty()
-        self.check_output(overwrite)
-        self.remember("job", job)
+            self._discard()
+        self._check_job(job, overwrite)
+        files_to_replace(self.output, files, overwrite)
+        if self.state.get("job") != job:
+            self._discard()
+        self.save_state(job=job)
         self.building.mkdir(exist_ok=True)
         return False
 
-    def _acquire(self) -> None:
-        """The kernel drops the lock with the process, so a killed run never blocks the next."""
-        path = self.folder / "lock"
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise MoeqError(f"Cannot create {self.folder}: {error.strerror}. Choose another -o.") from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(lock).st_ino != path.stat().st_ino:  # its owner finished between our opening and locking it
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            os.close(lock)
-            raise MoeqError(f"Another moeq run is writing {self.output}. Wait for it, or choose another -o.") from None
-        self._lock = lock
-
-    def remember(self, name: str, value: Any) -> None:
-        temporary = self.folder / f"{name}.tmp"
-        write_durably(temporary, json_bytes({name: value}))
-        temporary.replace(self.folder / f"{name}.json")
+    def save_state(self, **changes: object) -> None:
+        write_durably(self.folder / NEXT_STATE, json_bytes(self.state | changes))
+        (self.folder / NEXT_STATE).replace(self.folder / STATE)
+        self.state |= changes
         sync_folder(self.folder)
 
-    def recall(self, name: str) -> Any:
-        try:
-            return json.loads((self.folder / f"{name}.json").read_bytes())[name]
-        except (FileNotFoundError, ValueError):
-            return None
+    def announce(self, files: Collection[str]) -> None:
+        """Record that `files` are about to be built, and remove any that an earlier run built and this one will not."""
+        self._remove_built(set(self.state.get("files", ())) - set(files))
+        self.save_state(files=list(files))
 
     def publish(self, overwrite: bool) -> None:
+        """Put the finished checkpoint in its place. From the moment that it is sealed, any later run completes this."""
         sync_folder(self.building)
-        self.check_output(overwrite)  # hours may have passed
-        self.remember("sealed", True)
-        if self.output.exists():
-            self.output.replace(self.folder / "replaced")
-        self.building.replace(self.output)
-        sync_folder(self.output.parent)
+        self._resumed = True  # a refusal now must not cost the finished work
+        replaced = files_to_replace(self.output, self.state["files"], overwrite)
+        self.save_state(sealed=True, replaced=replaced)
+        self._move_into_place()
 
-    def _empty(self) -> None:
-        """`job.json` goes first, so that no later run trusts what is left."""
-        self._inherited = False
-        (self.folder / "job.json").unlink(missing_ok=True)
-        for path in self.folder.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path.name != "lock":
-                path.unlink()
+    def _move_into_place(self) -> None:
+        if self.output.exists():
+            remove_output(self.output, self.state["replaced"])
+            self.save_state(replaced={})
+            move_files(self.building, self.output)
+        elif self.building.exists():
+            self.building.replace(self.output)
+            sync_folder(self.output.parent)
+
+    def _check_place(self) -> None:
+        if self.folder.is_symlink() or self.folder.is_file():
+            raise MoeqError(
+                f"moeq works in {self.folder}, and did not make what is there. Move it, or choose another -o."
+            )
+        check_file_system(self.folder)
+
+    def _check_job(self, job: Json, overwrite: bool) -> None:
+        if self.state and self.state["job"] != job and not overwrite:
+            raise MoeqError(
+                f"{self.folder} holds an unfinished run, and since then {_changes(self.state['job'], job)}. "
+                "Restore that to resume, or add --overwrite to start again."
+            )
+
+    def _acquire(self) -> None:
+        """Take the lock. The kernel drops it with the process, so a killed run never blocks the next."""
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise MoeqError(
+                f"Another moeq run is writing {self.output}. Wait for it, or choose another -o. "
+                "If both are ranks of one job, give each --distributed."
+            ) from None
+        with suppress(Timeout), FileLock(self.folder / LOCK, timeout=0):
+            raise MoeqError(f"The file system of {self.folder} grants a lock to all who ask. {WRITE_ELSEWHERE}")
+
+    def _load_state(self) -> None:
+        """Read the state of an earlier run, and refuse a folder that holds anything which it does not account for."""
+        state = read_json(self.folder / STATE) if (self.folder / STATE).exists() else {}
+        own = {STATE, NEXT_STATE, LOCK, *(f"{BUILDING}/{name}" for name in state.get("files", ()))}
+        for name in sorted(files_under(self.folder)):
+            if (self.folder / name).is_symlink() or not (name in own or JOURNAL.fullmatch(name)):
+                raise MoeqError(
+                    f"moeq works in {self.folder}, which holds {name}, and this moeq did not write that. "
+                    "Move it, or choose another -o."
+                )
+        self.state = state
+
+    def _remove_built(self, files: Collection[str]) -> None:
+        for name in files_under(self.building).intersection(files):
+            (self.building / name).unlink()
+        for name in files:
+            remove_empty_folders(self.building, name)
+
+    def _discard(self) -> None:
+        """Remove the work. The journals go first, so that no later run trusts what is left, and the state last."""
+        self._resumed = False
+        if not self.state:
+            return
+        for journal in self.journals:
+            journal.unlink()
+        sync_folder(self.folder)
+        self._remove_built(self.state.get("files", ()))
+        with suppress(OSError):  # it became the output, or somebody has put a file there
+            self.building.rmdir()
+        (self.folder / STATE).unlink()
+        self.state = {}
 
     def __enter__(self) -> "Staging":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Give up the lock. Success and bad input leave nothing behind; after any other failure, work is kept."""
-        if self._lock is None:
+        if not self._lock.is_locked:
             return
         refused = isinstance(error, MoeqError) and not isinstance(error, RunError)
         try:
-            if error is None or (refused and not self._inherited) or self.recall("job") is None:
-                self._empty()
-                (self.folder / "lock").unlink()
+            if error is None or (refused and not self._resumed):
+                self._discard()
+            (self.folder / NEXT_STATE).unlink(missing_ok=True)
+            (self.folder / LOCK).unlink(missing_ok=True)
         finally:
-            os.close(self._lock)
-            self._lock = None
+            self._lock.release()
         with suppress(OSError):  # it is not empty
             self.folder.rmdir()
 
 
 def _changes(earlier: Json, job: Json) -> str:
+    """Return the first few differences between two jobs, in words."""
     changes = []
     for key in {**earlier, **job}:
         before, now = earlier.get(key), job.get(key)
-        if before != now:
-            is_digest = str(before).startswith("#") or str(now).startswith("#")
-            changes.append(f"{key} changed" + ("" if is_digest else f" from {before} to {now}"))
+        if before == now:
+            continue
+        if str(before).startswith("#") or str(now).startswith("#"):
+            changes.append(f"{key} changed")
+        else:
+            changes.append(f"{key} changed from {before} to {now}")
     return "; ".join(changes[:5])

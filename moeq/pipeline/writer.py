@@ -10,8 +10,9 @@ from pathlib import Path
 from zlib_ng import zlib_ng
 
 from moeq.errors import RunError
+from moeq.pipeline.disk import sync_folder
 from moeq.pipeline.plan import Plan
-from moeq.pipeline.staging import Staging, sync_folder
+from moeq.pipeline.staging import Staging
 from moeq.pipeline.tasks import Piece
 
 Written = tuple[int, int, int, int]
@@ -23,7 +24,7 @@ sync_data = getattr(os, "fdatasync", os.fsync)
 def read_journals(staging: Staging) -> dict[int, list[Written]]:
     """What each finished task wrote, by the task's number. A line that a crash tore is simply work to do again."""
     finished = {}
-    for journal in staging.folder.glob("journal-*"):
+    for journal in staging.journals:
         for line in journal.read_bytes().splitlines():
             try:
                 task, written = json.loads(line)
@@ -37,10 +38,10 @@ def create_shards(plan: Plan, staging: Staging) -> None:
     """Give each shard its header and its size. The journals vouch only for files that are still there."""
     paths = [staging.building / shard.name for shard in plan.shards]
     if all(path.exists() and path.stat().st_size == shard.size for path, shard in zip(paths, plan.shards, strict=True)):
-        if any(staging.folder.glob("journal-*")):
+        if staging.journals:
             return
     else:
-        for journal in staging.folder.glob("journal-*"):
+        for journal in staging.journals:
             journal.unlink()
         sync_folder(staging.folder)
     for path, shard in zip(paths, plan.shards, strict=True):

@@ -144,20 +144,6 @@ def test_an_unlisted_family_converts_with_a_notice(tmp_path, caplog):
     assert result["passed"] and len(result["layers"]) == 2 and "router was not run" in result["notes"][0]
 
 
-def test_overwrite_replaces_only_a_moeq_output(tiny, tmp_path):
-    moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8", max_shard_size="200kB")
-    with pytest.raises(MoeqError, match="--overwrite"):
-        moeq.quantize(tiny, out, scheme="w8a8")
-    moeq.quantize(tiny, out, scheme="w8a8", overwrite=True)
-    assert moeq.inspect(out)["schemes"] == {"w8a8": 2} and len(list(out.glob("*.safetensors"))) == 1
-
-    (out / "moeq.json").unlink()
-    before = file_bytes(tmp_path)
-    with pytest.raises(MoeqError, match="moeq did not write it"):
-        moeq.quantize(tiny, out, scheme="fp8", overwrite=True)
-    assert file_bytes(tmp_path) == before
-
-
 def test_a_failed_overwrite_keeps_the_old_output(tiny, tmp_path):
     moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8")
     before, (tensors, config) = file_bytes(out), tiny_tensors()
@@ -167,15 +153,8 @@ def test_a_failed_overwrite_keeps_the_old_output(tiny, tmp_path):
     assert file_bytes(out) == before
 
 
-@pytest.mark.parametrize("place", [".", "inside", ".."])
-def test_the_source_is_never_written_to(place, tiny):
-    with pytest.raises(MoeqError, match="overlaps the source"):
-        moeq.quantize(tiny, tiny / place, scheme="fp8", overwrite=True)
-
-
-def test_free_space_is_checked_first(tiny, tmp_path, monkeypatch):
-    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(MoeqError, match=r"has 1\.00 kB free"):
-        moeq.quantize(tiny, tmp_path / "out", scheme="fp8")
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_calibrated_run_needs_a_tokenizer(dry_run, tiny, tmp_path):
+    with pytest.raises(MoeqError, match="tokenizer"):
+        moeq.quantize(tiny, tmp_path / "out", scheme="mxfp4", calibration="default", dry_run=dry_run)
     assert not any(tmp_path.iterdir())

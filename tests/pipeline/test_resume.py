@@ -10,17 +10,18 @@ import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import moeq
 from moeq.errors import MoeqError, RunError
-from moeq.pipeline import execute, writer
+from moeq.pipeline import execute, run, staging, writer
 from tests.models import tiny_model
-from tests.tiny import file_bytes
+from tests.tiny import file_bytes, tiny_checkpoint
 
 JOB = {"scheme": "mxfp4", "target": "rocm", "max_shard_size": "500kB"}
-STEPS = [(os, "pwrite"), (os, "fsync"), (writer, "sync_data"), (Path, "replace"), (Path, "unlink")]
+STEPS = [(os, "pwrite"), (os, "fsync"), (writer, "sync_data"), (os, "replace"), (os, "rename"), (Path, "unlink")]
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -35,6 +36,8 @@ def failing_at(point, error):
 
     def watched(name, function):
         def step(*arguments, **keywords):
+            if not taken and name != "fsync":  # the checks of the disk and the lock, which change nothing
+                return function(*arguments, **keywords)
             with lock:
                 taken.append(name)
                 fails = len(taken) == point or (isinstance(error, Killed) and len(taken) > point)
@@ -71,7 +74,7 @@ def unbroken(tiny, tmp_path_factory):
 
 def test_a_run_resumes_from_sixty_points(tiny, unbroken, tmp_path):
     files, steps = unbroken
-    generator, last = random.Random(0), len(steps) - steps.count("unlink")
+    generator, last = random.Random(0), steps.index("unlink") + 1
     for number, point in enumerate([*generator.sample(range(1, last - 11), 48), *range(last - 11, last + 1)]):
         out = tmp_path / str(number) / "out"
         interrupt(point, [FULL_DISK, KeyboardInterrupt(), Killed()][number % 3], tiny, out, **JOB)
@@ -93,7 +96,7 @@ def test_a_lost_machine_loses_only_what_was_never_synced(tiny, unbroken, tmp_pat
     interrupt(50, Killed(), tiny, tmp_path / "out", **JOB)
     (journal,) = tmp_path.glob("*/journal-*")
     os.truncate(journal, journal.stat().st_size - 3)
-    vouched = [piece for task in writer.read_journals(writer.Staging(tmp_path / "out")).values() for piece in task]
+    vouched = [piece for task in writer.read_journals(staging.Staging(tmp_path / "out")).values() for piece in task]
     for number, shard in enumerate(sorted(tmp_path.glob("*/out/*.safetensors"))):
         data = shard.read_bytes()
         kept = [(0, 8 + int.from_bytes(data[:8], "little")), *(piece[1:3] for piece in vouched if piece[0] == number)]
@@ -135,16 +138,38 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(tiny, unbroken, t
     assert file_bytes(out) == unbroken[0]
 
 
-def test_an_overwrite_that_is_cut_short_loses_neither_output(tiny, unbroken, tmp_path):
-    files, steps = unbroken
-    moeq.quantize(tiny, old := tmp_path / "old", scheme="fp8")
-    last = len(steps) - steps.count("unlink")
-    for point in range(last - 6, last + 2):
-        shutil.copytree(old, out := tmp_path / str(point))
-        interrupt(point, Killed(), tiny, out, **JOB, overwrite=True)
-        assert not out.exists() or file_bytes(out) in (file_bytes(old), files)
-        moeq.quantize(tiny, out, **JOB, overwrite=True)
-        assert file_bytes(out) == files
+@pytest.mark.parametrize("next_job", [JOB, {"scheme": "w8a8"}], ids=["the same job", "another job"])
+def test_an_overwrite_that_is_cut_short_leaves_no_mixture_and_loses_nothing(next_job, tiny, unbroken, tmp_path):
+    """The old shards have the new ones' names and sizes, so that a mixture of the two would load."""
+    moeq.quantize(tiny_checkpoint(tmp_path / "other", seed=1), old := tmp_path / "old", **JOB)
+    moeq.quantize(tiny, wanted := tmp_path / "wanted", **next_job)
+    mine = {"mmlu.json": b"{}"}
+    (old / "mmlu.json").write_bytes(b"{}")
+    with failing_at(0, None) as steps:
+        moeq.quantize(tiny, shutil.copytree(old, tmp_path / "whole"), **JOB, overwrite=True)
+    for point in range(steps.index("unlink") - 3, len(steps) + 1):
+        interrupt(point, Killed(), tiny, out := shutil.copytree(old, tmp_path / str(point)), **JOB, overwrite=True)
+        left = {name: data for name, data in file_bytes(out).items() if not name.startswith(".moeq-partial")}
+        wholes = file_bytes(old), unbroken[0] | mine
+        assert left in wholes or "config.json" not in left, f"a part loads after step {point}"
+        assert any(left.items() <= whole.items() for whole in wholes), f"a mixture after step {point}"
+        moeq.quantize(tiny, out, **next_job, overwrite=True)
+        assert file_bytes(out) == file_bytes(wanted) | mine, f"after step {point}"
+
+
+def test_a_file_put_in_the_way_during_a_run_costs_no_work(tiny, unbroken, tmp_path):
+    def intrude(*arguments, original=run._write_small_files):
+        original(*arguments)
+        (out / "config.json").write_text("mine")
+
+    (out := tmp_path / "out").mkdir()
+    with patch.object(run, "_write_small_files", intrude), pytest.raises(MoeqError, match="did not write"):
+        moeq.quantize(tiny, out, **JOB)
+    assert (out / "config.json").read_text() == "mine"
+    (out / "config.json").unlink()
+    with failing_at(0, None) as taken:
+        moeq.quantize(tiny, out, **JOB)
+    assert "pwrite" not in taken and file_bytes(out) == unbroken[0]
 
 
 def test_a_changed_job_says_what_changed_and_keeps_the_work(tiny, tmp_path):

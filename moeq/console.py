@@ -1,0 +1,64 @@
+"""The process around the command line: its standard streams, its log, its launcher and its exit."""
+
+import json
+import logging
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+log = logging.getLogger("moeq")
+
+
+def printable(text: str) -> str:
+    """Escape control characters: names come from other people's files, and must not steer the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def started_by_torchrun() -> bool:
+    """Say whether this process is a worker of torchrun, and so every rank was given the same command.
+
+    The variables alone do not tell, since whatever a worker starts inherits them. Only a worker calls setsid.
+    """
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid()
+
+
+class _Handler(logging.StreamHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        message = printable(record.getMessage())
+        return f"Warning: {message}" if record.levelno > logging.INFO else message
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Go on without stderr once its reader has left, as `head` does."""
+        if isinstance(sys.exception(), BrokenPipeError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        else:
+            super().handleError(record)
+
+
+def set_up_streams() -> None:
+    """Send the log to stderr. A closed stream gets the null device, or a shard could be opened under its number."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w"))
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a path or a model's answer may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
+
+
+def fail(message: str, code: int) -> NoReturn:
+    """Print an error and exit. torchrun ends with a summary of its own, so it is handed the message too."""
+    text = f"Error: {printable(message)}"
+    with suppress(OSError):
+        if started_by_torchrun() and (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+            details = {"py_callstack": text, "timestamp": str(int(time.time()))}
+            Path(error_file).write_text(json.dumps({"message": {"message": text, "extraInfo": details}}))
+        print(text, file=sys.stderr)
+    sys.exit(code)
