@@ -28,6 +28,11 @@ class Chat:
         messages = (_with_calls_in_content(message) for message in self.messages)
         return [{"role": message["role"], "content": _text_of(message)} for message in messages]
 
+    def media_types(self) -> set[str]:
+        """The types of the parts that hold no text, such as `image`."""
+        contents = [message["content"] for message in self.messages if isinstance(message.get("content"), list)]
+        return {part["type"] for content in contents for part in content if "text" not in part}
+
     def transcript(self) -> str:
         """The chat as text with no template: `User: ...` and `Assistant: ...`, with blank lines between."""
         turns = [f"{message['role'].capitalize()}: {message['content']}" for message in self.plain_messages()]
@@ -49,12 +54,19 @@ class TemplateFailed(Exception):
     """The template raised an error for a chat, or printed none of it."""
 
 
+def text_of_parts(parts: list[Json]) -> str:
+    """The text of a content that is a list of parts, one part a line."""
+    return "\n".join(part["text"] for part in parts if part.get("text"))
+
+
 def render(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bool = False) -> Rendered:
     """The chat as the tokenizer's template prints it on `date`.
 
-    The chat goes in as it is. Templates differ in the form of content and tool calls that they take, and many skip
-    another form with no error. So a marked copy is rendered too, and if marks are lost, the other forms are tried.
+    The chat goes in as it is, less its images and other media. Templates differ in the form of content and tool calls
+    that they take, and many skip another form with no error. So a marked copy is rendered too, and if marks are lost,
+    the other forms are tried.
     """
+    chat = replace(chat, messages=[_without_media(message) for message in chat.messages])
     marks = _Marks()
     marked = marks.mark_chat(chat)
     best, failure = None, "it prints none of the content"
@@ -99,6 +111,12 @@ def _unchanged(message: Json) -> Json:
     return message
 
 
+def _without_media(message: Json) -> Json:
+    if not isinstance(message.get("content"), list):
+        return message
+    return message | {"content": [part for part in message["content"] if "text" in part]}
+
+
 def _with_string_content(message: Json) -> Json:
     return message | {"content": _text_of(message)}
 
@@ -128,7 +146,7 @@ def _with_calls_in_content(message: Json) -> Json:
 
 def _text_of(message: Json) -> str:
     content = message.get("content", "")
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else text_of_parts(content)
 
 
 def _function_of(tool: Json) -> Json:
@@ -160,7 +178,7 @@ class _Marks:
 
     def missing_from(self, text: str) -> list[str]:
         """The description of each mark that `text` lacks."""
-        found = {int(number) for number in re.findall(r"moeqmark(\d+)x", text)}
+        found = {int(number) for number in re.findall(r"moeqmark(\d+)x", text, re.IGNORECASE)}
         return [description for number, description in enumerate(self._descriptions) if number not in found]
 
     def mark_chat(self, chat: Chat) -> Chat:

@@ -132,6 +132,8 @@ def _read_ids(source: Source, tokenizer: Any, wanted: int | None) -> list[int]:
 
 def _chat_text(chat: Chat, tokenizer: Any, warnings: set[str]) -> tuple[PlainText, bool]:
     """The chat's text, and whether the model's template made it. What the user should know is added to `warnings`."""
+    for kind in chat.media_types():
+        warnings.add(f"parts of type {kind!r:.40} hold no text, so the model does not read them.")
     if not tokenizer.chat_template:
         return [chat.transcript()], False
     try:

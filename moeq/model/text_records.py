@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moeq.checkpoint.documents import Json
-from moeq.model.chat import Chat
+from moeq.model.chat import Chat, text_of_parts
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 """ShareGPT's and Gemini's names for the speakers."""
@@ -105,7 +105,7 @@ def _message(message: Any) -> Json:
     kept = {key: value for key, value in fields.items() if key not in ("from", "value", "text")}
     kept["role"] = ROLES.get(role.lower(), role.lower())
     if content is not None:
-        kept["content"] = _text_parts(content) if isinstance(content, list) else _joined(content)
+        kept["content"] = [_part(part) for part in content] if isinstance(content, list) else _joined(content)
     if fields.get("tool_calls"):
         kept["tool_calls"] = _objects(fields["tool_calls"], "tool_calls")
     return kept
@@ -119,16 +119,18 @@ def _objects(value: Any, key: str) -> list[Json]:
     return objects
 
 
-def _text_parts(parts: list[Any]) -> list[Json]:
-    """The parts that hold text. Images and sound are left out, since only the language model is run."""
-    texts = [_joined(_fields(part).get("text", "") if isinstance(part, dict) else part) for part in parts]
-    return [{"type": "text", "text": text} for text in texts if text]
+def _part(part: Any) -> Json:
+    """One part of a content. One that holds no text, such as an image, keeps only its type."""
+    fields = _fields(part) if isinstance(part, dict) else {"text": part}
+    if "text" in fields:
+        return {"type": "text", "text": _joined(fields["text"])}
+    return {"type": str(fields.get("type", "untyped"))}
 
 
 def _joined(content: Any) -> str:
     """A string, or the text of a list of parts."""
     if isinstance(content, list):
-        return "\n".join(part["text"] for part in _text_parts(content))
+        return text_of_parts([_part(part) for part in content])
     if not isinstance(content, str):
         raise ValueError(f"expected text, found {content!r:.40}")
     _check_encodable(content)

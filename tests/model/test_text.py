@@ -354,6 +354,7 @@ def calls(body):
         (STRINGS, [CHAT[1] | {"reasoning_content": "Hm"}], "Hello|", "leaves out reasoning"),
         ("{{ m.content if m.role == 'user' }}", CHAT, "Hi||", "leaves out text of assistant messages"),
         ("{{ m.content.split('</think>')[-1] }}", [CHAT[1] | {"content": "Hm</think>No"}], "No|", "leaves out text"),
+        (LOOP, [CHAT[0] | {"content": [{"type": "image"}, "Hi"]}], "Hi|", "parts of type 'image'"),
         ("{{ m.role }}", CHAT, "User: Hi\n\nAssistant: Hello", "prints none of the content"),
         ("{{ 1 / 0 }}", CHAT, "User: Hi\n\nAssistant: Hello", "ZeroDivisionError"),
     ],

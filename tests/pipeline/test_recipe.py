@@ -1,4 +1,5 @@
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 import moeq
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
-from moeq.pipeline.recipe import PARSERS, Recipe, built_in_recipes, load_recipe, recipe_yaml
+from moeq.pipeline.recipe import KEYS, Recipe, built_in_recipes, load_recipe, recipe_yaml
 from tests.models import tiny_model
 from tests.tiny import file_bytes
 
@@ -31,7 +32,6 @@ def loaded(data, folder, **flags):
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "  \n\n"),
         TEXT.upper(),
-        TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
         TEXT.replace("_", "-").replace("5GB", "5 gb"),
         '{"scheme": "w4a16", "group_size": 64, "layers": {"0,1": "bf16", "5": {"scheme": "w8a16"}}}',
     ],
@@ -46,6 +46,20 @@ def test_a_recipe_is_read_as_people_save_it(data, tmp_path):
         ("sheme: mxfp4", "Unknown key 'sheme'. Did you mean scheme?"),
         ("scheme: mxfp44", "Did you mean mxfp4?"),
         ("scheme: mxfp4\nscheme: w8a8", "given twice"),
+        ("group_size: 32\nGroup-Size: 64", "given twice"),
+        ("scheme:\N{NO-BREAK SPACE}mxfp4", r"\xa0"),
+        ("layers:\n\N{NO-BREAK SPACE}tp: 2", r"\xa0"),
+        ("tp:\N{NO-BREAK SPACE}2\nscheme: mxfp4", r"\xa0"),
+        ("tp: 2\nlayers:\n\t0: bf16", r"line 3, near ['layers:', '\t0: bf16']"),
+        ("# nothing", "is empty"),
+        ("max_shard_size: 2000,5MB", "such as 5GB"),
+        ("max_shard_size: 5 parsecs", "such as 5GB"),
+        ("bits: nan", "up to 16"),
+        ("tp: 1.5", "a whole number"),
+        ("tp: true", "a whole number"),
+        ("group_size: 48", "16, 32, 64"),
+        ("shared_experts: maybe", "true or false"),
+        ("engine: [vllm]", "must be a name"),
         ("layers:\n  0-3: bf16\n  3: w8a8", "Layer 3 is given twice"),
         ("layers:\n  3-1: bf16", "nor a range"),
         ("layers:\n  1: {method: gptq}", "Unknown key 'method'"),
@@ -65,6 +79,28 @@ def test_a_bad_recipe_is_refused_by_name(text, message, tmp_path):
     with pytest.raises(MoeqError, match=r"recipe\.yaml") as error:
         loaded(text, tmp_path)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("tp: 010", {"tp": 10}),
+        ("layers:\n  010: bf16", {"layers": {10: {"scheme": "bf16"}}}),
+        ("calibration: no", {"calibration": "no"}),
+        ("shared_experts: Off\nstatic_activations: YES", {"static_activations": True}),
+        ("group_size: channel\nmethod: RTN", {"group_size": 0, "method": "nearest"}),
+        ("max_shard_size: 1.5GiB", {"max_shard_size": 3 * 2**29}),
+        ("max_shard_size: 500M\ntp: ~", {"max_shard_size": 500_000_000}),
+    ],
+)
+def test_a_value_means_what_it_says(text, meaning, tmp_path):
+    assert loaded(text, tmp_path) == Recipe(**meaning)
+
+
+@pytest.mark.parametrize("name", ["kernel-ready", "standard"])
+def test_a_released_recipe_is_saved_again_byte_for_byte(name):
+    path = Path(__file__).parents[1] / "data" / "v1" / name / "moeq-recipe.yaml"
+    assert recipe_yaml(load_recipe(path).to_json()) == path.read_bytes()
 
 
 def test_a_python_tag_is_never_run(tmp_path):
@@ -89,12 +125,14 @@ def test_a_text_is_found_beside_its_recipe(tmp_path):
 WORDS = (
     st.sampled_from([*SCHEMES, "gptq", "0", "64", "1-3", "5GB", "true", "4.5", "~", "~nobody/x", "a" * 300]) | st.text()
 )
-KEYS = st.sampled_from([*PARSERS, "version", "2", "0-1"]) | st.text(max_size=3)
-DOCUMENTS = st.recursive(WORDS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3))
+ANY_KEYS = st.sampled_from([*KEYS, "version", "2", "0-1"]) | st.text(max_size=3)
+DOCUMENTS = st.recursive(
+    WORDS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(ANY_KEYS, inner, max_size=3)
+)
 
 
 @settings(max_examples=400)
-@given(st.dictionaries(KEYS, DOCUMENTS, max_size=2).map(yaml.safe_dump) | st.text() | st.binary())
+@given(st.dictionaries(ANY_KEYS, DOCUMENTS, max_size=2).map(yaml.safe_dump) | st.text() | st.binary())
 def test_anything_is_refused_or_means_the_same_once_saved(tmp_path, data):
     recipe = None
     with suppress(MoeqError):
