@@ -66,7 +66,7 @@ def _projections(hidden: int, intermediate: int) -> dict[str, tuple[int, int]]:
 
 def sparse_deepseek_v3(folder: Path) -> Path:
     """The 58 MoE layers of DeepSeek-V3's FP8 release, in files that hold only their headers."""
-    shards = []
+    shards = [{f"model.layers.{layer}.input_layernorm.weight": _bf16(7168) for layer in range(3)}]
     for layer in range(3, 61):
         prefix = f"model.layers.{layer}.mlp"
         tensors = {f"{prefix}.gate.weight": _bf16(256, 7168)}

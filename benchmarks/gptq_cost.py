@@ -16,7 +16,6 @@ from pathlib import Path
 
 from moeq.checkpoint.layers import LAYER_NUMBER
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.shards import side_files
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -29,7 +28,7 @@ def first_layers(model, count, folder):
 
     source = Checkpoint.open(model)
     folder.mkdir()
-    for name in side_files(source.folder):
+    for name in source.side_files.sizes:
         if "/" not in name:
             shutil.copyfile(source.folder / name, folder / name)
     (folder / "config.json").write_text(json.dumps(source.config | {"num_hidden_layers": count}))
