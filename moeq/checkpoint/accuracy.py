@@ -48,7 +48,7 @@ class Checks(_Strict):
     max_kl: float | None = None
 
     def covers(self, other: "Checks") -> bool:
-        """Whether these checks are at least as strict as `other` in every way."""
+        """Return whether these checks are at least as strict as `other` in every way."""
         return (
             self.with_source >= other.with_source
             and (other.tp, other.ep) in ((1, 1), (self.tp, self.ep))
@@ -60,7 +60,7 @@ class Checks(_Strict):
         )
 
     def __str__(self) -> str:
-        """The command that makes these checks."""
+        """Return the command that makes these checks."""
         words = ["moeq verify"]
         if not self.whole_model:
             words.append("--quick")
@@ -97,26 +97,36 @@ class Accuracy:
     measurement: Measurement | None = None
 
     def after_pass(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
+        """Return this without the failures that `checks` cover. Earlier figures stay unless there are new ones."""
         standing = tuple(failure for failure in self.failures if not checks.covers(failure))
         return Accuracy(self.crc32, self.files, standing, measurement or self.measurement)
 
     def after_failure(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
-        """A failure withdraws the earlier figures, since they may no longer be true."""
+        """Return this with one more failure, and without the earlier figures, which may no longer be true."""
         return Accuracy(self.crc32, self.files, tuple(dict.fromkeys([*self.failures, checks])), measurement)
 
     def to_bytes(self) -> bytes:
+        """Return the file's contents."""
         header = _Header(crc32=self.crc32, passed=not self.failures, files=self.files, failures=list(self.failures))
         figures = self.measurement.model_dump() if self.measurement else {}
         return json_bytes(header.model_dump(exclude={"kl"}) | figures)
 
 
+def file_checksums(folder: Path) -> dict[str, str]:
+    """Return the CRC-32 of each file that a loader reads, the shards aside."""
+    try:
+        return {name: crc32_of(folder / name) for name in loader_files(folder)}
+    except OSError as error:
+        raise MoeqError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
 def read_accuracy(folder: Path, record: Record) -> Accuracy:
-    """What is known of the bytes that are in `folder` now. A file that verify did not write is refused.
+    """Return what is known of the bytes that are in `folder` now. A file that verify did not write is refused.
 
     A failure stands while the shards are the same, so that an edit of the config does not clear it.
     Figures stand only while the loader's files are the same too.
     """
-    path, files = folder / ACCURACY, {name: crc32_of(folder / name) for name in loader_files(folder)}
+    path, files = folder / ACCURACY, file_checksums(folder)
     if not os.path.lexists(path):
         return Accuracy(record.shards, files)
     saved = read_json(path)

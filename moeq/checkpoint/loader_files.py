@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moeq.formats.dialects.table import SIDE_FILES
 
-MODEL_FILES = ("config.json", "generation_config.json", "params.json", *SIDE_FILES)
+MODEL_FILES = ("config.json", "generation_config.json", *SIDE_FILES)
 TOKENIZER_FILES = (
     *("tokenizer*.json", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("*.model", "tokenizer.model.*", "*.tiktoken", "tekken.json", "chat_template.json", "*.jinja"),
@@ -16,12 +16,12 @@ PATTERNS = (*MODEL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *CODE_FILES)
 
 
 def is_loader_file(name: str) -> bool:
-    """Whether a loader reads the file at this relative path. Logs, cards and licences are not such files."""
+    """Return whether a loader reads the file at this relative path. Logs, cards and licences are not such files."""
     return any(fnmatchcase(Path(name).name, pattern) for pattern in PATTERNS)
 
 
 def loader_files(folder: Path) -> list[str]:
-    """The relative paths of the loader's files at the top of `folder`, and of its additional chat templates."""
+    """Return the paths of the loader's files at the top of `folder`, and of its additional chat templates."""
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return sorted(filter(is_loader_file, names))

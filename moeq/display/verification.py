@@ -1,37 +1,65 @@
-"""The result of `verify`."""
+"""The result of `verify`, as text."""
 
-from moeq.display.text import Result, counted, fields, table
+from moeq.display.text import Result, fields, table
 
-PROBLEMS_SHOWN = 20
-
-
-def figure(value: float | None, style: str = ".4f") -> str:
-    return "not finite" if value is None else format(value, style)
+MESSAGES_SHOWN = 20
 
 
 def verification(result: Result) -> str:
-    rows = []
-    for layer in result["layers"]:
-        worst = layer["worst_expert"]
-        row = {"layer": layer["name"], "error": figure(layer["relative_error"]), "worst expert": worst}
-        row |= {"its error": figure(layer["experts"][worst]), "its bound": figure(layer["bound"])}
-        if "real_error" in layer:
-            row |= {"error on text": figure(layer["real_error"]), "rerouted": figure(layer["routing_changed"], ".1%")}
-        rows.append(row)
-    lines = [table(rows)] if rows else []
-    lines.append(fields(source=result["source"], scheme=result["scheme"], backend=result["backend"]))
-    if result.get("kl") is not None:
-        error, tail = figure(result["kl_standard_error"]), figure(result["kl_p99"], ".3f")
-        ours, theirs = (figure(result[key], ".2f") for key in ("perplexity", "source_perplexity"))
-        lines += [
-            f"KL        {result['kl']:.4f} +/- {error} nats a token over {result['tokens']:,}; 99th percentile {tail}",
-            f"Top-1     {result['top1_agreement']:.1%} agree; {result['routing_changed']:.1%} of routings changed",
-            f"PPL       {ours}; the source's is {theirs}",
-        ]
-    lines += [f"Note: {note}" for note in result["notes"]]
-    problems = result["problems"]
-    lines += [f"Problem: {problem}" for problem in problems[:PROBLEMS_SHOWN]]
-    if len(problems) > PROBLEMS_SHOWN:
-        lines.append(f"... and {len(problems) - PROBLEMS_SHOWN:,} more; --json lists them all.")
-    verdict = f"FAILED: {counted(len(problems), 'problem')}" if problems else "PASSED"
-    return "\n".join([*filter(None, lines), verdict if problems or result["source"] else "PASSED, without a source"])
+    """Return the layers' table, the figures, the messages and, last, the verdict."""
+    facts = {key: one_line(result[key] or "") for key in ("source", "scheme", "backend")}
+    verdict = {key: one_line(text) for key, text in result["verdict"].items()}
+    lines = [
+        table([_layer_row(layer) for layer in result["layers"]]) if result["layers"] else "",
+        fields(**facts),
+        *_figures(result),
+        *_messages("Note", result["notes"]),
+        *_messages("Warning", result["warnings"]),
+        *_messages("Problem", result["problems"]),
+        verdict["headline"],
+        fields(files=verdict["files"], loss=verdict["loss"]),
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def one_line(text: str) -> str:
+    """Return `text` with line breaks and control characters escaped, so that a checkpoint's names forge no line."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _figure(value: float | None, style: str = ".4f") -> str:
+    return "not finite" if value is None else format(value, style)
+
+
+def _layer_row(layer: Result) -> Result:
+    worst = layer["worst_expert"]
+    row = {
+        "layer": one_line(layer["name"]),
+        "error": _figure(layer["relative_error"]),
+        "worst expert": worst,
+        "its error": _figure(layer["experts"][worst]),
+        "its bound": _figure(layer["bound"]),
+    }
+    if "real_error" in layer:
+        row["error on text"] = _figure(layer["real_error"])
+        row["rerouted"] = _figure(layer["routing_changed"], ".1%")
+    return row
+
+
+def _figures(result: Result) -> list[str]:
+    if result.get("kl") is None:
+        return []
+    error, tail = _figure(result["kl_standard_error"]), _figure(result["kl_p99"], ".3f")
+    ours, theirs = _figure(result["perplexity"], ".2f"), _figure(result["source_perplexity"], ".2f")
+    return [
+        f"KL        {result['kl']:.4f} +/- {error} nats a token over {result['tokens']:,}; 99th percentile {tail}",
+        f"Top-1     {result['top1_agreement']:.1%} agree; {result['routing_changed']:.1%} of routings changed",
+        f"PPL       {ours}; the source's is {theirs}",
+    ]
+
+
+def _messages(label: str, messages: list[str]) -> list[str]:
+    lines = [f"{label}: {one_line(message)}" for message in messages[:MESSAGES_SHOWN]]
+    if len(messages) > MESSAGES_SHOWN:
+        lines.append(f"... and {len(messages) - MESSAGES_SHOWN:,} more; --json lists them all.")
+    return lines

@@ -2,181 +2,353 @@
 
 import logging
 import math
-from contextlib import suppress
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from moeq.checkpoint.documents import Json, json_bytes
-from moeq.checkpoint.location import Location, locate
+import torch
+
+from moeq.checkpoint.accuracy import Checks, Measurement, file_checksums, read_accuracy, write_accuracy
+from moeq.checkpoint.location import Location, cached_origin, locate
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import ACCURACY, Record, damaged_shards, read_record
+from moeq.checkpoint.record import RECORD, damaged_shards, read_record
 from moeq.device import choose_device
-from moeq.errors import MoeqError
-from moeq.formats.finite import is_finite
-from moeq.verification import structure
+from moeq.errors import MoeqError, RunError
+from moeq.verification import files, structure, verdict
+from moeq.verification.declaration import declaration_problems
+from moeq.verification.layers import LayerComparison, real_text_problems
+from moeq.verification.options import Options
+from moeq.verification.result import Figures, VerifyResult
+from moeq.verification.stored import StoredValues
 
 log = logging.getLogger("moeq")
 
-FIGURES = ("kl", "kl_standard_error", "kl_p99", "top1_agreement", "perplexity", "source_perplexity", "routing_changed")
+FIGURES = tuple(Figures.__annotations__)
+FOLDERS = re.compile(r"(?<![^\s'\"(=])/(?:[^\s/'\"]+/)+(?=\w)")
+"""The folders of an absolute path, such as one in a library's error."""
+DEFAULT_TEXT_NAME = "moeq's model-written default text"
 
 
-@dataclass(frozen=True)
-class Options:
-    against: str | Path | None
-    quick: bool
-    text: str | Path | None
-    tokens: int
-    max_kl: float | None
-    weights_only: bool
-    tp: int
-    ep: int
-    device: str
-
-    def __post_init__(self) -> None:
-        if self.quick and (self.text or self.max_kl is not None or self.weights_only):
-            raise MoeqError("--text, --max-kl and --weights-only belong to the whole-model pass. Leave out --quick.")
-        if min(self.tp, self.ep) < 1 or self.tokens < 2 or not (self.max_kl is None or self.max_kl >= 0):
-            raise MoeqError("--tp and --ep start from 1, --tokens from 2, and --max-kl from 0.")
+def verify(model: str | Path, revision: str | None, options: Options) -> VerifyResult:
+    """Check a checkpoint, and leave the outcome beside it for `upload`."""
+    verification = Verification(locate(model, revision), options)
+    verification.check()
+    verification.save()
+    return verification.finished_result()
 
 
-def verify(model: str | Path, revision: str | None, options: Options) -> Json:
-    location = locate(model, revision)
-    record = read_record(location.folder)
-    result: Json = {"passed": False, "checkpoint": location.model, "source": None, "scheme": None, "format": None}
-    result |= {"backend": None, "problems": [], "notes": [], "layers": []}
+class Verification:
+    """One run of `verify`, and what it has found so far."""
+
+    def __init__(self, location: Location, options: Options) -> None:
+        self.location, self.options = location, options
+        self.record = read_record(location.folder)
+        self.files_at_start = file_checksums(location.folder)
+        self.checkpoint: Checkpoint | None = None
+        self.source: Checkpoint | None = None
+        self.text_sha256: str | None = None
+        self.failures: list[Checks] = []
+        """For each problem that counts against the checkpoint, the least strict verify that would show it."""
+        self.has_true_source = options.against is None
+        """The other model is the recorded source, or has been shown to be an unquantized copy of it."""
+        self.why_unmeasured = "the checks before that had failed"
+        self.result = _empty_result(location, options)
+
+    def check(self) -> None:
+        """Make every check that the options ask for, as far as the earlier ones allow."""
+        options = self.options
+        self.checkpoint = self._open_checkpoint()
+        if self.checkpoint is not None:
+            if not options.quick:
+                self._check_text()
+            self.source = self._open_source()
+            device = choose_device(options.device, worth_a_gpu=self.source is not None)
+            self._check_files(self.checkpoint, torch.device(device))
+            if options.tp * options.ep > 1 and not self.result["problems"]:
+                self._check_parallel(self.checkpoint, device)
+            if options.quick:
+                self.why_unmeasured = "--quick was given"
+            elif self.source is None:
+                self.why_unmeasured = "the source is not at hand"
+            elif not self.result["problems"]:
+                self._run_whole_model(self.checkpoint, self.source, device)
+        self._check_demands()
+
+    def _fail(self, problems: Iterable[str], checks: Checks | None, of_files: bool = True) -> None:
+        """Report problems. They count against the checkpoint if they need no source, or were found with its own."""
+        if not (found := list(problems)):
+            return
+        self.result["problems"] += found
+        if of_files:
+            self.result["files_right"] = False
+        if checks is not None and (self.has_true_source or not checks.with_source):
+            self.failures.append(checks)
+
+    def _open_checkpoint(self) -> Checkpoint | None:
+        """Return the checkpoint. An output of moeq that cannot be opened has failed; any other is refused as input."""
+        try:
+            checkpoint = Checkpoint(self.location)
+        except MoeqError as error:
+            if self.record is None or isinstance(error, RunError):
+                raise
+            self._fail([str(error)], Checks())
+            return None
+        checkpoint.fetch()
+        self.result["scheme"] = ", ".join(dict.fromkeys(str(layer.codec.scheme) for layer in checkpoint.layers))
+        self.result["format"] = checkpoint.dialect.name
+        return checkpoint
+
+    def _check_text(self) -> None:
+        """Read the text before the long checks, so that a bad one is refused at once."""
+        from moeq.model.text import VERIFY_TEXT, text_digest
+
+        self.text_sha256 = text_digest(self.options.text or VERIFY_TEXT)
+        if self._is_on_calibration_text:
+            self.result["notes"].append("The text is the same one that calibrated the checkpoint, which flatters it.")
+            log.warning("%s Give another --text.", self.result["notes"][-1])
+
+    @property
+    def _is_on_calibration_text(self) -> bool:
+        return self.record is not None and self.record.calibration_sha256 == self.text_sha256
+
+    def _open_source(self) -> Checkpoint | None:
+        """Return the model to compare with, or None if none was named and the recorded one is not at hand."""
+        record, against = self.record, self.options.against
+        if against is not None:
+            is_recorded = record is not None and str(against) == record.source
+            return Checkpoint.open(against, record.revision if record and is_recorded else None)
+        if record is None:
+            raise MoeqError(
+                f"moeq did not write {self.location.model}, so its source is unknown. Give --against MODEL."
+            )
+        reason = "It was a local folder, whose path was not published."
+        if record.source:
+            try:
+                return Checkpoint.open(record.source, record.revision)
+            except MoeqError as error:
+                reason = str(error)
+        self.result["notes"].append(f"The source is not at hand. {reason} Give --against MODEL to compare values.")
+        return None
+
+    @property
+    def _has_recorded_source(self) -> bool:
+        if self.record is None or self.source is None:
+            return False
+        recorded, given = self.record, self.source.location
+        return _origin(recorded.source, recorded.revision) == _origin(given.model, given.revision)
+
+    def _check_files(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        """Make the quick checks. The checksums' problems come last, since the others say more of what is wrong."""
+        stored = StoredValues(checkpoint, written_by_moeq=self.record is not None)
+        differences = [] if self.source is None else self._compare(stored, self.source, device)
+        self._fail(stored.problems(), Checks())
+        self._fail(differences, Checks(with_source=True))
+        self._fail(structure.loading_problems(checkpoint), Checks())
+        self._fail(declaration_problems(checkpoint), Checks())
+        self._fail(files.unreadable_files(checkpoint), Checks())
+        if self.record is not None:
+            self._fail(damaged_shards(checkpoint.folder, self.record, checkpoint.shards), Checks())
+            if self.source is None:
+                self._fail(files.changed_since_written(checkpoint, self.record), Checks())
+
+    def _compare(self, stored: StoredValues, source: Checkpoint, device: torch.device) -> list[str]:
+        """Compare every tensor and file with the source's, and return the problems."""
+        checkpoint, result = stored.checkpoint, self.result
+        result["source"] = source.location.model
+        self.has_true_source |= self._has_recorded_source
+        if mismatches := structure.layer_mismatches(checkpoint, source):
+            return mismatches
+        is_rtn = self.record is not None and self.record.method == "nearest" and self._has_recorded_source
+        layers = LayerComparison(stored, source, device, rounded_nearest=is_rtn)
+        result["layers"] = layers.run()
+        result["backend"] = ", ".join(sorted(layers.backends))
+        side_files = files.FileComparison(checkpoint, source, self.record)
+        side_files.run()
+        result["warnings"] += layers.warnings + side_files.warnings
+        result["notes"] += side_files.notes
+        if checkpoint.family is None:
+            result["notes"].append(f"model_type {checkpoint.model_type!r} is not listed, so its router was not run.")
+        problems = [
+            *structure.linear_problems(checkpoint, source, device),
+            *layers.problems,
+            *structure.copy_problems(checkpoint, source),
+            *side_files.problems,
+        ]
+        if not problems and not _is_quantized(source):
+            self.has_true_source = True
+        return problems
+
+    def _check_parallel(self, checkpoint: Checkpoint, device: str) -> None:
+        from moeq.verification.parallel import check_parallel
+
+        tp, ep = self.options.tp, self.options.ep
+        self._fail(check_parallel(checkpoint, tp, ep, device), Checks(tp=tp, ep=ep))
+        self.result["notes"].append(f"Every layer was also run on {tp} tensor-parallel by {ep} expert-parallel ranks.")
+
+    def _run_whole_model(self, checkpoint: Checkpoint, source: Checkpoint, device: str) -> None:
+        from moeq.model.failures import UnsupportedModel
+        from moeq.verification.whole import compare_models
+
+        options, result = self.options, self.result
+        log.info("Running both models on the text, one layer at a time.")
+        try:
+            figures = compare_models(checkpoint, source, options.text, options.tokens, device, options.weights_only)
+        except UnsupportedModel as error:
+            self.why_unmeasured = "transformers has no class for this model or its tokenizer"
+            result["notes"].append(f"Only the quick checks were made. {error}")
+            return
+        except RunError:
+            raise
+        except MoeqError as error:
+            self.why_unmeasured = "the whole model could not be run"
+            problem = f"The whole model could not be run. {error} --quick makes only the checks of the files."
+            self._fail([problem], Checks(with_source=True, whole_model=True), of_files=False)
+            return
+
+        checks = self._whole_model_checks(max_kl=None)
+        for layer, row, real in zip(checkpoint.layers, result["layers"], figures.pop("layers"), strict=True):
+            row["real_error"], row["real_experts"] = real["relative_error"], real["experts"]
+            row["routing_changed"] = real["routing_changed"]
+            self._fail(real_text_problems(layer, row, options.weights_only), checks, of_files=layer.codec.scheme.static)
+        result.update(cast(VerifyResult, figures))
+        result["text"] = Path(options.text).name if options.text else DEFAULT_TEXT_NAME
+        result["weights_only"] = bool(options.weights_only)
+        if not math.isfinite(figures["kl"]):
+            result["kl"], self.why_unmeasured = None, "the model's output is not finite"
+            self._fail(["The model's output on the text is not finite."], checks, of_files=False)
+
+    def _check_demands(self) -> None:
+        """Fail if KL is above --max-kl, or if the options ask for figures and there are none."""
+        kl, max_kl = self.result.get("kl"), self.options.max_kl
+        if max_kl is not None and (kl is None or kl > max_kl):
+            measured = "could not be measured" if kl is None else f"is {kl:.4g}"
+            problem = f"KL from the source {measured}, and --max-kl is {max_kl:g}."
+            self._fail([problem], self._whole_model_checks(max_kl), of_files=False)
+        elif self.options.asks_for_figures and self.checkpoint is not None and self.source is None:
+            problem = "A measurement on text was asked for, and that needs the source. Give --against MODEL."
+            self._fail([problem], None, of_files=False)
+
+    def _whole_model_checks(self, max_kl: float | None) -> Checks:
+        return Checks(
+            with_source=True,
+            whole_model=True,
+            with_activations=not self.options.weights_only,
+            text_sha256=self.text_sha256,
+            tokens=self.options.tokens,
+            max_kl=None if max_kl == math.inf else max_kl,
+        )
+
+    def _passed_checks(self) -> Checks:
+        """Return how strict this verify was, counting only what it did with the checkpoint's own source."""
+        checks = Checks(with_source=self.source is not None and self.has_true_source)
+        if checks.with_source and self.result.get("kl") is not None:
+            checks = self._whole_model_checks(self.options.max_kl)
+        return checks.model_copy(update={"tp": self.options.tp, "ep": self.options.ep})
+
+    def _measurement(self) -> Measurement | None:
+        if self.result.get("kl") is None or not self._has_recorded_source:
+            return None
+        figures = _without_infinities(self.result)
+        return Measurement.model_validate(figures | {"on_calibration_text": self._is_on_calibration_text})
+
+    def save(self) -> None:
+        """Bring moeq-accuracy.json up to date, and say so if a failure or the figures could not be recorded."""
+        if self.record is None:
+            return
+        result, measurement = self.result, self._measurement()
+        if not self._has_recorded_source and self.source is not None:
+            unrecorded = "no figure" if self.has_true_source else "nothing that depends on it"
+            result["notes"].append(f"--against is not the source that {RECORD} names, so {unrecorded} is recorded.")
+        try:
+            self._update_accuracy(measurement)
+        except MoeqError as error:
+            if self.failures:
+                result["warnings"].append(f"This failure was not recorded, so `moeq upload` cannot know of it. {error}")
+            elif self.location.hub_id is None:
+                result["notes"].append(f"The result was not recorded for `moeq upload`. {error}")
+
+    def _update_accuracy(self, measurement: Measurement | None) -> None:
+        assert self.record is not None
+        if self.location.hub_id is not None:
+            raise MoeqError("Nothing is written to a checkpoint on the Hub.")
+        accuracy = before = read_accuracy(self.location.folder, self.record)
+        if accuracy.files != self.files_at_start and not self.failures:
+            raise MoeqError("The checkpoint's files changed while they were being checked.")
+        for failure in self.failures:
+            accuracy = accuracy.after_failure(failure, measurement)
+        if not self.result["problems"]:
+            accuracy = accuracy.after_pass(self._passed_checks(), measurement)
+        if accuracy != before:
+            write_accuracy(self.location.folder, accuracy)
+
+    def finished_result(self) -> VerifyResult:
+        """Return the result with its verdict, as JSON can hold it and with no local path in its messages."""
+        result = self.result
+        for messages in (result["problems"], result["warnings"], result["notes"]):
+            messages[:] = map(self._without_paths, messages)
+        result["passed"] = not result["problems"]
+        result["verdict"] = {
+            "headline": verdict.headline(result),
+            "files": verdict.files_verdict(result, has_checksums=self.record is not None),
+            "loss": self._loss(),
+        }
+        return _without_infinities(result)
+
+    def _loss(self) -> str:
+        if self.result.get("kl") is None or self.source is None:
+            loss = f"Not measured, since {self.why_unmeasured}."
+        else:
+            loss = verdict.measured_loss(self.result, _is_quantized(self.source))
+            if self._is_on_calibration_text:
+                loss += " The text calibrated the checkpoint, which flatters it."
+        schemes = [layer.codec.scheme.name for layer in self.checkpoint.layers] if self.checkpoint else []
+        return f"{loss} {verdict.usual_loss(schemes, self.record.method if self.record else 'nearest')}".strip()
+
+    def _without_paths(self, message: str) -> str:
+        """Return a message with the checkpoint's files named from its folder, and other paths by their last part."""
+        paths = [self.location.folder, self.source and self.source.folder, self.record and self.record.source]
+        if self.options.text:
+            paths.append(Path(self.options.text).absolute())
+        message = message.replace(f"{self.location.folder}/", "")
+        for path in sorted((str(path) for path in paths if path), key=len, reverse=True):
+            if Path(path).is_absolute() and Path(path).name:
+                message = message.replace(path, Path(path).name)
+        return FOLDERS.sub("", message)
+
+
+def _empty_result(location: Location, options: Options) -> VerifyResult:
+    result: VerifyResult = {
+        "passed": False,
+        "files_right": True,
+        "verdict": {"headline": "", "files": "", "loss": ""},
+        "checkpoint": location.model,
+        "source": None,
+        "scheme": None,
+        "format": None,
+        "backend": None,
+        "problems": [],
+        "warnings": [],
+        "notes": [],
+        "layers": [],
+    }
     if not options.quick:
-        result |= dict.fromkeys(FIGURES)
-    if checkpoint := _open(location, record, result):
-        _check(checkpoint, record, options, result)
-    if options.max_kl is not None and not (result["kl"] is not None and result["kl"] <= options.max_kl):
-        measured = "could not be measured" if result["kl"] is None else f"is {result['kl']:.4g}"
-        result["problems"].append(f"KL from the source {measured}, and --max-kl is {options.max_kl:g}.")
-    result["passed"] = not result["problems"]
-    result = _without_infinities(result)
-    if record and result.get("kl") is not None and location.hub_id is None:
-        kept = {key: result[key] for key in ("passed", "text", "tokens", "weights_only", *FIGURES)}
-        with suppress(OSError):  # a read-only checkpoint can still be verified
-            (location.folder / ACCURACY).write_bytes(json_bytes({"crc32": record.shards, **kept}))
+        result.update(cast(VerifyResult, dict.fromkeys(FIGURES)))
     return result
 
 
-def _open(location: Location, record: Record | None, result: Json) -> Checkpoint | None:
-    """One of our own outputs that cannot be opened has failed a check. Anything else is refused as input."""
-    try:
-        checkpoint = Checkpoint(location)
-    except MoeqError as error:
-        if record is None:
-            raise
-        result["problems"].append(str(error))
-        return None
-    checkpoint.fetch()
-    return checkpoint
+def _origin(model: str, revision: str | None) -> tuple[str, str | None]:
+    """Return what identifies a model, the same for a Hub id and for its folder in the Hub cache."""
+    return cached_origin(model) or (model, revision)
 
 
-def _source(record: Record | None, options: Options, result: Json) -> Checkpoint | None:
-    if options.against is not None:
-        same = record is not None and str(options.against) == record.source
-        return Checkpoint.open(options.against, record.revision if record and same else None)
-    if record is None:
-        raise MoeqError(f"moeq did not write {result['checkpoint']}, so its source is unknown. Give --against MODEL.")
-    try:
-        if not record.source:
-            raise MoeqError("It was a local folder, whose path was not published.")
-        return Checkpoint.open(record.source, record.revision)
-    except MoeqError as error:
-        result["notes"].append(
-            f"The source is not at hand, so only checksums, structure and finite values were checked. {error} "
-            "Give --against MODEL to compare values."
-        )
-        return None
-
-
-def _check(checkpoint: Checkpoint, record: Record | None, options: Options, result: Json) -> None:
-    problems, notes = result["problems"], result["notes"]
-    schemes = dict.fromkeys(str(layer.codec.scheme) for layer in checkpoint.layers)
-    result |= {"scheme": ", ".join(schemes), "format": checkpoint.dialect.name}
-    if not options.quick:
-        _check_text(record, options, result)
-    source = _source(record, options, result)
-    device = choose_device(options.device, worth_a_gpu=source is not None)
-    damaged = damaged_shards(checkpoint.folder, record, checkpoint.shards) if record else []
-
-    if source is None:
-        for layer in checkpoint.layers:
-            for index in range(layer.codec.shape.count):
-                expert = checkpoint.read_expert(layer, index)
-                problems += structure.stored_problems(checkpoint, layer, index, expert, ours=True)
-        problems += [
-            f"Module {name} is not finite."
-            for name in checkpoint.linears
-            if not is_finite(checkpoint.read_linear(name))
-        ]
-    else:
-        result["source"] = source.location.model
-        problems += structure.layer_mismatches(checkpoint, source)
-        if not problems:
-            _compare(checkpoint, source, record, device, result)
-    problems += damaged
-    if options.tp * options.ep > 1 and not problems:
-        from moeq.verification.parallel import check_parallel
-
-        problems += check_parallel(checkpoint, options.tp, options.ep, device)
-        notes.append(f"Every layer was also run on {options.tp} tensor-parallel by {options.ep} expert-parallel ranks.")
-    if not options.quick and source is not None:
-        if problems:
-            notes.append("The whole model was not run, since the checks before that had failed.")
-        else:
-            _run_whole_model(checkpoint, source, options, device, result)
-
-
-def _check_text(record: Record | None, options: Options, result: Json) -> None:
-    """Before the long checks, so that a bad text is refused at once."""
-    from moeq.model.text import VERIFY_TEXT, text_digest
-
-    if text_digest(options.text or VERIFY_TEXT) == (record and record.calibration_sha256):
-        result["notes"].append("The text is the same one that calibrated the checkpoint, which flatters it.")
-        log.warning("%s Give another --text.", result["notes"][-1])
-
-
-def _compare(checkpoint: Checkpoint, source: Checkpoint, record: Record | None, device: str, result: Json) -> None:
-    import torch
-
-    from moeq.verification.quick import ExpertCheck
-
-    rounded_nearest = record is not None and (record.method, record.source) == ("nearest", source.location.model)
-    check = ExpertCheck(checkpoint, source, torch.device(device), record is not None, rounded_nearest)
-    result["layers"], result["backend"] = check.run(), ", ".join(sorted(check.backends))
-    result["problems"] += [*check.problems, *structure.copy_problems(checkpoint, source)]
-    if record is not None:
-        result["problems"] += sorted(structure.config_problems(checkpoint.config, source.config))
-    if changed := structure.changed_side_files(checkpoint, source):
-        result["notes"].append(f"These files are missing or differ from the source's: {', '.join(changed)}.")
-    if checkpoint.family is None:
-        result["notes"].append(f"model_type {checkpoint.model_type} is not listed, so its router was not run.")
-
-
-def _run_whole_model(checkpoint: Checkpoint, source: Checkpoint, options: Options, device: str, result: Json) -> None:
-    from moeq.model.layerwise import UnsupportedModel
-    from moeq.verification.whole import compare_models
-
-    log.info("Running both models on the text, one layer at a time.")
-    try:
-        figures = compare_models(checkpoint, source, options.text, options.tokens, device, options.weights_only)
-    except UnsupportedModel as error:
-        result["notes"].append(f"Only the quick checks were made. {error}")
-        return
-    for row, real in zip(result["layers"], figures.pop("layers"), strict=True):
-        row |= {"real_error": real["relative_error"], "real_experts": real["experts"]}
-        row["routing_changed"] = real["routing_changed"]
-    text = Path(options.text).name if options.text else "moeq's model-written default text"
-    result |= figures | {"text": text, "weights_only": options.weights_only}
-    if not math.isfinite(figures["kl"]):
-        result["problems"].append("The model's output on the text is not finite.")
+def _is_quantized(model: Checkpoint) -> bool:
+    """Return whether a model's experts have been rounded: an output of moeq may hold such values as bf16."""
+    return any(layer.codec.scheme.quantized for layer in model.layers) or (model.folder / RECORD).exists()
 
 
 def _without_infinities(value: Any) -> Any:
-    """JSON has none."""
+    """Return a copy with None for each float that is not finite, since JSON has no such number."""
     if isinstance(value, dict):
         return {key: _without_infinities(member) for key, member in value.items()}
     if isinstance(value, list):

@@ -1,53 +1,33 @@
-"""The checks that need no arithmetic: finite values, exact padding, and everything else as in the source."""
+"""The checks of shapes and of the tensors outside the routed experts."""
 
-import filecmp
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.shards import side_files
+from moeq.checkpoint.to_torch import has_tensor, load_tensor
 from moeq.errors import MoeqError
-from moeq.formats.dialects.table import SIDE_FILES
-from moeq.formats.finite import is_finite
-from moeq.formats.tensor import Expert
+from moeq.formats.numbers import BF16
+from moeq.formats.schemes import Grid
+from moeq.verification.weights import deviation
 
 PIECE_BYTES = 1 << 24
-FREE_KEYS = {
-    *("quantization_config", "compression_config", "expert_dtype", "transformers_weights"),
-    *("dtype", "torch_dtype", "_name_or_path"),
-}
-"""A dialect, an engine or an upload may change these keys of config.json."""
 
 
-def stored_problems(checkpoint: Checkpoint, layer: Layer, index: int, expert: Expert, ours: bool) -> Iterator[str]:
-    """Of one decoded expert. Decoding skips padding and derived tensors, so ours are encoded again and compared."""
-    for name, matrix in expert.projections.items():
-        if not is_finite(matrix):
-            yield f"{layer.describe(index, name)} has codes or scales that are NaN or infinite."
-            return
-        if matrix.input_scale is not None and not matrix.input_scale.item() > 0:
-            yield f"{layer.describe(index, name)} has an input scale that is not positive."
+def loading_problems(checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield a message if the headers show that the tensors do not fit the config, as the source's may not either."""
     try:
-        for name, offset, data in layer.codec.encode(layer.name, index, expert) if ours else ():
-            if not np.array_equal(data, checkpoint.read(name, offset, len(data))):
-                yield f"Tensor {name} has padding or derived values that do not follow from expert {index}'s weights."
+        checkpoint.check_loadable()
     except MoeqError as error:
-        yield f"Expert {index} of {layer.name} could not have been written by moeq: {error}"
+        yield str(error)
 
 
 def layer_mismatches(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
-    def sizes(one: Checkpoint) -> dict[str, str]:
-        shapes = {layer.name: layer.codec.shape for layer in one.layers}
-        return {
-            name: f"{shape.count} experts of {shape.hidden} by {shape.intermediate}"
-            + ("" if shape.gated else " with no gate")
-            + (" with biases" if shape.bias else "")
-            for name, shape in shapes.items()
-        }
-
-    ours, theirs = sizes(checkpoint), sizes(source)
+    """Return a message for each MoE layer whose experts differ from the source's in number or shape."""
+    ours = {layer.name: _shape_text(layer) for layer in checkpoint.layers}
+    theirs = {layer.name: _shape_text(layer) for layer in source.layers}
     return [
         f"{name} has {ours.get(name, 'no experts')}, and in the source it has {theirs.get(name, 'no experts')}."
         for name in theirs | ours
@@ -55,15 +35,40 @@ def layer_mismatches(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
     ]
 
 
-def recoded_modules(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
-    """The modules outside the routed experts that are quantized on either side, and so are compared by value."""
-    return list(source.linears | checkpoint.linears)
+def _shape_text(layer: Layer) -> str:
+    shape = layer.codec.shape
+    text = f"{shape.count} experts of {shape.hidden} by {shape.intermediate}"
+    if not shape.gated:
+        text += " with no gate"
+    if shape.bias:
+        text += " with biases"
+    return text
+
+
+def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.device) -> Iterator[str]:
+    """Yield a message for each linear, quantized on either side, whose values are too far from the source's."""
+    for module in source.linears | checkpoint.linears:
+        name = f"{module}.weight"
+        if not (has_tensor(checkpoint, name) and has_tensor(source, name)):
+            yield f"Module {module} is in only one of the checkpoint and its source."
+            continue
+        found, expected = (load_tensor(side, name).to(device, torch.float32) for side in (checkpoint, source))
+        if found.shape != expected.shape:
+            yield f"Module {module} is {list(found.shape)}, and in the source it is {list(expected.shape)}."
+            continue
+        linear = checkpoint.linears.get(module)
+        grid = linear.scheme.weights if linear else Grid(BF16)
+        if problem := deviation(found, expected, grid, rounded_nearest=False).problem:
+            yield f"Module {module} {problem}."
 
 
 def copy_problems(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[str]:
-    recoded = {f"{module}.weight" for module in recoded_modules(checkpoint, source)}
-    ours, theirs = (dict.fromkeys(name for name in one.others if name not in recoded) for one in (checkpoint, source))
-    for name in theirs | ours:
+    """Yield a message for each unquantized tensor that is missing, extra, or not the source's byte for byte."""
+    quantized = {f"{module}.weight" for module in source.linears | checkpoint.linears}
+    ours, theirs = set(checkpoint.others), set(source.others)
+    for name in dict.fromkeys([*source.others, *checkpoint.others]):
+        if name in quantized:
+            continue
         if name not in ours:
             yield f"Tensor {name} of the source is missing."
         elif name not in theirs:
@@ -78,21 +83,3 @@ def _same_bytes(checkpoint: Checkpoint, source: Checkpoint, name: str) -> bool:
     size = source.tensors[name].nbytes
     pieces = ((start, min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
     return all(np.array_equal(checkpoint.read(name, *piece), source.read(name, *piece)) for piece in pieces)
-
-
-def config_problems(ours: dict, theirs: dict, path: str = "") -> Iterator[str]:
-    for key in (theirs | ours).keys() - FREE_KEYS:
-        mine, original = ours.get(key), theirs.get(key)
-        if isinstance(mine, dict) and isinstance(original, dict):
-            yield from config_problems(mine, original, f"{path}{key}.")
-        elif isinstance(original, str) and ("/" in original or "\\" in original):
-            continue  # an upload takes local paths out
-        elif repr(mine) != repr(original):  # unlike ==, this finds NaN equal to itself
-            yield f"config.json has {path}{key} = {mine!r:.60}, and the source's has {original!r:.60}."
-
-
-def changed_side_files(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
-    names = [name for name in side_files(source.folder) if name not in ("config.json", "README.md", *SIDE_FILES)]
-    names = [name for name in names if not name.startswith(("moeq", "."))]
-    _, different, missing = filecmp.cmpfiles(source.folder, checkpoint.folder, names, shallow=False)
-    return different + missing

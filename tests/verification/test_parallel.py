@@ -1,6 +1,6 @@
-"""`verify --tp N --ep N`. Each start of the ranks imports torch once for each, so there are few."""
+"""`verify --tp N --ep N`. Each start of the ranks imports torch anew, so there are few."""
 
-import subprocess
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -35,19 +35,11 @@ def test_a_sound_layer_passes_and_one_wrong_expert_is_named(checkpoint, monkeypa
     assert "experts 3 and" in problem or "and 3 " in problem
 
 
-def test_a_dead_rank_ends_the_check_and_the_other_ranks(checkpoint, monkeypatch):
-    started = []
-
-    def dying(*arguments, real=subprocess.Popen, **keywords):
-        started.append(real(*arguments, **keywords))
-        if len(started) == 2:
-            started[1].kill()
-        return started[-1]
-
-    monkeypatch.setattr(subprocess, "Popen", dying)
-    with pytest.raises(RunError, match=r"Rank 1 .* died: signal 9"):
-        parallel.check_parallel(checkpoint, 2, 1, "cpu")
-    assert all(process.returncode is not None for process in started)
+def test_a_rank_that_dies_ends_the_check_with_its_reason(checkpoint, tmp_path):
+    copy = Checkpoint.open(shutil.copytree(checkpoint.folder, tmp_path / "copy"))
+    (copy.folder / "config.json").write_text("[]")
+    with pytest.raises(RunError, match=r"Rank \d died: .*config.json must hold a JSON object"):
+        parallel.check_parallel(copy, 2, 1, "cpu")
 
 
 @pytest.mark.parametrize(("tp", "ep", "message"), [(1, 6, "rank empty"), (0, 1, "1 or more"), (32, 4, "128 processes")])

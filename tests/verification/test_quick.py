@@ -1,28 +1,19 @@
 """`verify --quick` passes what is right, and names each planted fault without help from the checksums."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import moeq
-from moeq.checkpoint.record import crc32_of
 from moeq.errors import MoeqError
-from tests.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
+from moeq.verification import probe
+from tests.tiny import save_checkpoint, tiny_checkpoint, tiny_tensors
+from tests.verification.faults import plant
 
 EXPERT = "model.layers.1.mlp.experts.2"
-
-
-def plant(folder, fault):
-    """As if moeq had written the faulty tensors itself."""
-    tensors = {name: tensor.clone() for name, tensor in load_all(folder).items()}
-    fault(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    record = json.loads((folder / "moeq.json").read_text())
-    record["crc32"] = {"model.safetensors": crc32_of(folder / "model.safetensors")}
-    (folder / "moeq.json").write_text(json.dumps(record))
 
 
 def swap(tensors, one, other):
@@ -143,3 +134,46 @@ def test_another_tools_checkpoint_needs_its_source_named(tiny, tmp_path):
     with pytest.raises(MoeqError, match="--against"):
         moeq.verify(out, quick=True)
     assert moeq.verify(out, quick=True, against=tiny)["passed"]
+
+
+def tiny_expert(tensors):
+    for name in ("gate", "up", "down"):
+        tensors[f"{EXPERT}.{name}_proj.weight"].mul_(1e-12)
+
+
+def outlier_channels(tensors):
+    tensors[f"{EXPERT}.up_proj.weight"][::41].mul_(100)
+    tensors[f"{EXPERT}.down_proj.weight"][:, ::41].div_(100)
+
+
+@pytest.mark.parametrize(("scheme", "trait"), [("fp8-tensor", tiny_expert), ("w8a16", outlier_channels)])
+def test_a_scheme_that_suits_an_expert_badly_is_a_warning_and_damage_to_it_still_fails(scheme, trait, tmp_path):
+    tensors, config = tiny_tensors()
+    trait(tensors)
+    source = save_checkpoint(tmp_path / "source", tensors, config)
+    moeq.quantize(source, out := tmp_path / "out", scheme=scheme)
+    result = moeq.verify(out, quick=True)
+    (warning,) = result["warnings"]
+    assert result["passed"] and warning.startswith("Expert 2 of layer 1")
+    assert result["verdict"]["headline"].startswith("PASSED with 1 warning")
+
+    moeq.quantize(source, better := tmp_path / "better", scheme=re.search(r"--scheme (\S+)", warning)[1])
+    result = moeq.verify(better, quick=True)
+    assert result["passed"] and not result["warnings"]
+
+    for number, fault in enumerate(FAULTS.values()):
+        plant(damaged := shutil.copytree(out, tmp_path / str(number)), fault)
+        assert moeq.verify(damaged, quick=True)["problems"][0].startswith("Expert 2 of layer 1")
+
+
+def test_a_backend_that_computes_wrongly_is_not_blamed_on_the_scheme(tiny, tmp_path, monkeypatch):
+    def doubling(*arguments, backend, real=probe.FusedMoE):
+        moe = real(*arguments, backend=backend)
+        if backend == "auto":
+            moe.run_experts = lambda *inputs, run=moe.run_experts: 2 * run(*inputs)
+        return moe
+
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8")
+    monkeypatch.setattr(probe, "FusedMoE", doubling)
+    result = moeq.verify(out, quick=True)
+    assert "its output is off" in result["problems"][0] and not result["warnings"]

@@ -1,0 +1,78 @@
+"""The check of static input scales that needs no text: a scale must cover the activations' ordinary size."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from moeq.checkpoint.layers import LAYER_NUMBER, Layer
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.to_torch import as_tensor, load_tensor
+from moeq.formats.codecs import dequantize
+from moeq.formats.numbers import E4M3
+from moeq.runtime.activations import activate
+from moeq.runtime.load import activation_of
+
+NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
+SAMPLED_TOKENS = 16
+SAMPLED_EXPERTS = 4
+MARGIN = 4
+"""A calibrated range is the activations' absmax. It fails only when their mean magnitude is this many times larger."""
+
+
+def input_scale_problems(checkpoint: Checkpoint, layer: Layer, scales: Mapping[str, list[float]]) -> Iterator[str]:
+    """Yield a message for each projection whose input scales, listed by expert, would clip nearly every activation."""
+    grid = layer.codec.scheme.activations
+    if grid is None or not scales:
+        return
+    largest_code = grid.element.high * E4M3.high if grid.outer else grid.element.high
+    for name, magnitude in _least_magnitudes(checkpoint, layer).items():
+        too_small = [index for index, scale in enumerate(scales[name]) if scale * largest_code * MARGIN < magnitude]
+        if too_small:
+            first = too_small[0]
+            yield (
+                f"{layer.describe(first, name)} has a static input scale that clips at "
+                f"{scales[name][first] * largest_code:.3g}, where its inputs average about {magnitude:.3g} or more. "
+                f"Experts of this layer with such a scale: {len(too_small)}."
+            )
+
+
+def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
+    """Return a low estimate of the mean magnitude of each projection's input, or nothing if the layer has no norm.
+
+    Experts read a normalised token times a norm's gain. Which of the layer's norms that is, and whether its gain is
+    the weight or one more, depends on the family, so the least of all these is taken.
+    """
+    shape, weights = layer.codec.shape, list(_norm_weights(checkpoint, layer))
+    if not weights:
+        return {}
+    gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
+    x = gains[:, None] * torch.randn(SAMPLED_TOKENS, shape.hidden, generator=torch.Generator().manual_seed(0))
+    activation, hidden = activation_of(checkpoint, layer.index), []
+    for index in range(min(shape.count, SAMPLED_EXPERTS)):
+        expert = checkpoint.read_expert(layer, index).map(as_tensor)
+        outputs = {
+            name: linear(x, dequantize(matrix), None if matrix.bias is None else matrix.bias[:, 0])
+            for name, matrix in expert.projections.items()
+            if name != "down"
+        }
+        hidden.append(activate(outputs.get("gate"), outputs["up"], activation))
+    return dict.fromkeys(outputs, _least_mean_magnitude(x)) | {"down": _least_mean_magnitude(torch.cat(hidden))}
+
+
+def _least_mean_magnitude(samples: Tensor) -> float:
+    return float(samples.abs().mean((1, 2)).min())
+
+
+def _norm_weights(checkpoint: Checkpoint, layer: Layer) -> Iterator[Tensor]:
+    """Yield the weights of the decoder layer's norms that are as wide as the experts' input."""
+    number = LAYER_NUMBER.search(layer.name)
+    if number is None:
+        return
+    prefix = layer.name[: number.end(1)] + "."
+    for name in checkpoint.others:
+        is_as_wide = tuple(checkpoint.tensors[name].shape) == (layer.codec.shape.hidden,)
+        if is_as_wide and name.startswith(prefix) and NORM_WEIGHT.search(name):
+            yield load_tensor(checkpoint, name).float()

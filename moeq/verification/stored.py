@@ -1,0 +1,69 @@
+"""The checks of stored values that need no source: finite codes and scales, exact padding, sane input scales."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from moeq.checkpoint.layers import Layer
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+from moeq.formats.finite import is_finite
+from moeq.formats.tensor import Expert, QuantizedTensor
+from moeq.verification.input_scales import input_scale_problems
+
+
+class StoredValues:
+    """Checks each expert as it is read, so that the comparison with the source and these checks share one read."""
+
+    def __init__(self, checkpoint: Checkpoint, written_by_moeq: bool) -> None:
+        self.checkpoint, self.written_by_moeq = checkpoint, written_by_moeq
+        self._problems: dict[tuple[str, int], list[str]] = {}
+        self._input_scales: dict[tuple[str, int], dict[str, float]] = {}
+
+    def read_expert(self, layer: Layer, index: int) -> Expert[np.ndarray]:
+        """Return an expert, and keep what is wrong with it. Many threads may call this."""
+        expert = self.checkpoint.read_expert(layer, index)
+        self._problems[layer.name, index] = list(self._expert_problems(layer, index, expert))
+        self._input_scales[layer.name, index] = {
+            name: matrix.input_scale.item()
+            for name, matrix in expert.projections.items()
+            if matrix.input_scale is not None
+        }
+        return expert
+
+    def problems(self) -> Iterator[str]:
+        """Yield the problems of every expert and quantized linear, reading those that were not read yet."""
+        for layer in self.checkpoint.layers:
+            input_scales: dict[str, list[float]] = {}
+            for index in range(layer.codec.shape.count):
+                if (layer.name, index) not in self._problems:
+                    self.read_expert(layer, index)
+                yield from self._problems[layer.name, index]
+                for name, scale in self._input_scales[layer.name, index].items():
+                    input_scales.setdefault(name, []).append(scale)
+            yield from input_scale_problems(self.checkpoint, layer, input_scales)
+        for module in self.checkpoint.linears:
+            if problem := _value_problem(self.checkpoint.read_linear(module)):
+                yield f"Module {module} {problem}."
+
+    def _expert_problems(self, layer: Layer, index: int, expert: Expert[np.ndarray]) -> Iterator[str]:
+        for name, matrix in expert.projections.items():
+            if problem := _value_problem(matrix):
+                yield f"{layer.describe(index, name)} {problem}."
+                return
+        if not self.written_by_moeq:
+            return
+        try:  # decoding skips padding and derived tensors, so the expert is encoded again and compared
+            for name, offset, data in layer.codec.encode(layer.name, index, expert):
+                if not np.array_equal(data, self.checkpoint.read(name, offset, len(data))):
+                    yield f"Tensor {name} has padding or derived values that do not follow from expert {index}."
+        except MoeqError as error:
+            yield f"Expert {index} of {layer.name} could not have been written by moeq: {error}"
+
+
+def _value_problem(matrix: QuantizedTensor[np.ndarray]) -> str | None:
+    if not is_finite(matrix):
+        return "has codes or scales that are NaN or infinite"
+    if matrix.input_scale is not None and not matrix.input_scale.item() > 0:
+        return "has an input scale that is not positive"
+    return None
