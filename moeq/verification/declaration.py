@@ -137,8 +137,8 @@ def _unquantized_problems(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"In {declaration.where}: there is a `quantization_config`, but nothing is quantized. Remove it."
 
 
-VLLM_FP8 = Loader("vLLM", (NameList.exact, NameList.one_expert))
-SGLANG_FP8 = Loader("SGLang", (NameList.any_parts, NameList.one_expert))
+VLLM_FP8 = Loader("vLLM", (NameList.exact, NameList.mention_of_experts))
+SGLANG_FP8 = Loader("SGLang", (NameList.any_parts, NameList.mention_of_experts))
 TRANSFORMERS = Loader("transformers", (NameList.regex_or_ending,), fuses=False)
 FP8_LOADERS = (VLLM_FP8, SGLANG_FP8, TRANSFORMERS)
 FP8_KEYS = ("ignored_layers", "modules_to_not_convert")
@@ -174,7 +174,7 @@ FORMATS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
     "modelopt": ByPatterns(
         ("ignore", "exclude_modules"),
         (
-            Loader("vLLM", (NameList.glob, NameList.substring, NameList.one_expert)),
+            Loader("vLLM", (NameList.glob, NameList.substring, NameList.mention_of_experts)),
             Loader("SGLang", (NameList.glob, NameList.glob_of_part)),
             Loader("TensorRT-LLM", (NameList.glob_of_ancestor, NameList.regex)),
         ),

@@ -53,6 +53,10 @@ class NameList:
         """An entry names something inside a layer's `experts`, which engines take for all of them."""
         return name.endswith(".experts") and any(entry.startswith(f"{name}.") for entry in self.entries)
 
+    def mention_of_experts(self, name: str) -> bool:
+        """An entry holds the name anywhere in it, which is tried only for experts."""
+        return "experts" in name and any(name in entry for entry in self.entries)
+
     def regex_or_ending(self, name: str) -> bool:
         """An entry, read as a regex, matches the name up to a dot; or the name ends with it."""
         return any(pattern.match(name) for pattern in self._up_to_a_dot) or name.endswith(tuple(self.entries))

@@ -113,6 +113,7 @@ FAULTS = [
     (CT, {"config.json/text_config/quantization_config": BLOCK_FP8}, "In config.json's text_config"),
     ("fp8", {"Q/modules_to_not_convert": plus(EXPERTS)}, "vLLM, SGLang, transformers"),
     ("fp8", {"Q/modules_to_not_convert": plus(f"{EXPERTS}.1.up_proj")}, f"read by vLLM, SGLang: {EXPERTS} is"),
+    ("fp8", {"Q/modules_to_not_convert": plus(f"re:{EXPERTS}$")}, f"read by vLLM, SGLang: {EXPERTS} is"),
     ("fp8", {"Q/modules_to_not_convert": plus("mlp")}, "read by SGLang:"),
     ("fp8", {"Q/modules_to_not_convert": minus(ATTENTION)}, f"{ATTENTION} is stored unquantized"),
     ("fp8", {"Q/modules_to_not_convert": ["self_attn"]}, "read by vLLM, transformers:"),
