@@ -4,7 +4,9 @@ Reports get passed on, so the page is built from named fields, none of which hol
 """
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -13,21 +15,21 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import cached_origin
 from moeq.verification import charts
+from moeq.verification.result import Figures
 from moeq.version import __version__
 
 LISTED_EXPERTS = 5
-FIGURES = ("kl", "kl_standard_error", "kl_p99", "top1_agreement", "perplexity", "source_perplexity", "routing_changed")
-SHOWN = ("passed", "verdict", "scheme", "format", "backend", "text", "tokens", "weights_only", *FIGURES)
+SHOWN = ("passed", "verdict", "scheme", "format", "backend", "text", "tokens", "weights_only", *Figures.__annotations__)
 MESSAGES = ("problems", "warnings", "notes")
 
 
-def render_report(result: Json) -> str:
+def render_report(result: Mapping[str, Any]) -> str:
     """The page for `result`, which is what `verify --json` prints, with or without `--quick`."""
     layers, on_text = result.get("layers") or [], bool(result.get("tokens"))
     page = {key: result.get(key) for key in SHOWN} | {key: result.get(key) or [] for key in MESSAGES}
     page |= {key: result.get(key) and _model_name(result[key]) for key in ("checkpoint", "source")}
     if layers:
-        errors = expert_errors(layers, on_text)
+        errors = _expert_errors(layers, on_text)
         page |= _summaries(layers, errors) | _pictures(layers, errors, on_text)
     templates = Environment(
         loader=PackageLoader(__package__, ""),
@@ -47,7 +49,7 @@ def _model_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
-def expert_errors(layers: list[Json], on_text: bool) -> np.ndarray:
+def _expert_errors(layers: list[Json], on_text: bool) -> np.ndarray:
     """Each expert's error, as [layers, experts]: infinite where it is not finite, and NaN where no token came.
 
     JSON has null for both. It means that no token came only on text, in a layer whose own error is finite.
