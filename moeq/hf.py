@@ -1,7 +1,8 @@
 """Import this, and transformers' `from_pretrained` loads every checkpoint that moeq writes.
 
 Registering a quantization method is not enough: most outputs name a standard one, for the engines' sake, and
-transformers reads some of those wrongly. So `from_pretrained` is wrapped, and passes on whatever moeq did not write.
+transformers would misread some of those, so their config makes it raise. Hence `from_pretrained` is wrapped, and
+passes on whatever moeq did not write.
 """
 
 import functools
@@ -14,24 +15,25 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from moeq.checkpoint.documents import read_json
-from moeq.checkpoint.location import hub_errors
+from moeq.checkpoint.hub import hub_errors
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError
+from moeq.model.faithful import check_experts
 from moeq.model.pretrained import METHOD, load_pretrained
 
 __all__: list[str] = []
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
-_stock = PreTrainedModel.from_pretrained.__func__
+_stock_from_pretrained = PreTrainedModel.from_pretrained.__func__
 
 
-@functools.wraps(_stock)
+@functools.wraps(_stock_from_pretrained)
 def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     model = pretrained_model_name_or_path
-    checkpoint = None if model is None else _ours(os.fspath(model), options)
+    checkpoint = None if model is None else _open_if_ours(os.fspath(model), options)
     if checkpoint is None:
-        return _stock(cls, model, *args, **options)
+        return _stock_from_pretrained(cls, model, *args, **options)
     if options.pop("quantization_config", None) is not None:
         raise MoeqError(f"{model} is already quantized. Leave out quantization_config.")
     config = options.pop("config", None)
@@ -42,14 +44,18 @@ def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, *
         )
         own = ("dtype", "torch_dtype", "trust_remote_code", "attn_implementation")
         options = {key: value for key, value in options.items() if key in unused or key in own}
+    check_experts(checkpoint)
     loaded = load_pretrained(cls, checkpoint, config, *args, **options)
     result = loaded[0] if isinstance(loaded, tuple) else loaded
     result.name_or_path = result.config.name_or_path = os.fspath(model)
     return loaded
 
 
-def _ours(model: str, options: dict[str, Any]) -> Checkpoint | None:
-    """None also for plain 16-bit weights, which transformers loads rightly and can train."""
+def _open_if_ours(model: str, options: dict[str, Any]) -> Checkpoint | None:
+    """Returns the checkpoint if moeq wrote it, or else None.
+
+    Plain 16-bit weights give None too, since transformers loads them rightly and can train them.
+    """
     hub, subfolder = {key: options[key] for key in _HUB_OPTIONS if key in options}, options.get("subfolder") or ""
     try:
         config = Path(cached_file(model, CONFIG, subfolder=subfolder, **hub) or CONFIG)

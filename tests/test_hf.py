@@ -143,7 +143,7 @@ def test_a_move_to_another_kind_of_device_reads_the_experts_again(quantized):
     assert torch.equal(logits(model), expected)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_it_moves_to_the_gpu_and_back(quantized):
     model = load(quantized)
     expected = logits(model)

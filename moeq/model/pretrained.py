@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.errors import MoeqError
+from moeq.formats.engines import TRANSFORMERS_GUARD
 from moeq.model.experts import RoutedExperts, packed_experts, replace_experts, stored_bytes
 from moeq.model.skeleton import QUANTIZATION_KEYS, check_loaded, stored_names
 
@@ -23,13 +24,13 @@ GENERATION_CONFIG = "generation_config.json"
 def load_pretrained(
     kind: Any, checkpoint: Checkpoint, config: Any, *args: Any, experts_device: str | None = None, **options: Any
 ) -> Any:
-    """`kind.from_pretrained`, with its options, for a checkpoint in any dialect or layout.
+    """Returns what `kind.from_pretrained` does with these options, for a checkpoint in any dialect or layout.
 
     `experts_device` sends the experts straight there, which `device_map` does only if accelerate is installed.
     """
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
-        for key in QUANTIZATION_KEYS:
+        for key in (*QUANTIZATION_KEYS, TRANSFORMERS_GUARD):
             vars(part).pop(key, None)
     if options.get("generation_config") is None and kind.can_generate():
         saved = (checkpoint.folder / GENERATION_CONFIG).exists()
@@ -41,7 +42,7 @@ def load_pretrained(
         None,
         *args,
         config=config,
-        state_dict={name: _Unread(checkpoint, name) for name in stored_names(checkpoint)},
+        state_dict={name: _LazyTensor(checkpoint, name) for name in stored_names(checkpoint)},
         quantization_config=_Config(checkpoint, experts_device),
         output_loading_info=True,
         **options,
@@ -52,8 +53,8 @@ def load_pretrained(
     return (model, info) if with_info else model
 
 
-class _Unread:
-    """Stands for a safetensors slice, so that each tensor is read only on its way to its device."""
+class _LazyTensor:
+    """A stand-in for a safetensors slice, which reads a tensor only on its way to its device."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self.checkpoint, self.name = checkpoint, name
@@ -63,6 +64,8 @@ class _Unread:
 
 
 class _Config(QuantizationConfigMixin):
+    """The quantization config that carries the open checkpoint to `_Quantizer`."""
+
     def __init__(self, checkpoint: Checkpoint, device: str | None) -> None:
         self.quant_method, self.checkpoint, self.device = METHOD, checkpoint, device
 
@@ -78,6 +81,8 @@ class _Config(QuantizationConfigMixin):
 
 @register_quantizer(METHOD)
 class _Quantizer(HfQuantizer):
+    """The hooks by which transformers puts FusedMoE in place of its own experts."""
+
     is_trainable = False
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -96,22 +101,25 @@ class _Quantizer(HfQuantizer):
         for place in replace_experts(model, checkpoint).values():
             # device_map="auto" counts this buffer, and loading then puts it on the device that it chose.
             size = stored_bytes(place.layer)
-            place.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+            place.register_buffer("placeholder", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
     def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> None:
         for place in [module for module in model.modules() if isinstance(module, RoutedExperts)]:
-            device = torch.device(self.quantization_config.device or place.get_buffer("room").device)
-            del place.room
+            device = torch.device(self.quantization_config.device or place.get_buffer("placeholder").device)
+            del place.placeholder
             place.run = MovableExperts(self.quantization_config.checkpoint, place, device)
 
 
 class MovableExperts(nn.Module):
-    """The CPU's backend and the GPU's pack weights differently, so a move between them reads the files again."""
+    """A layer's packed experts, which can move between the CPU and a GPU.
+
+    The two backends pack weights differently, so such a move reads the files again.
+    """
 
     def __init__(self, checkpoint: Checkpoint, place: RoutedExperts, device: torch.device) -> None:
         super().__init__()
         self.checkpoint, self.layer, self.weight_on_input = checkpoint, place.layer, place.weight_on_input
-        self.stamps = self._stamps()
+        self.mtimes = self._read_mtimes()
         self.packed = packed_experts(checkpoint, self.layer, self.weight_on_input, device)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -122,7 +130,7 @@ class MovableExperts(nn.Module):
         device = fn(probe).device
         if device.type == probe.device.type or device.type == "meta":
             return super()._apply(fn, recurse)
-        if self._stamps() != self.stamps:
+        if self._read_mtimes() != self.mtimes:
             raise MoeqError(
                 f"The files in {self.checkpoint.folder} have changed since the model was loaded, and moving it reads "
                 f"its experts again. Load it anew, with device_map='{device}'."
@@ -130,6 +138,6 @@ class MovableExperts(nn.Module):
         self.packed = packed_experts(self.checkpoint, self.layer, self.weight_on_input, device)
         return self
 
-    def _stamps(self) -> list[int | None]:
+    def _read_mtimes(self) -> list[int | None]:
         files = sorted({self.checkpoint.tensors[name].file for name in self.layer.codec.tensors(self.layer.name)})
         return [path.stat().st_mtime_ns if (path := self.checkpoint.folder / file).exists() else None for file in files]

@@ -1,17 +1,18 @@
 """From a recipe and a source to the dialect, and the scheme of every layer and module."""
 
 import logging
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from moeq.checkpoint.documents import Json
 from moeq.checkpoint.layers import Linear
-from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.errors import MoeqError
-from moeq.formats.dialects.base import Dialect
+from moeq.formats.dialects.base import SHARED_EXPERT, Dialect, Stored, shared_expert_differs
 from moeq.formats.dialects.fields import linear_codec, plain_weight
 from moeq.formats.dialects.storage import LINEAR
-from moeq.formats.engines import Choice, Request, choose
+from moeq.formats.engines import ENGINES, CheckpointSpec, Choice, Request, choose
 from moeq.formats.numbers import BF16, E8M0
 from moeq.formats.schemes import PLAIN, SCHEMES, Scheme
 from moeq.pipeline.recipe import Recipe
@@ -19,15 +20,58 @@ from moeq.pipeline.tasks import rotation_between
 
 log = logging.getLogger("moeq")
 
-SHARED_WEIGHT = re.compile(r"(.*\.(?:shared_experts?|share_expert|shared_mlp))\.(\w+)")
 SHARED_DOWNS = ("down_proj", "w2", "output_linear")
 
 
 def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lossless: bool = False) -> Choice:
-    layers = [(scheme, layer.codec.shape) for scheme, layer in zip(schemes, source.layers, strict=True)]
-    linears = list(dict.fromkeys(linear.scheme for linear in source.linears.values()))
-    flags = recipe.target, recipe.engine, recipe.format, recipe.tp
-    return choose(Request(source.model_type, layers, linears, *flags, lossless))
+    """Returns the dialect and the schemes that the recipe's flags lead to."""
+    request = Request(
+        source.model_type,
+        layers=[(scheme, layer.codec.shape) for scheme, layer in zip(schemes, source.layers, strict=True)],
+        linears=list(dict.fromkeys(linear.scheme for linear in source.linears.values())),
+        target=recipe.target,
+        engine=recipe.engine,
+        format=recipe.format,
+        tp=recipe.tp,
+        lossless=lossless,
+        shared_expert_differs=_shared_expert_differs(source, schemes),
+    )
+    if kv_cache := source.dialect.read_kv_cache(Stored(source.documents, source.tensors)):
+        return _choose_with_kv_cache(source, request, kv_cache)
+    return choose(request)
+
+
+def _choose_with_kv_cache(source: Checkpoint, request: Request, kv_cache: Json) -> Choice:
+    """Returns a choice that carries the source's KV-cache declaration, which only the source's own format can."""
+    choice, own = choose(request), source.dialect.name
+    if choice.dialect.name != own and not request.format:
+        with suppress(MoeqError):
+            choice = choose(replace(request, format=own))
+    if choice.dialect.name != own:
+        keys = [key for key in kv_cache if "." not in key and key != "layer_quant_config"]
+        files = " and ".join([CONFIG, *source.dialect.side_files])
+        raise MoeqError(
+            f"{source.location.model} declares a quantized KV cache, which moeq cannot carry from format {own} to "
+            f"{choice.dialect.name}. Write format {own}; or, for a 16-bit cache, take a copy of the model and "
+            f"empty {', '.join(keys)} in its {files}."
+        )
+    return replace(choice, dialect=choice.dialect.but(kv_cache=kv_cache))
+
+
+def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> bool:
+    """Returns whether a shared expert of the source is in another scheme than `schemes` gives its layer."""
+    routed = {layer.name: scheme for layer, scheme in zip(source.layers, schemes, strict=True)}
+    linears = {module: linear.scheme for module, linear in source.linears.items()}
+    return shared_expert_differs(routed, linears, source.tensors)
+
+
+def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
+    """Returns whether the chosen engine would misread the shared experts, unless they get their layers' schemes."""
+    if choice.engine is None or not _shared_expert_differs(source, choice.schemes):
+        return False
+    layers = [(scheme, layer.codec.shape) for scheme, layer in zip(choice.schemes, source.layers, strict=True)]
+    spec, engine = CheckpointSpec(source.model_type, choice.dialect.name, layers), ENGINES[choice.engine]
+    return engine.bugs(replace(spec, shared_expert_differs=True)) != engine.bugs(spec)
 
 
 def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
@@ -89,7 +133,10 @@ def wider_schemes(source: Checkpoint, recipe: Recipe) -> list[Scheme]:
 
 def choose_linears(source: Checkpoint, recipe: Recipe, choice: Choice, lossless: bool) -> list[dict[str, Linear]]:
     """How modules outside the routed experts are written, where they are not copied. Each group shares outer scales."""
-    groups = _shared_experts(source, choice) if recipe.shared_experts and not lossless else []
+    groups = []
+    if not lossless and (recipe.shared_experts or _engine_fuses_shared_expert(source, choice)):
+        flag = "--shared-experts" if recipe.shared_experts else "--engine"
+        groups = _shared_experts(source, choice, flag)
     taken = {module for group in groups for module in group}
     kept = {linear.scheme for linear in source.linears.values()}
     kept = {scheme for scheme in kept if choice.dialect.keeps(scheme, choice.schemes)}
@@ -111,7 +158,8 @@ def _linear(dialect: Dialect, scheme: Scheme, shape: tuple[int, int]) -> Linear:
     return Linear(scheme, shape, linear_codec(fields, scheme, *shape))
 
 
-def _shared_experts(source: Checkpoint, choice: Choice) -> list[dict[str, Linear]]:
+def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[str, Linear]]:
+    """Returns the shared experts' modules in their layers' schemes. `flag` is the one that asked for that."""
     shapes = {name.removesuffix(".weight"): source.tensors[name].shape for name in source.others}
     shapes |= {module: linear.shape for module, linear in source.linears.items()}
     groups: dict[tuple[str, bool], dict[str, Linear]] = {}
@@ -119,7 +167,7 @@ def _shared_experts(source: Checkpoint, choice: Choice) -> list[dict[str, Linear
         scheme, inside = replace(scheme, down_rotation=0), f"{layer.name.rpartition('.')[0]}."
         inside = inside if inside.endswith(f"{layer.index}.") else f"{layer.name}."
         for module, shape in shapes.items():
-            match = module.startswith(inside) and SHARED_WEIGHT.fullmatch(module)
+            match = module.startswith(inside) and SHARED_EXPERT.fullmatch(module)
             if not match or len(shape) != 2 or not scheme.quantized:
                 continue
             sizes = replace(layer.codec.shape, hidden=shape[0], intermediate=shape[1])
@@ -128,9 +176,7 @@ def _shared_experts(source: Checkpoint, choice: Choice) -> list[dict[str, Linear
                 or not choice.dialect.keeps(scheme, choice.schemes)
                 or choice.dialect.refusal(scheme, sizes)
             ):
-                raise MoeqError(
-                    f"Format {choice.dialect.name} cannot hold {module} as {scheme}. Leave out --shared-experts."
-                )
+                raise MoeqError(f"Format {choice.dialect.name} cannot hold {module} as {scheme}. Leave out {flag}.")
             group = groups.setdefault((match[1], match[2] in SHARED_DOWNS), {})
             group[module] = _linear(choice.dialect, scheme, (shape[0], shape[1]))
     if not groups:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from moeq.checkpoint.documents import Json
 from moeq.checkpoint.families import FAMILIES
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import read_record
+from moeq.checkpoint.record import Record, read_record
 from moeq.errors import look_up
 from moeq.formats import engines, targets
 from moeq.formats.dialects.base import Contents, Stored
@@ -22,8 +22,11 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
     declared = Stored(checkpoint.documents, checkpoint.tensors).quantization
     target = declared.get("target") if isinstance(checkpoint.dialect, Native) else None
-    experts = describe_experts(checkpoint.model_type, checkpoint.dialect, Contents(codecs, linears), target)
-    rest, record = checkpoint.nbytes - experts["expert_bytes"], read_record(checkpoint.folder)
+    record = read_record(checkpoint.folder)
+    engine, tp = _made_for(record)
+    contents = Contents(codecs, linears, tensors=checkpoint.tensors, engine=engine)
+    experts = describe_experts(checkpoint.config, checkpoint.dialect, contents, target, tp)
+    rest = checkpoint.nbytes - experts["expert_bytes"]
     return {
         "model": checkpoint.location.model,
         "revision": checkpoint.location.revision,
@@ -54,8 +57,15 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     }
 
 
+def _made_for(record: Record | None) -> tuple[str | None, int]:
+    """Returns the engine and the tensor-parallel size that the recorded recipe names."""
+    recipe = record.recipe if record else {}
+    engine, tp = str(recipe.get("engine")), recipe.get("tp")
+    return engine if engine in engines.ENGINES else None, tp if isinstance(tp, int) and tp > 0 else 1
+
+
 def _bits_per_weight(grid: Grid) -> float:
-    """Scales that cover a whole row or matrix are too few to count."""
+    """Returns the bits of a code and its share of a scale. A whole row's or matrix's scale is too small to count."""
     block = grid.block[0] * grid.block[1]
     return grid.element.bits + (grid.scale.bits / block if grid.scale and block else 0)
 
@@ -65,8 +75,12 @@ def _grid_text(grid: Grid | None, row: str) -> str:
         return grid.element.name if grid else "16-bit"
     rows, columns = grid.block
     block = f"{rows}x{columns}" if rows > 1 else columns or ("tensor" if grid.per_tensor else row)
-    extras = ", fp32 outer scale" * grid.outer + ", calibrated" * grid.static
-    return f"{grid.element.name}, {grid.scale.name} scale per {block}{extras}"
+    text = f"{grid.element.name}, {grid.scale.name} scale per {block}"
+    if grid.outer:
+        text += ", fp32 outer scale"
+    if grid.static:
+        text += ", calibrated"
+    return text
 
 
 def _schemes() -> list[Json]:
@@ -107,7 +121,7 @@ def _recipes() -> list[Json]:
 LISTS: dict[str, Callable[[], list[Json]]] = {
     "schemes": _schemes,
     "targets": _targets,
-    "engines": lambda: engines.support_rows(),
+    "engines": engines.support_rows,
     "families": _families,
     "recipes": _recipes,
 }

@@ -1,18 +1,21 @@
 """What a plan will write or has written."""
 
+import json
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 from moeq.checkpoint.documents import Json
+from moeq.checkpoint.reader import CONFIG
 from moeq.formats.dialects.base import Contents, Dialect
 from moeq.formats.dialects.native import Native
-from moeq.formats.engines import cautions, loaders, serving_flags
+from moeq.formats.engines import CheckpointSpec, cautions, loaders, serving_flags
 from moeq.pipeline.plan import Plan
 
 
-def describe_experts(model_type: str, dialect: Dialect, contents: Contents, target: str | None) -> Json:
-    """The part that `inspect` and a run's summary have in common."""
+def describe_experts(config: Json, dialect: Dialect, contents: Contents, target: str | None, tp: int) -> Json:
+    """Returns the part that `inspect` and a run's summary have in common. `tp` is the size that it was made for."""
+    spec = CheckpointSpec.of(str(config.get("model_type")), dialect.name, contents)
     codecs = contents.layers.values()
     weights = sum(codec.shape.count * codec.shape.weights_each for codec in codecs)
     stored = sum(codec.shape.count * codec.expert_bytes for codec in codecs)
@@ -25,14 +28,14 @@ def describe_experts(model_type: str, dialect: Dialect, contents: Contents, targ
         "expert_weights": weights,
         "expert_bytes": stored,
         "bits_per_weight": round(8 * stored / weights, 3),
-        "loads_in": [asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(model_type, dialect, contents)],
-        "convert_with": target and serving_flags(model_type, contents, target),
-        "cautions": cautions(model_type, dialect, contents),
+        "loads_in": [asdict(one) | {"tp": list(one.tp)} for one in loaders(spec, config, contents.engine, tp)],
+        "convert_with": target and serving_flags(spec, target),
+        "cautions": cautions(spec, config, contents.engine),
     }
 
 
 def summarize(plan: Plan, output: Path) -> Json:
-    source = plan.source
+    source, config = plan.source, json.loads(plan.documents[CONFIG])
     target = plan.dialect.target if isinstance(plan.dialect, Native) else None
     return {
         "output": str(output),
@@ -40,7 +43,7 @@ def summarize(plan: Plan, output: Path) -> Json:
         "revision": source.location.revision,
         "scheme": plan.scheme_name,
         "method": None if plan.lossless else plan.recipe.chosen_method,
-        **describe_experts(source.model_type, plan.dialect, plan.contents, target.name if target else None),
+        **describe_experts(config, plan.dialect, plan.contents, target.name if target else None, plan.recipe.tp),
         "source_bytes": source.nbytes,
         "output_bytes": sum(shard.size for shard in plan.shards),
         "shards": len(plan.shards),

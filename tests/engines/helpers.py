@@ -17,6 +17,9 @@ from tests.tiny import load_all
 
 INPUT_RANGE = {"gate": 7.0, "up": 7.0, "down": 14.0}
 """Above what tiny models reach on inputs of unit variance."""
+COMPARED_ON = {"vllm": "hopper", "transformers": "cpu"}
+NOT_COMPARED = {"vllm": "deepseek-v4"}
+"""vLLM refuses a tiny DeepSeek-V4's attention."""
 
 
 def write(source, output, scheme, static=False, group_size=None, **flags):
@@ -86,12 +89,13 @@ def assert_same_weights(theirs, folder, source, steps=0):
         assert relative_error(weight, original[module]) < 0.2  # int4 per row, the coarsest, loses 0.14
 
 
-def rows_on(engine, hardware, but=None):
-    """The rows of the support table for that hardware, each in all its variants, `but` for one dialect's."""
+def compared_rows(engine):
+    """The rows of the support table that the engine's test loads, each in all its variants."""
+    hardware, left_out = COMPARED_ON[engine], NOT_COMPARED.get(engine)
     return [
         pytest.param(row, static, group, id=f"{row.scheme}-{row.dialect}-{static}-{group}" + "".join(row.models[:1]))
         for row in ENGINES[engine].rows
-        if hardware in row.hardware and row.dialect != but
+        if hardware in row.hardware and row.dialect != left_out
         for static in row.static
         for group in row.groups or [None]
     ]

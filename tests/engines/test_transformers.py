@@ -1,4 +1,7 @@
-"""Stock transformers, with no help from `moeq.hf`: right where the support table says so, and wrong where it warns."""
+"""Stock transformers, with no help from `moeq.hf`, gives the right logits for an output or raises."""
+
+import json
+from itertools import product
 
 import pytest
 import torch
@@ -6,14 +9,21 @@ import transformers
 from safetensors.torch import save_file
 
 import moeq
-from moeq.formats.engines import ENGINES
-from tests.engines.helpers import our_weights, relative_error, rows_on, write
+import moeq.hf
+from moeq.formats.dialects.table import DIALECTS
+from moeq.formats.engines import ENGINES, TRANSFORMERS_GUARD
+from moeq.formats.schemes import SCHEMES
+from moeq.formats.targets import TARGETS
+from tests.engines.helpers import compared_rows, our_weights, relative_error, with_fp8_attention, write
 from tests.models import MODEL_TYPES, tiny_model
 from tests.tiny import load_all
 
 pytest.importorskip("compressed_tensors")
 pytest.importorskip("accelerate")
+pytestmark = pytest.mark.interop
 
+CT = "compressed-tensors"
+OUTPUTS = [{"format": name} for name in DIALECTS if name != "moeq"] + [{"target": name} for name in TARGETS]
 SIZES = {"hidden": 128, "intermediate": 256, "experts": 4, "layers": 1}
 BF16_STEPS = 2.0**-7
 """It rounds the scale to bf16, and then the product."""
@@ -34,9 +44,14 @@ def sources(tmp_path_factory):
     return source
 
 
+@pytest.fixture(autouse=True)
+def without_moeq_hf(monkeypatch):
+    """Any other test in this process may have imported it."""
+    original = transformers.PreTrainedModel.from_pretrained.__wrapped__
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(original))
+
+
 def stock(folder):
-    """`moeq.hf`, if another test has imported it, passes on a checkpoint that has no record."""
-    (folder / "moeq.json").unlink(missing_ok=True)
     config, options = transformers.AutoConfig.from_pretrained(folder), {}
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":  # or it fetches a kernel from the Hub
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
@@ -64,30 +79,46 @@ def assert_same_experts(model, folder):
 
 
 @torch.inference_mode()
-def error_of_logits(folder):
-    """Against the same weights, dequantized by moeq."""
-    moeq.quantize(folder, widened := folder.with_name("widened"), scheme="bf16")
-    models = (torch.nn.Module.float(stock(one)) for one in (folder, widened))  # bf16's noise would change the routing
-    found, wanted = (model(input_ids=torch.arange(32)[None], use_cache=False).logits for model in models)
-    return relative_error(found, wanted)
-
-
-def verdict(summary):
-    if any(loader["engine"] == "transformers" for loader in summary["loads_in"]):
-        return "right"
-    return "wrong" if any(caution.startswith("transformers") for caution in summary["cautions"]) else "refused"
+def logits(folder):
+    model = torch.nn.Module.float(stock(folder))  # bf16's noise would change the routing
+    return model(input_ids=torch.arange(32)[None], use_cache=False).logits
 
 
 def outcome(folder):
+    """Returns "raises", or "right" or "wrong" by the logits of the same weights, dequantized by moeq."""
     try:
-        return "right" if error_of_logits(folder) < SAME_LOGITS else "wrong"
-    except (RuntimeError, ValueError):
-        return "refused"
+        found = logits(folder)
+    except (ImportError, RuntimeError, ValueError):
+        return "raises"
+    moeq.quantize(folder, widened := folder.with_name(f"{folder.name}-widened"), scheme="bf16")
+    return "right" if relative_error(found, logits(widened)) < SAME_LOGITS else "wrong"
 
 
-@pytest.mark.parametrize(("row", "static", "group"), rows_on("transformers", "cpu"))
+def assert_right_or_raises(folder):
+    """What the summary lists must also load, in the release of transformers that the table describes."""
+    summary, found = moeq.inspect(folder), outcome(folder)
+    assert found != "wrong" and summary["cautions"] == [], folder.name
+    listed = any(loader["engine"] == "transformers" for loader in summary["loads_in"])
+    if transformers.__version__ == ENGINES["transformers"].version and summary["format"] != "plain":
+        assert found == ("right" if listed else "raises"), folder.name
+
+
+def remove_guard(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config[TRANSFORMERS_GUARD]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def from_recipe(source, folder, text):
+    (recipe := folder.with_name("recipe.yaml")).write_text(text)
+    moeq.quantize(source, folder, recipe=recipe)
+    return folder
+
+
+@pytest.mark.parametrize(("row", "static", "group"), compared_rows("transformers"))
 def test_rows_of_the_table(sources, tmp_path, row, static, group):
-    source = sources({"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}.get(row.dialect, "qwen3_moe"))
+    model_type = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}.get(row.dialect, "qwen3_moe")
+    source = sources(model_type, hidden=max(SIZES["hidden"], group or 0))
     folder = write(source, tmp_path / "out", row.scheme, static, group, format=row.dialect)
     assert_same_experts(stock(folder), folder)
 
@@ -101,22 +132,107 @@ def test_a_planted_fault_loads_and_is_seen(sources, tmp_path):
         assert_same_experts(model, good)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v4"])
+def test_every_scheme_format_and_target_is_right_or_raises(sources, tmp_path, model_type, scheme):
+    """A target's output is alike in all families, so two take the targets, and two are here for their own formats."""
+    outputs = [flags for flags in OUTPUTS if "format" in flags or model_type in ("qwen3_moe", "granitemoe")]
+    can_be_static = scheme in ("fp8-tensor", "mxfp4-a8", "w8a8", "w4a8-fp8") and model_type == "qwen3_moe"
+    written = 0
+    for flags, static in product(outputs, {False, can_be_static}):
+        folder = tmp_path / "-".join([*flags.values(), str(static)])
+        try:
+            write(sources(model_type), folder, scheme, static, **flags)
+        except moeq.MoeqError:
+            continue  # that format or target does not hold the scheme
+        assert_right_or_raises(folder)
+        written += 1
+    assert written
+
+
+@pytest.mark.parametrize(("scheme", "dialect"), [("w4a16", CT), ("fp8-block", "fp8")])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_family_is_right_or_raises(sources, tmp_path, model_type, scheme, dialect):
+    source = sources(model_type, intermediate=128, layers=2, experts=8)
+    assert_right_or_raises(write(source, tmp_path / "out", scheme, format=dialect))
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize(("scheme", "dialect"), [("w4a16", CT), ("fp8-block", "fp8")])
+def test_qwen3_omni_s_thinker_gets_its_experts(sources, tmp_path, scheme, dialect):
+    """The whole model has no forward."""
+    folder = write(sources("qwen3_omni_moe"), tmp_path / "out", scheme, format=dialect)
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    (wanted,) = (weight for name, weight in our_weights(folder).items() if name.endswith(".experts.3.down_proj"))
+    (found,) = (stack[3] for name, stack in model.named_parameters() if name.endswith(".experts.down_proj"))
+    torch.testing.assert_close(found.float(), wanted, rtol=BF16_STEPS, atol=0)
+
+
 @pytest.mark.parametrize(
-    ("model_type", "scheme", "dialect", "expected"),
+    ("recipe", "expected"),
     [
-        ("qwen3_moe", "nvfp4-a16", "compressed-tensors", "wrong"),
-        ("qwen3_moe", "fp8-channel", "modelopt", "wrong"),
-        ("qwen3_moe", "w8a8", "compressed-tensors", "refused"),
+        ("scheme: fp8-channel\nlayers: {0: bf16}", "right"),
+        ("scheme: fp8-block\nlayers: {1: bf16}", "right"),
+        ("scheme: fp8-channel\nlayers: {1: fp8-tensor}", "right"),
+        ("scheme: mxfp4\nlayers: {1: mxfp4-a4}", "right"),
+        ("scheme: w4a16\nshared_experts: true", "right"),
+        ("scheme: w4a16\nlayers: {1: bf16}", "raises"),
+        ("scheme: w4a16\nlayers: {1: w8a16}", "raises"),
+        ("scheme: fp8-channel\nlayers: {1: mxfp4}", "raises"),
     ],
 )
-def test_the_summary_foretells_what_it_does(sources, tmp_path, model_type, scheme, dialect, expected):
-    summary = moeq.quantize(sources(model_type), tmp_path / "out", scheme=scheme, format=dialect)
-    assert verdict(summary) == outcome(tmp_path / "out") == expected
+def test_layers_that_differ(sources, tmp_path, recipe, expected):
+    folder = from_recipe(sources("qwen2_moe", layers=2), tmp_path / "out", recipe)
+    assert (TRANSFORMERS_GUARD in json.loads((folder / "config.json").read_text())) == (expected == "raises")
+    assert_right_or_raises(folder)
 
 
-@pytest.mark.skipif(transformers.__version__ != ENGINES["transformers"].version, reason="the table is of one release")
-@pytest.mark.parametrize(("scheme", "dialect"), [("w4a16", "compressed-tensors"), ("fp8-block", "fp8")])
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_the_summary_foretells_it_for_every_family(sources, tmp_path, model_type, scheme, dialect):
-    source = sources(model_type, intermediate=128, layers=2, experts=8)
-    assert verdict(moeq.quantize(source, tmp_path / "out", scheme=scheme, format=dialect)) == outcome(tmp_path / "out")
+def test_fp8_attention_beside_other_experts_loads(sources, tmp_path):
+    """Its inputs are rounded as declared, so the logits are not those of the dequantized model."""
+    source = with_fp8_attention(write(sources("qwen3_moe", hidden=256), tmp_path / "fp8", "fp8-block"))
+    folder, name = write(source, tmp_path / "out", "w4a16"), "model.layers.0.self_attn.o_proj"
+    model, x = stock(folder), torch.randn(1, 8, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    model(input_ids=torch.arange(8)[None])  # the first call decompresses
+    wanted = x.float() @ our_weights(folder)[name].T
+    assert relative_error(model.get_submodule(name)(x).detach(), wanted) < 2.0**-4  # half a step of E4M3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "flags"),
+    [
+        ("granitemoe", {}, {"scheme": "fp8-channel"}),
+        ("qwen3_moe", {}, {"scheme": "nvfp4-a16"}),
+        ("qwen3_moe", {}, {"scheme": "mxfp4", "target": "rocm"}),
+        ("qwen3_moe", {}, {"scheme": "fp8-tensor", "format": "fp8"}),
+        ("qwen3_moe", {}, {"scheme": "fp8-channel", "format": "modelopt"}),
+        ("qwen3_moe", {"intermediate": 192}, {"scheme": "fp8-block", "format": "fp8"}),
+    ],
+)
+def test_the_guard_names_the_way_out_and_a_conversion_restores_it(sources, tmp_path, model_type, sizes, flags):
+    """Without the guard, it is a checkpoint as version 0.1.0 wrote it."""
+    folder = write(sources(model_type, **sizes), tmp_path / "out", **flags)
+    with pytest.raises(ValueError, match=r"import moeq\.hf"):
+        stock(folder)
+    remove_guard(folder)
+    assert "transformers may load this without an error" in moeq.inspect(folder)["cautions"][0]
+    if transformers.__version__ == ENGINES["transformers"].version:  # a later one may mend its loader
+        assert outcome(folder) == "wrong"
+    moeq.convert(folder, tmp_path / "again", **{key: flags[key] for key in flags if key != "scheme"})
+    assert outcome(tmp_path / "again") == "raises"
+
+
+def test_a_conversion_drops_a_guard_that_its_output_does_not_need(sources, tmp_path):
+    folder = write(sources("qwen3_5_moe"), tmp_path / "ready", "mxfp4", target="rocm")
+    with pytest.raises(ValueError, match=r"import moeq\.hf"):  # this class takes text_config alone
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
+    moeq.convert(folder, tmp_path / "out", format=CT)
+    assert TRANSFORMERS_GUARD not in (tmp_path / "out" / "config.json").read_text()
+    assert outcome(tmp_path / "out") == "right"
+
+
+def test_an_unlisted_family_is_guarded_unless_it_is_plain(sources, tmp_path):
+    source = write(sources("qwen3_moe"), tmp_path / "source", "bf16")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"model_type": "unheard_of"}))
+    for scheme, guarded in ("w4a16", True), ("bf16", False):
+        assert (TRANSFORMERS_GUARD in (write(source, tmp_path / scheme, scheme) / "config.json").read_text()) == guarded

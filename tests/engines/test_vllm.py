@@ -3,6 +3,7 @@
 With `-s`, each case prints the kernel that vLLM chose and its error.
 """
 
+import math
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from moeq.checkpoint.to_torch import load_tensor
 from moeq.formats.numbers import E4M3, INT8
 from moeq.formats.schemes import SCHEMES
 from moeq.runtime.load import load_routed, load_surroundings
-from tests.engines.helpers import relative_error, rows_on, with_fp8_attention, write
+from tests.engines.helpers import compared_rows, relative_error, with_fp8_attention, write
 from tests.models import tiny_model
 from tests.tiny import load_all
 
@@ -34,6 +35,8 @@ from vllm.model_executor.model_loader import get_model
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from vllm.v1.worker.workspace import init_workspace_manager
 
+pytestmark = [pytest.mark.gpu, pytest.mark.interop]
+
 DEVICE = "cuda"
 HIDDEN, INTERMEDIATE, TOKENS = 512, 256, 48
 
@@ -41,7 +44,7 @@ BOUNDS = {None: 2.0**-6, INT8: 2.0**-5, E4M3: 2.0**-4}
 """By the activations' type. Kernels round to bf16 after each product, which is allowed four steps. Inputs that differ
 by one such step may then round to neighbouring codes: half a step of E4M3, or one of int8 on a peak of 4 deviations."""
 SCALES_ROUNDED_AGAIN = {"w4a8-fp8": 2.0**-4}
-"""CUTLASS rounds the scales of the groups to E4M3."""
+"""CUTLASS rounds the scales of the groups to E4M3. That error is independent of the activations', so squares add."""
 WEIGHT_ONLY = ("mxfp4-a4", "nvfp4")
 """Hopper has no such arithmetic, and vLLM leaves the activations in bf16."""
 NEEDS = {
@@ -107,7 +110,7 @@ def reference(checkpoint, layer):
         routed = replace(routed, scheme=replace(routed.scheme, activations=like.activations))
     x, inputs = steady_tokens(parts.router), routed.scheme.activations
     moe = moeq.FusedMoE(routed, parts.router, parts.shared, parts.shared_gate, "torch")
-    bound = BOUNDS[inputs and inputs.element] + SCALES_ROUNDED_AGAIN.get(routed.scheme.name, 0)
+    bound = math.hypot(BOUNDS[inputs and inputs.element], SCALES_ROUNDED_AGAIN.get(routed.scheme.name, 0))
     return x.to(DEVICE, torch.bfloat16), moe(x), bound
 
 
@@ -144,18 +147,22 @@ def source_of(model_type, tmp_path, layers=1):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize(("row", "static", "group"), rows_on("vllm", "hopper", but="deepseek-v4"))
+@pytest.mark.parametrize(("row", "static", "group"), compared_rows("vllm"))
 def test_rows_of_the_table(tmp_path, rendezvous, row, static, group):
-    """DeepSeek-V4 is left out, as vLLM refuses a tiny one's attention."""
-    model_type = "gpt_oss" if row.dialect == "mxfp4" else f"{row.models[0]}_text" if row.models else "qwen3_moe"
+    model_type = "gpt_oss" if row.dialect == "mxfp4" else "qwen3_moe"
     folder = write(source_of(model_type, tmp_path), tmp_path / "out", row.scheme, static, group, format=row.dialect)
     assert_agrees(folder, rendezvous, moe_backend=row.flags.removeprefix("--moe-backend ") or "auto")
 
 
-@pytest.mark.parametrize("scheme", ["fp8-channel", "w4a8-fp8"])
-def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous, scheme):
-    """As the table warns: on their inputs, as it should, and again on their outputs."""
-    folder = write(source_of("llama4_text", tmp_path), tmp_path / "out", scheme, format="compressed-tensors")
+@pytest.mark.parametrize(("scheme", "static"), [("fp8-channel", False), ("fp8-tensor", True)])
+def test_llama_4_is_right_with_the_flag_that_avoids_cutlass(tmp_path, rendezvous, scheme, static):
+    folder = write(source_of("llama4_text", tmp_path), tmp_path / "out", scheme, static, format="compressed-tensors")
+    assert_agrees(folder, rendezvous, moe_backend="triton")
+
+
+def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous):
+    """On their inputs, as it should, and again on their outputs."""
+    folder = write(source_of("llama4_text", tmp_path), tmp_path / "out", "fp8-channel", format="compressed-tensors")
     checkpoint = Checkpoint.open(folder)
     (x, right, bound), moe = reference(checkpoint, 0), moeq.FusedMoE.from_checkpoint(folder, 0, "cpu")
     ids, weights = moe.router.choose(moe.router.logits(x.cpu()))
@@ -163,7 +170,7 @@ def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous, scheme):
     with served(folder, rendezvous) as model:
         found = model.model.layers[0].feed_forward(x)
     errors = relative_error(found, twice), relative_error(found, right)
-    print(f"{scheme} is off by {errors[0]:.4f} from twice and {errors[1]:.4f} from once")
+    print(f"It is off by {errors[0]:.4f} from twice and {errors[1]:.4f} from once")
     assert errors[0] < min(errors[1], bound)
 
 
@@ -178,6 +185,7 @@ def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous, scheme):
         ("glm4_moe", "fp8-channel", "quark"),
         ("minimax_m2", "fp8-block", "fp8"),
         ("llama4_text", "fp8-block", "fp8"),
+        ("llama4_text", "fp8-channel", "quark"),
         ("qwen3_next", "fp8-block", "fp8"),
         ("qwen3_5_moe_text", "fp8-block", "fp8"),
         ("qwen3_5_moe", "fp8-block", "fp8"),

@@ -7,11 +7,11 @@ import pytest
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.dialects.base import Contents
-from moeq.formats.engines import ENGINES, serving_flags
+from moeq.formats.engines import ENGINES, CheckpointSpec, serving_flags
 from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from tests.models import tiny_model
+from tests.models import save_tokenizer, tiny_model
 from tests.tiny import save_checkpoint, tiny_tensors
 
 SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
@@ -52,7 +52,8 @@ def assert_verified(folder, **options):
 def assert_way_to_an_engine(folder, target):
     """The line that a kernel-ready run prints works; where it prints none, no engine can be had."""
     written, served = Checkpoint.open(folder), folder.with_name("served")
-    flags = serving_flags(written.model_type, Contents({one.name: one.codec for one in written.layers}), target)
+    contents = Contents({one.name: one.codec for one in written.layers})
+    flags = serving_flags(CheckpointSpec.of(written.model_type, written.dialect.name, contents), target)
     if flags is None:
         for engine in ENGINES:
             with pytest.raises(moeq.MoeqError):
@@ -128,6 +129,7 @@ def suggestions(message):
 )
 def test_a_refusal_comes_first_and_all_that_it_suggests_works(tmp_path, flags, cause, way_out):
     source = save_checkpoint(tmp_path / "in", *tiny_tensors(layers=1, experts=1, intermediate=768))
+    save_tokenizer(source)
     with pytest.raises(moeq.MoeqError) as refusal:
         moeq.quantize(source, tmp_path / "out", **flags)
     message = str(refusal.value)

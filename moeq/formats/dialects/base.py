@@ -1,8 +1,10 @@
 """What a dialect is. This base class is also the dialect of unquantized checkpoints."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, Self
 
 from moeq.errors import MoeqError
@@ -14,6 +16,10 @@ from moeq.formats.numbers import E8M0
 from moeq.formats.schemes import PLAIN, Scheme, identify
 
 Json = dict[str, Any]
+
+SHARED_EXPERT = re.compile(r"(.*\.(?:shared_experts?|share_expert|shared_mlp))\.(\w+)")
+"""Matches a module of a shared expert. Its groups are the expert's name and the projection's."""
+DECODER_LAYER = re.compile(r".*?\d+(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,32 @@ class Contents:
         """Every quantized scheme, the experts' first."""
         return list(self.blocks | self.modules)
 
+    @property
+    def shared_expert_differs(self) -> bool:
+        """Whether a shared expert has another scheme than the quantized experts of its layer."""
+        routed = {block: codec.scheme for block, codec in self.layers.items()}
+        return shared_expert_differs(routed, self.linears, self.tensors)
+
+
+def shared_expert_differs(
+    routed: Mapping[str, Scheme], linears: Mapping[str, Scheme], tensors: Mapping[str, TensorType]
+) -> bool:
+    """Returns whether a shared expert among `tensors` has another scheme than its layer's block in `routed`.
+
+    `linears` has the quantized modules. All unquantized types count as one scheme.
+    """
+    by_layer = {_decoder_layer(block): scheme if scheme.quantized else None for block, scheme in routed.items()}
+    for name, tensor in tensors.items():
+        match = SHARED_EXPERT.match(name) if "share" in name and len(tensor.shape) > 1 else None
+        if match and (layer := _decoder_layer(name)) in by_layer and linears.get(match[0]) != by_layer[layer]:
+            return True
+    return False
+
+
+def _decoder_layer(name: str) -> str:
+    match = DECODER_LAYER.match(name)
+    return match[0] if match else name
+
 
 def _by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
     names: dict[Scheme, list[str]] = {}
@@ -91,6 +123,10 @@ class Dialect:
     """Modules outside the experts that it could declare, but that the chosen engine could not load."""
     names_in_full = False
     """The chosen engine misreads a catch-all pattern among the unquantized modules."""
+    kv_cache_keys: tuple[str, ...] = ()
+    """The keys of quantization_config that declare a quantized KV cache."""
+    kv_cache: Mapping[str, Any] = MappingProxyType({})
+    """The declaration to carry over from a source of this dialect, as `read_kv_cache` gave it."""
 
     def but(self, **changes: object) -> Self:
         """A copy with other attributes, for one engine."""
@@ -155,6 +191,10 @@ class Dialect:
     def declared(self, stored: Stored, module: str) -> Scheme | None:
         """The scheme of `module`, or None if it has no quantized weight of this dialect."""
         return None
+
+    def read_kv_cache(self, stored: Stored) -> Json:
+        """Returns the entries that declare a quantized KV cache. It is empty if the checkpoint has none."""
+        return {key: value for key in self.kv_cache_keys if (value := stored.quantization.get(key))}
 
     def describe(self, contents: Contents) -> dict[str, Json]:
         """Its side files by name, and under "quantization_config" what goes into config.json."""

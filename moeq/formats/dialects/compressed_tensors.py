@@ -28,6 +28,7 @@ SHAPE = Field(".weight_shape", "I64", lambda matrix: np.array(matrix.shape, np.i
 class CompressedTensors(Dialect):
     name = quant_method = "compressed-tensors"
     mixes_schemes = one_scale_format = True
+    kv_cache_keys = ("kv_cache_scheme",)
     summary = "every scheme in its usual codes"
 
     def holds(self, scheme: Scheme) -> bool:
@@ -94,6 +95,7 @@ class CompressedTensors(Dialect):
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": ignore,
+            **self.kv_cache,
         }
         return {"quantization_config": config | scale_format(contents.schemes)}
 

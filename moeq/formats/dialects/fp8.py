@@ -29,6 +29,7 @@ def is_block_fp8(scheme: Scheme) -> bool:
 
 class Fp8(Dialect):
     name = quant_method = "fp8"
+    kv_cache_keys = ("kv_cache_quant_algo", "kv_cache_scheme")
     summary = "fp8-tensor, and FP8 blocks with dynamic activations"
 
     def holds(self, scheme: Scheme) -> bool:
@@ -61,7 +62,7 @@ class Fp8(Dialect):
         if not schemes[0].weights.per_tensor:
             blocked = next(filter(is_blocked, schemes), SCHEMES["fp8-block-ue8m0"])
             config |= {"weight_block_size": list(blocked.weights.block), **scale_format([blocked])}
-        return {"quantization_config": config | {"modules_to_not_convert": unquantized(contents)}}
+        return {"quantization_config": config | {"modules_to_not_convert": unquantized(contents), **self.kv_cache}}
 
 
 class DeepSeekV4(Fp8):

@@ -15,6 +15,7 @@ from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 
 SIDE_FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
+KV_ALGORITHM = "kv_cache_quant_algo"
 ALGORITHMS = {
     "FP8": SCHEMES["fp8-tensor"].with_static_activations(),
     "FP8_PER_CHANNEL_PER_TOKEN": SCHEMES["fp8-channel"],
@@ -55,6 +56,7 @@ class ModelOpt(Dialect):
     name = quant_method = "modelopt"
     side_files = (SIDE_FILE,)
     mixes_schemes = one_scale_format = True
+    kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
     summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
 
     def recognises(self, stored: Stored) -> bool:
@@ -95,6 +97,12 @@ class ModelOpt(Dialect):
         names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
         return next((_scheme(entries[name], inline) for name in names if name in entries), None)
 
+    def read_kv_cache(self, stored: Stored) -> Json:
+        declaration = super().read_kv_cache(stored)
+        side = stored.documents.get(SIDE_FILE, stored.quantization).get("quantization") or {}
+        declaration |= {key: value for key, value in side.items() if key.startswith("kv_cache") and value}
+        return declaration
+
     def describe(self, contents: Contents) -> dict[str, Json]:
         schemes, excluded = contents.schemes, unquantized(contents)
         shared = _entry(schemes[0]) or {}
@@ -105,5 +113,8 @@ class ModelOpt(Dialect):
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
         inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_format(schemes)}
-        side = {**producer, "quantization": {**shared, "kv_cache_quant_algo": None, "exclude_modules": excluded}}
+        side = {**producer, "quantization": {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}}
+        # Engines differ in which of the two files they read.
+        inline |= self.kv_cache
+        side["quantization"] |= self.kv_cache
         return {"quantization_config": inline, SIDE_FILE: side}

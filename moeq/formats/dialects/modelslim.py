@@ -17,6 +17,8 @@ from moeq.formats.schemes import SCHEMES, WHOLE, Scheme
 
 SIDE_FILE = "quant_model_description.json"
 VERSION = "1.0.0"
+KV_CACHE_KEYS = ("kv_cache_type", "fa_quant_type")
+KV_CACHE_TENSORS = (".kv_cache_scale", ".kv_cache_offset", ".fa_q.", ".fa_k.", ".fa_v.")
 W8A8, W4A8 = SCHEMES["w8a8"], SCHEMES["w4a8"].with_group(WHOLE)
 TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC"}
 DOWN_CHUNKS = 16
@@ -105,6 +107,16 @@ class ModelSlim(Dialect):
             "read. Start from the unquantized model."
         )
 
+    def read_kv_cache(self, stored: Stored) -> Json:
+        """Returns also the types that the side file gives to the cache's scales and offsets."""
+        description = stored.documents[SIDE_FILE]
+        declaration = {key: description[key] for key in KV_CACHE_KEYS if description.get(key)}
+        if declaration:
+            declaration |= {
+                name: kind for name, kind in description.items() if any(p in name for p in KV_CACHE_TENSORS)
+            }
+        return declaration
+
     def describe(self, contents: Contents) -> dict[str, Json]:
         """Every tensor is listed, and so is a tied `lm_head`: the engine looks up each linear module's weight."""
         types = dict.fromkeys([*contents.tensors, "lm_head.weight"], "FLOAT")
@@ -115,4 +127,4 @@ class ModelSlim(Dialect):
         for module, scheme in contents.linears.items():
             types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme, LINEAR)}
         header = {"version": VERSION, "model_quant_type": TYPES[contents.schemes[0]], "group_size": 0}
-        return {SIDE_FILE: header | dict(sorted(types.items()))}
+        return {SIDE_FILE: header | dict(sorted(types.items())) | dict(self.kv_cache)}

@@ -26,6 +26,7 @@ W4A8 = SCHEMES["w4a8-fp8"].with_group(WHOLE)
 class Quark(Dialect):
     name = quant_method = "quark"
     mixes_schemes = one_scale_format = True
+    kv_cache_keys = ("kv_cache_quant_config", "softmax_quant_spec")
     summary = "the FP8 and MX schemes, w8a8, and w4a8-fp8 with one scale per row"
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
@@ -70,6 +71,15 @@ class Quark(Dialect):
             return with_scale_format(identify(weights[0], inputs[0] if inputs else None), config)
         raise _unreadable(f"{module} in a packing or in stages")
 
+    def read_kv_cache(self, stored: Stored) -> Json:
+        """Returns also the entries of the projections whose outputs are quantized, which is how Quark says it."""
+        config, declaration = stored.quantization, super().read_kv_cache(stored)
+        if group := (config.get("export") or {}).get("kv_cache_group"):
+            layers = (config.get("layer_quant_config") or {}).items()
+            declaration["kv_cache_group"] = group
+            declaration["layer_quant_config"] = {glob: layer for glob, layer in layers if layer.get("output_tensors")}
+        return declaration
+
     def describe(self, contents: Contents) -> dict[str, Json]:
         first = contents.schemes[0]
         special = {f"{block}.experts*": scheme for scheme, blocks in contents.blocks.items() for block in blocks}
@@ -77,13 +87,19 @@ class Quark(Dialect):
             special[f"{match[0]}*" if (match := EXPERTS.match(module)) else module] = scheme
         # vLLM and ATOM ask for the layer's experts by name, and Quark for each of their matrices.
         experts = [name + end for name in unquantized_experts(contents) for end in ("", ".*")]
+        kv_cache = dict(self.kv_cache)
+        kv_group, kv_layers = kv_cache.pop("kv_cache_group", []), kv_cache.pop("layer_quant_config", {})
+        layers = {glob: _layer(scheme) for glob, scheme in special.items() if scheme != first}
+        # A projection whose outputs are quantized keeps the source's entry, and gets no second one.
+        layers = {name: layer for name, layer in layers.items() if not any(fnmatchcase(name, kv) for kv in kv_layers)}
         config = {
             "quant_method": self.quant_method,
             "global_quant_config": _layer(first),
-            "layer_quant_config": {glob: _layer(scheme) for glob, scheme in special.items() if scheme != first},
+            "layer_quant_config": kv_layers | layers,
             "layer_type_quant_config": {},
             "exclude": [*unquantized_modules(contents), *experts],
-            "export": {"kv_cache_group": [], "pack_method": "reorder", "weight_format": "real_quantized"},
+            "export": {"kv_cache_group": kv_group, "pack_method": "reorder", "weight_format": "real_quantized"},
+            **kv_cache,
         }
         return {"quantization_config": config | scale_format(contents.schemes)}
 

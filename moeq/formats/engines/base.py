@@ -1,10 +1,11 @@
-"""What an engine is, and the words that the support table is written in."""
+"""The types that the support table is written in: an engine, what it supports, and its known bugs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
-from moeq.formats.dialects.base import Json
+from moeq.formats.dialects.base import Contents, Json
 from moeq.formats.dialects.codec import ExpertShape
 from moeq.formats.dialects.table import DIALECTS
 from moeq.formats.schemes import SCHEMES, Grid, Scheme
@@ -31,59 +32,83 @@ HARDWARE_OF_TARGET = {
 }
 VENDORS = (("ampere", "hopper", "blackwell"), ("mi300", "mi355"), ("ascend",), ("cpu",))
 TP_SIZES = (1, 2, 4, 8, 16)
-IMPLIED = {"w4afp8": "fp8"}
-"""The dialect whose rules these follow outside the experts."""
-
-
-def _base_type(model_type: str) -> str:
-    """The table names a text-only model by its multimodal type."""
-    return model_type.removesuffix("_text")
-
-
-def _among(model_type: str, models: Sequence[str]) -> bool:
-    """No names at all stand for every model."""
-    return not models or _base_type(model_type) in models
+LINEAR_DIALECT = {"w4afp8": "fp8"}
+"""For a dialect, the other one whose rules it follows outside the experts."""
 
 
 @dataclass(frozen=True)
-class Row:
-    """One engine loads `scheme` from `dialect` on `hardware`."""
+class CheckpointSpec:
+    """The facts about a checkpoint that decide whether an engine loads it."""
+
+    model_type: str
+    dialect: str
+    layers: Layers
+    linears: Sequence[tuple[Scheme, tuple[int, ...]]] = ()
+    """The scheme and stored shape of the quantized modules outside the routed experts."""
+    shared_expert_differs: bool = False
+    """Whether a shared expert has another scheme than the routed experts of its layer."""
+
+    @classmethod
+    def of(cls, model_type: str, dialect: str, contents: Contents) -> Self:
+        """Returns the spec of what is written or planned, with equal layers and modules named once."""
+        layers = dict.fromkeys((codec.scheme, codec.shape) for codec in contents.layers.values())
+        linears: dict[tuple[Scheme, tuple[int, ...]], None] = {}
+        for module, scheme in contents.linears.items():
+            weight = contents.tensors.get(f"{module}.weight")
+            linears[scheme, weight.shape if weight else ()] = None
+        return cls(model_type, dialect, list(layers), list(linears), contents.shared_expert_differs)
+
+    @property
+    def family(self) -> str:
+        """The model type as the table spells it, where a text-only model goes by its multimodal type."""
+        return self.model_type.removesuffix("_text")
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """The distinct schemes of the routed experts."""
+        return list(dict.fromkeys(scheme for scheme, _ in self.layers))
+
+
+@dataclass(frozen=True)
+class Support:
+    """A row of the support table: an engine loads `scheme` from `dialect` on `hardware`."""
 
     scheme: str
     dialect: str
     hardware: tuple[str, ...]
     static: tuple[bool, ...] = (False,)
-    """Whether with `--static-activations`."""
+    """The values of `--static-activations` that it computes with."""
     groups: tuple[int, ...] = ()
-    """The inputs that may share a scale, the usual number first. If empty, only the scheme's own."""
+    """The group sizes that it takes, the usual one first. If empty, it takes only the scheme's own."""
     inputs: Grid | None = None
     """The dynamic activations that it computes with, if not the scheme's own."""
     multiples: tuple[int, int] = (1, 1)
-    """Of H, and of I per rank, beyond the group size."""
+    """What must divide the hidden size and each rank's intermediate size, beside the group size."""
     models: tuple[str, ...] = ()
-    """If only some model types."""
+    """The model types that the row holds for. If empty, it holds for all."""
     prefers: str | None = None
-    """The scheme that the engine would round this one to as it loads."""
+    """The scheme that the engine turns this one into as it loads."""
     flags: str = ""
-    """For the engine's command: options, and environment variables as NAME=VALUE."""
+    """The options that the engine's command needs, and its environment variables as NAME=VALUE."""
     note: str = ""
     run: str | None = None
     """The hardware on which tests/engines/ compared its values with ours. Everything else was read from source."""
 
     def variant(self, scheme: Scheme) -> Scheme | None:
-        """The nearest to `scheme` that this row takes, if it is a row for that scheme."""
-        if not scheme.quantized:
-            return None if SCHEMES[self.scheme].quantized else scheme
+        """Returns the variant of `scheme` that this row takes, or None if it is no row for that scheme."""
         usual = SCHEMES[self.scheme]
+        if not scheme.quantized:
+            return None if usual.quantized else scheme
         if scheme.name != self.scheme or (scheme.static and not usual.static) not in self.static:
+            return None
+        if scheme.activations is None and usual.activations is not None:
             return None
         blocks = [(1, group) for group in self.groups] or [usual.weights.block]
         weights = replace(usual.weights, block=scheme.weights.block if scheme.weights.block in blocks else blocks[0])
-        if scheme.activations is None and usual.activations is not None:
-            return None
         return Scheme(self.scheme, weights, scheme.activations if scheme.static else self.inputs or usual.activations)
 
     def size_refusal(self, scheme: Scheme, shape: ExpertShape, tp: int) -> str | None:
+        """Returns why experts of this shape do not fit the kernel, or None if they do."""
         rows, group = scheme.weights.block
         hidden, intermediate = (math.lcm(size, group if rows == 1 and group else 1) for size in self.multiples)
         if shape.hidden % hidden:
@@ -95,85 +120,141 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Misreading:
-    """Checkpoints that an engine gets wrong, whatever its rows say. Empty fields match everything."""
+class KnownBug:
+    """A kind of checkpoint that an engine gets wrong, whatever its rows say. An empty field matches everything.
+
+    A serving engine's bug has a `flag` or a `guard`, or else moeq refuses to write such a checkpoint.
+    """
 
     reason: str
-    dialects: tuple[str, ...]
+    dialects: tuple[str, ...] = ()
     schemes: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
-    mixed: bool = False
-    """Only where the layers differ."""
+    except_models: tuple[str, ...] = ()
+    hardware: tuple[str, ...] = ()
+    when: Callable[[CheckpointSpec], bool] | None = None
+    """A further condition, which `reason` puts into words."""
     silent: bool = True
-    """It raises nothing, and computes garbage."""
+    """Whether the engine computes wrong values. If not, it raises."""
+    flag: str = ""
+    """The option with which the engine computes rightly."""
+    guard: Json | None = None
+    """The keys of quantization_config that make this engine raise, and that the others ignore."""
+
+    def affects(self, spec: CheckpointSpec, hardware: str | None = None) -> bool:
+        """Returns whether the bug hits that checkpoint, on `hardware` or else on any."""
+        if self.dialects and spec.dialect not in self.dialects:
+            return False
+        if self.schemes and not any(scheme.name in self.schemes for scheme in spec.schemes):
+            return False
+        if (self.models and spec.family not in self.models) or spec.family in self.except_models:
+            return False
+        if hardware and self.hardware and hardware not in self.hardware:
+            return False
+        return self.when is None or self.when(spec)
+
+
+@dataclass(frozen=True)
+class Match:
+    """The answer to whether an engine loads a checkpoint."""
+
+    rows: tuple[Support, ...] = ()
+    """The row that loads each layer. It is empty if the engine does not load the checkpoint."""
+    reason: str | None = None
+    """Why it does not, where there is more to say than that the table has no row."""
 
 
 @dataclass(frozen=True, eq=False)
 class Engine:
+    """A program that loads checkpoints, and all that the table knows of it."""
+
     name: str
     version: str
-    """That was read or run."""
+    """The release or commit that was read or run."""
     command: str
-    rows: Sequence[Row]
+    rows: Sequence[Support]
     mixes: tuple[str, ...] = ()
     """The dialects in which its quantized layers may differ."""
     leaves_layers: tuple[str, ...] = ()
     """The dialects in which some layers may stay unquantized."""
     families: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Model types that it loads only in these dialects."""
-    misreadings: tuple[Misreading, ...] = ()
+    """For a model type, the only dialects in which it is loaded."""
+    other_families: tuple[str, ...] | None = None
+    """The only dialects for a model type that `families` lacks. None stands for all."""
+    known_bugs: tuple[KnownBug, ...] = ()
+    shared_expert_flag: str = ""
+    """The option that keeps it from loading a shared expert as one more routed expert."""
+    extra_linears: tuple[tuple[str, str], ...] = ()
+    """Each dialect and scheme that it loads outside the routed experts only."""
+    unchecked_dialects: tuple[str, ...] = ()
+    """The dialects that it reads, in schemes that nobody has checked."""
     remedy: str = ""
     """What the user can do to have it load any checkpoint."""
     tp_sizes: tuple[int, ...] | None = None
-    """If it cannot take every size that divides the experts."""
+    """The tensor-parallel sizes that it takes. None stands for all that divide the experts."""
     names_in_full: bool = False
+    """Whether it needs each unquantized module named, since it misreads a catch-all pattern."""
     edit: Callable[[Json], Json] | None = None
-    """It loads a checkpoint only with this change to config.json."""
+    """The change to config.json without which it loads nothing. A second call changes nothing more."""
 
     @property
     def dialects(self) -> list[str]:
         return list(dict.fromkeys(row.dialect for row in self.rows))
 
-    def dialects_for(self, model_type: str) -> list[str]:
-        return [name for name in self.dialects if name in self.families.get(_base_type(model_type), [name])]
+    def dialects_for(self, family: str) -> list[str]:
+        """Returns the dialects in which it loads that model type."""
+        allowed = self.families.get(family, self.other_families)
+        return [name for name in self.dialects if allowed is None or name in allowed]
 
-    def misreading(self, model_type: str, dialect: str, schemes: Sequence[Scheme]) -> Misreading | None:
-        for case in self.misreadings:
-            named = not case.schemes or any(scheme.name in case.schemes for scheme in schemes)
-            applies = _among(model_type, case.models) and len(set(schemes)) > case.mixed
-            if dialect in case.dialects and named and applies:
-                return case
-        return None
+    def bugs(self, spec: CheckpointSpec, hardware: str | None = None) -> list[KnownBug]:
+        """Returns the known bugs that hit that checkpoint, on `hardware` or else on any."""
+        return [bug for bug in self.known_bugs if bug.affects(spec, hardware)]
 
-    def rows_for(self, model_type: str, dialect: str, hardware: str) -> list[Row]:
-        if dialect not in self.dialects_for(model_type) or not _among(model_type, DIALECTS[dialect].model_types):
+    def rows_for(self, spec: CheckpointSpec, hardware: str) -> list[Support]:
+        """Returns the rows for that checkpoint's model type and dialect, in every scheme."""
+        owners = DIALECTS[spec.dialect].model_types
+        if spec.dialect not in self.dialects_for(spec.family) or (owners and spec.family not in owners):
             return []
-        rows = (row for row in self.rows if row.dialect == dialect and hardware in row.hardware)
-        return [row for row in rows if _among(model_type, row.models)]
+        rows = (row for row in self.rows if row.dialect == spec.dialect and hardware in row.hardware)
+        return [row for row in rows if not row.models or spec.family in row.models]
 
-    def loads_linear(self, model_type: str, dialect: str, hardware: str, scheme: Scheme) -> bool:
-        """It takes modules outside the experts in the schemes in which it takes experts."""
-        rows = self.rows_for(model_type, dialect, hardware)
-        rows += [row for row in self.rows if row.dialect == IMPLIED.get(dialect) and hardware in row.hardware]
+    def loads_linear(self, spec: CheckpointSpec, hardware: str, scheme: Scheme) -> bool:
+        """Returns whether it has a row for `scheme`, which it then takes outside the experts too."""
+        rows = self.rows_for(spec, hardware)
+        rows += [
+            row for row in self.rows if row.dialect == LINEAR_DIALECT.get(spec.dialect) and hardware in row.hardware
+        ]
         return any((variant := row.variant(scheme)) and variant.weights == scheme.weights for row in rows)
 
-    def match(self, model_type: str, dialect: str, hardware: str, layers: Layers, tp: int) -> list[Row] | str | None:
-        """The row that loads each layer as it is; or why not; or None if some layer has no row at all."""
-        schemes = [scheme for scheme, _ in layers]
-        rows, found = self.rows_for(model_type, dialect, hardware), []
-        for scheme, shape in layers:
-            if not scheme.quantized and dialect in self.leaves_layers:
+    def match(self, spec: CheckpointSpec, hardware: str, tp: int) -> Match:
+        """Returns the rows by which it loads that checkpoint as it is, given its `flags`, or why it does not."""
+        rows, found = self.rows_for(spec, hardware), []
+        for scheme, shape in spec.layers:
+            if not scheme.quantized and spec.dialect in self.leaves_layers:
                 continue
             row = next((row for row in rows if row.variant(scheme) == scheme), None)
+            if row is None and rows and not scheme.quantized:
+                return Match(reason=f"no layer can stay unquantized in format {spec.dialect}")
             if row is None:
-                return None if scheme.quantized or not rows else f"no layer can stay unquantized in format {dialect}"
+                return Match()
             if refusal := row.size_refusal(scheme, shape, tp):
-                return refusal
+                return Match(reason=refusal)
             found.append(row)
-        if len({scheme for scheme in schemes if scheme.quantized}) > 1 and dialect not in self.mixes:
-            return f"its layers cannot differ in format {dialect}"
+        if sum(scheme.quantized for scheme in spec.schemes) > 1 and spec.dialect not in self.mixes:
+            return Match(reason=f"its layers cannot differ in format {spec.dialect}")
         if self.tp_sizes and tp not in self.tp_sizes:
-            return f"it takes TP {'/'.join(map(str, self.tp_sizes))}"
-        if case := self.misreading(model_type, dialect, schemes):
-            return case.reason
-        return found or None
+            return Match(reason=f"it takes TP {'/'.join(map(str, self.tp_sizes))}")
+        for bug in self.bugs(spec, hardware):
+            if not bug.flag:
+                return Match(reason=bug.reason)
+        for scheme, _ in spec.linears:
+            if (spec.dialect, scheme.name) not in self.extra_linears and not self.loads_linear(spec, hardware, scheme):
+                return Match(reason=f"it does not load {scheme} outside the experts")
+        return Match(tuple(found))
+
+    def flags(self, spec: CheckpointSpec, hardware: str, rows: Sequence[Support]) -> list[str]:
+        """Returns the options and environment variables that its command needs for that checkpoint."""
+        flags = [row.flags for row in rows] + [bug.flag for bug in self.bugs(spec, hardware)]
+        if spec.shared_expert_differs:
+            flags.append(self.shared_expert_flag)
+        return [flag for flag in dict.fromkeys(flags) if flag]

@@ -1,9 +1,11 @@
-"""What the support table says of one checkpoint, and the whole of it as text."""
+"""The engines that load one checkpoint, and the whole support table as text."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from moeq.formats.dialects.base import Contents, Dialect
-from moeq.formats.engines.base import HARDWARE, TP_SIZES, Engine, Row
+from moeq.formats.dialects.base import Json
+from moeq.formats.engines.base import HARDWARE, TP_SIZES, CheckpointSpec, Engine, Support
+from moeq.formats.engines.config import is_guarded
 from moeq.formats.engines.table import ENGINES
 from moeq.formats.schemes import SCHEMES, WHOLE
 
@@ -20,47 +22,68 @@ class Loader:
     evidence: str
     """One of "run", "run at TP 1" and "read from source"."""
     command: str
-    """Serves the checkpoint, with `{model}` standing for its path or id."""
+    """The command that serves the checkpoint, with `{model}` standing for its path or id."""
     note: str = ""
 
 
-def loaders(model_type: str, dialect: Dialect, contents: Contents) -> list[Loader]:
-    """One for each engine and set of hardware that is alike in everything else."""
-    layers = list(dict.fromkeys((codec.scheme, codec.shape) for codec in contents.layers.values()))
-    found: dict[tuple[str, tuple[int, ...], str, str, str], list[str]] = {}
+def loaders(spec: CheckpointSpec, config: Json, engine_name: str | None = None, tp: int = 1) -> list[Loader]:
+    """Returns a loader for each engine and each set of hardware that is alike in everything else.
+
+    `engine_name` and `tp` are what the checkpoint was made for.
+    """
+    hardware_of: dict[Loader, list[str]] = {}
     for engine in ENGINES.values():
-        if engine.edit and engine.name != contents.engine:
+        if engine.edit and (engine.name != engine_name or engine.edit(config) != config):
             continue
         for chip, hardware in HARDWARE.items():
-            matches = {tp: engine.match(model_type, dialect.name, chip, layers, tp) for tp in TP_SIZES}
-            by_size = {tp: rows for tp, rows in matches.items() if isinstance(rows, list)}
-            beside = (engine.loads_linear(model_type, dialect.name, chip, scheme) for scheme in contents.modules)
-            if by_size and all(beside):
-                rows = by_size[min(by_size)]
-                evidence = RUN + " at TP 1" * (len(by_size) > 1) if all(row.run == chip for row in rows) else READ
-                flags = " ".join(dict.fromkeys(row.flags for row in rows))
-                note = ", ".join(dict.fromkeys(row.note for row in rows if row.note))
-                key = engine.name, tuple(by_size), evidence, _command(engine, flags, min(by_size)), note
-                found.setdefault(key, []).append(hardware)
-    return [Loader(engine, ", ".join(hardware), *rest) for (engine, *rest), hardware in found.items()]  # type: ignore[arg-type]
+            if loader := _loader(engine, spec, chip, tp):
+                hardware_of.setdefault(loader, []).append(hardware)
+    return [replace(loader, hardware=", ".join(hardware)) for loader, hardware in hardware_of.items()]
 
 
-def cautions(model_type: str, dialect: Dialect, contents: Contents) -> list[str]:
-    """A sentence for each engine that would load this without an error and compute garbage."""
-    schemes = [codec.scheme for codec in contents.layers.values()]
-    sentences = [
-        f"{engine.name} may load this without an error and compute garbage: {case.reason}."
-        + f" To load it rightly, {engine.remedy}." * bool(engine.remedy)
-        for engine in ENGINES.values()
-        if (case := engine.misreading(model_type, dialect.name, schemes)) and case.silent
-    ]
-    if contents.engine and all(one.engine != contents.engine for one in loaders(model_type, dialect, contents)):
-        sentences.append(f"{contents.engine} is not known to load this in format {dialect.name}. Leave out --format.")
+def _loader(engine: Engine, spec: CheckpointSpec, chip: str, made_for_tp: int) -> Loader | None:
+    """Returns how the engine loads the checkpoint on one chip, with `hardware` left empty."""
+    rows_by_tp = {}
+    for tp in sorted({*TP_SIZES, made_for_tp}):
+        if rows := engine.match(spec, chip, tp).rows:
+            rows_by_tp[tp] = rows
+    if not rows_by_tp:
+        return None
+    tp = made_for_tp if made_for_tp in rows_by_tp else min(rows_by_tp)
+    rows = rows_by_tp[tp]
+    if any(row.run != chip for row in rows):
+        evidence = READ
+    elif len(rows_by_tp) > 1:
+        evidence = f"{RUN} at TP 1"
+    else:
+        evidence = RUN
+    flags = engine.flags(spec, chip, rows)
+    notes = [row.note for row in rows if row.note]
+    if flags:
+        notes.append(f"needs {' '.join(flags)}")
+    command = _command(engine, flags, tp)
+    return Loader(engine.name, "", tuple(rows_by_tp), evidence, command, ", ".join(dict.fromkeys(notes)))
+
+
+def cautions(spec: CheckpointSpec, config: Json, engine_name: str | None = None) -> list[str]:
+    """Returns a sentence for each engine that would misread a checkpoint in silence, or that is not known to load it.
+
+    What moeq writes is guarded or refused, so the first kind is for older checkpoints and those of other writers.
+    """
+    sentences = []
+    for engine in ENGINES.values():
+        bugs = [bug for bug in engine.bugs(spec) if bug.silent and not bug.flag and not is_guarded(config, engine, bug)]
+        if bugs:
+            remedy = f" To load it rightly, {engine.remedy}." if engine.remedy else ""
+            reason = bugs[0].reason
+            sentences.append(f"{engine.name} may load this without an error and compute garbage: {reason}.{remedy}")
+    if engine_name and all(loader.engine != engine_name for loader in loaders(spec, config, engine_name)):
+        sentences.append(f"{engine_name} is not known to load this in format {spec.dialect}.")
     return sentences
 
 
 def support_rows() -> list[dict[str, str]]:
-    """The whole table, for `moeq list engines` and docs/support.md."""
+    """Returns the whole table as text, for `moeq list engines` and docs/support.md."""
     order = list(SCHEMES)
     return [
         {
@@ -76,23 +99,26 @@ def support_rows() -> list[dict[str, str]]:
     ]
 
 
-def _command(engine: Engine, flags: str, tp: int) -> str:
-    words = flags.split()
-    variables, options = [word for word in words if "=" in word], [word for word in words if "=" not in word]
+def _command(engine: Engine, flags: list[str], tp: int) -> str:
+    variables, options = [flag for flag in flags if "=" in flag], [flag for flag in flags if "=" not in flag]
     return " ".join([*variables, engine.command.format(model="{model}", tp=tp), *options])
 
 
-def _limits(row: Row) -> list[str]:
+def _limits(row: Support) -> Iterator[str]:
     hidden, intermediate = row.multiples
-    groups = " or ".join("a row" if size == WHOLE else str(size) for size in row.groups)
-    limits = [
-        {(True,): "static activations", (False, True): "dynamic or static activations"}.get(row.static),
-        groups and f"groups of {groups}",
-        row.inputs and "MXFP8 activations",
-        hidden > 1 and f"H % {hidden}",
-        intermediate > 1 and f"I/TP % {intermediate}",
-        row.models and f"only {', '.join(row.models)}",
-        row.flags and f"`{row.flags}`",
-        row.note,
-    ]
-    return [limit for limit in limits if limit and isinstance(limit, str)]
+    if True in row.static:
+        yield "dynamic or static activations" if False in row.static else "static activations"
+    if row.groups:
+        yield "groups of " + " or ".join("a row" if size == WHOLE else str(size) for size in row.groups)
+    if row.inputs:
+        yield "MXFP8 activations"
+    if hidden > 1:
+        yield f"H % {hidden}"
+    if intermediate > 1:
+        yield f"I/TP % {intermediate}"
+    if row.models:
+        yield f"only {', '.join(row.models)}"
+    if row.flags:
+        yield f"`{row.flags}`"
+    if row.note:
+        yield row.note

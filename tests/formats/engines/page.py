@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from moeq.formats.engines import ENGINES, support_rows
+from moeq.formats.engines.base import HARDWARE
+from moeq.formats.engines.table import SERVING_ENGINES
 from moeq.formats.schemes import SCHEMES
 
 PAGE = Path(__file__).parents[3] / "docs" / "support.md"
@@ -30,10 +32,31 @@ def notes(engine):
     for dialects in dict.fromkeys(families.values()):
         models = names(name for name, allowed in families.items() if allowed == dialects)
         yield f"{models}: {f'only as {names(dialects)}' if dialects else 'not known to load'}."
-    for case in engine.misreadings:
-        where = f"{names(case.schemes)} in " * bool(case.schemes) + names(case.dialects)
-        where += f" for {names(case.models)}" * bool(case.models) + " where the layers differ" * case.mixed
-        yield f"{'**Loads wrongly**' if case.silent else 'Cannot load'} {where}: {case.reason}."
+    if engine.other_families is not None:
+        yield f"Other model types: only as {names(engine.other_families)}."
+    if engine.shared_expert_flag:
+        yield f"Where a shared expert has another scheme than its layer, the command has `{engine.shared_expert_flag}`."
+    for bug in engine.known_bugs:
+        yield f"{handling(engine, bug)}: {affected(bug)}, {'where' if bug.when else 'since'} {bug.reason}."
+
+
+def handling(engine, bug):
+    if bug.flag:
+        return f"**Needs `{bug.flag}`**"
+    return "**Guarded**" if bug.guard or engine not in SERVING_ENGINES else "**Never written**"
+
+
+def affected(bug):
+    text = names(bug.dialects) or "every format"
+    if bug.schemes:
+        text = f"{names(bug.schemes)} in {text}"
+    if bug.models:
+        text += f" for {names(bug.models)}"
+    if bug.except_models:
+        text += f" for all but {names(bug.except_models)}"
+    if bug.hardware:
+        text += f" on {' and '.join(HARDWARE[chip] for chip in bug.hardware)}"
+    return text
 
 
 def section(engine):

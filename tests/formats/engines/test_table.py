@@ -4,21 +4,41 @@ import pytest
 
 from moeq.checkpoint.families.table import BY_MODEL_TYPE
 from moeq.formats.dialects.table import DIALECTS
-from moeq.formats.engines import ENGINES, support_rows
+from moeq.formats.engines import ENGINES
 from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from moeq.pipeline.inspection import list_rows
+from tests.engines.helpers import COMPARED_ON, compared_rows
 from tests.formats.engines.page import PAGE, current
+from tests.models import MODEL_TYPES, WITHOUT_FORWARD
 
 
 def test_the_page_is_current():
     assert PAGE.read_text(encoding="utf-8") == current(), "Run: python -m tests.formats.engines.page"
 
 
-def test_the_command_lists_every_row():
-    assert list_rows("engines") == support_rows()
-    assert len(support_rows()) == sum(len(engine.rows) for engine in ENGINES.values())
+def test_the_command_lists_rows_in_words():
+    rows = list_rows("engines")
+    assert {row["engine"] for row in rows} == {
+        *("vllm", "sglang", "transformers", "trtllm", "atom", "vllm-ascend", "fastdeploy")
+    }
+    assert {
+        "engine": "vllm",
+        "scheme": "w4a16",
+        "format": "compressed-tensors",
+        "hardware": "Hopper",
+        "evidence": "run on Hopper",
+        "limits": "groups of a row; H % 128; I/TP % 64; `--moe-backend marlin`",
+    } in rows
+    assert {
+        "engine": "trtllm",
+        "scheme": "fp8-tensor",
+        "format": "modelopt",
+        "hardware": "Hopper, Blackwell",
+        "evidence": "read from source",
+        "limits": "static activations",
+    } in rows
 
 
 def test_every_target_has_its_hardware():
@@ -31,13 +51,19 @@ def test_names_exist(engine):
     for row in engine.rows:
         assert row.scheme in SCHEMES and set(row.hardware) <= HARDWARE.keys() and row.run in (None, *row.hardware)
         dialects, models = dialects | {row.dialect}, models | set(row.models)
-    for case in engine.misreadings:
-        assert set(case.schemes) <= SCHEMES.keys()
-        dialects, models = dialects | set(case.dialects), models | set(case.models)
+    for bug in engine.known_bugs:
+        assert set(bug.schemes) <= SCHEMES.keys() and set(bug.hardware) <= HARDWARE.keys()
+        dialects, models = dialects | set(bug.dialects), models | {*bug.models, *bug.except_models}
     assert dialects <= DIALECTS.keys()
     assert models <= BY_MODEL_TYPE.keys()
 
 
-def test_only_engines_with_a_test_claim_to_have_been_run():
-    tested = {path.stem.removeprefix("test_") for path in (PAGE.parents[1] / "tests" / "engines").glob("test_*.py")}
-    assert {engine.name for engine in ENGINES.values() if any(row.run for row in engine.rows)} <= tested
+def test_each_row_that_claims_to_have_been_run_is_a_case_of_its_engine_s_test():
+    compared = {(engine, case.values[0]) for engine in COMPARED_ON for case in compared_rows(engine)}
+    claimed = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows if row.run]
+    assert [(name, row) for name, row in claimed if (name, row) not in compared or row.run != COMPARED_ON[name]] == []
+
+
+def test_each_family_that_transformers_is_said_to_load_is_a_case_of_its_test():
+    granted = {family for family, dialects in ENGINES["transformers"].families.items() if dialects}
+    assert granted <= {*MODEL_TYPES, *WITHOUT_FORWARD}
