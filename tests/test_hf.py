@@ -133,14 +133,13 @@ def test_a_move_to_another_kind_of_device_reads_the_experts_again(quantized):
     movable = [layer.block_sparse_moe.experts for layer in model.model.layers]
     movable[0].to_empty(device="cpu")  # the only other kind of device that every machine has
     assert packed(model)[0] is not before[0]
-    (shard,) = quantized.glob("*.safetensors")
-    written = shard.stat().st_mtime_ns
-    os.utime(shard, ns=(0, 0))
-    with pytest.raises(moeq.MoeqError, match="have changed since"):
-        movable[1].to_empty(device="cpu")
-    os.utime(shard, ns=(written, written))
     movable[1].to_empty(device="cpu")
     assert torch.equal(logits(model), expected)
+    packed(model)[1].to("meta")
+    (shard,) = quantized.glob("*.safetensors")
+    os.utime(shard, ns=(0, 0))
+    with pytest.raises(moeq.MoeqError, match="has changed since"):
+        movable[1].to_empty(device="cpu")
 
 
 @pytest.mark.gpu

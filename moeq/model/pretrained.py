@@ -119,7 +119,6 @@ class MovableExperts(nn.Module):
     def __init__(self, checkpoint: Checkpoint, place: RoutedExperts, device: torch.device) -> None:
         super().__init__()
         self.checkpoint, self.layer, self.weight_on_input = checkpoint, place.layer, place.weight_on_input
-        self.mtimes = self._read_mtimes()
         self.packed = packed_experts(checkpoint, self.layer, self.weight_on_input, device)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -130,14 +129,5 @@ class MovableExperts(nn.Module):
         device = fn(probe).device
         if device.type == probe.device.type or device.type == "meta":
             return super()._apply(fn, recurse)
-        if self._read_mtimes() != self.mtimes:
-            raise MoeqError(
-                f"The files in {self.checkpoint.folder} have changed since the model was loaded, and moving it reads "
-                f"its experts again. Load it anew, with device_map='{device}'."
-            )
         self.packed = packed_experts(self.checkpoint, self.layer, self.weight_on_input, device)
         return self
-
-    def _read_mtimes(self) -> list[int | None]:
-        files = sorted({self.checkpoint.tensors[name].file for name in self.layer.codec.tensors(self.layer.name)})
-        return [path.stat().st_mtime_ns if (path := self.checkpoint.folder / file).exists() else None for file in files]

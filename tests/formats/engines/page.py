@@ -37,7 +37,7 @@ def notes(engine):
     if engine.shared_expert_flag:
         yield f"Where a shared expert has another scheme than its layer, the command has `{engine.shared_expert_flag}`."
     for bug in engine.known_bugs:
-        yield f"{handling(engine, bug)}: {affected(bug)}, {'where' if bug.when else 'since'} {bug.reason}."
+        yield f"{handling(engine, bug)} for {affected(bug)}: {bug.reason}."
 
 
 def handling(engine, bug):
@@ -51,9 +51,9 @@ def affected(bug):
     if bug.schemes:
         text = f"{names(bug.schemes)} in {text}"
     if bug.models:
-        text += f" for {names(bug.models)}"
+        text += f" ({names(bug.models)})"
     if bug.except_models:
-        text += f" for all but {names(bug.except_models)}"
+        text += f" (all but {names(bug.except_models)})"
     if bug.hardware:
         text += f" on {' and '.join(HARDWARE[chip] for chip in bug.hardware)}"
     return text
