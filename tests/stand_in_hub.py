@@ -212,7 +212,7 @@ class StandInHub:
         return answer
 
     def validate(self, request):
-        metadata = yaml.safe_load(json.loads(request.body)["content"].split("---\n")[1])
+        metadata = yaml.safe_load(json.loads(request.body)["content"].removeprefix("---\n").split("\n---\n")[0])
         if not re.fullmatch(r"[a-z0-9.-]+", str(metadata.get("license", "other"))):
             return 400, {"errors": [{"message": '"license" must be one of [apache-2.0, mit, other]'}]}, {}
         return {}
@@ -220,7 +220,8 @@ class StandInHub:
     def info(self, request, repo_id, revision):
         repo = self._repo(request, repo_id)
         commit, files = repo.at(revision)
-        return {"id": repo_id, "sha": commit, "private": repo.private, "siblings": [{"rfilename": f} for f in files]}
+        access = {"private": repo.private, "gated": "manual" if repo.gated else False}
+        return {"id": repo_id, "sha": commit, "siblings": [{"rfilename": name} for name in files]} | access
 
     def auth_check(self, request, repo_id):
         self._repo(request, repo_id, write=True)
@@ -235,7 +236,7 @@ class StandInHub:
 
     def resolve(self, request, repo_id, revision, path):
         repo = self._repo(request, repo_id)
-        if repo.gated:
+        if repo.gated and repo_id.split("/")[0] not in self.owners:
             raise Refusal(403, f"Access to model {repo_id} is restricted.", "GatedRepo")
         commit, files = repo.at(revision)
         if path not in files:
@@ -316,6 +317,8 @@ class StandInHub:
         files = dict(repo.at(revision)[1])
         for line in map(json.loads, request.body.splitlines()):
             key, value = line["key"], line["value"]
+            if key == "header" and value.get("parentCommit", repo.refs[revision]) != repo.refs[revision]:
+                raise Refusal(412, "A commit has happened since. Please refresh and try again.")
             if key == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif key == "lfsFile":
@@ -332,7 +335,7 @@ ROUTES = {
     r"GET /api/whoami-v2": StandInHub.whoami,
     r"POST /api/repos/create": StandInHub.create,
     r"POST /api/validate-yaml": StandInHub.validate,
-    rf"GET /api/models/{REPO}(?:/revision/(.+))?": StandInHub.info,
+    rf"GET /api/(?:models|datasets)/{REPO}(?:/revision/(.+))?": StandInHub.info,
     rf"GET /api/models/{REPO}/auth-check/write": StandInHub.auth_check,
     rf"GET /api/models/{REPO}/tree/([^/]+)/?": StandInHub.tree,
     rf"GET /api/models/{REPO}/xet-write-token/.+": StandInHub.xet_token,
@@ -414,7 +417,7 @@ def stand_in_hub(home):
             patch.setattr(constants, name, value)
         clock = SimpleNamespace(**vars(time) | {"sleep": hub.waits.append})
         patch.setattr(_http, "time", clock)
-        patch.setattr("moeq.checkpoint.hub.time", clock)
+        patch.setattr("tenacity.nap.time", clock)
         set_client_factory(client)
         try:
             yield hub

@@ -1,11 +1,41 @@
 """The result of `upload`."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from moeq.display.text import Result, counted
 from moeq.progress import size_text
 
 
 def uploaded(result: Result) -> str:
-    verb, deleted = "Would upload" if result["dry_run"] else "Uploaded", result["deleted"]
-    lines = [f"{verb} {counted(len(result['files']), 'file')}, {size_text(result['bytes'])}, to {result['url']}"]
-    lines += [f"Stale files {'to remove' if result['dry_run'] else 'removed'}: {', '.join(deleted)}"] * bool(deleted)
-    return "\n".join([*lines, "", result["card"]] if result["dry_run"] else lines)
+    """Return what was sent, what was not, and who can see it. A dry run also shows each file and the card."""
+    dry_run = result["dry_run"]
+    total = f"{counted(len(result['files']), 'file')}, {size_text(result['bytes'])}"
+    lines = [
+        f"{'Would upload' if dry_run else 'Uploaded'} {total}, to {result['url']}",
+        f"Visibility: {'private' if result['private'] else 'public'}, since {result['visibility_reason']}",
+    ]
+    if dry_run:
+        lines += _section("To send", result["files"])
+    lines += _section("Held back (--include sends one)", _by_folder(result["held_back"]))
+    lines += _section("Stale files to remove" if dry_run else "Stale files removed", result["deleted"])
+    lines += _section("Others' files to overwrite" if dry_run else "Others' files overwritten", result["overwritten"])
+    if dry_run:
+        lines += ["", result["card"]]
+    return "\n".join(lines)
+
+
+def _section(title: str, names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    return [f"{title}:", *(f"  {name if name.isprintable() else ascii(name)}" for name in names)]
+
+
+def _by_folder(names: Sequence[str]) -> list[str]:
+    """Return the names, with one line for all the files of a subfolder that has several."""
+    counts = Counter(name.partition("/")[0] for name in names)
+    lines = []
+    for name in names:
+        top = name.partition("/")[0]
+        lines.append(name if counts[top] == 1 else f"{top}/ ({counted(counts[top], 'file')})")
+    return list(dict.fromkeys(lines))

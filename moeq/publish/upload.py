@@ -1,100 +1,33 @@
-"""`moeq upload`: check the checkpoint and the access, store the shards, then commit everything at once."""
+"""`moeq upload`: check the checkpoint and the repository, store the files, then commit them."""
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from huggingface_hub import HfApi, ModelCard, get_token
+from huggingface_hub.utils import disable_progress_bars
 
+from moeq.checkpoint.accuracy import Accuracy, read_accuracy
 from moeq.checkpoint.documents import Json
-from moeq.checkpoint.location import HUB_ID, expanded
+from moeq.checkpoint.location import expanded, parse_address
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
 from moeq.errors import MoeqError, RunError
-from moeq.formats.dialects.table import SIDE_FILES
+from moeq.pipeline.output import is_unfinished
 from moeq.progress import size_text
-from moeq.publish.parcel import Parcel, make_parcel
-from moeq.publish.remote import Remote, doubts_creation, stale_files
+from moeq.publish.client import QUOTA, hub_call, optional_check, retried
+from moeq.publish.destination import Visibility, check_losses, choose_visibility, recheck, stale_files
+from moeq.publish.manifest import UploadManifest, build_manifest
+from moeq.publish.repository import Repository, check_access, create_repository
+from moeq.publish.source import Source, fetch_source, recorded_source
+from moeq.publish.transfer import check_arrival, commit_files, store_files
 
 log = logging.getLogger("moeq")
 
-WORK_SUFFIX = ".moeq-partial"
-# Xet remembers what it sent only when a whole batch has arrived, so an interruption loses at most this much.
-BATCH_BYTES = 20 * 10**9
-
-
-def upload(
-    checkpoint: str | Path,
-    repo: str,
-    private: bool = False,
-    dry_run: bool = False,
-    *,
-    public: bool = False,
-    include: Sequence[str] = (),
-    overwrite: bool = False,
-    force: bool = False,
-) -> Json:
-    """A dry run makes every check that needs no write, and without a token it asks the Hub nothing."""
-    repo = _repo_id(repo)
-    opened, record = _open(checkpoint)
-    with _read_errors():
-        parcel, remote = make_parcel(opened, record, repo), Remote(repo)
-        present = _check_access(remote, parcel, private, dry_run)
-        opened.fetch()
-        sizes, before = parcel.sizes, _fingerprint(parcel)
-        log.info(f"Checking the checksums of {size_text(sum(sizes[name] for name in parcel.shards))} of shards.")
-        if damage := damaged_shards(opened.folder, record, opened.shards):
-            raise MoeqError(f"{checkpoint} is damaged. {' '.join(damage[:3])} Copy it or quantize it again.")
-
-        commit = None
-        if not dry_run:
-            if not remote.exists:
-                remote.create(private)
-                _check_visibility(remote, private)
-            with nullcontext() if log.isEnabledFor(logging.INFO) and sys.stderr.isatty() else disable_progress_bars():
-                stored = [addition for batch in _batches(parcel) for addition in remote.store(batch)]
-                if _fingerprint(parcel) != before:
-                    raise RunError(f"{checkpoint} changed during the upload, so nothing was committed. Run it again.")
-                commit = remote.commit(stored, parcel.small_files, parcel.message)
-            _check_arrival(remote, sizes)
-    return {
-        "repo": repo,
-        "url": remote.url,
-        "private": private or remote.private,
-        "commit": commit,
-        "files": list(sizes),
-        "bytes": sum(sizes.values()),
-        "deleted": stale_files(present, sizes),
-        "dry_run": dry_run,
-        "card": parcel.card,
-    }
-
-
-def _repo_id(typed: str) -> str:
-    if not (match := HUB_ID.fullmatch(str(typed).strip())):
-        raise MoeqError("The repository must be a Hub id of the form owner/name, such as my-team/my-model-fp8.")
-    try:
-        validate_repo_id(match[1])
-    except HFValidationError as error:
-        raise MoeqError(f"The Hub allows no repository of that name. {error}") from None
-    return match[1]
-
-
-def _open(checkpoint: str | Path) -> tuple[Checkpoint, Record]:
-    path = expanded(checkpoint).resolve()
-    begun = not (path / RECORD).exists() and Path(f"{path}{WORK_SUFFIX}").is_dir()
-    if begun or any(part.endswith(WORK_SUFFIX) for part in path.parts[-2:]):
-        raise MoeqError(f"{checkpoint} is an unfinished run. Run its quantize or convert command again to finish it.")
-    opened = Checkpoint.open(checkpoint, weights=False)
-    if (record := read_record(opened.folder)) is None:
-        raise MoeqError(
-            f"{checkpoint} has no {RECORD}, so it is incomplete or moeq did not write it, and it cannot be checked. "
-            "Give the output of `moeq quantize` or `moeq convert`."
-        )
-    return opened, record
+FREE_PRIVATE_BYTES = 100 * 10**9
 
 
 @contextmanager
@@ -105,66 +38,144 @@ def _read_errors() -> Iterator[None]:
         raise MoeqError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _check_access(remote: Remote, parcel: Parcel, private: bool, dry_run: bool) -> dict[str, int]:
-    """Returns the files that the repository holds.
+@_read_errors()
+def upload(
+    checkpoint: str | Path,
+    repo: str,
+    *,
+    private: bool = False,
+    public: bool = False,
+    include: Sequence[str] = (),
+    overwrite: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+) -> Json:
+    """Publish a checkpoint to `repo`. A dry run makes every check that needs no write, and needs no token."""
+    if private and public:
+        raise MoeqError("--private and --public contradict each other. Give one of them.")
+    repo = _repo_id(repo)
+    opened, record = _open(checkpoint)
+    accuracy = _check_accuracy(opened, record, force)
 
-    A new repository waits for the checksums, so that a damaged checkpoint leaves none behind, unless the token
-    may not be allowed to create it: that must come out first.
-    """
-    if remote.token is None:
-        if not dry_run:
-            raise MoeqError(f"Writing to {remote.repo} needs a token. Run `hf auth login`, or set HF_TOKEN.")
-        log.warning("There is no Hub token, so access and stale files were not checked. Run `hf auth login`.")
-        return {}
-    account = remote.account()
-    remote.look()
-    remote.check_card(parcel.card)
-    if not remote.exists and account and doubts_creation(account, remote.repo):
-        if dry_run:
-            log.warning("%s does not exist, and this token does not appear to be allowed to create it.", remote.repo)
-        else:
-            remote.create(private)
-    if not remote.exists:
-        return {}
-    _check_visibility(remote, private)
-    present = remote.files()
-    if left := [name for name in SIDE_FILES if name in present and name not in parcel.small_files]:
+    has_token = _has_token(repo, dry_run)
+    existing, may_write = check_access(repo) if has_token else (None, True)
+    source = fetch_source(record, opened.location) if has_token else recorded_source(record)
+    visibility = choose_visibility(existing, source, record, private=private, public=public)
+    if source.access == "private" and not visibility.private:
+        source = Source()  # its name, and its files beyond the model's, are private too
+
+    opened.fetch()
+    manifest = build_manifest(opened, record, accuracy, source, repo, include)
+    sizes, checked = manifest.sizes(), _fingerprint(manifest)
+    overwritten = check_losses(existing, manifest, overwrite) if existing else []
+    if has_token:
+        _check_card(manifest.card)
+    _warn_of_limits(repo, visibility, source, sum(sizes.values()))
+
+    # A new repository waits for the checksums, so that a damaged checkpoint leaves none, unless the token is in doubt.
+    if not may_write and dry_run:
+        log.warning("%s does not exist, and only creating it will show whether this token may.", repo)
+    elif not may_write:
+        create_repository(repo, private=visibility.private, public=public)
+    _check_shards(opened, record, sum(sizes[name] for name in manifest.shards))
+
+    commit = None
+    if not dry_run:
+        if may_write and not existing:
+            create_repository(repo, private=visibility.private, public=public)
+        fetch = partial(recheck, repo, manifest, visibility.private, overwrite)
+        if fetch().private and not visibility.private:
+            visibility = Visibility(True, "that is its owner's default")
+        commit = _send(repo, manifest, checked, fetch)
+        check_arrival(repo, commit, sizes)
+    return {
+        "repo": repo,
+        "url": f"{HfApi().endpoint}/{repo}",
+        "private": visibility.private,
+        "visibility_reason": visibility.reason,
+        "commit": commit,
+        "files": list(sizes),
+        "bytes": sum(sizes.values()),
+        "held_back": manifest.held_back,
+        "deleted": stale_files(existing, manifest) if existing else [],
+        "overwritten": overwritten,
+        "dry_run": dry_run,
+        "card": manifest.card,
+    }
+
+
+def _repo_id(typed: str) -> str:
+    repo, revision = parse_address(str(typed)) or ("", None)
+    if "/" not in repo:
+        raise MoeqError("The repository must be a valid Hub id of the form owner/name, such as my-team/my-model-fp8.")
+    if revision not in (None, "main"):
+        raise MoeqError(f"An upload goes to the main branch. Give {repo} without a revision.")
+    return repo
+
+
+def _open(checkpoint: str | Path) -> tuple[Checkpoint, Record]:
+    if is_unfinished(expanded(checkpoint).resolve()):
+        raise MoeqError(f"{checkpoint} is an unfinished run. Run its quantize or convert command again to finish it.")
+    opened = Checkpoint.open(checkpoint, weights=False)
+    if (record := read_record(opened.folder)) is None:
         raise MoeqError(
-            f"{remote.repo} holds {left[0]}, from which engines would take these weights for another format. "
-            "moeq removes only shards: delete that file, or choose another repository."
+            f"{checkpoint} has no {RECORD}, so it is incomplete or moeq did not write it, and it cannot be checked. "
+            "Give the output of `moeq quantize` or `moeq convert`."
         )
-    return present
+    return opened, record
 
 
-def _check_visibility(remote: Remote, private: bool) -> None:
-    if private and not remote.private:
+def _check_accuracy(checkpoint: Checkpoint, record: Record, force: bool) -> Accuracy:
+    """Return what `verify` found of these bytes. Refuse a failure unless `force`."""
+    accuracy = read_accuracy(checkpoint.folder, record)
+    if accuracy.failures and not force:
         raise MoeqError(
-            f"{remote.repo} is public, and --private was given. Make it private in its settings, "
-            "or choose another repository."
+            f"{checkpoint.location.model} failed {accuracy.failures[0]}, and has not passed it since. "
+            "Upload one that passes, or add --force: the card will then say that it failed."
         )
+    return accuracy
 
 
-def _fingerprint(parcel: Parcel) -> list[tuple[int, int, int]]:
-    statuses = (path.stat() for path in parcel.shards.values())
+def _has_token(repo: str, dry_run: bool) -> bool:
+    """Return whether there is a token. Only a dry run can go on without one, and it then asks the Hub nothing."""
+    if token := get_token():
+        if not (token.isascii() and token.isprintable()):
+            raise MoeqError("The Hub token holds characters that no token has. Run `hf auth login`, or set HF_TOKEN.")
+        return True
+    if not dry_run:
+        raise MoeqError(f"Writing to {repo} needs a token. Run `hf auth login`, or set HF_TOKEN.")
+    log.warning("There is no Hub token, so the repository and the source were not checked. Run `hf auth login`.")
+    return False
+
+
+def _check_card(card: str) -> None:
+    """Refuse a card that the Hub rejects. The commit checks it too, but only once every shard has been sent."""
+    with hub_call("use the metadata of README.md"), optional_check():
+        retried(ModelCard(card).validate)()
+
+
+def _warn_of_limits(repo: str, visibility: Visibility, source: Source, size: int) -> None:
+    if visibility.private and size > FREE_PRIVATE_BYTES:
+        log.warning("%s is private and will hold %s. %s", repo, size_text(size), QUOTA)
+    if not visibility.private and source.access == "gated":
+        log.warning("The card keeps the source's gate, but it binds only once the settings of %s turn it on.", repo)
+
+
+def _check_shards(checkpoint: Checkpoint, record: Record, size: int) -> None:
+    log.info("Checking the checksums of %s of shards.", size_text(size))
+    if damage := damaged_shards(checkpoint.folder, record, checkpoint.shards):
+        raise MoeqError(f"{checkpoint.location.model} is damaged. {' '.join(damage[:3])} Copy it or quantize it again.")
+
+
+def _send(repo: str, manifest: UploadManifest, checked: list[tuple], fetch: Callable[[], Repository]) -> str:
+    """Store and commit the files, unless one is no longer as it was when `checked`. Return the commit's hash."""
+    with nullcontext() if log.isEnabledFor(logging.INFO) and sys.stderr.isatty() else disable_progress_bars():
+        stored = store_files(repo, manifest.paths)
+        if _fingerprint(manifest) != checked:
+            raise RunError("The checkpoint changed during the upload, so nothing was committed. Run it again.")
+        return commit_files(repo, manifest, stored, fetch)
+
+
+def _fingerprint(manifest: UploadManifest) -> list[tuple]:
+    statuses = map(Path.stat, manifest.paths.values())
     return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
-
-
-def _batches(parcel: Parcel) -> Iterator[dict[str, Path]]:
-    batch: dict[str, Path] = {}
-    sizes = parcel.sizes
-    for number, (name, path) in enumerate(parcel.shards.items(), 1):
-        batch[name] = path
-        if sum(map(sizes.__getitem__, batch)) >= BATCH_BYTES or number == len(parcel.shards):
-            log.info(f"Sending shards {number - len(batch) + 1} to {number} of {len(parcel.shards)}.")
-            yield batch
-            batch = {}
-
-
-def _check_arrival(remote: Remote, sizes: dict[str, int]) -> None:
-    """The Hub drops, without a word, any file that the repository's .gitignore names."""
-    present = remote.files()
-    if missing := [name for name, size in sizes.items() if present.get(name) != size]:
-        raise RunError(
-            f"{remote.repo} did not take {', '.join(missing[:3])}, so it is incomplete. "
-            "Check that its .gitignore does not name them, then run the same command again."
-        )

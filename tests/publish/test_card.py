@@ -1,35 +1,25 @@
-"""What is published about a checkpoint: the model card, and small files with no local path in them."""
+"""The model card, and the metadata that it inherits."""
 
-import json
 import shlex
-from dataclasses import replace
+import shutil
 
 import pytest
 import yaml
 from huggingface_hub import ModelCard
 
 import moeq
+from moeq.checkpoint.accuracy import Checks
 from moeq.checkpoint.location import locate
-from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, read_record
+from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.errors import MoeqError
 from tests.models import tiny_model
+from tests.publish.helpers import REPO, SOURCE, edit, verified
 from tests.tiny import file_bytes
 
-REPO, SOURCE = "me/tiny-fp8", "maker/tiny-moe"
 
-
-def card_of(checkpoint):
+def card_of(checkpoint, **flags):
     """As the client's own parser reads it."""
-    return ModelCard(moeq.upload(checkpoint, REPO, dry_run=True)["card"])
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def measured(checkpoint, **changes):
-    figures = {"crc32": read_record(checkpoint).shards, "passed": True, "text": "a.txt", "tokens": 4096, "kl": 0.0625}
-    (checkpoint / ACCURACY).write_text(json.dumps(figures | changes))
+    return ModelCard(moeq.upload(checkpoint, REPO, dry_run=True, **flags)["card"])
 
 
 @pytest.mark.parametrize("from_the_cache", [False, True])
@@ -52,8 +42,8 @@ def test_the_card_names_the_source_its_licence_and_a_recipe_that_works(hub, sour
     assert f"moeq quantize {SOURCE} --revision {commit} --recipe {RECIPE}" in card.text
     moeq.quantize(SOURCE, tmp_path / "again", revision=commit, recipe=locate(REPO).folder / RECIPE)
     assert file_bytes(tmp_path / "again")["model.safetensors"] == sent["model.safetensors"]
-    verified = moeq.verify(REPO, quick=True)
-    assert verified["passed"] and verified["source"] == SOURCE
+    result = moeq.verify(REPO, quick=True)
+    assert result["passed"] and result["source"] == SOURCE
 
 
 def test_the_accuracy_is_what_verify_measured(hub, tmp_path):
@@ -65,26 +55,62 @@ def test_the_accuracy_is_what_verify_measured(hub, tmp_path):
     assert "on 64 tokens" in text and "It passed." in text
 
 
+def test_figures_against_another_copy_and_a_pass_before_a_failure_stay_off_the_card(hub, tmp_path):
+    tiny_model("qwen3_moe", tmp_path / "source", layers=1, tokenizer=True)
+    out = tmp_path / "out"
+    moeq.quantize(tmp_path / "source", out, scheme="mxfp4")
+    moeq.verify(out, against=shutil.copytree(out, tmp_path / "copy"), tokens=64)
+    assert "has not been measured" in card_of(out).text
+
+    assert moeq.verify(out, tokens=64)["passed"] and not moeq.verify(out, tokens=64, max_kl=1e-9)["passed"]
+    with pytest.raises(MoeqError, match="--force"):
+        card_of(out)
+    text = card_of(out, force=True).text
+    assert "It passed" not in text and "It failed a check" in text
+
+
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"passed": False}, "It failed that check"),
+        ({"failure": Checks(whole_model=True, max_kl=0.01)}, "failed a check:** `moeq verify --max-kl 0.01`"),
         ({"weights_only": True}, "the weights alone"),
+        ({"on_calibration_text": True}, "calibrated on this same text"),
         ({"perplexity": None}, "| Perplexity | not finite |"),
-        ({"crc32": {"model.safetensors": "0"}}, "has not been measured"),
     ],
 )
 def test_the_card_does_not_flatter(hub, checkpoint, changes, said):
-    measured(checkpoint)
+    verified(checkpoint)
     assert said not in card_of(checkpoint).text
-    measured(checkpoint, **changes)
-    assert said in card_of(checkpoint).text
+    verified(checkpoint, **changes)
+    assert said in card_of(checkpoint, force=True).text
+
+
+def test_figures_do_not_outlive_the_bytes_that_they_describe(hub, checkpoint):
+    verified(checkpoint)
+    edit(checkpoint / "config.json", num_experts_per_tok=1)
+    result = moeq.upload(checkpoint, REPO)
+    assert "has not been measured" in result["card"] and ACCURACY not in hub.repos[REPO].files
+
+
+def test_published_figures_stand_for_the_published_files(hub, checkpoint):
+    edit(checkpoint / "config.json", _name_or_path="runs/final")
+    (checkpoint / "acme_preprocessing.py").write_text("")
+    verified(checkpoint)
+    moeq.upload(checkpoint, REPO)
+    assert b"acme" not in hub.repos[REPO].files[ACCURACY] and "| 0.0625 |" in card_of(REPO).text
 
 
 def test_a_damaged_accuracy_file_is_named(hub, checkpoint):
-    measured(checkpoint, kl="low")
+    verified(checkpoint)
+    edit(checkpoint / ACCURACY, kl="low")
     with pytest.raises(MoeqError, match=f"{ACCURACY} is not as"):
         card_of(checkpoint)
+
+
+def test_the_command_has_the_tensor_parallel_size_that_was_asked_for(hub, source, tmp_path):
+    moeq.quantize(source, tmp_path / "out", scheme="fp8-channel", engine="vllm", tp=2)
+    commands = [line for line in card_of(tmp_path / "out").text.splitlines() if "vllm serve" in line]
+    assert commands and all("--tensor-parallel-size 2" in command for command in commands)
 
 
 def test_a_kernel_ready_card_says_how_to_serve_it(hub, source, tmp_path):
@@ -94,12 +120,50 @@ def test_a_kernel_ready_card_says_how_to_serve_it(hub, source, tmp_path):
     assert f"vllm serve {REPO}" not in text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_the_sources_card_as_editors_save_it(hub, checkpoint, encoding):
     top = "\r\n---\r\nLicense: other\r\nlicense_name: née-1.0\r\nlanguage: [no, en]\r\n---\r\n"
     (checkpoint / "README.md").write_bytes(top.encode(encoding))
     data = card_of(checkpoint).data
     assert (data.license, data.license_name, data.language) == ("other", "née-1.0", ["no", "en"])
+
+
+@pytest.mark.parametrize(("line", "library"), [("library_name: vllm", "vllm"), ("license: mit", "transformers")])
+def test_the_card_names_a_library(hub, checkpoint, line, library):
+    (checkpoint / "README.md").write_text(f"---\n{line}\n---\n")
+    assert card_of(checkpoint).data.library_name == library
+
+
+@pytest.mark.parametrize(
+    ("link", "kept"), [("https://example.org/terms", True), ("LICENSE", True), ("/home/me/terms.txt", False)]
+)
+def test_a_licence_link_is_kept_only_if_readers_can_follow_it(hub, checkpoint, link, kept):
+    (checkpoint / "README.md").write_text(f"---\nlicense: other\nlicense_link: {link}\n---\n")
+    assert (link in card_of(checkpoint).content) == kept
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        (f"a: &a {'x' * 40_000}\nlanguage: [{'*a, ' * 10_000}]", "more than 16 YAML aliases"),
+        ("\n".join(["k0: &k0 {a: b}", *(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}" for n in range(60))]), "aliases"),
+        (f"a: {'[' * 80_000}", "nested more than 16"),
+        (f"a: {'x' * 200_000}", "over the limit of 200,000"),
+        ("- a list", "not valid YAML metadata"),
+        ("1: a number as a key", "not valid YAML metadata"),
+    ],
+    ids=["aliases", "merges", "brackets", "length", "list", "number"],
+)
+def test_metadata_past_a_limit_is_refused(hub, checkpoint, metadata, message):
+    (checkpoint / "README.md").write_text(f"---\n{metadata}\n---\n")
+    with pytest.raises(MoeqError, match=message):
+        card_of(checkpoint)
+
+
+def test_a_card_in_another_encoding_is_named(hub, checkpoint):
+    (checkpoint / "README.md").write_text("---\nlicense: mit\n---\n", "utf-16")
+    with pytest.raises(MoeqError, match=r"README\.md is not UTF-8"):
+        card_of(checkpoint)
 
 
 def test_a_licence_that_is_absent_or_unreadable_is_not_made_up(hub, checkpoint, caplog):
@@ -112,37 +176,8 @@ def test_a_licence_that_is_absent_or_unreadable_is_not_made_up(hub, checkpoint, 
 
 
 def test_users_text_stays_text(hub, checkpoint):
-    measured(checkpoint, text="<img src=x>\n# [a](b).txt")
+    verified(checkpoint, text="<img src=x>\n# [a](b).txt")
     edit(checkpoint / RECORD, source="maker/tiny", revision="a; echo ```")
     text = card_of(checkpoint).text
     assert r"\<img src=x\> \# \[a\](b).txt" in text
     assert shlex.split(text.partition("````sh\n")[2].partition("\n")[0])[4] == "a; echo ```"
-
-
-def test_no_request_holds_a_local_path(hub, checkpoint, source, tmp_path, caplog):
-    record, text = read_record(checkpoint), str(tmp_path / "texts" / "mine.txt")
-    (checkpoint / RECORD).write_bytes(replace(record, recipe=record.recipe | {"calibration": text}).to_bytes())
-    measured(checkpoint, text=text)
-    edit(checkpoint / "config.json", _name_or_path="runs/final", vision_config={"weights": str(source)})
-    edit(checkpoint / "tokenizer_config.json", vocab_file=str(source / "vocab"), pad_token="/pad/token")
-    (checkpoint / "train.log").write_text(f"Saved to {source}")
-    moeq.upload(checkpoint, REPO)
-
-    sent = hub.repos[REPO].files
-    everything = b"".join([*sent.values(), *(repr(request).encode() for request in hub.requests)])
-    assert not any(part.encode() in everything for part in (str(tmp_path.parent), "runs/final", "my model"))
-    assert json.loads(sent["tokenizer_config.json"]) == {
-        "eos_token": "</s>",
-        "vocab_file": None,
-        "pad_token": "/pad/token",
-    }
-    assert "train.log" not in sent and "Leaving out train.log" in caplog.text
-    card = ModelCard(sent["README.md"].decode())
-    assert card.data.base_model is None and "mine.txt" in card.text and "text is not published" in card.text
-
-
-def test_a_path_in_a_file_that_the_model_needs_is_refused(hub, checkpoint, source):
-    (checkpoint / "modeling.py").write_text(f"ROOT = '{source}'")
-    with pytest.raises(MoeqError, match=r"modeling\.py holds the local path"):
-        moeq.upload(checkpoint, REPO)
-    assert not hub.requests

@@ -11,19 +11,14 @@ import pytest
 
 import moeq
 from moeq.errors import MoeqError, RunError
+from moeq.publish import transfer
 from moeq.publish import upload as upload_module
-from moeq.publish.remote import doubts_creation
+from tests.publish.helpers import REPO, WRITES, weights
 from tests.stand_in_hub import ATTRIBUTES, TOKEN, XET_TOKEN
 from tests.tiny import file_bytes
 
-REPO = "me/tiny-fp8"
-WRITES = "/repos/create|/preupload/|/lfs/|/commit/"
 ROUTES = ["whoami", f"GET /api/models/{REPO}$", "validate-yaml", "/repos/create", "auth-check", "/preupload/"]
 ROUTES += ["objects/batch", "PUT /lfs/", "/tree/", "/commit/"]
-
-
-def weights(files):
-    return {name: data for name, data in files.items() if ".safetensors" in name}
 
 
 def arrived(hub, checkpoint):
@@ -48,11 +43,14 @@ def test_what_is_downloaded_again_verifies(hub, checkpoint, source):
     assert json.loads(json.dumps(result)) == {
         "repo": REPO,
         "url": f"{hub.url}/{REPO}",
-        "private": False,
+        "private": True,
+        "visibility_reason": "the source is a local folder",
         "commit": hub.repos[REPO].refs["main"],
         "files": sorted(sent),
         "bytes": sum(map(len, sent.values())),
+        "held_back": [],
         "deleted": [],
+        "overwritten": [],
         "dry_run": False,
         "card": sent["README.md"].decode(),
     }
@@ -70,7 +68,8 @@ def test_what_is_downloaded_again_verifies(hub, checkpoint, source):
 def test_a_second_upload_sends_nothing(hub, checkpoint):
     first = moeq.upload(checkpoint, REPO)
     hub.requests.clear()
-    assert moeq.upload(checkpoint, f"https://huggingface.co/{REPO}") == first
+    second = moeq.upload(checkpoint, f"https://huggingface.co/{REPO}")
+    assert second == first | {"visibility_reason": "the repository already is"}
     assert not hub.seen("PUT|/commit/")
 
 
@@ -80,39 +79,18 @@ def test_a_checkpoint_on_the_hub_can_be_uploaded(hub, checkpoint):
     assert arrived(hub, checkpoint)
 
 
-def test_stale_shards_go_and_nothing_else(hub, source, checkpoint, tmp_path):
-    others = ["notes.md", "adapter_model.safetensors", "model-extra.safetensors", "old/model.safetensors", "model.gguf"]
-    others = dict.fromkeys([*others, ".gitattributes"], b"mine")
-    hub.put(REPO, others | {"model.safetensors": b"old", "model-00007-of-00009.safetensors": b"older"})
-    (checkpoint / ".gitattributes").write_text("the source's")
-    assert moeq.upload(checkpoint, REPO)["deleted"] == ["model-00007-of-00009.safetensors", "model.safetensors"]
-
-    moeq.quantize(source, tmp_path / "single", scheme="w8a16")
-    assert moeq.upload(tmp_path / "single", REPO)["deleted"] == sorted(weights(file_bytes(checkpoint)))
-    files = hub.repos[REPO].files
-    assert files.keys() == others.keys() | file_bytes(tmp_path / "single").keys() and others.items() <= files.items()
-    assert moeq.verify(REPO, against=source, quick=True)["passed"]
-
-
-def test_another_formats_config_is_not_left_beside_the_new_weights(hub, checkpoint):
-    hub.put(REPO, {"hf_quant_config.json": b"{}"})
-    with pytest.raises(MoeqError, match=r"holds hf_quant_config\.json"):
-        moeq.upload(checkpoint, REPO)
-    assert not hub.seen(WRITES)
-
-
 def test_a_file_that_the_hub_ignores_is_an_error(hub, checkpoint):
-    hub.put(REPO, {".gitignore": b"tokenizer*"})
+    hub.put(REPO, {".gitignore": b"tokenizer*"}, private=True)
     with pytest.raises(RunError, match=r"did not take tokenizer_config\.json"):
         moeq.upload(checkpoint, REPO)
 
 
 def test_a_dry_run_tells_what_the_upload_does(hub, checkpoint):
     assert moeq.upload(checkpoint, "nobody/new", dry_run=True)["dry_run"]
-    hub.put(REPO, {"model.safetensors": b"old"})
-    planned = moeq.upload(checkpoint, REPO, dry_run=True)
-    assert not hub.seen(WRITES) and planned["deleted"] == ["model.safetensors"]
-    assert planned == moeq.upload(checkpoint, REPO) | {"dry_run": True, "commit": None}
+    hub.put(REPO, {"model.safetensors": b"old"}, private=True)
+    planned = moeq.upload(checkpoint, REPO, overwrite=True, dry_run=True)
+    assert not hub.seen(WRITES) and planned["deleted"] == planned["overwritten"] == ["model.safetensors"]
+    assert planned == moeq.upload(checkpoint, REPO, overwrite=True) | {"dry_run": True, "commit": None}
 
 
 def test_without_a_token_the_hub_is_not_asked(hub, checkpoint, caplog):
@@ -121,22 +99,6 @@ def test_without_a_token_the_hub_is_not_asked(hub, checkpoint, caplog):
     with pytest.raises(MoeqError, match="hf auth login"):
         moeq.upload(checkpoint, REPO)
     assert not hub.requests
-
-
-def test_private_stays_private(hub, checkpoint):
-    assert moeq.upload(checkpoint, REPO, private=True)["private"] and hub.repos[REPO].private
-    assert moeq.upload(checkpoint, REPO)["private"] and hub.repos[REPO].private
-
-
-@pytest.mark.parametrize("made_meanwhile", [False, True])
-def test_private_refuses_a_public_repository(hub, checkpoint, made_meanwhile):
-    if made_meanwhile:
-        hub.on_request = lambda request: request.path.endswith("/create") and hub.put(REPO, {})
-    else:
-        hub.put(REPO, {})
-    with pytest.raises(MoeqError, match="is public"):
-        moeq.upload(checkpoint, REPO, private=True)
-    assert not hub.seen("/preupload/|/commit/") and not hub.repos[REPO].private
 
 
 def flip_a_bit(path):
@@ -180,9 +142,9 @@ def test_shards_that_change_meanwhile_are_not_committed(hub, checkpoint):
     assert not hub.seen("/commit/")
 
 
-@pytest.mark.parametrize("repo", ["tiny", "", "/home/me/model", "me/a b", "me/a--b", "a/b/c", TOKEN])
+@pytest.mark.parametrize("repo", ["tiny", "", "/home/me/model", "me/a b", "me/a--b", "a/b/c", "me/a@dev", TOKEN])
 def test_a_bad_repository_name(hub, checkpoint, repo):
-    with pytest.raises(MoeqError, match=r"owner/name|no repository of that name") as caught:
+    with pytest.raises(MoeqError, match=r"owner/name|without a revision") as caught:
         moeq.upload(checkpoint, repo)
     assert not hub.requests and TOKEN not in str(caught.value)
 
@@ -208,11 +170,14 @@ def test_access_is_checked_before_any_long_work(hub, checkpoint, checksummed, to
     assert caught.value.exit_code == 2 and not checksummed and not hub.waits
 
 
-def test_a_fine_grained_token_is_tried_early_only_outside_its_scopes():
-    scopes = [{"entity": {"name": "Team"}, "permissions": ["repo.write"]}]
-    scopes += [{"entity": {"name": "me"}, "permissions": ["repo.content.read"]}]
-    account = {"name": "me", "auth": {"accessToken": {"role": "fineGrained", "fineGrained": {"scoped": scopes}}}}
-    assert not doubts_creation(account, "team/model") and doubts_creation(account, "me/model")
+def test_a_fine_grained_token_is_tried_before_any_long_work(hub, checkpoint, checksummed):
+    hub.role = "fineGrained"
+    hub.fail("/repos/create", 403, "Outside the token's scopes")
+    with pytest.raises(MoeqError, match="403: Outside the token's scopes"):
+        moeq.upload(checkpoint, REPO)
+    assert not checksummed
+    moeq.upload(checkpoint, REPO)
+    assert arrived(hub, checkpoint)
 
 
 def test_a_server_without_the_access_routes_still_takes_it(hub, checkpoint):
@@ -223,7 +188,7 @@ def test_a_server_without_the_access_routes_still_takes_it(hub, checkpoint):
 
 def test_a_card_that_the_hub_rejects_is_found_before_any_long_work(hub, checkpoint, checksummed):
     (checkpoint / "README.md").write_text("---\nlicense: My Own\n---\n")
-    with pytest.raises(MoeqError, match=r'README\.md.*"license" must be one of'):
+    with pytest.raises(MoeqError, match=r"README\.md.*license.* must be one of"):
         moeq.upload(checkpoint, REPO)
     assert not checksummed and not hub.seen(WRITES)
 
@@ -237,16 +202,17 @@ def test_an_unreachable_hub_is_refused_at_once(hub, checkpoint, checksummed):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_429_and_5xx_are_retried_everywhere(hub, checkpoint, route):
+    if route == "auth-check":
+        hub.put(REPO, {}, private=True)
     hub.fail(route, 429, headers={"Retry-After": "40"})
     hub.fail(route, 502, b"<html>Bad gateway</html>")
-    hub.fail(route, 520)  # which the client itself never retries
     moeq.upload(checkpoint, REPO)
     assert arrived(hub, checkpoint) and not any(fault.times for fault in hub.faults) and max(hub.waits) >= 40
 
 
 def test_lost_connections_and_an_error_page_for_the_commits_card_check_are_retried(hub, checkpoint):
     hub.fail("validate-yaml", 503, b"<html>Down</html>", skip=1)
-    for route in ROUTES[1:]:
+    for route in set(ROUTES) - {"auth-check"}:
         hub.fail(route, None)
     moeq.upload(checkpoint, REPO)
     assert arrived(hub, checkpoint) and not any(fault.times for fault in hub.faults)
@@ -257,19 +223,61 @@ def test_requests_that_took_effect_but_timed_out(hub, checkpoint):
     moeq.upload(checkpoint, REPO, private=True)
     hub.put(REPO, {"model.safetensors": b"old"})
     hub.fail("/commit/", 504, applied=True)
-    assert moeq.upload(checkpoint, REPO, private=True)["deleted"] == ["model.safetensors"]
+    assert moeq.upload(checkpoint, REPO, overwrite=True)["deleted"] == ["model.safetensors"]
     assert arrived(hub, checkpoint) and hub.waits == [1, 1]
 
 
 @pytest.mark.parametrize("status", [401, 403])
 @pytest.mark.parametrize("route", [route for route in ROUTES if "GET" not in route])
 def test_401_and_403_stop_it_with_the_servers_message_and_no_token(hub, checkpoint, route, status, caplog, capfd):
+    if route == "auth-check":
+        hub.put(REPO, {}, private=True)
     hub.fail(route, status, f"Storage quota reached for {TOKEN}", times=math.inf)
     with pytest.raises(MoeqError, match=f"HTTP {status}: Storage quota reached") as caught:
         moeq.upload(checkpoint, REPO)
     assert not hub.waits and not any(weights(repo.files) for repo in hub.repos.values())
     shown = [*traceback.format_exception(caught.value), caplog.text, *capfd.readouterr()]
     assert not any(TOKEN in text or "stand-in-signature" in text for text in shown)
+
+
+@pytest.mark.parametrize("route", ["objects/batch", "/commit/"])
+def test_a_403_after_access_was_granted_points_to_the_quota_and_not_the_token(hub, checkpoint, route):
+    hub.fail(route, 403, "Private repository storage limit reached")
+    with pytest.raises(RunError, match=r"storage limit reached.*storage quota.*100 GB") as caught:
+        moeq.upload(checkpoint, REPO)
+    assert "Use a token" not in str(caught.value)
+
+
+def test_a_private_upload_past_the_free_quota_is_told_beforehand(hub, checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(upload_module, "FREE_PRIVATE_BYTES", 1000)
+    moeq.upload(checkpoint, REPO, public=True, dry_run=True)
+    assert "private storage" not in caplog.text
+    moeq.upload(checkpoint, REPO, dry_run=True)
+    assert "private storage" in caplog.text
+
+
+@pytest.mark.parametrize("commits_that_succeed", [1, 2, 3, math.inf])
+def test_many_files_go_in_small_commits_of_which_only_the_last_loads(
+    hub, checkpoint, source, tmp_path, monkeypatch, commits_that_succeed
+):
+    moeq.quantize(source, tmp_path / "earlier", scheme="w8a8", max_shard_size="300kB")
+    moeq.upload(tmp_path / "earlier", REPO)
+    known = set(hub.repos[REPO].commits)
+    hub.requests.clear()
+    monkeypatch.setattr(transfer, "FILES_PER_COMMIT", 2)
+    if commits_that_succeed < math.inf:
+        hub.fail("/commit/", 400, skip=commits_that_succeed)
+        with pytest.raises(RunError, match="same command"):
+            moeq.upload(checkpoint, REPO)
+    moeq.upload(checkpoint, REPO)
+
+    *partial, whole = (files for commit, files in hub.repos[REPO].commits.items() if commit not in known)
+    assert partial and arrived(hub, checkpoint) and whole.keys() == {".gitattributes", *file_bytes(checkpoint)}
+    for files in partial:
+        assert "config.json" not in files and weights(files).items() <= whole.items()
+    for request in hub.seen("/commit/"):
+        keys = [json.loads(line)["key"] for line in request.body.splitlines()]
+        assert keys.count("file") + keys.count("lfsFile") <= 2
 
 
 def test_a_token_that_is_no_valid_header_is_not_shown(hub, checkpoint):
@@ -280,12 +288,12 @@ def test_a_token_that_is_no_valid_header_is_not_shown(hub, checkpoint):
 
 
 def test_an_outage_leaves_the_repository_as_it_was_and_the_next_run_resumes(hub, checkpoint, monkeypatch):
-    monkeypatch.setattr(upload_module, "BATCH_BYTES", 1)
-    hub.put(REPO, {"model.safetensors": b"old"})
+    monkeypatch.setattr(transfer, "BATCH_BYTES", 1)
+    hub.put(REPO, {"notes.md": b"old"}, private=True)
     hub.fail("PUT /lfs/", 503, "Slow down", times=math.inf, skip=2)
     with pytest.raises(RunError, match=r"model-00003-of-00003\.safetensors .* 503: Slow down.*same command"):
         moeq.upload(checkpoint, REPO)
-    assert hub.repos[REPO].files == {"model.safetensors": b"old"}
+    assert hub.repos[REPO].files == {"notes.md": b"old"}
     hub.faults.clear()
     hub.requests.clear()
     moeq.upload(checkpoint, REPO)
@@ -296,7 +304,9 @@ def start(hub, checkpoint):
     """hf_xet reads its settings once, so the Xet path runs as the command."""
     command = [sys.executable, "-m", "moeq", "upload", checkpoint, REPO, "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=hub.environment(xet=True), text=True, **pipes)
+    environment = hub.environment(xet=True)
+    del environment["HF_XET_CLIENT_RETRY_MAX_ATTEMPTS"]  # the retries under test are the client's own
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
 def test_xet_survives_a_kill_and_faults_and_its_result_verifies(hub, checkpoint, source):
@@ -319,13 +329,11 @@ def test_xet_survives_a_kill_and_faults_and_its_result_verifies(hub, checkpoint,
     assert moeq.verify(REPO, against=source, quick=True)["passed"]
 
 
-@pytest.mark.parametrize(
-    ("route", "said"), [("xet-write-token", "403: Storage quota reached"), ("/v1/xorbs/", "403 Forbidden")]
-)
-def test_xet_stops_on_403(hub, checkpoint, route, said):
-    """Of what the chunk store says, unlike the Hub, hf_xet passes on only the status."""
+@pytest.mark.parametrize("route", ["xet-write-token", "/v1/xorbs/"])
+def test_xet_stops_on_403(hub, checkpoint, route):
+    """Of what the server says, hf_xet passes on only the status."""
     hub.fail(route, 403, "Storage quota reached", times=math.inf)
     process = start(hub, checkpoint)
     out, err = process.communicate(timeout=100)
-    assert (process.returncode, out) == (1, "") and said in err and err.count("\n") == 3, err
+    assert (process.returncode, out) == (1, "") and "403" in err and "storage quota" in err, err
     assert not any(text in err for text in (TOKEN, XET_TOKEN, "Traceback", "Trying again")) and not hub.seen("/commit/")

@@ -1,0 +1,85 @@
+"""How an upload calls the Hub client: time limits, retries and the wording of failures."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import tenacity
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx
+
+from moeq.checkpoint.hub import client_errors, explain, time_limit
+from moeq.errors import MoeqError, RunError
+
+log = logging.getLogger("moeq")
+
+ANSWER_SECONDS = 120
+LONGEST_WAIT_SECONDS = 600
+QUOTA = "A free account has 100 GB of private storage."
+ADVICE = {
+    401: "Run `hf auth login`, or set HF_TOKEN, with a token that may write to it.",
+    403: "Use a token that may write to it, or choose another repository.",
+}
+TRANSFER_ADVICE = ADVICE | {
+    403: f"The token may write here, so check the owner's storage quota, and free some or buy more. {QUOTA}",
+}
+
+
+def status_of(error: BaseException) -> int:
+    """Return the HTTP status of a failed request, or 0 if no answer came."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code
+    if error.__cause__:
+        return status_of(error.__cause__)
+    match = re.search(r"HTTP status \w+ error \((\d{3})", str(error))  # hf_xet's errors are only text
+    return int(match[1]) if match else 0
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return status_of(error) in (408, 429) or status_of(error) >= 500
+    # The client parses the answer to its card check before it looks at the status, so an error page is a JSON error.
+    return isinstance(error, httpx.ReadError | httpx.WriteError | httpx.RemoteProtocolError | json.JSONDecodeError)
+
+
+def _wait_seconds(attempt: tenacity.RetryCallState) -> float:
+    error = attempt.outcome and attempt.outcome.exception()
+    asked = error.response.headers.get("Retry-After", "") if isinstance(error, HfHubHTTPError) else ""
+    return min(int(asked), LONGEST_WAIT_SECONDS) if asked.isdecimal() else 2 ** (attempt.attempt_number - 1)
+
+
+retried = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_transient),
+    wait=_wait_seconds,
+    stop=tenacity.stop_after_attempt(7),
+    before_sleep=lambda attempt: log.warning("The Hub failed. Trying again in %d s.", attempt.upcoming_sleep),
+    reraise=True,
+)
+"""Wraps the calls that the client makes only once. It retries listings, downloads and transfers by itself."""
+
+
+@contextmanager
+def hub_call(action: str, transferring: bool = False) -> Iterator[None]:
+    """Give the client's requests a time limit, and raise a failure as "Cannot `action`", with the way out."""
+    try:
+        with time_limit(ANSWER_SECONDS):
+            yield
+    except client_errors() as error:
+        cause = f"Cannot {action}: {explain(error)}."
+        if not transferring:
+            raise MoeqError(f"{cause} {ADVICE.get(status_of(error), '')}".strip()) from None
+        advice = TRANSFER_ADVICE.get(status_of(error), "")
+        resume = "Run the same command again: shards that arrived are not sent twice."
+        raise RunError(" ".join(filter(None, [cause, advice, resume]))) from None
+
+
+@contextmanager
+def optional_check() -> Iterator[None]:
+    """Skip an early check that the server, a mirror say, does not offer. The transfer makes it anyway."""
+    try:
+        yield
+    except HfHubHTTPError as error:
+        if status_of(error) != 404:
+            raise

@@ -1,0 +1,108 @@
+"""The rules for the repository that an upload goes to: who may see it, and what may be replaced in it."""
+
+import re
+from dataclasses import dataclass
+
+from moeq.checkpoint.record import ACCURACY, RECORD, Record
+from moeq.checkpoint.shards import INDEX
+from moeq.errors import MoeqError, RunError
+from moeq.formats.dialects.table import SIDE_FILES
+from moeq.publish.manifest import UploadManifest
+from moeq.publish.repository import Repository, fetch_repository
+from moeq.publish.selection import is_known
+from moeq.publish.source import Source
+
+SHARD = re.compile(r"model(?:(?:\.safetensors)?-\d+-of-\d+)?\.safetensors", re.ASCII)
+SOURCE_ACCESS = {
+    "public": "the source is public",
+    "gated": "the source is gated",
+    "private": "the source is private, or this token cannot find it",
+    "local": "the source is a local folder",
+    "unchecked": "the Hub was not asked about the source",
+}
+MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Whether the repository is private, and why."""
+
+    private: bool
+    reason: str
+
+
+def choose_visibility(
+    existing: Repository | None, source: Source, record: Record, *, private: bool, public: bool
+) -> Visibility:
+    """Return a new repository's visibility, or check an existing one's, which moeq never changes."""
+    if existing is None:
+        if private or public:
+            return Visibility(private, "--private was given" if private else "--public was given")
+        return Visibility(source.access != "public", SOURCE_ACCESS[source.access])
+    if existing.private and public:
+        raise MoeqError(
+            f"{existing.id} is private, and --public was given. Make it public in its settings, or leave out --public."
+        )
+    if not existing.private and private:
+        raise MoeqError(
+            f"{existing.id} is public, and --private was given. Make it private in its settings, "
+            "or choose another repository."
+        )
+    if not (existing.private or public or source.access == "public" or _holds_model(existing, source, record)):
+        raise MoeqError(
+            f"{existing.id} is public and does not hold this model yet, and {SOURCE_ACCESS[source.access]}. "
+            "To publish it to everyone, add --public. Or else choose a new repository, which will be private."
+        )
+    return Visibility(existing.private, "the repository already is")
+
+
+def _holds_model(repository: Repository, source: Source, record: Record) -> bool:
+    """Return whether the repository has these very shards, or others made from the same commit of a Hub source."""
+    there = repository.record
+    is_same_source = bool(source.id) and (there.get("source"), there.get("revision")) == (source.id, source.revision)
+    return is_same_source or there.get("crc32") == record.shards
+
+
+def stale_files(repository: Repository, manifest: UploadManifest) -> list[str]:
+    """Return an earlier model's files that the upload lacks, and that loaders or readers would take for its own."""
+
+    def is_stale(name: str) -> bool:
+        if name in (INDEX, ACCURACY, *SIDE_FILES) or SHARD.fullmatch(name):
+            return True
+        return name in repository.uploaded and is_known(name)
+
+    return sorted(filter(is_stale, repository.files.keys() - {*manifest.shards, *manifest.files, RECORD}))
+
+
+def check_losses(repository: Repository, manifest: UploadManifest, overwrite: bool) -> list[str]:
+    """Return the files to replace or remove that are not as moeq uploaded them. Refuse those unless `overwrite`."""
+    touched = repository.files.keys() & {*manifest.shards, *manifest.files, RECORD, *stale_files(repository, manifest)}
+    lost = [
+        name
+        for name in sorted(touched)
+        if repository.sha256(name) not in (repository.uploaded.get(name), manifest.sha256.get(name))
+    ]
+    if lost and not overwrite:
+        edited = [name for name in lost if name in repository.uploaded]
+        foreign = [name for name in lost if name not in repository.uploaded]
+        kinds = {"changed since moeq uploaded there": edited, "which moeq has no record of uploading": foreign}
+        losses = "; and ".join(f"{_listed(names)}, {kind}" for kind, names in kinds.items() if names)
+        raise MoeqError(
+            f"{repository.id} would lose {losses}. Choose another repository, or add --overwrite to replace them."
+        )
+    return lost
+
+
+def recheck(repo: str, manifest: UploadManifest, private: bool, overwrite: bool) -> Repository:
+    """Return the repository as it is now, checked again, since it may have changed during a long step."""
+    if (repository := fetch_repository(repo)) is None:
+        raise RunError(f"{repo} has been removed during the upload. Run the same command again.")
+    if private and not repository.private:
+        raise MoeqError(f"{repo} is public, and was to be private. Make it private in its settings.")
+    check_losses(repository, manifest, overwrite)
+    return repository
+
+
+def _listed(names: list[str]) -> str:
+    listed = ", ".join(names[:MOST_NAMED])
+    return f"{listed} and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else listed

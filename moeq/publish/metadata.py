@@ -1,0 +1,76 @@
+"""The metadata that a quantized model inherits from its source's card."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+from moeq.checkpoint.documents import Json, read_bytes
+from moeq.errors import MoeqError
+from moeq.publish.selection import CARD
+
+INHERITED = ("license", "license_name", "license_link", "library_name", "pipeline_tag", "language")
+GATE_PREFIX = "extra_gated_"
+LARGEST_CARD = 10_000_000
+LARGEST_METADATA = 200_000
+MOST_ALIASES = 16
+DEEPEST_NESTING = 16
+
+
+def inherited_metadata(folder: Path, sent: Collection[str]) -> Json:
+    """Return the licence, the gate's fields and the like, from the source's card, which lies in `folder`."""
+    path = next((path for path in sorted(folder.iterdir()) if path.name.lower() == CARD.lower()), None)
+    fields = _read_metadata(path) if path else {}
+    metadata = {key: value for key in INHERITED if (value := _as_text(fields.get(key)))}
+    link = str(metadata.get("license_link"))
+    if not (link.startswith(("https://", "http://")) or link.removeprefix("./") in sent):
+        metadata.pop("license_link", None)
+    return metadata | {key: value for key, value in fields.items() if key.startswith(GATE_PREFIX)}
+
+
+def _read_metadata(path: Path) -> Json:
+    try:
+        text = read_bytes(path, LARGEST_CARD).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise MoeqError(f"The licence cannot be read, because {path} is not UTF-8. Save it as UTF-8.") from None
+    if not (block := REGEX_YAML_BLOCK.search(text)):
+        return {}
+    try:
+        _check_limits(block[2], path)
+        fields = ModelCard(block[0], ignore_metadata_errors=True).data.to_dict()
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
+        raise MoeqError(
+            f"The licence cannot be read, because the top of {path} is not valid YAML metadata: "
+            f"{' '.join(str(error).split())}. Mend it."
+        ) from None
+    return {key.lower(): value for key, value in fields.items()}
+
+
+def _check_limits(block: str, path: Path) -> None:
+    """Refuse YAML that would take long to load or to write out. Each alias can double its size."""
+    if len(block) > LARGEST_METADATA:
+        raise MoeqError(f"The metadata of {path} is over the limit of {LARGEST_METADATA:,} characters. Shorten it.")
+    aliases = depth = 0
+    for event in yaml.parse(block, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            aliases += 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if aliases > MOST_ALIASES:
+            raise MoeqError(f"The metadata of {path} has more than {MOST_ALIASES} YAML aliases. Write the values out.")
+        if depth > DEEPEST_NESTING:
+            raise MoeqError(f"The metadata of {path} is nested more than {DEEPEST_NESTING} deep. Flatten it.")
+
+
+def _as_text(value: Any) -> str | list[str] | None:
+    """Return a field as text or a list of texts, or None if it is neither."""
+    if isinstance(value, list):
+        return [text for member in value if isinstance(text := _as_text(member), str)]
+    if value is False:
+        return "no"  # Norwegian, which YAML reads as a boolean
+    return str(value) if isinstance(value, str | int | float) else None

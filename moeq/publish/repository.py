@@ -1,0 +1,100 @@
+"""What a Hub repository holds, who can see it, and whether the token may write to it."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import disable_progress_bars
+
+from moeq.checkpoint.documents import Json
+from moeq.checkpoint.hub import FIRST_CONTACT_SECONDS
+from moeq.checkpoint.record import RECORD
+from moeq.publish.client import hub_call, optional_check, retried
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model repository at one commit."""
+
+    id: str
+    commit: str
+    private: bool
+    files: dict[str, RepoFile]
+    _digests: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def read(self, name: str) -> bytes:
+        """Download a small file, leaving nothing in the user's cache."""
+        with hub_call(f"read {name} of {self.id}"), TemporaryDirectory() as cache, disable_progress_bars():
+            return Path(HfApi().hf_hub_download(self.id, name, revision=self.commit, cache_dir=cache)).read_bytes()
+
+    def sha256(self, name: str) -> str | None:
+        """Return a file's SHA-256, or None if there is no such file. The Hub lists it only for large files."""
+        if name not in self.files:
+            return None
+        if name not in self._digests:
+            large = self.files[name].lfs
+            self._digests[name] = large.sha256 if large else hashlib.sha256(self.read(name)).hexdigest()
+        return self._digests[name]
+
+    @cached_property
+    def record(self) -> Json:
+        """The repository's moeq.json, which is empty if it is absent or is no JSON object."""
+        try:
+            record = json.loads(self.read(RECORD)) if RECORD in self.files else {}
+        except (ValueError, RecursionError):
+            return {}
+        return record if isinstance(record, dict) else {}
+
+    @cached_property
+    def uploaded(self) -> dict[str, str | None]:
+        """The SHA-256 of each file as moeq last uploaded it."""
+        digests = self.record.get("sha256")
+        return digests | {RECORD: self.sha256(RECORD)} if isinstance(digests, dict) else {}
+
+
+def fetch_repository(repo: str) -> Repository | None:
+    """Return the repository at its latest commit, or None if it does not exist."""
+    with hub_call(f"read {repo}"):
+        try:
+            info = retried(HfApi().model_info)(repo, timeout=FIRST_CONTACT_SECONDS)
+        except RepositoryNotFoundError:
+            return None
+        return Repository(repo, str(info.sha), bool(info.private), list_files(repo, info.sha))
+
+
+def list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
+    """Return each file of a model repository by its path."""
+    entries = HfApi().list_repo_tree(repo, recursive=True, revision=revision)
+    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+
+def check_access(repo: str) -> tuple[Repository | None, bool]:
+    """Refuse a token that may not write to `repo`. Return the repository, and whether write access is certain."""
+    repository, may_create = fetch_repository(repo), _may_create_repo(repo)
+    if repository is None:
+        return None, may_create
+    with hub_call(f"write to {repo}"), optional_check():
+        retried(HfApi().auth_check)(repo, write=True)
+    return repository, True
+
+
+def _may_create_repo(repo: str) -> bool:
+    """Refuse an invalid token, and return whether it is a write token of the owner. For others, only trying tells."""
+    account: Json = {}
+    with hub_call(f"sign in to write {repo}"), optional_check():
+        account = retried(HfApi().whoami)()
+    owners = [account, *(org for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
+    is_owner = repo.partition("/")[0].lower() in (owner.get("name", "").lower() for owner in owners)
+    return is_owner and account.get("auth", {}).get("accessToken", {}).get("role") == "write"
+
+
+def create_repository(repo: str, *, private: bool, public: bool) -> None:
+    """Create the repository if it is absent. If it need be neither private nor public, the owner's default holds."""
+    with hub_call(f"create {repo}"):
+        retried(HfApi().create_repo)(repo, private=private if private or public else None, exist_ok=True)

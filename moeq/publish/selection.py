@@ -1,0 +1,206 @@
+"""Which of a folder's files an upload sends, and which it holds back. Only known kinds go unasked."""
+
+import ast
+import glob
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from moeq.checkpoint.documents import read_bytes, read_json
+from moeq.checkpoint.location import cached_origin
+from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
+from moeq.checkpoint.shards import INDEX
+from moeq.errors import MoeqError
+from moeq.formats.dialects.table import SIDE_FILES
+from moeq.publish.source import Source
+
+CARD = "README.md"
+GENERATED = (CARD, RECORD, RECIPE, ACCURACY)
+"""An upload writes these afresh, and never sends the folder's own."""
+CONFIGS = (
+    *("config.json", "generation_config.json", "tokenizer_config.json"),
+    *("processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json"),
+)
+TOKENIZERS = (
+    *("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("*.tiktoken", "tekken.json", "chat_template.jinja", "chat_template.json"),
+)
+CODE = (
+    *("modeling.py", "modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py"),
+    *("image_processing_*.py", "video_processing_*.py", "feature_extraction_*.py"),
+)
+NESTED = ("additional_chat_templates/*.jinja", "custom_generate/generate.py", "custom_generate/requirements.txt")
+WEIGHTS = ("model*.safetensors", "diffusion_pytorch_model*.safetensors", "*.safetensors.index.json")
+"""The weights of a component in a subfolder, such as a speech codec."""
+LICENCE = re.compile(
+    r"(model[-_]|third[-_]party[-_])?(licen[cs]es?|copying|notices?|use_policy|usage_policy)"
+    r"([-_.](model|code|weights|mit|apache))?(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
+)
+LARGEST_MODULE = 10_000_000
+TOOL_FOLDERS = (".git", ".cache")
+"""The Hub takes no path under these."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A folder's files by their paths in it, the shards and the generated files aside."""
+
+    needed: list[str]
+    """What a loader reads."""
+    included: list[str]
+    """What --include adds."""
+    optional: list[str]
+    """Licences, and unchanged files of the Hub source."""
+    held_back: list[str]
+
+
+def is_known(name: str) -> bool:
+    """Return whether a file's name is one that belongs to a model, whatever folder it is in."""
+    base = PurePosixPath(name).name
+    return _matches(name, NESTED) or _matches(base, (*CONFIGS, *TOKENIZERS, *CODE, *WEIGHTS)) or _is_licence(base)
+
+
+def is_config(name: str) -> bool:
+    """Return whether a file is a model's, tokenizer's or processor's config."""
+    return _matches(PurePosixPath(name).name, CONFIGS)
+
+
+def select_files(folder: Path, record: Record, source: Source, include: Sequence[str]) -> Selection:
+    """Sort the folder's files. A needed file that came through a link out of its folder is refused."""
+    patterns = [include] if isinstance(include, str) else include
+    included = {name for pattern in patterns for name in _glob(folder, str(pattern))}
+    written = {name for name in record.files or () if _is_inside(name) and (folder / name).is_file()}
+    names = {*_walk(folder, ""), *written, *included} - {*record.shards, *GENERATED}
+    components = _component_folders(folder, names, written)
+    needed = {name for name in names if _is_loaded(name, components)}
+    needed |= _model_code(folder, needed, names)
+
+    files = {name for name in names if (folder / name).is_file()}
+    optional = {name for name in files if _parent(name) in components and _is_licence(PurePosixPath(name).name)}
+    optional |= {name for name in files - needed if _is_source_file(name, folder, source)}
+
+    wanted = needed | optional | included
+    linked = {name for name in wanted - included if name in record.linked_files or _leads_away(folder, name, wanted)}
+    if refused := sorted(linked & needed):
+        raise MoeqError(
+            f"The model needs {refused[0]}, which comes through a link to a file elsewhere. "
+            f"If it may be published, add --include {shlex.quote(refused[0])}."
+        )
+    held_back = names - (wanted - linked)
+    held_back -= {str(parent) for name in wanted - linked for parent in PurePosixPath(name).parents}
+    included = included & names - needed
+    return Selection(sorted(needed), sorted(included), sorted(optional - linked - included - needed), sorted(held_back))
+
+
+def _walk(folder: Path, top: str) -> Iterator[str]:
+    """Yield the files under `folder / top`. A link to a folder, and a tool's folder, each count as one file."""
+    for parent, folders, files in os.walk(folder / top):
+        closed = [name for name in folders if name in TOOL_FOLDERS or Path(parent, name).is_symlink()]
+        folders[:] = [name for name in folders if name not in closed]
+        for name in (*files, *closed):
+            yield Path(parent, name).relative_to(folder).as_posix()
+
+
+def _glob(folder: Path, pattern: str) -> list[str]:
+    """Return the files that one --include names, as a shell would find them. A folder stands for its files."""
+    if not _is_inside(pattern):
+        raise MoeqError(f"--include {pattern!r} must be a path or a pattern inside the checkpoint, relative to it.")
+    matches = [pattern]
+    if not os.path.lexists(folder / pattern):
+        matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob takes hidden files)
+    found = set()
+    for match in map(PurePosixPath, matches):
+        inside = (name for name in _walk(folder, str(match)) if "/." not in f"/{name}".removeprefix(f"/{match}"))
+        found |= {str(match), *inside}
+    files = [name for name in found if (folder / name).is_file() and set(name.split("/")).isdisjoint(TOOL_FOLDERS)]
+    if not files:
+        raise MoeqError(f"--include {pattern!r} matches no file in {folder} that can be sent. Check its spelling.")
+    return files
+
+
+def _component_folders(folder: Path, names: Collection[str], written: Collection[str]) -> set[str]:
+    """Return the folders that a loader reads: the top one, and copied ones that a config names or with weights."""
+    values = (value for name in names if _matches(name, CONFIGS) for value in _strings(read_json(folder / name)))
+    named = {str(PurePosixPath(value)) for value in values} & set(map(_parent, written))
+    submodels = {_parent(name) for name in written if _matches(PurePosixPath(name).name, WEIGHTS)}
+    return {".", *named, *submodels}
+
+
+def _is_loaded(name: str, components: Collection[str]) -> bool:
+    if name in (INDEX, *SIDE_FILES) or _matches(name, NESTED):
+        return True
+    patterns = (*CONFIGS, *TOKENIZERS, *CODE) if _parent(name) == "." else (*CONFIGS, *TOKENIZERS, *CODE, *WEIGHTS)
+    return _parent(name) in components and _matches(PurePosixPath(name).name, patterns)
+
+
+def _model_code(folder: Path, needed: Collection[str], names: Collection[str]) -> set[str]:
+    """Return the modules that a config's `auto_map` names, and all that the model's code imports. None is run."""
+    pending = [name for name in needed if name.endswith(".py")]
+    for config in filter(is_config, needed):
+        for reference in _strings(read_json(folder / config).get("auto_map")):
+            module = reference.rpartition(".")[0].replace(".", "/")
+            pending.append(os.path.normpath(f"{_parent(config)}/{module}.py"))
+    found = set()
+    while pending:
+        if (name := pending.pop()) in names and name not in found:
+            found.add(name)
+            pending += _imported_files(folder, name)
+    return found
+
+
+def _imported_files(folder: Path, name: str) -> Iterator[str]:
+    """Yield the files that a module's relative imports may stand for."""
+    try:
+        tree = ast.parse(read_bytes(folder / name, LARGEST_MODULE))
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise MoeqError(f"{folder / name} is not valid Python: {error}. Mend it, or move it away.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            package = PurePosixPath(name, "../" * node.level, *(node.module or "").split("."))
+            for module in (package, *(package / alias.name for alias in node.names)):
+                yield f"{os.path.normpath(module)}.py"
+                yield os.path.normpath(f"{module}/__init__.py")
+
+
+def _is_source_file(name: str, folder: Path, source: Source) -> bool:
+    """Return whether a file is the Hub source's own. Its card, and the Hub's .gitattributes, are not for copying."""
+    return name.lower() != CARD.lower() and not name.startswith(".") and source.holds(name, folder / name)
+
+
+def _leads_away(folder: Path, name: str, wanted: Collection[str]) -> bool:
+    """Return whether a path is a link to anything but a wanted file, or a blob of the Hub cache that holds `folder`."""
+    target = Path(os.path.realpath(folder / name))
+    if target.is_relative_to(folder):
+        return target.relative_to(folder).as_posix() not in wanted
+    return not (cached_origin(str(folder)) and target.is_relative_to(folder.parents[2]))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _strings(member)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _is_licence(base: str) -> bool:
+    return LICENCE.fullmatch(base) is not None
+
+
+def _is_inside(name: str) -> bool:
+    return bool(name) and not name.startswith("/") and ".." not in name.split("/")
+
+
+def _parent(name: str) -> str:
+    return str(PurePosixPath(name).parent)

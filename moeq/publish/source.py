@@ -1,0 +1,88 @@
+"""What the Hub says of a checkpoint's source: who can see it, and which files it has."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils.sha import git_hash, sha_fileobj
+
+from moeq.checkpoint.location import Location, cached_origin
+from moeq.checkpoint.record import Record
+from moeq.publish.client import hub_call, retried, status_of
+from moeq.publish.repository import list_files
+
+Access = Literal["public", "gated", "private", "local", "unchecked"]
+DATASET_PREFIX = "hf://datasets/"
+
+
+@dataclass(frozen=True)
+class Source:
+    """The model that a checkpoint was made from. A local folder has no id."""
+
+    id: str = ""
+    revision: str | None = None
+    access: Access = "local"
+    files: dict[str, RepoFile] = field(default_factory=dict)
+
+    def holds(self, name: str, path: Path) -> bool:
+        """Return whether the source has a file of this name with the very bytes of `path`."""
+        entry = self.files.get(name)
+        if entry is None or entry.size != path.stat().st_size:
+            return False
+        with path.open("rb") as file:
+            if entry.lfs:
+                return sha_fileobj(file).hex() == entry.lfs.sha256
+            return git_hash(file.read()) == entry.blob_id
+
+
+def recorded_source(record: Record) -> Source:
+    """Return the source as far as the record tells. A folder in the Hub cache counts as its repository."""
+    origin = (record.source, record.revision) if record.revision else cached_origin(record.source)
+    return Source(*origin, access="unchecked") if origin else Source()
+
+
+def fetch_source(record: Record, checkpoint: Location) -> Source:
+    """Return the source with its access and files. A checkpoint that is itself restricted on the Hub restricts it."""
+    source = recorded_source(record)
+    if not source.id:
+        return source
+    source = replace(source, access=_access(source.id, "model"))
+    with hub_call(f"list {source.id}"):
+        try:
+            source = replace(source, files=list_files(source.id, source.revision))
+        except HfHubHTTPError as error:
+            if not _is_hidden(error):
+                raise
+    copy, _ = cached_origin(str(checkpoint.folder)) or (None, None)
+    if copy and source.access == "public":
+        return replace(source, access=_access(copy, "model"))
+    return source
+
+
+def is_listed_dataset(text: str) -> bool:
+    """Return whether a calibration text is a file of a Hub dataset that anyone can find. It takes a token to ask."""
+    if not (text.startswith(DATASET_PREFIX) and get_token()):
+        return False
+    dataset = "/".join(text.removeprefix(DATASET_PREFIX).split("/")[:2]).partition("@")[0]
+    return _access(dataset, "dataset") != "private"
+
+
+def _access(repo: str, repo_type: str) -> Access:
+    """Return who can see a repository. One that this token cannot find counts as private."""
+    with hub_call(f"find out who can see {repo}"):
+        try:
+            info = retried(HfApi().repo_info)(repo, repo_type=repo_type)
+        except (HfHubHTTPError, HFValidationError) as error:
+            if _is_hidden(error):
+                return "private"
+            raise
+    if info.private:
+        return "private"
+    return "gated" if info.gated else "public"
+
+
+def _is_hidden(error: Exception) -> bool:
+    return isinstance(error, HFValidationError) or status_of(error) in (401, 403, 404)

@@ -1,0 +1,105 @@
+"""Sending an upload: first the bytes, which changes nothing that a reader sees, and then the commit."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+from moeq.checkpoint.reader import CONFIG
+from moeq.checkpoint.record import RECORD
+from moeq.checkpoint.shards import INDEX
+from moeq.errors import RunError
+from moeq.publish.client import hub_call, retried
+from moeq.publish.destination import stale_files
+from moeq.publish.manifest import UploadManifest
+from moeq.publish.repository import Repository, list_files
+
+log = logging.getLogger("moeq")
+
+BATCH_BYTES = 20 * 10**9
+"""Xet remembers what it sent only when a whole batch has arrived, so an interruption loses at most this much."""
+FILES_PER_COMMIT = 100
+"""The Hub's advice. It gives a commit 60 s."""
+
+
+def store_files(repo: str, paths: Mapping[str, Path]) -> dict[str, CommitOperationAdd]:
+    """Send the large files that the Hub lacks, and return an operation that commits each of `paths`."""
+    stored: dict[str, CommitOperationAdd] = {}
+    for batch in _batches(paths):
+        log.info("Sending files %d to %d of %d.", len(stored) + 1, len(stored) + len(batch), len(paths))
+        with hub_call(f"send {batch[0]} to {repo}", transferring=True):
+            additions = {name: CommitOperationAdd(name, paths[name]) for name in batch}
+            HfApi().preupload_lfs_files(repo, additions.values(), free_memory=False)
+        stored |= additions
+    return stored
+
+
+def _batches(paths: Mapping[str, Path]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for name, path in paths.items():
+        batch.append(name)
+        size += path.stat().st_size
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def commit_files(
+    repo: str, manifest: UploadManifest, stored: Mapping[str, CommitOperationAdd], fetch: Callable[[], Repository]
+) -> str:
+    """Make the repository hold the upload, and return the last commit's hash.
+
+    Each attempt starts from what `fetch` finds and has checked, since a commit whose answer was lost may have been
+    applied. The Hub refuses a commit if someone else has made one since.
+    """
+    shard_sha256 = {name: stored[name].upload_info.sha256.hex() for name in manifest.shards}
+    record = manifest.record_bytes(shard_sha256)
+    contents = {RECORD: record, **manifest.files}
+    sha256 = {RECORD: hashlib.sha256(record).hexdigest(), **manifest.sha256, **shard_sha256}
+    message = f"Upload {manifest.record.scheme} experts, written by moeq {manifest.record.moeq_version}"
+
+    @retried
+    def attempt() -> str:
+        repository = fetch()
+        changed = [name for name, digest in sha256.items() if repository.sha256(name) != digest]
+        head = repository.commit
+        for added, deleted in plan_commits(changed, stale_files(repository, manifest), sha256, repository.files):
+            additions = [stored.get(name) or CommitOperationAdd(name, contents[name]) for name in added]
+            deletions = [CommitOperationDelete(name, is_folder=False) for name in deleted]
+            head = HfApi().create_commit(repo, [*additions, *deletions], commit_message=message, parent_commit=head).oid
+        return head
+
+    with hub_call(f"commit to {repo}", transferring=True):
+        return attempt()
+
+
+def plan_commits(
+    changed: list[str], stale: list[str], sent: Collection[str], present: Collection[str]
+) -> list[tuple[list[str], list[str]]]:
+    """Return the files that each commit adds and deletes. No commit leaves a mixture, or a part, that loads.
+
+    Where one commit cannot hold all, the first adds the record and removes the config and all of the earlier model
+    that is to go. The last brings the config back.
+    """
+    if len(changed) <= FILES_PER_COMMIT:
+        return [(changed, stale)] if changed or stale else []
+    last = [name for name in (INDEX, CONFIG) if name in sent]
+    others = sorted((name for name in changed if name not in last), key=lambda name: name != RECORD)
+    first, *middle = (others[at : at + FILES_PER_COMMIT] for at in range(0, len(others), FILES_PER_COMMIT))
+    replaced_later = [name for name in (*others[len(first) :], *last) if name in present]
+    return [(first, [*stale, *replaced_later]), *((names, []) for names in middle), (last, [])]
+
+
+def check_arrival(repo: str, commit: str, sizes: Mapping[str, int]) -> None:
+    """Raise if a file is missing. The Hub drops, without a word, any that the repository's .gitignore names."""
+    with hub_call(f"list {repo}", transferring=True):
+        present = {name: file.size for name, file in list_files(repo, commit).items()}
+    if missing := [name for name, size in sizes.items() if present.get(name) != size]:
+        raise RunError(
+            f"{repo} did not take {', '.join(missing[:3])}, so it is incomplete. "
+            "Check that its .gitignore does not name them, then run the same command again."
+        )
