@@ -1,6 +1,13 @@
-"""The types of what `verify` returns, which is also what `--json` prints. A figure that is not finite is None."""
+"""What `verify` returns, which is also what `--json` prints. A figure that is not finite is None."""
 
-from typing import NotRequired, TypedDict
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast
+
+FOLDERS = re.compile(r"(?<![^\s'\"(=])/(?:[^\s/'\"]+/)+(?=\w)")
+"""The folders of an absolute path, such as one in a library's error."""
 
 
 class LayerResult(TypedDict):
@@ -59,3 +66,45 @@ class VerifyResult(Figures):
     text: NotRequired[str]
     tokens: NotRequired[int]
     weights_only: NotRequired[bool]
+
+
+def empty_result(checkpoint: str, quick: bool) -> VerifyResult:
+    """Return the result as it stands before any check."""
+    result: VerifyResult = {
+        "passed": False,
+        "files_right": True,
+        "verdict": {"headline": "", "files": "", "loss": ""},
+        "checkpoint": checkpoint,
+        "source": None,
+        "scheme": None,
+        "format": None,
+        "backend": None,
+        "problems": [],
+        "warnings": [],
+        "notes": [],
+        "layers": [],
+    }
+    if not quick:
+        result.update(cast(VerifyResult, dict.fromkeys(Figures.__annotations__)))
+    return result
+
+
+def without_paths(message: str, folder: Path, others: Iterable[Path]) -> str:
+    """Return a message with the files in `folder` named from there, and other absolute paths by their last part.
+
+    `others` are the paths that are known beforehand, which may hold spaces.
+    """
+    message = message.replace(f"{folder}/", "")
+    for path in sorted([folder, *others], key=lambda path: len(str(path)), reverse=True):
+        if path.is_absolute() and path.name:
+            message = message.replace(str(path), path.name)
+    return FOLDERS.sub("", message)
+
+
+def without_infinities(value: Any) -> Any:
+    """Return a copy with None for each float that is not finite, since JSON has no such number."""
+    if isinstance(value, dict):
+        return {key: without_infinities(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [without_infinities(member) for member in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,10 +2,9 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -14,19 +13,17 @@ from moeq.checkpoint.location import Location, cached_origin, locate
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, damaged_shards, read_record
 from moeq.device import choose_device
+from moeq.display.verification import one_line
 from moeq.errors import MoeqError, RunError
 from moeq.verification import files, structure, verdict
 from moeq.verification.declaration import declaration_problems
 from moeq.verification.layers import LayerComparison, real_text_problems
 from moeq.verification.options import Options
-from moeq.verification.result import Figures, VerifyResult
+from moeq.verification.result import VerifyResult, empty_result, without_infinities, without_paths
 from moeq.verification.stored import StoredValues
 
 log = logging.getLogger("moeq")
 
-FIGURES = tuple(Figures.__annotations__)
-FOLDERS = re.compile(r"(?<![^\s'\"(=])/(?:[^\s/'\"]+/)+(?=\w)")
-"""The folders of an absolute path, such as one in a library's error."""
 DEFAULT_TEXT_NAME = "moeq's model-written default text"
 
 
@@ -53,7 +50,7 @@ class Verification:
         self.has_true_source = options.against is None
         """The other model is the recorded source, or has been shown to be an unquantized copy of it."""
         self.why_unmeasured = "the checks before that had failed"
-        self.result = _empty_result(location, options)
+        self.result = empty_result(location.model, options.quick)
 
     def check(self) -> None:
         """Make every check that the options ask for, as far as the earlier ones allow."""
@@ -198,13 +195,12 @@ class Verification:
             self.why_unmeasured = "transformers has no class for this model or its tokenizer"
             result["notes"].append(f"Only the quick checks were made. {error}")
             return
-        except RunError:
+        except MoeqError:
+            self._check_demands()  # a --max-kl that ended in an error has not been met
+            self.save()
+            for warning in result["warnings"]:
+                log.warning("%s", one_line(warning))
             raise
-        except MoeqError as error:
-            self.why_unmeasured = "the whole model could not be run"
-            problem = f"The whole model could not be run. {error} --quick makes only the checks of the files."
-            self._fail([problem], Checks(with_source=True, whole_model=True), of_files=False)
-            return
 
         checks = self._whole_model_checks(max_kl=None)
         for layer, row, real in zip(checkpoint.layers, result["layers"], figures.pop("layers"), strict=True):
@@ -249,7 +245,7 @@ class Verification:
     def _measurement(self) -> Measurement | None:
         if self.result.get("kl") is None or not self._has_recorded_source:
             return None
-        figures = _without_infinities(self.result)
+        figures = without_infinities(self.result)
         return Measurement.model_validate(figures | {"on_calibration_text": self._is_on_calibration_text})
 
     def save(self) -> None:
@@ -286,14 +282,14 @@ class Verification:
         """Return the result with its verdict, as JSON can hold it and with no local path in its messages."""
         result = self.result
         for messages in (result["problems"], result["warnings"], result["notes"]):
-            messages[:] = map(self._without_paths, messages)
+            messages[:] = [without_paths(one, self.location.folder, self._local_paths()) for one in messages]
         result["passed"] = not result["problems"]
         result["verdict"] = {
             "headline": verdict.headline(result),
             "files": verdict.files_verdict(result, has_checksums=self.record is not None),
             "loss": self._loss(),
         }
-        return _without_infinities(result)
+        return without_infinities(result)
 
     def _loss(self) -> str:
         if self.result.get("kl") is None or self.source is None:
@@ -305,36 +301,11 @@ class Verification:
         schemes = [layer.codec.scheme.name for layer in self.checkpoint.layers] if self.checkpoint else []
         return f"{loss} {verdict.usual_loss(schemes, self.record.method if self.record else 'nearest')}".strip()
 
-    def _without_paths(self, message: str) -> str:
-        """Return a message with the checkpoint's files named from its folder, and other paths by their last part."""
-        paths = [self.location.folder, self.source and self.source.folder, self.record and self.record.source]
+    def _local_paths(self) -> list[Path]:
+        paths = [self.source and self.source.folder, self.record and self.record.source]
         if self.options.text:
             paths.append(Path(self.options.text).absolute())
-        message = message.replace(f"{self.location.folder}/", "")
-        for path in sorted((str(path) for path in paths if path), key=len, reverse=True):
-            if Path(path).is_absolute() and Path(path).name:
-                message = message.replace(path, Path(path).name)
-        return FOLDERS.sub("", message)
-
-
-def _empty_result(location: Location, options: Options) -> VerifyResult:
-    result: VerifyResult = {
-        "passed": False,
-        "files_right": True,
-        "verdict": {"headline": "", "files": "", "loss": ""},
-        "checkpoint": location.model,
-        "source": None,
-        "scheme": None,
-        "format": None,
-        "backend": None,
-        "problems": [],
-        "warnings": [],
-        "notes": [],
-        "layers": [],
-    }
-    if not options.quick:
-        result.update(cast(VerifyResult, dict.fromkeys(FIGURES)))
-    return result
+        return [Path(path) for path in paths if path]
 
 
 def _origin(model: str, revision: str | None) -> tuple[str, str | None]:
@@ -345,12 +316,3 @@ def _origin(model: str, revision: str | None) -> tuple[str, str | None]:
 def _is_quantized(model: Checkpoint) -> bool:
     """Return whether a model's experts have been rounded: an output of moeq may hold such values as bf16."""
     return any(layer.codec.scheme.quantized for layer in model.layers) or (model.folder / RECORD).exists()
-
-
-def _without_infinities(value: Any) -> Any:
-    """Return a copy with None for each float that is not finite, since JSON has no such number."""
-    if isinstance(value, dict):
-        return {key: _without_infinities(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_without_infinities(member) for member in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -10,6 +10,7 @@ import pytest
 import moeq
 from moeq.checkpoint.accuracy import read_accuracy
 from moeq.checkpoint.record import ACCURACY, crc32_of, read_record
+from moeq.errors import MoeqError
 from moeq.verification.verdict import USUAL_KL
 from tests.command import run_moeq
 from tests.models import tiny_model
@@ -208,3 +209,10 @@ def test_a_file_that_is_not_verifys_own_is_kept_and_the_lost_failure_is_told(kin
     before = file_bytes(out.parent)
     assert "failure was not recorded" in moeq.verify(out, quick=True)["warnings"][0]
     assert file_bytes(out.parent) == before
+
+
+def test_a_limit_whose_measurement_ends_in_an_error_counts_as_failed(tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8")
+    with pytest.raises(MoeqError, match="has no tokenizer"):
+        moeq.verify(out, max_kl=0.1)
+    assert [failure.max_kl for failure in accuracy_of(out).failures] == [0.1]
