@@ -57,8 +57,10 @@ def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
         if own["scheme"] == base["scheme"]:  # it would inherit the group size
             own["group_size"] = schemes[index].weights.block[1]
     target = plan.dialect.target if isinstance(plan.dialect, Native) else None
+    newly_quantized = plan.contents.linears.keys() - plan.source.linears.keys()
     return replace(
         rounding,
+        shared_experts=rounding.shared_experts or bool(newly_quantized),
         scheme=base["scheme"],
         group_size=base.get("group_size"),
         layers=layers,
