@@ -16,10 +16,11 @@ from torch import Tensor
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor
+from moeq.errors import MoeqError
 from moeq.formats.codecs import dequantize
 from moeq.formats.schemes import Grid, Scheme
 from moeq.formats.tensor import PROJECTIONS, Expert
-from moeq.model.layerwise import LayerwiseModel, Step, UnsupportedModel
+from moeq.model.layerwise import LayerwiseModel, Step
 from moeq.model.routed import read_finite, rows_and_gains, run_source_experts, visits_by_expert
 from moeq.model.text import CALIBRATION_TEXT, Source, read_excerpt
 from moeq.model.threads import map_experts
@@ -72,7 +73,7 @@ def calibrate(
             del layer
             if not waiting:
                 return _coverage(windows.numel(), counts)
-    raise UnsupportedModel(
+    raise MoeqError(
         f"transformers never runs {next(iter(waiting))}, so it cannot be calibrated. "
         "Give that layer the scheme bf16 under `layers` in a recipe."
     )

@@ -11,10 +11,11 @@ import torch
 from transformers import TextIteratorStreamer
 
 from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
+from moeq.errors import MoeqError, RunError
 from moeq.model.chat import Chat, TemplateFailed, render
+from moeq.model.failures import unsupported_on_failure
 from moeq.model.pretrained import load_pretrained
-from moeq.model.skeleton import check_tokens, model_class, plain_config, quiet, unsupported_on_failure
+from moeq.model.skeleton import check_tokens, model_class, plain_config, quiet
 from moeq.model.text import encode
 from moeq.model.tokenizer import load_tokenizer
 
@@ -38,7 +39,7 @@ def generate(
         dtype = torch.float32 if device == "cpu" else "auto"
         model = load_pretrained(kind, opened, config, experts_device=device, dtype=dtype).to(device)
     check_tokens(opened, model, ids)
-    with unsupported_on_failure(opened, "run"):
+    with unsupported_on_failure(opened, "run", RunError):
         yield from _stream(model, tokenizer, ids, max_new_tokens)
 
 

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import RunError
 from moeq.formats.codecs import dequantize, unquantized
 from moeq.formats.schemes import Scheme
+from moeq.model.failures import unsupported_on_failure
 from moeq.model.layerwise import LayerwiseModel, Saved, Step
 from moeq.model.routed import Mlp, rows_and_gains, run_source_experts, visits_by_expert
-from moeq.model.skeleton import unsupported_on_failure
 from moeq.model.threads import map_experts
 from moeq.quantizers.nearest import quantize_together
 
@@ -65,7 +66,7 @@ def _backward(
     """Each flow is a tensor and its gradient. They add to the `grad` of `leaves`."""
     live = [(tensor, gradient) for tensor, gradient in flows if tensor.requires_grad and gradient is not None]
     if leaves:
-        with unsupported_on_failure(source, "take gradients through"):
+        with unsupported_on_failure(source, "take gradients through", RunError):
             tensors, gradients = zip(*live, strict=True)
             torch.autograd.backward(tensors, gradients, retain_graph=keep, inputs=leaves)
 
@@ -77,7 +78,8 @@ def _probe_logits(model: LayerwiseModel, windows: Tensor, last: Saved) -> None:
             chances = chunk.values.detach().softmax(1)
             signs = torch.randint(2, chances.shape, generator=generator, dtype=torch.int8).to(chances.device) * 2 - 1
             noise = chances.sqrt() * signs
-            _backward(model.checkpoint, [(chunk.values, noise - chances * noise.sum(1, keepdim=True))], _floats(last))
+            flow = (chunk.values, noise - chances * noise.sum(1, keepdim=True))
+            _backward(model.checkpoint, [flow], _floats(last), keep=True)  # the chunks share the final norm's graph
 
 
 def _through_experts(

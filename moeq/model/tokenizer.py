@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.model.experts import UnsupportedModel
+from moeq.model.failures import WITHOUT_THE_MODEL, UnsupportedModel
 from moeq.model.skeleton import plain_config, quiet
 
 VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
@@ -20,8 +20,8 @@ PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 def load_tokenizer(checkpoint: Checkpoint | str | Path) -> Any:
     """The tokenizer of a checkpoint or a folder, built by transformers' own classes.
 
-    Raises `MoeqError` if it is missing, empty or damaged. The error is an `UnsupportedModel` only where the files may
-    be whole, and transformers has no class or library for them.
+    Raises `MoeqError` if it is missing, empty or damaged. The error is an `UnsupportedModel` only where transformers
+    has no class for the model or its tokenizer.
     """
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint.open(checkpoint)
@@ -32,8 +32,10 @@ def load_tokenizer(checkpoint: Checkpoint | str | Path) -> Any:
         with quiet():
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
             sample = tokenizer.encode("The 3 words.", add_special_tokens=False)
+    except ImportError as error:
+        raise MoeqError(f"The tokenizer of {name} needs a library ({_cause(error)}). Install it.") from error
     except Exception as error:  # transformers raises errors of every kind here
-        if isinstance(error, ImportError) or _names_its_own_class(folder):
+        if _names_its_own_class(folder):
             raise UnsupportedModel(
                 f"transformers cannot load the tokenizer of {name} ({_cause(error)}), and moeq never runs a "
                 "checkpoint's code. Put a tokenizer.json for the model in its folder."
@@ -49,7 +51,7 @@ def _check_files(folder: Path, name: str) -> None:
     """Refuse what transformers would quietly replace with an empty vocabulary or no template."""
     vocabularies = [path for pattern in VOCABULARY_FILES for path in folder.glob(pattern) if path.is_file()]
     if not vocabularies:
-        raise MoeqError(f"{name} has no tokenizer. Put the model's tokenizer.json in it.")
+        raise MoeqError(f"{name} has no tokenizer. Put the model's tokenizer.json in it. {WITHOUT_THE_MODEL}")
     for path in [*vocabularies, *folder.glob("tokenizer_config.json"), *folder.glob("chat_template.*")]:
         if path.is_file() and path.stat().st_size == 0:
             raise _damaged(name, f"{path.name} is empty")

@@ -16,7 +16,7 @@ from moeq.formats.tensor import stack
 from moeq.model import calibrate as calibration
 from moeq.model import layerwise
 from moeq.model.calibrate import calibrate
-from moeq.model.layerwise import LayerwiseModel, UnsupportedModel
+from moeq.model.layerwise import LayerwiseModel
 from moeq.model.routed import run_source_experts
 from moeq.model.text import CALIBRATION_TEXT, token_windows
 from moeq.model.tokenizer import load_tokenizer
@@ -180,7 +180,7 @@ def test_a_weight_that_is_not_finite_is_named(tensor, message, source, tmp_path)
 def test_a_layer_that_never_runs_is_an_error_and_not_a_gap(source, monkeypatch):
     start = LayerwiseModel.start
     monkeypatch.setattr(layerwise.LayerwiseModel, "start", lambda model, windows: start(model, windows, until=1))
-    with pytest.raises(UnsupportedModel, match=r"never runs model\.layers\.1"):
+    with pytest.raises(MoeqError, match=r"never runs model\.layers\.1"):
         calibrated(source, SCHEMES["mxfp4"], "search")
 
 

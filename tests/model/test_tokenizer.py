@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from moeq.errors import MoeqError
-from moeq.model.experts import UnsupportedModel
+from moeq.model.failures import UnsupportedModel
 from moeq.model.tokenizer import load_tokenizer
 from tests.models import tiny_model
 
