@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from zlib_ng import zlib_ng
 
@@ -145,7 +145,7 @@ def _is_emptied(path: Path) -> bool:
 
 def _local_paths(folder: Path, record: Record) -> list[str]:
     """Return the paths that the run is known to have used. One as short as /root is also a tokenizer's word."""
-    paths = map(PurePosixPath, (folder, Path.home(), record.source, str(record.recipe.get("calibration"))))
+    paths = (folder, Path.home(), Path(record.source), Path(str(record.recipe.get("calibration"))))
     return [str(path) for path in paths if path.is_absolute() and len(path.parts) > 2]
 
 
