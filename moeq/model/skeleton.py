@@ -95,6 +95,8 @@ class Skeleton:
         first = next(iter(self.experts))
         self._prefix = first[: LAYER_NUMBER.search(first).start(1)]  # type: ignore[union-attr]
         self.layers: nn.ModuleList = self.model.get_submodule(self._prefix[:-1])
+        self.decoder: nn.Module = self.model.get_submodule(self._prefix[:-1].rpartition(".")[0])
+        """The module that holds the layers. It takes embeddings to the hidden states that the head reads."""
         self._empty = self.model.state_dict(keep_vars=True)
         self._targets: dict[int | None, list[str]] = {}
         for name in self._empty:

@@ -84,7 +84,7 @@ def test_gradients_taken_layer_by_layer_equal_autograd_on_the_whole_model(loaded
         entrances = [leaves(step.saved) for step in run if step.layer.index] + [leaves(run.saved)]
     with model.start(WINDOWS, entrances[-1], gradients=True) as run:
         for chunk in run.logits():
-            chunk.values.sin().sum().backward()
+            chunk.values.sin().sum().backward(retain_graph=True)
     for before, after in [entrances[1:], entrances[:2]]:
         with model.start(WINDOWS, before, until=after.depth, gradients=True) as run:
             assert len(list(run)) == 1
