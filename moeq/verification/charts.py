@@ -24,7 +24,7 @@ STYLE = {
     "svg.hashsalt": "moeq",  # the same result gives the same page
 }
 SHADES = colormaps["YlGnBu"].with_extremes(bad="none")
-MARKS = {"exact": "#c4c9d2", "no tokens came": "#e9d3b0", "not finite": "#d4213d"}
+MARKS = {"exact": "#c4c9d2", "no tokens came": "#b8905a", "not finite": "#d4213d"}
 """The colours of the cells that have no place on the scale."""
 NARROWEST_RANGE = 1.5
 """The shades span at least this ratio, so that errors which are all alike also look alike."""
