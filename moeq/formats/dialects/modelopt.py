@@ -113,8 +113,8 @@ class ModelOpt(Dialect):
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
         inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_format(schemes)}
-        side = {**producer, "quantization": {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}}
-        # Engines differ in which of the two files they read.
+        side = {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}
+        # Engines differ in which of the two files they read, so the KV cache is declared in both.
         inline |= self.kv_cache
-        side["quantization"] |= self.kv_cache
-        return {"quantization_config": inline, SIDE_FILE: side}
+        side |= self.kv_cache
+        return {"quantization_config": inline, SIDE_FILE: {**producer, "quantization": side}}

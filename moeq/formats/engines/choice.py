@@ -85,7 +85,7 @@ def _grants(request: Request, scheme: Scheme) -> bool:
     changed = replace(request, layers=[(scheme, shape) for _, shape in request.layers])
     if request.engine and not request.target:
         engine = look_up("engine", request.engine, ENGINES, ALIASES)
-        found, _ = candidates(changed, engine, usual_hardware(request, engine), engine.dialects)
+        found, _ = candidates(changed, engine, usual_hardware(request, engine))
         if not found:
             return False
     choice = _try_resolve(changed)

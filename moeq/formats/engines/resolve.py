@@ -147,7 +147,7 @@ def _empty_rank_reason(scheme: Scheme, shape: ExpertShape, tp: int) -> str | Non
 
 def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named: Dialect | None) -> Choice:
     """Returns the choice that changes the weights least, then runs on most hardware, then comes first in the table."""
-    found, reason = candidates(request, engine, hardware, [named.name] if named else engine.dialects)
+    found, reason = candidates(request, engine, hardware)
     if not found and named:
         choice = _in_dialect(request, named)
         if named.name in engine.unchecked_dialects:
@@ -165,15 +165,14 @@ def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named
     return Choice(dialect, best.schemes, engine.name)
 
 
-def candidates(
-    request: Request, engine: Engine, hardware: Sequence[str], dialects: Sequence[str]
-) -> tuple[list[Candidate], str | None]:
+def candidates(request: Request, engine: Engine, hardware: Sequence[str]) -> tuple[list[Candidate], str | None]:
     """Returns the candidates that the engine computes rightly, and the first reason why it does not take another.
 
     A checkpoint that is made for an engine must be right there even if a flag is forgotten, so no known bug may hit it.
     """
     found: dict[tuple[str, tuple[Scheme, ...]], Candidate] = {}
     reasons: list[str] = []
+    dialects = [look_up("format", request.format, DIALECTS).name] if request.format else engine.dialects
     for name, chip in product(dialects, hardware):
         rows = engine.rows_for(request.spec(name), chip)
         schemes = tuple(_variant(request, rows, scheme) for scheme, _ in request.layers)
@@ -194,7 +193,7 @@ def candidates(
 def usual_hardware(request: Request, engine: Engine) -> Sequence[str]:
     """Returns the chips of the first vendor with a row for these schemes, so that the TP size never picks a vendor."""
     for chips in VENDORS:
-        found, reason = candidates(request, engine, chips, engine.dialects)
+        found, reason = candidates(request, engine, chips)
         if found or reason:
             return chips
     return tuple(HARDWARE)
