@@ -111,10 +111,9 @@ class Call:
         warps = min(max(height * width // (2048 if count > 1024 else 256), 1), 16)
         weighted = self.weight_on_input and not hidden
         for peak_only in (True, False) if per_tensor else (False,):
-            skips_padding = peak_only and not hidden
-            choice = self.choice if weighted or skips_padding else None
+            topk_ids = self.choice.ids if peak_only and not hidden and not weighted else None
             prepare_rows[triton.cdiv(count, height), triton.cdiv(out.width, width)](
-                *(source, out, choice, self.weights if weighted else None),
+                *(source, out, self.choice if weighted else None, self.weights if weighted else None, topk_ids),
                 *(count, source.shape[1], self.top_k, self.known, MODEL_TYPES[self.x.dtype]),
                 *((split, spec.activation, spec.gated) if split > 1 else (1, None, False)),
                 *(rotation, rounding, peak_only, height, width, hidden, overlap),

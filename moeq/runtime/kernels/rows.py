@@ -157,6 +157,7 @@ def prepare_rows(
     out,
     choice,
     weights,
+    topk_ids,
     rows,
     source_width,
     top_k,
@@ -176,7 +177,7 @@ def prepare_rows(
     """Make a matmul's input from tokens, from hidden rows, or from the SPLIT partial sums [SPLIT, rows, N] of those.
 
     With `weights`, row r is token r // top_k times slot r's weight. PEAK_ONLY just raises `out.whole` to the peak.
-    With `choice` alone, rows of padding are left out.
+    With `topk_ids`, rows of padding are left out.
     """
     start_next(OVERLAP and EARLY)
     wait_for_previous(OVERLAP)
@@ -186,8 +187,8 @@ def prepare_rows(
     read: tl.constexpr = 2 * WIDTH if SPLIT > 1 and GATED else WIDTH
     column = tl.program_id(1) * read + tl.arange(0, read)
     if weights is None:
-        if choice is not None:
-            present = is_routed(choice.ids, row, present, top_k, known)
+        if topk_ids is not None:
+            present = is_routed(topk_ids, row, present, top_k, known)
         pointers = source + row[:, None].to(tl.int64) * source_width + column
         mask = present[:, None] & (column < source_width)
     else:
