@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
+import moeq
 from moeq.checkpoint.reader import Checkpoint
 from tests.stand_in_hub import stand_in_hub
 from tests.tiny import file_bytes, tiny_checkpoint
@@ -57,6 +58,13 @@ def test_only_other_copies_and_a_trainers_state_stay_behind(crowded):
     found = Checkpoint.open(crowded).side_files
     assert found.sizes == {name: (crowded / name).stat().st_size for name in [*COPIED, "config.json"]}
     assert (found.left_behind, found.linked) == (LEFT_BEHIND, [])
+
+
+def test_an_output_has_the_side_files_and_the_rest_is_named(crowded, tmp_path, caplog):
+    moeq.quantize(crowded, tmp_path / "out", scheme="fp8")
+    written = file_bytes(tmp_path / "out")
+    assert COPIED.items() <= written.items() and written.keys().isdisjoint([*UNLISTED, *LEFT_FILES, *LEFT_FOLDERS])
+    assert "best/model.safetensors" in caplog.text and moeq.verify(tmp_path / "out", quick=True)["passed"]
 
 
 def test_a_hub_models_side_weights_are_listed_before_they_are_fetched(crowded, tmp_path):

@@ -102,6 +102,17 @@ def test_missing_experts(dropped, named, tmp_path, refusal):
     assert named in refusal(save_checkpoint(tmp_path / "source", kept, config))
 
 
+def test_a_model_that_cannot_be_loaded_is_only_inspected(tiny, tmp_path, refusal, capsys):
+    moeq.quantize(tiny, cut := tmp_path / "cut", scheme="fp8")
+    edit_json(cut / "config.json", lambda config: config.update(num_hidden_layers=48))
+    cause = "says 48 layers, but the files hold 2"
+    assert cause in refusal(cut)
+    code, _, error = run_moeq(capsys, "convert", cut, "--target", "rocm", "-o", tmp_path / "out")
+    assert code == 2 and cause in error
+    assert any(cause in problem for problem in moeq.verify(cut, quick=True)["problems"])
+    assert len(moeq.inspect(cut)["layers"]) == 2
+
+
 def test_a_missing_scale(tiny, tmp_path, refusal):
     moeq.quantize(tiny, fp8 := tmp_path / "fp8", scheme="fp8-block")
     tensors, name = load_all(fp8), f"{EXPERT}.up_proj.weight_scale_inv"
