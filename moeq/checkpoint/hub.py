@@ -1,23 +1,12 @@
 """Requests to the Hugging Face Hub. The client does the retrying; moeq adds time limits, and words the failures."""
 
-import json
-import logging
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from moeq.errors import MoeqError
-
-T = TypeVar("T")
-
-log = logging.getLogger("moeq")
-
-TIMEOUT_SECONDS = 120
-WAITS = (1, 2, 4, 8, 16, 32)
-LONGEST_WAIT = 600
 
 FIRST_CONTACT_SECONDS = 10
 SILENCE_SECONDS = 15
@@ -134,42 +123,9 @@ def _response_of(error: BaseException) -> Any:
     return next((response for response in responses if response is not None), None)
 
 
-def retrying(request: Callable[[], T], reached: bool = True) -> T:
-    """Waits out 408, 429 and 5xx and, once the Hub has been `reached`, a lost connection too."""
-    for usual in WAITS:
-        try:
-            return request()
-        except Exception as error:
-            if not is_transient(error) or not (reached or status_of(error)):
-                raise
-            wait = min(max(usual, _asked_wait(error)), LONGEST_WAIT)
-            log.warning("The Hub failed (%s). Trying again in %d s.", explain(error), wait)
-        time.sleep(wait)
-    return request()
-
-
-def is_transient(error: BaseException) -> bool:
-    from huggingface_hub.errors import OfflineModeIsEnabled
-    from huggingface_hub.utils import httpx
-
-    if status := status_of(error):
-        return status in (408, 429) or status >= 500
-    lost = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError, ConnectionError, TimeoutError)
-    # The client parses its card check as JSON before it looks at the status, so a gateway's error page ends that way.
-    kinds, causes = (*lost, json.JSONDecodeError), list(_causes(error))
-    return any(isinstance(one, kinds) for one in causes) and not isinstance(causes[-1], OfflineModeIsEnabled)
-
-
-def status_of(error: BaseException) -> int | None:
+def status_of(error: BaseException) -> int:
+    """Returns the HTTP status of a failed request, or 0 if no answer came."""
     if (response := _response_of(error)) is not None:
         return int(response.status_code)
-    match = re.search(r"HTTP status \w+ error \((\d{3})", str(error))  # hf_xet's errors are only text
-    return int(match[1]) if match else None
-
-
-def _asked_wait(error: BaseException) -> int:
-    """From `Retry-After`, or from the Hub's `RateLimit` once nothing of the limit remains."""
-    headers = getattr(_response_of(error), "headers", {})
-    match = re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
-    match = match or re.search(r"\br=0; *t=(\d{1,9})", headers.get("RateLimit", ""))
+    match = re.search(r"HTTP status \w+ error \((\d{3})", " ".join(map(str, _causes(error))))  # hf_xet gives only text
     return int(match[1]) if match else 0

@@ -16,7 +16,6 @@ from moeq.errors import MoeqError, RunError
 
 log = logging.getLogger("moeq")
 
-HUB_ID = re.compile(r"(?:hf://|(?:https://)?(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/tree/main)?/?", re.ASCII)
 CACHED = re.compile(r"(?:.*/)?models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/([0-9a-f]{40})/?", re.ASCII | re.DOTALL)
 WEIGHT_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf", ".onnx", ".onnx_data"),

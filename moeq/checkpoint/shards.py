@@ -1,7 +1,6 @@
 """Finds the files that hold a checkpoint's tensors, in the order in which transformers looks for them."""
 
 import logging
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.header import Located
-from moeq.checkpoint.location import WEIGHT_SUFFIXES, Location, require_safetensors
+from moeq.checkpoint.location import Location, require_safetensors
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
 
@@ -115,15 +114,3 @@ def _check_index(index: Path, weight_map: dict[str, str], shards: dict[str, Shar
     for name, file in weight_map.items():
         if name not in shards[file].header:
             raise MoeqError(f"{index} puts tensor {name} in {file}, which does not hold it. Fetch both again.")
-
-
-def side_files(folder: Path) -> list[str]:
-    """Tokenizers, licences, code and the like: every file that is not weights, an index or a tool's own state."""
-    found = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
-        for name in files:
-            path, stem = Path(parent, name), name.lower().removesuffix(".index.json")
-            if path.is_file() and not stem.endswith(WEIGHT_SUFFIXES) and (name == ".gitattributes" or name[0] != "."):
-                found.append(path.relative_to(folder).as_posix())
-    return sorted(found)

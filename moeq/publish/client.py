@@ -2,15 +2,14 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import tenacity
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
-from moeq.checkpoint.hub import client_errors, explain, time_limit
+from moeq.checkpoint.hub import client_errors, explain, status_of, time_limit
 from moeq.errors import MoeqError, RunError
 
 log = logging.getLogger("moeq")
@@ -27,16 +26,6 @@ TRANSFER_ADVICE = ADVICE | {
 }
 
 
-def status_of(error: BaseException) -> int:
-    """Return the HTTP status of a failed request, or 0 if no answer came."""
-    if isinstance(error, HfHubHTTPError):
-        return error.response.status_code
-    if error.__cause__:
-        return status_of(error.__cause__)
-    match = re.search(r"HTTP status \w+ error \((\d{3})", str(error))  # hf_xet's errors are only text
-    return int(match[1]) if match else 0
-
-
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, HfHubHTTPError):
         return status_of(error) in (408, 429) or status_of(error) >= 500
@@ -46,8 +35,17 @@ def _is_transient(error: BaseException) -> bool:
 
 def _wait_seconds(attempt: tenacity.RetryCallState) -> float:
     error = attempt.outcome and attempt.outcome.exception()
-    asked = error.response.headers.get("Retry-After", "") if isinstance(error, HfHubHTTPError) else ""
-    return min(int(asked), LONGEST_WAIT_SECONDS) if asked.isdecimal() else 2 ** (attempt.attempt_number - 1)
+    asked = _asked_seconds(error.response.headers) if isinstance(error, HfHubHTTPError) else 0
+    return min(asked, LONGEST_WAIT_SECONDS) or 2 ** (attempt.attempt_number - 1)
+
+
+def _asked_seconds(headers: httpx.Headers) -> int:
+    """Return the wait that the server asks for, or 0. The Hub says it in `RateLimit`, a gateway in `Retry-After`."""
+    limit = parse_ratelimit_headers(headers)
+    if limit and limit.remaining == 0:
+        return limit.reset_in_seconds
+    asked = headers.get("Retry-After", "")
+    return int(asked) if asked.isdecimal() else 0
 
 
 retried = tenacity.retry(

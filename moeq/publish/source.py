@@ -9,9 +9,10 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.sha import git_hash, sha_fileobj
 
+from moeq.checkpoint.hub import status_of
 from moeq.checkpoint.location import Location, cached_origin
 from moeq.checkpoint.record import Record
-from moeq.publish.client import hub_call, retried, status_of
+from moeq.publish.client import hub_call, retried
 from moeq.publish.repository import list_files
 
 Access = Literal["public", "gated", "private", "local", "unchecked"]

@@ -210,6 +210,13 @@ def test_429_and_5xx_are_retried_everywhere(hub, checkpoint, route):
     assert arrived(hub, checkpoint) and not any(fault.times for fault in hub.faults) and max(hub.waits) >= 40
 
 
+@pytest.mark.parametrize(("remaining", "waits"), [(0, [240]), (7, [1])])
+def test_a_commit_waits_until_the_hubs_rate_limit_resets(hub, checkpoint, remaining, waits):
+    hub.fail("/commit/", 429, headers={"RateLimit": f'"api";r={remaining};t=240'})
+    moeq.upload(checkpoint, REPO)
+    assert arrived(hub, checkpoint) and hub.waits == waits
+
+
 def test_lost_connections_and_an_error_page_for_the_commits_card_check_are_retried(hub, checkpoint):
     hub.fail("validate-yaml", 503, b"<html>Down</html>", skip=1)
     for route in set(ROUTES) - {"auth-check"}:
