@@ -1,6 +1,7 @@
 """One job from start to end: plan, claim the work folder, execute, seal, publish."""
 
 import logging
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,7 @@ def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: b
     device = choose_device(device, worth_a_gpu=plan.reads_text or rounds_long)
     if plan.recipe.bits:
         wider_schemes(plan.source, plan.recipe)
+    _check_side_files(plan)
     job = identify_job(plan)
     if plan.reads_text:
         from moeq.model.tokenizer import load_tokenizer
@@ -107,6 +109,14 @@ def _output_path(output: str | Path, source: Checkpoint) -> Path:
     if path.is_relative_to(source.folder) or any(one.is_relative_to(folder) for one in read for folder in written):
         raise MoeqError(f"{path} overlaps the source, {source.folder}, which moeq never writes to. Choose another -o.")
     return path
+
+
+def _check_side_files(plan: Plan) -> None:
+    """Refuse a side file that cannot be read, since they are copied last. A Hub model's may be yet to come."""
+    for name in plan.side_files:
+        path = plan.source.folder / name
+        if path.exists() and not os.access(path, os.R_OK):
+            raise MoeqError(f"Cannot read {path}, which the output copies. Change its permissions, or move it away.")
 
 
 def _check_space(plan: Plan, staging: Staging) -> None:

@@ -148,6 +148,18 @@ def test_wrong_flags(flags, message, tiny, refusal):
     assert message in refusal(tiny, *flags.split())
 
 
+@pytest.mark.parametrize("flags", ["--calibration default", "--method search", "--static-activations", "--bits 6"])
+def test_a_dry_run_that_would_read_text_needs_a_tokenizer(flags, tiny, refusal):
+    assert "has no tokenizer" in refusal(tiny, "--scheme", "w4a8", "--dry-run", *flags.split())
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_an_unreadable_side_file_is_refused_before_the_work(flags, tiny, tmp_path, refusal, monkeypatch):
+    (locked := shutil.copytree(tiny, tmp_path / "source") / "tokenizer.json").touch()
+    monkeypatch.setattr("os.access", lambda path, _: path != locked)  # a mode would not stop root
+    assert f"Cannot read {locked}" in refusal(locked.parent, "--scheme", "fp8", *flags)
+
+
 def test_a_path_that_is_no_model(tiny, tmp_path, refusal):
     assert "neither a folder nor a Hub id" in refusal(tmp_path / "absent")
     assert "Give the folder" in refusal(tiny / SHARD)

@@ -256,3 +256,17 @@ def test_no_foreign_file_is_uploaded_and_the_folder_is_unchanged(hub, sharded, t
     assert hub.repos[REPO].files.keys() == {".gitattributes", *file_bytes(sharded)}
     assert b"FOREIGN" not in everything_sent(hub) and snapshot(root) == before
     assert all(any(f"{name}/".startswith(f"{held}/") for held in held_back) for name in entries)
+
+
+@settings(max_examples=15)
+@given(names=st.sets(st.builds(str.__add__, st.sampled_from(["", "wandb/", "silu/", "runs/1/"]), foreign_names)))
+def test_no_foreign_file_of_the_source_is_uploaded_though_the_output_copies_it(hub, source, tmp_path, names):
+    fine_tune = shutil.copytree(source, Path(tempfile.mkdtemp(dir=tmp_path), "fine-tune"))
+    write(fine_tune, dict.fromkeys(names, "FOREIGN"))
+    before = snapshot(fine_tune)
+    hub.repos.clear()
+    hub.requests.clear()
+
+    out = quantized(fine_tune)
+    assert set(moeq.upload(out, REPO)["held_back"]) == names & file_bytes(out).keys()
+    assert b"FOREIGN" not in everything_sent(hub) and snapshot(fine_tune) == before
