@@ -12,28 +12,27 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.hub import hub_errors
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError
+from moeq.model.adapter import cached_file, stock_from_pretrained
 from moeq.model.faithful import check_experts
 from moeq.model.pretrained import METHOD, load_pretrained
 
 __all__: list[str] = []
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
-_stock_from_pretrained = PreTrainedModel.from_pretrained.__func__
 
 
-@functools.wraps(_stock_from_pretrained)
+@functools.wraps(stock_from_pretrained)
 def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     model = pretrained_model_name_or_path
     checkpoint = None if model is None else _open_if_ours(os.fspath(model), options)
     if checkpoint is None:
-        return _stock_from_pretrained(cls, model, *args, **options)
+        return stock_from_pretrained(cls, model, *args, **options)
     if options.pop("quantization_config", None) is not None:
         raise MoeqError(f"{model} is already quantized. Leave out quantization_config.")
     config = options.pop("config", None)

@@ -1,6 +1,6 @@
 """Every call that moeq makes to a private or undocumented part of transformers.
 
-pyproject.toml bounds transformers to the releases that this file works with, and `make test` runs at both ends.
+pyproject.toml bounds transformers to the releases that this file works with. `make test` runs with the newest.
 """
 
 import inspect
@@ -14,6 +14,11 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import cached_file as cached_file
+from transformers.utils.quantization_config import QuantizationConfigMixin as QuantizationConfigMixin
+
+stock_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
+"""transformers' own `from_pretrained`, as a function that takes the class first. `moeq.hf` wraps it."""
 
 
 def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.quantizers import HfQuantizer, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.errors import MoeqError
 from moeq.formats.engines import TRANSFORMERS_GUARD
+from moeq.model.adapter import QuantizationConfigMixin
 from moeq.model.experts import RoutedExperts, packed_experts, replace_experts, stored_bytes
 from moeq.model.skeleton import QUANTIZATION_KEYS, check_loaded, stored_names
 
