@@ -27,7 +27,7 @@ def tiny_tensors(layers=2, experts=4, hidden=256, intermediate=128, dtype=torch.
         "model_type": "qwen3_moe",
         "num_hidden_layers": layers,
         "num_experts": experts,
-        "num_experts_per_tok": 2,
+        "num_experts_per_tok": min(2, experts),
         "norm_topk_prob": True,
         "hidden_size": hidden,
         "moe_intermediate_size": intermediate,

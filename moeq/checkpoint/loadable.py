@@ -5,6 +5,7 @@ family has, so towers, MTP layers, dense layers and hybrid models need no except
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
@@ -28,6 +29,8 @@ HIDDEN_AXES = {
     "post_attention_layernorm.weight": 0,
 }
 """The common tensors of a decoder layer, each with its axis of length hidden_size."""
+GENERATES = re.compile("ForCausalLM|ForConditionalGeneration")
+"""The architectures that have a head. A classifier or a bare decoder has none."""
 KV_SHARING = ("attention_k_eq_v", "num_kv_shared_layers", "use_cla")
 """With one of these set, some layers have no k_proj or v_proj of their own."""
 
@@ -41,10 +44,12 @@ def loading_problems(config: Json, family: Family | None, layers: Sequence[Layer
     if family is None:  # an unknown model may mean something else by the same names
         return
     yield from _wrong_vocabulary(text_config, layers[0], shapes)
+    yield from _missing_vocabulary(config, shapes)
     for layer in layers:
         settings = settings_of(config, layer.index)
         yield from _wrong_experts(settings, family, layer)
         yield from _wrong_router(settings, family, layer, shapes)
+        yield from _too_few_experts(text_config, layer)
     if (depth := _depth(text_config)) is not None:
         decoder = {place: tensors for place, tensors in decoder.items() if place[1] < depth}
     yield from _wrong_hidden_size(text_config, decoder)
@@ -96,6 +101,27 @@ def _wrong_vocabulary(config: Json, layer: Layer, shapes: Shapes) -> Iterator[st
     for name in (f"{model}embed_tokens.weight", f"{model.removesuffix('model.')}lm_head.weight", "lm_head.weight"):
         if name in shapes and shapes[name] != (vocabulary, hidden):
             yield f"tensor {name} is {list(shapes[name])}, but vocab_size is {vocabulary} and hidden_size is {hidden}"
+
+
+def _missing_vocabulary(config: Json, shapes: Shapes) -> Iterator[str]:
+    """Finds a language model with no embedding, or with no head though it is not tied. Their names differ by family."""
+    text_config = language_config(config)
+    vocabulary = text_config.get("unpadded_vocab_size") or text_config.get("vocab_size")
+    if type(vocabulary) is not int or not GENERATES.search(str(config.get("architectures"))):
+        return
+    outside = [shape for name, shape in shapes.items() if not LAYER_NUMBER.search(name)]
+    found = sum(len(shape) == 2 and max(shape) >= vocabulary for shape in outside)
+    ties = [part["tie_word_embeddings"] for part in (config, text_config) if "tie_word_embeddings" in part]
+    if found == 0:
+        yield f"no tensor is an embedding of {vocabulary} tokens"
+    elif found == 1 and ties and not any(ties):
+        yield "tie_word_embeddings is false, but the files hold only one of the embedding and the head"
+
+
+def _too_few_experts(config: Json, layer: Layer) -> Iterator[str]:
+    top_k, experts = config.get("num_experts_per_tok"), layer.codec.shape.count
+    if type(top_k) is int and top_k > experts:
+        yield f"num_experts_per_tok is {top_k}, but {layer.name} has only {experts} experts"
 
 
 def _wrong_experts(settings: Settings, family: Family, layer: Layer) -> Iterator[str]:

@@ -36,6 +36,9 @@ FAULTS = {
     "attention lost": (without(r"1\.self_attn\.v_proj"), {}, r"layers\.1\.self_attn\.v_proj\.weight is missing"),
     "router lost": (without(r"1\.mlp\.gate\.weight"), {}, r"layers\.1\.mlp\.gate\.weight is missing"),
     "shared expert lost": (without(r"0\.mlp\.shared"), {}, r"layers\.0\.mlp\.shared_experts.* is missing"),
+    "head lost": (without("lm_head"), {}, "only one of the embedding and the head"),
+    "embedding lost": (without("embed_tokens"), {}, "only one of the embedding and the head"),
+    "tied embedding lost": (without("embed_tokens|lm_head"), {"tie_word_embeddings": True}, "embedding of 258"),
     "block lost": (without(r"layers\.1\.mlp\."), {}, r"layers\.1\.mlp\..* is missing"),
 }
 
@@ -56,6 +59,20 @@ def test_what_transformers_cannot_load_is_refused(damage, keys, message, glm, tm
     checkpoint = Checkpoint.open(folder)
     with pytest.raises(MoeqError, match=message):
         checkpoint.check_loadable()
+
+
+def test_a_model_pruned_to_fewer_experts_than_it_chooses_is_refused(glm, tmp_path):
+    tensors, config = glm
+    with pytest.raises(MoeqError, match=r"num_experts_per_tok is 9, but .* only 8 experts"):
+        Checkpoint.open(
+            save_checkpoint(tmp_path / "model", tensors, config | {"num_experts_per_tok": 9})
+        ).check_loadable()
+
+
+@pytest.mark.parametrize("keys", [{"tie_word_embeddings": True}, {"architectures": ["Glm4MoeModel"]}])
+def test_a_model_that_needs_no_head_is_accepted_without_one(keys, glm, tmp_path):
+    tensors, config = glm
+    Checkpoint.open(save_checkpoint(tmp_path / "model", without("lm_head")(tensors), config | keys)).check_loadable()
 
 
 UNEVEN = [
