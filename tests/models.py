@@ -167,6 +167,10 @@ def _settings(hidden, inner, experts, top_k, layers):
             {"text_hidden_size": hidden, "hidden_size": 32, "n_layers": 3, "patch_size": 2},
             audio_config={"text_hidden_size": hidden, "n_mel_bins": 4, "mel_vocab_size": 4},
         ),
+        "inkling2_text": base
+        | {"moe_intermediate_size": inner, "n_routed_experts": experts, "unpadded_vocab_size": VOCABULARY}
+        | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "n_layers_per_attn_res_block": 1}
+        | {"layer_types": alternating("hybrid_sliding", "hybrid")},
         "afmoe": qwen | heads | {"num_dense_layers": 0, "route_scale": 2.0},
         "bailing_hybrid": kimi
         | heads
@@ -180,7 +184,8 @@ def _settings(hidden, inner, experts, top_k, layers):
 
 
 WITHOUT_FORWARD = ["qwen3_omni_moe"]
-MODEL_TYPES = [name for name in _settings(64, 96, 8, 2, 2) if name not in WITHOUT_FORWARD]
+UNLISTED = ["inkling2_text"]
+MODEL_TYPES = [name for name in _settings(64, 96, 8, 2, 2) if name not in WITHOUT_FORWARD + UNLISTED]
 
 
 def tiny_model(

@@ -1,4 +1,4 @@
-"""What calibration learns about the inputs of a matrix, and how far to trust it. docs/accuracy.md has the trials."""
+"""What calibration learns about the inputs of a matrix, and how far to trust it. docs/accuracy.md has the method."""
 
 from dataclasses import dataclass
 from functools import cached_property

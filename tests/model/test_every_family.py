@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
 from moeq.model.layerwise import LayerwiseModel
 from moeq.model.pretrained import load_pretrained
 from moeq.model.skeleton import model_class, plain_config
@@ -10,8 +9,6 @@ from tests.models import MODEL_TYPES, tiny_model
 
 WINDOWS = torch.randint(3, 250, (2, 12), generator=torch.Generator().manual_seed(0))
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-4}  # logits of unit size, from sums of a few hundred products in another order
-ATTENTION_RESIDUALS = ("inkling2", "inkling2_text", "inkling2_loop")
-"""Each layer of these reads the outputs of all the layers before it."""
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -28,11 +25,7 @@ def test_logits_equal_those_of_the_model_that_was_saved(model_type, tmp_path):
         torch.testing.assert_close(chunk.values, expected.flatten(0, 1)[chunk.tokens], **FLOAT32)
 
     with model.start(WINDOWS, run.saved) as restarted:
-        if model_type in ATTENTION_RESIDUALS:
-            with pytest.raises(MoeqError, match="read the outputs of several layers"):
-                list(restarted)
-        else:
-            assert torch.equal(next(restarted.logits(chunk_tokens=12)).values, chunks[0].values)
+        assert torch.equal(next(restarted.logits(chunk_tokens=12)).values, chunks[0].values)
 
     kind, config = model_class(plain_config(checkpoint))
     whole = load_pretrained(kind, checkpoint, config, dtype=torch.float32)

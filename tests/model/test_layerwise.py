@@ -183,6 +183,20 @@ def test_a_model_that_loops_is_refused(twice, loaded, tmp_path):
         list(run)
 
 
+@torch.no_grad()
+def test_layers_that_read_all_earlier_outputs_give_the_right_logits_and_cannot_restart(tmp_path, monkeypatch):
+    saved = tiny_model("inkling2_text", tmp_path, layers=3, dtype=torch.float32)
+    activation = type(saved.model.layers[0].mlp.experts.act_fn)
+    monkeypatch.setattr(activation, "forward", lambda _, gate, up: torch.nn.functional.silu(gate) * up)
+    expected, model = saved(input_ids=WINDOWS, use_cache=False).logits.flatten(0, 1), open_model(tmp_path)
+    with model.start(WINDOWS) as run:
+        steps, chunks = list(run), list(run.logits())
+    order = torch.cat([chunk.tokens for chunk in chunks]).argsort()
+    torch.testing.assert_close(torch.cat([chunk.values for chunk in chunks])[order], expected, **FLOAT32)
+    with pytest.raises(MoeqError, match="outputs of several layers"), model.start(WINDOWS, steps[2].saved) as run:
+        list(run)
+
+
 def test_a_token_beyond_the_vocabulary_is_an_error(loaded, tmp_path):
     with pytest.raises(MoeqError, match="has only 258"):
         open_model(tmp_path).start(WINDOWS + 200)
