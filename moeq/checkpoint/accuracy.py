@@ -25,6 +25,7 @@ class Measurement(_Strict):
     tokens: int
     weights_only: bool
     on_calibration_text: bool
+    source_is_quantized: bool
     kl: float
     kl_standard_error: float | None
     kl_p99: float | None

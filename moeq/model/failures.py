@@ -19,6 +19,10 @@ class UnsupportedModel(MoeqError):
     """transformers has no class for this model. No other failure is of this kind, since verify passes over it."""
 
 
+class UnfaithfulExperts(MoeqError):
+    """FusedMoE does not compute what the model's own experts do, so whatever ran through it would be another model."""
+
+
 def raise_if_out_of_memory(error: BaseException | None) -> None:
     """Raise MemoryError if `error` is one of torch's ways to say so."""
     if isinstance(error, torch.OutOfMemoryError) or (

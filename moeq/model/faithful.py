@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from moeq.checkpoint.layers import EXPERT_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts
-from moeq.errors import MoeqError
 from moeq.model import adapter
 from moeq.model.experts import Block, find_blocks, float_weights, packed_experts
-from moeq.model.failures import WITHOUT_THE_MODEL, unsupported_on_failure
+from moeq.model.failures import WITHOUT_THE_MODEL, UnfaithfulExperts, unsupported_on_failure
 from moeq.model.skeleton import QUANTIZATION_KEYS, model_class, plain_config, quiet, set_tensor
 
 GAINS = (0.25, 1.0, 4.0, 16.0, 64.0)
@@ -32,8 +31,8 @@ def check_experts(checkpoint: Checkpoint) -> None:
         for block in find_blocks(model, checkpoint):
             error = relative_error(checkpoint, block, loader)
             if error > rounding_bound(block.layer):
-                raise MoeqError(
-                    f"moeq's experts at {block.layer.name} are {100 * error:.2g}% off the model's own "
+                raise UnfaithfulExperts(
+                    f"moeq's experts at {block.layer.name} are {error:,.3%} off the model's own "
                     f"{type(block.experts).__name__}, so it would run another model. It has the activation or the "
                     f"order of gate and up wrong for model_type {checkpoint.model_type!r}: docs/families.md says how "
                     f"to add a family. {WITHOUT_THE_MODEL}"
@@ -73,7 +72,9 @@ def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[st
     parameters = adapter.expert_parameters(experts, weights, biases)
     for name in experts.state_dict():
         if name not in parameters:
-            raise MoeqError(f"{type(experts).__name__} has a {name}, and FusedMoE has none. {WITHOUT_THE_MODEL}")
+            raise UnfaithfulExperts(
+                f"{type(experts).__name__} has a {name}, and FusedMoE has none. {WITHOUT_THE_MODEL}"
+            )
         set_tensor(experts, name, parameters[name].contiguous())
 
 

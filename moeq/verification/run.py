@@ -45,6 +45,7 @@ class Verification:
         self.checkpoint: Checkpoint | None = None
         self.source: Checkpoint | None = None
         self.text_sha256: str | None = None
+        self.on_calibration_text = False
         self.failures: list[Checks] = []
         """For each problem that counts against the checkpoint, the least strict verify that would show it."""
         self.has_true_source = options.against is None
@@ -101,13 +102,13 @@ class Verification:
         from moeq.model.text import VERIFY_TEXT, text_digest
 
         self.text_sha256 = text_digest(self.options.text or VERIFY_TEXT)
-        if self._is_on_calibration_text:
-            self.result["notes"].append("The text is the same one that calibrated the checkpoint, which flatters it.")
-            log.warning("%s Give another --text.", self.result["notes"][-1])
+        if self.record is not None and self.record.calibration_sha256 == self.text_sha256:
+            self._warn_of_calibration_text()
 
-    @property
-    def _is_on_calibration_text(self) -> bool:
-        return self.record is not None and self.record.calibration_sha256 == self.text_sha256
+    def _warn_of_calibration_text(self) -> None:
+        self.on_calibration_text = True
+        self.result["notes"].append("The text is the same one that calibrated the checkpoint, which flatters it.")
+        log.warning("%s Give another --text.", self.result["notes"][-1])
 
     def _open_source(self) -> Checkpoint | None:
         """Return the model to compare with, or None if none was named and the recorded one is not at hand."""
@@ -184,7 +185,8 @@ class Verification:
         self.result["notes"].append(f"Every layer was also run on {tp} tensor-parallel by {ep} expert-parallel ranks.")
 
     def _run_whole_model(self, checkpoint: Checkpoint, source: Checkpoint, device: str) -> None:
-        from moeq.model.failures import UnsupportedModel
+        from moeq.model.failures import UnfaithfulExperts, UnsupportedModel
+        from moeq.verification.overlap import repeats_calibration
         from moeq.verification.whole import compare_models
 
         options, result = self.options, self.result
@@ -195,6 +197,10 @@ class Verification:
             self.why_unmeasured = "transformers has no class for this model or its tokenizer"
             result["notes"].append(f"Only the quick checks were made. {error}")
             return
+        except UnfaithfulExperts as error:  # it says nothing against the checkpoint, so `upload` is not told
+            self.why_unmeasured = "moeq cannot run this model's experts"
+            self._fail([str(error)], None, of_files=False)
+            return
         except MoeqError:
             self._check_demands()  # a --max-kl that ended in an error has not been met
             self.save()
@@ -202,6 +208,8 @@ class Verification:
                 log.warning("%s", one_line(warning))
             raise
 
+        if self.record and not self.on_calibration_text and repeats_calibration(self.record, source, options):
+            self._warn_of_calibration_text()
         checks = self._whole_model_checks(max_kl=None)
         for layer, row, real in zip(checkpoint.layers, result["layers"], figures.pop("layers"), strict=True):
             row["real_error"], row["real_experts"] = real["relative_error"], real["experts"]
@@ -243,10 +251,10 @@ class Verification:
         return checks.model_copy(update={"tp": self.options.tp, "ep": self.options.ep})
 
     def _measurement(self) -> Measurement | None:
-        if self.result.get("kl") is None or not self._has_recorded_source:
+        if self.result.get("kl") is None or self.source is None or not self._has_recorded_source:
             return None
-        figures = without_infinities(self.result)
-        return Measurement.model_validate(figures | {"on_calibration_text": self._is_on_calibration_text})
+        caveats = {"on_calibration_text": self.on_calibration_text, "source_is_quantized": _is_quantized(self.source)}
+        return Measurement.model_validate(without_infinities(self.result) | caveats)
 
     def save(self) -> None:
         """Bring moeq-accuracy.json up to date, and say so if a failure or the figures could not be recorded."""
@@ -296,7 +304,7 @@ class Verification:
             loss = f"Not measured, since {self.why_unmeasured}."
         else:
             loss = verdict.measured_loss(self.result, _is_quantized(self.source))
-            if self._is_on_calibration_text:
+            if self.on_calibration_text:
                 loss += " The text calibrated the checkpoint, which flatters it."
         schemes = [layer.codec.scheme.name for layer in self.checkpoint.layers] if self.checkpoint else []
         return f"{loss} {verdict.usual_loss(schemes, self.record.method if self.record else 'nearest')}".strip()

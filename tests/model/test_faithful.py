@@ -8,10 +8,10 @@ import torch
 import moeq
 from moeq.checkpoint.families.table import BY_MODEL_TYPE
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.record import ACCURACY
 from moeq.errors import MoeqError
 from moeq.formats.dialects.storage import STORAGES
 from moeq.model import experts
-from moeq.model.failures import UnsupportedModel
 from moeq.model.faithful import check_experts
 from tests.models import tiny_model
 
@@ -73,13 +73,16 @@ def test_an_expert_of_zeros_is_no_fault(tmp_path):
     check_experts(Checkpoint.open(tmp_path))
 
 
-def test_an_unlisted_model_with_its_own_activation_is_neither_measured_nor_calibrated(tmp_path, monkeypatch):
-    tiny_model("minimax_m3_vl", source := tmp_path / "source", experts=4, tokenizer=True)
-    (text := tmp_path / "text.txt").write_text("Its config does not say that one is added to up.")
-    monkeypatch.delitem(BY_MODEL_TYPE, "minimax_m3_vl")
-    moeq.quantize(source, tmp_path / "out", scheme="w8a16")
-    with pytest.raises(MoeqError, match="off the model's own") as caught:
-        moeq.verify(tmp_path / "out", text=text)
-    assert not isinstance(caught.value, UnsupportedModel)
+@pytest.mark.parametrize("model_type", ["minimax_m3_vl", "inkling2_text"])
+def test_an_unlisted_model_with_its_own_activation_is_neither_measured_nor_calibrated(
+    model_type, tmp_path, monkeypatch
+):
+    tiny_model(model_type, source := tmp_path / "source", experts=4, tokenizer=True)
+    (text := tmp_path / "text.txt").write_text("Its config does not say that up is shifted or capped.")
+    monkeypatch.delitem(BY_MODEL_TYPE, model_type, raising=False)
+    moeq.quantize(source, out := tmp_path / "out", scheme="w8a16")
+    result = moeq.verify(out, text=text)
+    assert not result["passed"] and result["kl"] is None and "off the model's own" in result["problems"][0]
+    assert result["files_right"] and not (out / ACCURACY).exists()
     with pytest.raises(MoeqError, match="off the model's own"):
         moeq.quantize(source, tmp_path / "calibrated", scheme="mxfp4", calibration=text)

@@ -31,7 +31,8 @@ def everything_sent(hub):
 def verified(checkpoint, failure=None, **changes):
     """Leaves what a verify would, with made-up figures."""
     figures = dict.fromkeys(Measurement.model_fields, 0.0625)
-    figures |= {"text": "a.txt", "tokens": 4096, "weights_only": False, "on_calibration_text": False}
+    figures |= {"text": "a.txt", "tokens": 4096, "weights_only": False}
+    figures |= {"on_calibration_text": False, "source_is_quantized": False}
     measurement, before = Measurement(**figures | changes), read_accuracy(checkpoint, read_record(checkpoint))
     after = before.after_failure(failure, measurement) if failure else before.after_pass(Checks(), measurement)
     write_accuracy(checkpoint, after)

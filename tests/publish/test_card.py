@@ -52,7 +52,7 @@ def test_the_accuracy_is_what_verify_measured(hub, tmp_path):
     result = moeq.verify(tmp_path / "out", tokens=64)
     text = card_of(tmp_path / "out").text
     assert result["kl"] > 0 and f"| {result['kl']:.4g} |" in text and f"| {result['top1_agreement']:.2%} |" in text
-    assert "on 64 tokens" in text and "It passed." in text
+    assert "on 64 tokens" in text and "It passed." in text and "itself quantized" not in text
 
 
 def test_figures_against_another_copy_and_a_pass_before_a_failure_stay_off_the_card(hub, tmp_path):
@@ -67,6 +67,14 @@ def test_figures_against_another_copy_and_a_pass_before_a_failure_stay_off_the_c
         card_of(out)
     text = card_of(out, force=True).text
     assert "It passed" not in text and "It failed a check" in text
+
+
+def test_figures_from_a_quantized_source_say_so(hub, tmp_path):
+    tiny_model("qwen3_moe", tmp_path / "source", layers=1, tokenizer=True)
+    moeq.quantize(tmp_path / "source", tmp_path / "once", scheme="mxfp4")
+    moeq.quantize(tmp_path / "once", tmp_path / "twice", scheme="mxfp4")
+    assert moeq.verify(tmp_path / "twice", tokens=64)["kl"] == 0
+    assert "The source is itself quantized" in card_of(tmp_path / "twice").text
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from moeq.errors import MoeqError
 RECORD = Record("me/model", None, "mxfp4", "nearest", None, {}, {"model.safetensors": "0000abcd"})
 FIGURES = {"kl": 0.08, "kl_standard_error": 0.01, "kl_p99": 1, "top1_agreement": 0.9, "routing_changed": 0.1}
 FIGURES |= {"perplexity": 9.0, "source_perplexity": None, "text": "a.txt", "tokens": 64, "weights_only": False}
-MEASURED = Measurement(**FIGURES, on_calibration_text=False)
+MEASURED = Measurement(**FIGURES, on_calibration_text=False, source_is_quantized=False)
 QUICK = Checks(with_source=True)
 
 

@@ -196,6 +196,17 @@ def test_figures_from_the_calibration_text_are_flagged(source, tmp_path):
     assert measurement.on_calibration_text and measurement.text == "mine.txt"
 
 
+def test_a_text_that_is_mostly_what_calibration_read_is_flagged_too(source, tmp_path):
+    lines = [f"Sack {number} holds {number**3} grains.\n" for number in range(100)]
+    (text := tmp_path / "mine.txt").write_text("".join(lines))
+    settings = {"calibration": text, "calibration_tokens": 256, "method": "search"}
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", **settings)
+    for kept, flagged in [(lines[:10], True), (["A title\n", *lines[2:]], True), (lines[50:], False)]:
+        (part := tmp_path / "part.txt").write_text("".join(kept))
+        result = moeq.verify(out, text=part, tokens=128)
+        assert accuracy_of(out).measurement.on_calibration_text == ("flatters" in result["verdict"]["loss"]) == flagged
+
+
 @pytest.mark.parametrize("kind", ["foreign", "link", "dead link"])
 def test_a_file_that_is_not_verifys_own_is_kept_and_the_lost_failure_is_told(kind, out):
     elsewhere = out.parent / "elsewhere.json"

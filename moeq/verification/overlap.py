@@ -1,0 +1,37 @@
+"""Finds that verify's text is mostly the calibration text, though the two files differ."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.record import Record
+from moeq.errors import MoeqError
+from moeq.model.calibrate import TOKENS
+from moeq.model.text import CALIBRATION_TEXT, VERIFY_TEXT, read_excerpt, text_digest
+from moeq.model.tokenizer import load_tokenizer
+from moeq.pipeline.recipe import DEFAULT_TEXT
+from moeq.verification.options import Options
+
+NGRAM = 32
+"""Two texts share a run of this many tokens only where one copies the other."""
+
+
+def repeats_calibration(record: Record, source: Checkpoint, options: Options) -> bool:
+    """Return whether calibration read most of verify's tokens. That can be told only while its file is at hand."""
+    named = record.recipe.get("calibration") or DEFAULT_TEXT
+    path = CALIBRATION_TEXT if named == DEFAULT_TEXT else Path(str(named))
+    try:
+        if record.calibration_sha256 is None or not path.is_file() or text_digest(path) != record.calibration_sha256:
+            return False
+    except (MoeqError, OSError):
+        return False
+    tokenizer = load_tokenizer(source)
+    seen = _ngrams(read_excerpt(path, tokenizer, record.recipe.get("calibration_tokens") or TOKENS).windows)
+    measured = _ngrams(read_excerpt(options.text or VERIFY_TEXT, tokenizer, options.tokens).windows)
+    return len(measured & seen) > len(measured) / 2
+
+
+def _ngrams(windows: Tensor) -> set[tuple[int, ...]]:
+    ids = windows.flatten().tolist()
+    return {tuple(ids[start : start + NGRAM]) for start in range(len(ids) - NGRAM + 1)}
