@@ -35,6 +35,7 @@ def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lo
         tp=recipe.tp,
         lossless=lossless,
         shared_expert_differs=_shared_expert_differs(source, schemes),
+        shared_expert_quantized=_shared_expert_quantized(source),
     )
     if kv_cache := source.dialect.read_kv_cache(Stored(source.documents, source.tensors)):
         return _choose_with_kv_cache(source, request, kv_cache)
@@ -65,13 +66,18 @@ def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> boo
     return shared_expert_differs(routed, linears, source.tensors)
 
 
+def _shared_expert_quantized(source: Checkpoint) -> bool:
+    return any(map(SHARED_EXPERT.match, source.linears))
+
+
 def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
     """Returns whether the chosen engine would misread the shared experts, unless they get their layers' schemes."""
     if choice.engine is None or not _shared_expert_differs(source, choice.schemes):
         return False
     layers = [(scheme, layer.codec.shape) for scheme, layer in zip(choice.schemes, source.layers, strict=True)]
     spec, engine = CheckpointSpec(source.model_type, choice.dialect.name, layers), ENGINES[choice.engine]
-    return engine.bugs(replace(spec, shared_expert_differs=True)) != engine.bugs(spec)
+    differing = replace(spec, shared_expert_differs=True, shared_expert_quantized=_shared_expert_quantized(source))
+    return engine.bugs(differing) != engine.bugs(spec)
 
 
 def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:

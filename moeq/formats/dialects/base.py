@@ -123,7 +123,7 @@ class Dialect:
     """Modules outside the experts that it could declare, but that the chosen engine could not load."""
     names_in_full = False
     """The chosen engine misreads a catch-all pattern among the unquantized modules."""
-    kv_cache_keys: tuple[str, ...] = ()
+    kv_cache_keys: tuple[str, ...] = ("kv_cache_quant_algo", "kv_cache_scheme")
     """The keys of quantization_config that declare a quantized KV cache."""
     kv_cache: Mapping[str, Any] = MappingProxyType({})
     """The declaration to carry over from a source of this dialect, as `read_kv_cache` gave it."""

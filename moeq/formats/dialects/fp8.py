@@ -29,7 +29,6 @@ def is_block_fp8(scheme: Scheme) -> bool:
 
 class Fp8(Dialect):
     name = quant_method = "fp8"
-    kv_cache_keys = ("kv_cache_quant_algo", "kv_cache_scheme")
     summary = "fp8-tensor, and FP8 blocks with dynamic activations"
 
     def holds(self, scheme: Scheme) -> bool:

@@ -56,7 +56,8 @@ class GptOss(Dialect):
         return SCHEME if stored.has(module, "_blocks") else None
 
     def describe(self, contents: Contents) -> dict[str, Json]:
-        return {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": unquantized(contents)}}
+        config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized(contents), **self.kv_cache}
+        return {"quantization_config": config}
 
     def read_layer(self, stored: Stored, block: str, storage: Storage, count: int | None) -> ExpertCodec | None:
         return super().read_layer(stored, block, STORAGE, count)

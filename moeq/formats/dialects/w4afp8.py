@@ -43,7 +43,8 @@ class W4AFp8(Dialect):
         return scheme.with_static_activations() if static else scheme
 
     def describe(self, contents: Contents) -> dict[str, Json]:
-        return {"quantization_config": {"quant_method": "w4afp8", "modules_to_not_convert": unquantized(contents)}}
+        config = {"quant_method": "w4afp8", "modules_to_not_convert": unquantized(contents), **self.kv_cache}
+        return {"quantization_config": config}
 
     def read_layer(self, stored: Stored, block: str, storage: Storage, count: int | None) -> ExpertCodec | None:
         codec = super().read_layer(stored, block, storage, count)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from moeq.formats.dialects.base import Contents, Json
+from moeq.formats.dialects.base import SHARED_EXPERT, Contents, Json
 from moeq.formats.dialects.codec import ExpertShape
 from moeq.formats.dialects.table import DIALECTS
 from moeq.formats.schemes import SCHEMES, Grid, Scheme
@@ -47,6 +47,8 @@ class CheckpointSpec:
     """The scheme and stored shape of the quantized modules outside the routed experts."""
     shared_expert_differs: bool = False
     """Whether a shared expert has another scheme than the routed experts of its layer."""
+    shared_expert_quantized: bool = False
+    """Whether a shared expert is quantized, in any scheme."""
 
     @classmethod
     def of(cls, model_type: str, dialect: str, contents: Contents) -> Self:
@@ -56,7 +58,8 @@ class CheckpointSpec:
         for module, scheme in contents.linears.items():
             weight = contents.tensors.get(f"{module}.weight")
             linears[scheme, weight.shape if weight else ()] = None
-        return cls(model_type, dialect, list(layers), list(linears), contents.shared_expert_differs)
+        shared_quantized = any(map(SHARED_EXPERT.match, contents.linears))
+        return cls(model_type, dialect, list(layers), list(linears), contents.shared_expert_differs, shared_quantized)
 
     @property
     def family(self) -> str:

@@ -32,7 +32,13 @@ def serving_flags(spec: CheckpointSpec, target: str) -> dict[str, str] | None:
     """Returns the flags with which `convert` hands kernel-ready experts to an engine, on the same chip if possible."""
     if any(scheme.down_rotation for scheme in spec.schemes):
         return None
-    lossless = Request(spec.model_type, spec.layers, lossless=True, shared_expert_differs=spec.shared_expert_differs)
+    lossless = Request(
+        spec.model_type,
+        spec.layers,
+        lossless=True,
+        shared_expert_differs=spec.shared_expert_differs,
+        shared_expert_quantized=spec.shared_expert_quantized,
+    )
     for hardware, engine in product((target, None), SERVING_ENGINES):
         request = replace(lossless, target=hardware, engine=engine.name)
         if (choice := _try_resolve(request)) and request.keeps_weights(choice.schemes):

@@ -31,6 +31,8 @@ class Request:
     """Whether the weights keep their codes. If so, a variant that would only be better is not picked."""
     shared_expert_differs: bool = False
     """Whether the source has a shared expert in another scheme than is asked for its layer."""
+    shared_expert_quantized: bool = False
+    """Whether the source has a quantized shared expert."""
 
     def spec(self, dialect: str, schemes: Sequence[Scheme] | None = None) -> CheckpointSpec:
         """Returns the checkpoint that this would be in `dialect`, with `schemes` in place of those asked for."""
@@ -39,8 +41,13 @@ class Request:
             layers = [(scheme, shape) for scheme, (_, shape) in zip(schemes, self.layers, strict=True)]
         # A shared expert can be given its layer's scheme only by rounding it, and only without static scales.
         must_stay = self.lossless or any(scheme.static for scheme, _ in layers)
-        differs = self.shared_expert_differs and must_stay
-        return CheckpointSpec(self.model_type, dialect, layers, shared_expert_differs=differs)
+        return CheckpointSpec(
+            self.model_type,
+            dialect,
+            layers,
+            shared_expert_differs=self.shared_expert_differs and must_stay,
+            shared_expert_quantized=self.shared_expert_quantized,
+        )
 
     def keeps_weights(self, schemes: Sequence[Scheme]) -> bool:
         """Returns whether `schemes` round the weights as was asked."""
@@ -150,7 +157,7 @@ def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named
     found, reason = candidates(request, engine, hardware)
     if not found and named:
         choice = _in_dialect(request, named)
-        if named.name in engine.unchecked_dialects:
+        if _may_load(request, engine, hardware, named):
             return replace(choice, dialect=named.but(names_in_full=engine.names_in_full), engine=engine.name)
     if not found:
         raise Unsupported(_cannot_load(request, engine, hardware, reason))
@@ -163,6 +170,13 @@ def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named
     widened = _widened_linears(request, engine, best)
     dialect = DIALECTS[best.spec.dialect].but(widened=widened, names_in_full=engine.names_in_full)
     return Choice(dialect, best.schemes, engine.name)
+
+
+def _may_load(request: Request, engine: Engine, hardware: Sequence[str], dialect: Dialect) -> bool:
+    """Returns whether the engine reads the dialect in unchecked schemes, and has that model type and hardware."""
+    runs_there = any(chip in row.hardware for row in engine.rows for chip in hardware)
+    takes_any_format = engine.dialects_for(request.spec(dialect.name).family) == engine.dialects
+    return dialect.name in engine.unchecked_dialects and runs_there and takes_any_format
 
 
 def candidates(request: Request, engine: Engine, hardware: Sequence[str]) -> tuple[list[Candidate], str | None]:

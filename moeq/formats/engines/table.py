@@ -111,8 +111,17 @@ VLLM = Engine(
 )
 
 
-def _shared_expert_differs(spec: CheckpointSpec) -> bool:
-    return spec.shared_expert_differs
+KIMI = ("kimi_k2", "kimi_k25")
+
+
+def _fuses_other_scheme(spec: CheckpointSpec) -> bool:
+    """Returns whether a shared expert differs from its layer. Kimi's is fused only if pruned to DeepSeek's size."""
+    is_spared = spec.family in KIMI and all(shape.count != 256 for _, shape in spec.layers)
+    return spec.shared_expert_differs and not is_spared
+
+
+def _fuses_other_quantized_scheme(spec: CheckpointSpec) -> bool:
+    return spec.shared_expert_quantized and _fuses_other_scheme(spec)
 
 
 def _has_static_mxfp4(spec: CheckpointSpec) -> bool:
@@ -123,12 +132,17 @@ RENAME_PACKED = ("granitemoe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "ki
 """The model types for which SGLang maps `weight_packed` to the parameter of its MXFP4 experts."""
 SHARE_A_RENAMING_LOADER = ("kimi_k25", "glm_moe_dsa", "hy_v4", "minimax_m3_vl", *DeepSeekV4.model_types)
 """The model types whose loader has that mapping too, and whose other parts were not read."""
-FUSES_SHARED = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe_lite", "qwen3_next", "qwen3_5_moe")
+ALWAYS_FUSES_SHARED = ("glm4_moe", "glm4v_moe", "glm5_next", "bailing_hybrid")
+"""The model types whose shared expert SGLang fuses without asking the format's config class."""
+FUSES_SHARED = (
+    *("deepseek_v3", "deepseek_v32", *KIMI, "glm_moe_dsa", "glm4_moe_lite", "minimax_m3_vl"),
+    *("qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen4_moe"),
+)
 """The model types whose shared expert SGLang fuses unless the format's config class objects."""
 NO_FUSION = "--disable-shared-experts-fusion"
 FUSED_SHARED = KnownBug(
     "it loads a shared expert of another scheme into a slot of the quantized experts",
-    when=_shared_expert_differs,
+    when=_fuses_other_scheme,
     flag=NO_FUSION,
 )
 FLASHINFER = {"flags": "--moe-runner-backend flashinfer_mxfp4"}
@@ -164,10 +178,17 @@ SGLANG = Engine(
     leaves_layers=(CT, "fp8", "modelopt", "quark"),
     families=OWN_FORMATS,
     known_bugs=(
-        replace(FUSED_SHARED, models=("glm4_moe", "glm4v_moe")),
+        replace(FUSED_SHARED, models=ALWAYS_FUSES_SHARED),
         replace(FUSED_SHARED, dialects=("fp8",), models=FUSES_SHARED),
         replace(FUSED_SHARED, dialects=("modelopt",), schemes=("fp8-tensor",), models=FUSES_SHARED),
         replace(FUSED_SHARED, dialects=(CT,), schemes=("w8a8",), models=FUSES_SHARED),
+        KnownBug(
+            "it takes a shared expert that is quantized at all to be in its layer's scheme",
+            (CT,),
+            models=FUSES_SHARED,
+            when=_fuses_other_quantized_scheme,
+            flag=NO_FUSION,
+        ),
         KnownBug(
             "it skips this family's packed MXFP4 weights",
             (CT,),

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 import moeq
 from tests.engines.helpers import quantization_config, with_fp8_attention, write
+from tests.models import tiny_model
 from tests.tiny import load_all, tiny_checkpoint
 
 ATTENTION = "model.layers.0.self_attn"
@@ -50,8 +51,11 @@ def test_compressed_tensors_keeps_it_through_convert_and_quantize(source, tmp_pa
         assert moeq.verify(tmp_path / name, against=start, quick=True)["passed"]
 
 
-def test_fp8_keeps_it(source, tmp_path):
-    moeq.convert(with_cache(source, tmp_path / "in", "fp8-block", "fp8", kv_cache_quant_algo="FP8"), tmp_path / "out")
+@pytest.mark.parametrize(("scheme", "dialect"), [("fp8-block", "fp8"), ("w4a8-fp8", "w4afp8"), ("mxfp4", "mxfp4")])
+def test_the_publishers_own_formats_keep_it(source, tmp_path, scheme, dialect):
+    if dialect == "mxfp4":
+        tiny_model("gpt_oss", source := tmp_path / "gpt-oss", hidden=128, intermediate=128, experts=4, layers=1)
+    moeq.convert(with_cache(source, tmp_path / "in", scheme, dialect, kv_cache_quant_algo="FP8"), tmp_path / "out")
     assert quantization_config(tmp_path / "out")["kv_cache_quant_algo"] == "FP8"
 
 

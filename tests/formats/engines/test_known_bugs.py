@@ -7,9 +7,13 @@ import pytest
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
+from moeq.formats.dialects.codec import ExpertShape
+from moeq.formats.engines import ENGINES, CheckpointSpec
+from moeq.formats.schemes import SCHEMES
 from tests.engines.helpers import quantization_config, write
 from tests.models import tiny_model
 
+CT = "compressed-tensors"
 NO_FUSION = "--disable-shared-experts-fusion"
 
 
@@ -37,6 +41,10 @@ def commands(folder, engine):
         ("qwen3_next", {"scheme": "fp8-block"}),
         ("glm4_moe", {"scheme": "mxfp4-a4", "target": "rocm"}),
         ("glm4_moe", {"scheme": "w4a16"}),
+        ("glm5_next", {"scheme": "w4a16"}),
+        ("bailing_hybrid", {"scheme": "fp8-block"}),
+        ("minimax_m3_vl", {"scheme": "fp8-block"}),
+        ("qwen4_exp", {"scheme": "fp8-block"}),
     ],
 )
 def test_a_shared_expert_that_sglang_fuses_gets_its_layer_s_scheme(sources, tmp_path, model_type, flags):
@@ -49,6 +57,23 @@ def test_a_shared_expert_that_sglang_fuses_gets_its_layer_s_scheme(sources, tmp_
 
 def test_a_shared_expert_that_sglang_leaves_alone_stays_unquantized(sources, tmp_path):
     assert not Checkpoint.open(write(sources("deepseek_v3"), tmp_path / "out", "w4a16", engine="sglang")).linears
+
+
+def test_an_fp8_source_s_shared_expert_is_not_left_for_sglang_to_fuse(sources, tmp_path):
+    """In compressed-tensors, SGLang asks only whether the shared expert is ignored."""
+    source = write(sources("deepseek_v3"), tmp_path / "fp8", "fp8-block", shared_experts=True)
+    written = Checkpoint.open(write(source, tmp_path / "out", "w4a16", engine="sglang"))
+    assert [linear.scheme.name for linear in written.linears.values()] == ["w4a16"] * 3
+    mixed = write(source, tmp_path / "mixed", "w4a16")
+    assert all(NO_FUSION in command for command in commands(mixed, "sglang"))
+    with pytest.raises(moeq.MoeqError, match=NO_FUSION):
+        moeq.convert(mixed, tmp_path / "converted", engine="sglang")
+
+
+@pytest.mark.parametrize(("experts", "fused"), [(256, True), (384, False)])
+def test_sglang_fuses_kimi_s_shared_expert_only_at_deepseek_s_size(experts, fused):
+    layers = [(SCHEMES["fp8-block"], ExpertShape(experts, 7168, 2048))]
+    assert bool(ENGINES["sglang"].bugs(CheckpointSpec("kimi_k2", "fp8", layers, shared_expert_differs=True))) == fused
 
 
 @pytest.mark.parametrize(("model_type", "differs"), [("glm4_moe", True), ("deepseek_v3", True), ("qwen3_moe", False)])
@@ -122,8 +147,10 @@ def test_fastdeploy_is_not_listed_for_a_config_that_lacks_its_names(sources, tmp
         ("llama4_text", {"scheme": "w4a8-fp8"}, "router weights twice"),
         ("llama4_text", {"scheme": "fp8-channel", "engine": "vllm", "target": "blackwell"}, "--moe-backend triton"),
         ("qwen3_moe", {"scheme": "w4a8-fp8", "engine": "vllm", "static_activations": True}, "no --static-activations"),
-        ("qwen3_moe", {"scheme": "mxfp4", "engine": "sglang", "format": "compressed-tensors"}, "skips"),
+        ("qwen3_moe", {"scheme": "mxfp4", "engine": "sglang", "format": CT}, "skips"),
         ("qwen3_moe", {"scheme": "nvfp4-a16", "engine": "transformers", "format": "modelopt"}, "cannot load"),
+        ("granitemoe", {"scheme": "w4a16", "engine": "trtllm", "format": CT}, "not known to load granitemoe"),
+        ("qwen3_moe", {"scheme": "w4a16", "engine": "trtllm", "format": CT, "target": "rocm"}, "on MI355"),
     ],
 )
 def test_what_an_engine_would_get_wrong_is_refused(sources, tmp_path, model_type, flags, cause):
