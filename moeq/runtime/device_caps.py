@@ -46,4 +46,5 @@ def device_caps(device: torch.device) -> DeviceCaps | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     gpu = torch.cuda.get_device_properties(device)
-    return DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
+    return DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)

@@ -72,7 +72,8 @@ def pack(experts: Experts) -> PackedWeights:
     rounding = None if grid is None else Rounding.of(grid)
     x_group = rounding.group if rounding and not rounding.emulated else 0
     operands: list[Tensor | None] = []
-    matmuls, tensors = [], {}
+    tensors: dict[str, Tensor] = {}
+    matmuls = []
     for named in _by_matmul(experts):
         matrices = list(named.values())
         form, packed = packing.pack(matrices, grid)
