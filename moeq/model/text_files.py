@@ -27,7 +27,9 @@ MAX_TEXT_SIZE = 256_000_000
 MAX_JSON_SIZE = 64_000_000
 """Characters of one JSON value, which is parsed whole."""
 MAX_RECORDS = 1_000_000
-"""Lines of a JSON file, and items of a list in it."""
+"""Lines of a JSON file, its records, and the messages of all its chats."""
+MAX_BLANK_RECORDS = 10_000
+"""In a row."""
 CHUNK_SIZE = 1 << 20
 
 _RECORD_FORMS = 'Write one record a line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
@@ -158,7 +160,7 @@ def _without_trailing_space(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _json_documents(file: TextIO, name: str) -> Iterator[Document]:
-    count = 0
+    count = messages = blanks = 0
     for line, value in _json_values(file, name):
         place = f"line {line}"
         try:
@@ -170,7 +172,13 @@ def _json_documents(file: TextIO, name: str) -> Iterator[Document]:
                 if is_list:
                     place = f"line {line}, item {number}"
                 document = read_record(record)
-                if not _is_blank(document):
+                if isinstance(document, Chat):
+                    messages += len(document.messages)
+                    _check_count(messages, "messages", name)
+                blanks = blanks + 1 if _is_blank(document) else 0
+                if blanks > MAX_BLANK_RECORDS:
+                    raise ValueError(f"more than {MAX_BLANK_RECORDS:,} records in a row are blank, which is the limit")
+                if not blanks:
                     yield [document] if isinstance(document, str) else document
         except (ValueError, RecursionError) as error:
             raise MoeqError(f"{name}, {place}: {error}. {_RECORD_FORMS}") from None

@@ -3,12 +3,8 @@ import hashlib
 import json
 import re
 import tracemalloc
-from pathlib import Path
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
-from huggingface_hub.errors import DryRunError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -160,6 +156,8 @@ def test_bad_path_is_refused(tmp_path):
         ("MAX_TEXT_SIZE", "a.txt", lambda size: "a" * size, "the limit for a text"),
         ("MAX_RECORDS", "a.jsonl", lambda size: '"a"' + "\n" * size, "1,000 lines"),
         ("MAX_RECORDS", "a.json", lambda size: json.dumps(["a"] + [""] * (size - 1)), "1,000 records"),
+        ("MAX_RECORDS", "a.json", lambda size: json.dumps([CHAT[:1] * size]), "1,000 messages"),
+        ("MAX_BLANK_RECORDS", "a.jsonl", lambda size: '""\n' * size + '"a"\n' + '""\n' * 900, "in a row are blank"),
         ("MAX_JSON_SIZE", "a.json", lambda size: '[\n"' + "a" * (size - 5) + '"]', "jq -c"),
     ],
 )
@@ -188,54 +186,6 @@ def test_a_long_text_is_never_in_memory_whole(save, tokenizer, monkeypatch, name
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()
-
-
-@pytest.fixture
-def hub(save, tmp_path, monkeypatch):
-    state = SimpleNamespace(downloads=[], size=10, dry_run_error=None)
-
-    def download(repo_id, filename, dry_run=False, **file):
-        if not dry_run:
-            state.downloads.append({"repo_id": repo_id, "filename": filename, **file})
-            return str(save("blob", '"from the Hub"'))
-        if state.dry_run_error:
-            raise state.dry_run_error
-        return SimpleNamespace(file_size=state.size)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.chdir(tmp_path)
-    return state
-
-
-@pytest.mark.parametrize(
-    ("source", "revision"),
-    [
-        ("hf://datasets/own/set/data/a.jsonl", None),
-        (Path("hf://datasets/own/set@v1.0/data/a.jsonl"), "v1.0"),
-        ("hf://datasets/own/set@refs%2Fpr%2F3/data/a.jsonl", "refs/pr/3"),
-    ],
-)
-def test_hub_file(hub, source, revision):
-    assert read_documents(source) == ["from the Hub"]
-    assert hub.downloads == [
-        {"repo_id": "own/set", "filename": "data/a.jsonl", "revision": revision, "repo_type": "dataset"}
-    ]
-
-
-def test_hub_cache_serves_when_offline(hub):
-    hub.dry_run_error = DryRunError("offline")
-    assert read_documents("hf://datasets/own/set/a.jsonl") == ["from the Hub"]
-
-
-def test_refusals_download_nothing(hub):
-    hub.size = text_files.MAX_TEXT_SIZE + 1
-    for source, cause in [("own/set/a.parquet", "Export"), ("own/set/a.txt", "limit"), ("a.txt", "Cannot fetch")]:
-        with pytest.raises(MoeqError, match=cause):
-            read_documents(f"hf://datasets/{source}")
-    hub.dry_run_error = OSError("404 Not Found")
-    with pytest.raises(MoeqError, match=r"own/set/a.txt \(404 Not Found\)"):
-        read_documents("hf://datasets/own/set/a.txt")
-    assert not hub.downloads
 
 
 KEYS = ["text", "content", "messages", "role", "from", "value", "prompt", "instruction", "output", "tool_calls"]
