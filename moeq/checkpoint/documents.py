@@ -1,6 +1,7 @@
 """Reads and writes a checkpoint's small files. One that cannot be read is refused by name."""
 
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ Json = dict[str, Any]
 
 # Listing each tensor of a 2 TB model takes some 40 MB, in an index or in a config that names every module.
 LARGEST_DOCUMENT = 100_000_000
+MAX_NESTING = 64
+"""The parser takes more than the code that walks a config, here and in transformers, has stack for."""
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -46,7 +49,14 @@ def parse_object(data: bytes, where: str) -> Json:
 
 def read_json(path: Path) -> Json:
     """Returns the JSON object in a file."""
-    return parse_object(read_bytes(path, LARGEST_DOCUMENT), str(path))
+    document = parse_object(read_bytes(path, LARGEST_DOCUMENT), str(path))
+    level: list[Any] = [document]
+    for _ in range(MAX_NESTING):
+        members = chain.from_iterable(one.values() if isinstance(one, dict) else one for one in level)
+        level = [member for member in members if isinstance(member, (dict, list))]
+    if level:
+        raise MoeqError(f"{path} is nested more than {MAX_NESTING} deep. Check that it is the right file.")
+    return document
 
 
 def json_bytes(document: Json) -> bytes:

@@ -37,6 +37,10 @@ def overlap(folder):
     (folder / SHARD).write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
 
 
+def nest_config(folder):
+    edit_json(folder / "config.json", lambda config: config.update(extra=json.loads("[" * 64 + "]" * 64)))
+
+
 def only(name):
     def change(folder):
         for path in folder.iterdir():
@@ -60,6 +64,7 @@ FILES = {
     "no config": (lambda folder: (folder / "config.json").unlink(), "config.json", "missing"),
     "broken config": (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), "config.json", "not valid JSON"),
     "deep config": (lambda folder: (folder / "config.json").write_text("[" * 10**5), "config.json", "not valid JSON"),
+    "nested config": (nest_config, "config.json", "more than 64 deep"),
     "huge config": (lambda folder: os.truncate(folder / "config.json", 10**10), "config.json", "over the limit"),
     "pickle": (only("pytorch_model.bin"), "pytorch_model.bin", "safetensors"),
     "gguf": (only("model.GGUF"), "model.GGUF", "safetensors"),

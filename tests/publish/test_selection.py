@@ -170,6 +170,12 @@ def test_a_needed_file_that_is_emptied_or_cut_is_refused(hub, checkpoint, name, 
     assert not hub.seen(WRITES)
 
 
+def test_a_config_that_is_nested_too_deeply_to_walk_is_refused(hub, checkpoint):
+    write(checkpoint, {"generation_config.json": '{"a": ' + "[" * 700 + "]" * 700 + "}"})
+    with pytest.raises(MoeqError, match=r"generation_config\.json is nested more than 64 deep"):
+        moeq.upload(checkpoint, REPO)
+
+
 def test_values_that_the_model_reads_are_sent_unchanged(hub, checkpoint):
     write(checkpoint, {"generation_config.json": '{"stop_strings": ["/end/", "./done", "/a/b"], "top_p": NaN}'})
     edit(checkpoint / "config.json", speech_tokenizer_path="./speech_tokenizer", transformers_weights="import moeq.hf")
