@@ -44,7 +44,7 @@ def _size(value: Any) -> int:
     """The bytes in a size such as 5GB. `ByteSize` alone ignores a tail, and would read `2000,5MB` as 2000."""
     if not re.fullmatch(r"\s*\d{1,15}(\.\d+)?\s*[A-Za-z]*\s*", str(value)):
         raise ValueError("not a number and a unit")
-    return int(TypeAdapter(ByteSize).validate_python(str(value)))
+    return int(TypeAdapter(ByteSize).validate_python(re.sub(r"[iI]\s*$", "iB", str(value))))  # 4Gi is 4GiB
 
 
 def _layer_settings(rules: Any) -> dict[int, Json]:

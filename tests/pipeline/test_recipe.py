@@ -90,6 +90,7 @@ def test_a_bad_recipe_is_refused_by_name(text, message, tmp_path):
         ("shared_experts: Off\nstatic_activations: YES", {"static_activations": True}),
         ("group_size: channel\nmethod: RTN", {"group_size": 0, "method": "nearest"}),
         ("max_shard_size: 1.5GiB", {"max_shard_size": 3 * 2**29}),
+        ("max_shard_size: 4Gi", {"max_shard_size": 2**32}),
         ("max_shard_size: 500M\ntp: ~", {"max_shard_size": 500_000_000}),
     ],
 )
