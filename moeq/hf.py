@@ -19,7 +19,6 @@ from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError
 from moeq.model.adapter import cached_file, stock_from_pretrained
-from moeq.model.faithful import check_experts
 from moeq.model.pretrained import METHOD, load_pretrained
 
 __all__: list[str] = []
@@ -43,7 +42,6 @@ def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, *
         )
         own = ("dtype", "torch_dtype", "trust_remote_code", "attn_implementation")
         options = {key: value for key, value in options.items() if key in unused or key in own}
-    check_experts(checkpoint)
     loaded = load_pretrained(cls, checkpoint, config, *args, **options)
     result = loaded[0] if isinstance(loaded, tuple) else loaded
     result.name_or_path = result.config.name_or_path = os.fspath(model)

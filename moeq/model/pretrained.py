@@ -15,6 +15,7 @@ from moeq.errors import MoeqError
 from moeq.formats.engines import TRANSFORMERS_GUARD
 from moeq.model.adapter import QuantizationConfigMixin
 from moeq.model.experts import RoutedExperts, packed_experts, replace_experts, stored_bytes
+from moeq.model.faithful import check_experts
 from moeq.model.skeleton import QUANTIZATION_KEYS, check_loaded, stored_names
 
 METHOD = "moeq"
@@ -28,6 +29,7 @@ def load_pretrained(
 
     `experts_device` sends the experts straight there, which `device_map` does only if accelerate is installed.
     """
+    check_experts(checkpoint)
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         for key in (*QUANTIZATION_KEYS, TRANSFORMERS_GUARD):

@@ -13,6 +13,7 @@ from moeq.errors import MoeqError
 from moeq.formats.dialects.storage import STORAGES
 from moeq.model import experts
 from moeq.model.faithful import check_experts
+from moeq.model.generate import generate
 from tests.models import tiny_model
 
 
@@ -74,9 +75,7 @@ def test_an_expert_of_zeros_is_no_fault(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["minimax_m3_vl", "inkling2_text"])
-def test_an_unlisted_model_with_its_own_activation_is_neither_measured_nor_calibrated(
-    model_type, tmp_path, monkeypatch
-):
+def test_an_unlisted_model_with_its_own_activation_is_never_run(model_type, tmp_path, monkeypatch):
     tiny_model(model_type, source := tmp_path / "source", experts=4, tokenizer=True)
     (text := tmp_path / "text.txt").write_text("Its config does not say that up is shifted or capped.")
     monkeypatch.delitem(BY_MODEL_TYPE, model_type, raising=False)
@@ -86,3 +85,5 @@ def test_an_unlisted_model_with_its_own_activation_is_neither_measured_nor_calib
     assert result["files_right"] and not (out / ACCURACY).exists()
     with pytest.raises(MoeqError, match="off the model's own"):
         moeq.quantize(source, tmp_path / "calibrated", scheme="mxfp4", calibration=text)
+    with pytest.raises(MoeqError, match="off the model's own"):
+        next(generate(out, "Why?"))
