@@ -41,7 +41,7 @@ def plain_config(checkpoint: Checkpoint) -> Any:
 
 def _architecture(config: Json) -> Json:
     """A copy of `config`, and of the configs inside it, with only the keys that describe the model."""
-    kept = {
+    kept: Json = {
         key: _architecture(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in config.items()
         if key not in (*QUANTIZATION_KEYS, *LOADING_KEYS, *OUTPUT_KEYS) and "_implementation" not in key

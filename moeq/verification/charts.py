@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib import colormaps
@@ -35,17 +36,17 @@ def heat_map(layers: Sequence[int], errors: np.ndarray) -> Figure:
     """The error of each expert. `errors` is [layers, experts], with NaN where no token came."""
     figure = Figure((11, min(1.5 + 0.12 * len(layers), 6)), layout="constrained")
     axes = figure.subplots()
-    cells = {"aspect": "auto", "interpolation": "none"}
+    draw_cells = partial(axes.imshow, aspect="auto", interpolation="none")
     on_scale = np.ma.masked_where(~(np.isfinite(errors) & (errors > 0)), errors)
     if on_scale.count():
         low, high = _shaded_range(on_scale.min(), on_scale.max())
-        image = axes.imshow(on_scale, cmap=SHADES, norm=LogNorm(low, high), **cells)
+        image = draw_cells(on_scale, cmap=SHADES, norm=LogNorm(low, high))
         bar = figure.colorbar(image, ticks=np.geomspace(low, high, 5), format=_percent, pad=0.015, fraction=0.03)
         bar.minorticks_off()
     keys = []
     for (label, color), marked in zip(MARKS.items(), (errors == 0, np.isnan(errors), np.isinf(errors)), strict=True):
         if marked.any():
-            axes.imshow(np.ma.masked_where(~marked, marked), cmap=ListedColormap([color]), **cells)
+            draw_cells(np.ma.masked_where(~marked, marked), cmap=ListedColormap([color]))
             keys.append(Patch(color=color, label=label))
     if keys:
         figure.legend(handles=keys, loc="outside lower left", ncols=len(keys))

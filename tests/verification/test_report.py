@@ -18,7 +18,7 @@ import moeq
 from moeq.display.verification import verification
 from moeq.verification.charts import MARKS
 from moeq.verification.report import render_report
-from tests.tiny import tiny_checkpoint
+from tests.models import tiny_model
 
 VOID = {"meta", "img"}
 SVG = "data:image/svg+xml;base64,"
@@ -145,13 +145,14 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("quick", [True, False])  # the tiny model has no tokenizer, so the whole-model pass fails
+@pytest.mark.parametrize("quick", [True, False])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_real_report_has_the_terminal_s_verdict_and_no_local_path(tmp_path, damage, quick):
-    source, out = tiny_checkpoint(tmp_path / "acme" / "model", layers=1, experts=2), tmp_path / "acme" / "out"
+    source, out = tmp_path / "acme" / "model", tmp_path / "acme" / "out"
+    tiny_model("qwen3_moe", source, layers=1, experts=2, tokenizer=True)
     moeq.quantize(source, out, scheme="fp8-channel")
     DAMAGE[damage](source, out)
-    result = moeq.verify(out, quick=quick, report=tmp_path / "report.html")
+    result = moeq.verify(out, quick=quick, tokens=64, report=tmp_path / "report.html")
     page = Page(result)
     assert (tmp_path / "report.html").read_text("utf-8") == page.html
     assert "acme" not in page.text and str(tmp_path) not in page.html and sys.prefix not in page.html
