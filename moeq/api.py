@@ -125,7 +125,7 @@ def verify(
         from moeq.verification.report import render_report
 
         write_report(page, render_report(result))
-    return result
+    return dict(result)
 
 
 def upload(
