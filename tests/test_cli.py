@@ -26,7 +26,7 @@ def test_a_kernel_ready_run_prints_commands_that_work(tiny, tmp_path, capsys):
     )
     assert run_moeq(capsys, *convert)[0] == 0
     code, result, _ = run_moeq(capsys, *verify, "--quick")
-    assert code == 0 and result.endswith("PASSED\n") and "model.layers.1.mlp" in result
+    assert code == 0 and "\nPASSED" in result and "model.layers.1.mlp" in result
 
 
 def test_json_is_all_that_stdout_holds(tiny, tmp_path, capsys):

@@ -14,7 +14,7 @@ from tests.tiny import file_bytes, tiny_checkpoint
 CODEC = save({"model.layers.0.mlp.down_proj.weight": torch.ones(512, 512)})
 COPIED = {
     ".gitattributes": b"*.bin lfs",
-    "tokenizer.json": b"{}",
+    "tokenizer.json": b'{"model": {"vocab": {"a": 0}}}',
     "spk_dict.pt": b"voices",
     "speech_tokenizer/config.json": b"{}",
     "speech_tokenizer/model.safetensors": CODEC,
