@@ -9,7 +9,9 @@ from typing import TypeVar
 T = TypeVar("T")
 
 OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(not|'t) allocate memory|bad_alloc|can't start new thread|failed to map segment", re.IGNORECASE
+    r"out of memory|can(not|'t) allocate memory|bad_alloc|can't start new thread|failed to map segment"
+    r"|DefaultCPUAllocator|ALLOC_FAILED|MemoryError",
+    re.IGNORECASE,
 )
 """How torch's allocators, C++, threads and the dynamic loader say so. They share no exception class."""
 

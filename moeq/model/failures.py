@@ -1,6 +1,5 @@
 """What a failure inside transformers or torch becomes for the caller."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,10 +7,8 @@ import torch
 import transformers
 
 from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
+from moeq.errors import MoeqError, is_out_of_memory
 
-OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|ALLOC_FAILED|bad_alloc|MemoryError", re.IGNORECASE)
-"""The words of allocators whose failure torch raises as a plain RuntimeError: the CPU's, CUDA's, cuBLAS's and C++'s."""
 WITHOUT_THE_MODEL = "`verify --quick`, and `quantize` with no calibration, work without running the model."
 
 
@@ -25,9 +22,7 @@ class UnfaithfulExperts(MoeqError):
 
 def raise_if_out_of_memory(error: BaseException | None) -> None:
     """Raise MemoryError if `error` is one of torch's ways to say so."""
-    if isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error))
-    ):
+    if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
         raise MemoryError(str(error)) from error
 
 

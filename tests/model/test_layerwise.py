@@ -155,7 +155,11 @@ def fill_a_gpu(*_, **__):
     raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB.")
 
 
-@pytest.mark.parametrize("allocate", [fill_the_cpu, fill_a_gpu])
+def start_one_thread_too_many(*_, **__):
+    raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.parametrize("allocate", [fill_the_cpu, fill_a_gpu, start_one_thread_too_many])
 @pytest.mark.parametrize("where", ["loading", "converting", "attention", "experts"])
 def test_running_out_of_memory_is_a_memory_error(where, allocate, loaded, tmp_path, monkeypatch):
     owner, name = {
