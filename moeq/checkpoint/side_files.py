@@ -47,8 +47,8 @@ def find_side_files(
     location: Location, weight_files: Collection[str], nbytes: int, is_expert: Callable[[str], bool]
 ) -> SideFiles:
     """Sorts the files beside `weight_files`, which take `nbytes`. `is_expert` knows their experts' tensor names."""
-    found = {name: size for name, size in location.listing.items() if not any(map(_is_hidden, name.split("/")))}
-    found |= _walk(location.folder, "", set())
+    listed = {name: size for name, size in location.listing.items() if not any(map(_is_hidden, name.split("/")))}
+    found = listed | dict(_walk(location.folder, "", set()))
     files = {name: size for name, size in sorted(found.items()) if size is not None and name not in weight_files}
     unreachable = {name for name, size in found.items() if size is None}
 
