@@ -18,9 +18,9 @@ import torch
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.schemes import SCHEMES
-from moeq.model.layerwise import LayerwiseModel, run_in_pieces
-from moeq.model.text import token_windows
-from moeq.model.tokenizer import load_tokenizer
+from moeq.modeling.layerwise import LayerwiseModel, run_in_pieces
+from moeq.modeling.text import token_windows
+from moeq.modeling.tokenizer import load_tokenizer
 from moeq.verification.whole import standard_error, token_kl
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import torch
 
-from moeq.formats.codecs import dequantize
+from moeq.formats.casts import dequantize
 from moeq.formats.schemes import scheme_named
 from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
-from moeq.quantizers.nearest import quantize
-from moeq.quantizers.statistics import expert_inputs
+from moeq.quantizers.hessian import expert_inputs
+from moeq.quantizers.rtn import quantize
 
 
 class Shape(NamedTuple):

@@ -258,7 +258,7 @@ def generate(
 ) -> None:
     """Answer a prompt greedily, with the experts packed in FusedMoE."""
     from moeq.device import choose_device
-    from moeq.model.generate import generate
+    from moeq.integrations.generate import generate
 
     for piece in generate(checkpoint, prompt, max_new_tokens, choose_device(device), revision):
         print(printable(piece), end="", flush=True)

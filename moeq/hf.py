@@ -18,8 +18,8 @@ from moeq.checkpoint.hub import hub_errors
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError
-from moeq.model.adapter import cached_file, stock_from_pretrained
-from moeq.model.pretrained import METHOD, load_pretrained
+from moeq.integrations.transformers_loader import METHOD, load_pretrained
+from moeq.modeling.adapter import cached_file, stock_from_pretrained
 
 __all__: list[str] = []
 

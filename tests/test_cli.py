@@ -10,8 +10,8 @@ import torch
 
 import moeq
 from moeq import api, cli
-from tests.command import run_moeq
-from tests.tiny import file_bytes
+from tests.support.command import run_moeq
+from tests.support.tiny import file_bytes
 
 
 def test_a_kernel_ready_run_prints_commands_that_work(tiny, tmp_path, capsys):

@@ -11,8 +11,8 @@ import moeq
 import moeq.hf
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
-from moeq.formats.codecs import dequantize
-from tests.models import tiny_model
+from moeq.formats.casts import dequantize
+from tests.support.models import tiny_model
 
 IDS = torch.randint(250, (2, 12), generator=torch.Generator().manual_seed(0))
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-4}  # logits of unit size, from sums of a few hundred products in another order

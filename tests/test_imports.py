@@ -6,8 +6,10 @@ from pathlib import Path
 import moeq
 
 ORDER = [
-    *("version", "errors", "device", "jit", "progress", "display", "formats", "quantizers", "checkpoint"),
-    *("runtime", "model", "verification", "pipeline", "publish", "api", "hf", "console", "cli", "__init__", "__main__"),
+    *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats"),
+    *("families", "quantizers", "runtime", "checkpoint", "loading", "engines", "modeling", "calibration"),
+    *("pipeline", "verification", "publish", "integrations", "api", "hf"),
+    *("console", "cli", "__init__", "__main__"),
 ]
 
 

@@ -20,7 +20,7 @@ def run(folder, files, *flags):
     for name, text in files.items():
         (folder / name).write_text(text)
     command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", "--rootdir", folder, folder]
-    command += ["-p", "tests.skips", "-p", "xdist", "--strict-skips", *flags]
+    command += ["-p", "tests.support.skips", "-p", "xdist", "--strict-skips", *flags]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 

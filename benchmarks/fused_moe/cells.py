@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from moeq.checkpoint.rules import Activation
+from moeq.formats.moe import Activation
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.tensors import build_experts, chosen_scheme
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from moeq.runtime.backends.triton.tiles import Tile, fit
 from moeq.runtime.device_caps import H100
-from moeq.runtime.kernels.tiles import Tile, fit
 
 FEW_ROWS = [  # channels, depth, warps, stages
     (64, 128, 4, 4),

@@ -13,10 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
 from benchmarks.fused_moe.cells import quantized_experts
-from moeq.runtime.backends.triton import operands_of, pack, read_layout, typed
-from moeq.runtime.kernels.launch import Call
-from moeq.runtime.kernels.packing import padded
-from moeq.runtime.kernels.slots import Choice
+from moeq.runtime.backends.triton.backend import operands_of, pack, read_layout, typed
+from moeq.runtime.backends.triton.launch import Call
+from moeq.runtime.backends.triton.packing import padded
+from moeq.runtime.backends.triton.slots import Choice
 
 
 class AbsentGpu:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchmarks.fused_moe.cells import STATIC_SCALE, repeated
-from moeq.formats.codecs import DTYPES
-from moeq.formats.numbers import BF16, E4M3, E8M0, INT4, INT8
+from moeq.formats.casts import DTYPES
+from moeq.formats.elements import BF16, E4M3, E8M0, INT4, INT8
 
 
 @dataclass(frozen=True)

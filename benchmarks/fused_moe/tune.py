@@ -1,4 +1,4 @@
-"""Search for the plans in moeq/runtime/kernels/h100.json, on an H100.
+"""Search for the plans in moeq/runtime/backends/triton/configs/h100.json, on an H100.
 
     python -m benchmarks.fused_moe.tune OUT_FOLDER [--seconds 600] [--only REGEX] [--moves sizes,shares]
 
@@ -25,11 +25,11 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.fused_moe import cells
 from benchmarks.fused_moe.moves import MOVES
 from benchmarks.fused_moe.precompile import precompile, stand_in, stop_launching
-from moeq.runtime.backends.triton import operands_of, pack, read_layout, typed
+from moeq.runtime.backends.triton.backend import operands_of, pack, read_layout, typed
+from moeq.runtime.backends.triton.launch import Call
+from moeq.runtime.backends.triton.slots import Choice
+from moeq.runtime.backends.triton.tiles import TUNED, Plan, plan_for, shape_key, to_text
 from moeq.runtime.device_caps import H100
-from moeq.runtime.kernels.launch import Call
-from moeq.runtime.kernels.slots import Choice
-from moeq.runtime.kernels.tiles import TUNED, Plan, plan_for, shape_key, to_text
 
 WORTH_KEEPING = 0.995
 """A smaller gain is noise."""

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moeq.errors import MoeqError
-
-Json = dict[str, Any]
+from moeq.json_types import Json
 
 # Listing each tensor of a 2 TB model takes some 40 MB, in an index or in a config that names every module.
 LARGEST_DOCUMENT = 100_000_000

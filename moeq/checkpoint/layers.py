@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from moeq.checkpoint.documents import Json
-from moeq.checkpoint.families import Family, expert_count, language_config
 from moeq.errors import MoeqError
-from moeq.formats.dialects.base import Dialect, Stored
-from moeq.formats.dialects.codec import ExpertCodec
-from moeq.formats.dialects.fields import MatrixCodec, check_stored, fields_as_found, linear_codec, logical_shape
-from moeq.formats.dialects.storage import LINEAR, STORAGES, Storage
+from moeq.families import Family, expert_count, language_config
+from moeq.formats.checkpoints.base import Dialect, Stored
+from moeq.formats.codec import ExpertCodec
+from moeq.formats.fields import MatrixCodec, check_stored, fields_as_found, linear_codec, logical_shape
+from moeq.formats.naming import LINEAR, STORAGES, Storage
 from moeq.formats.schemes import Scheme
+from moeq.json_types import Json
 
 EXPERT_NUMBER = re.compile(r"\.experts\.(\d{1,9})\.")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,9})(?:\.|$)")

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
-from moeq.checkpoint.documents import Json
-from moeq.checkpoint.families import Family, Settings, language_config, settings_of
-from moeq.checkpoint.families.family import tensor_name
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
+from moeq.families import Family, Settings, language_config, settings_of
+from moeq.families.family import tensor_name
+from moeq.json_types import Json
 
 Shapes = Mapping[str, tuple[int, ...]]
 Decoder = dict[tuple[str, int], dict[str, tuple[int, ...]]]

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from moeq.formats.dialects.table import SIDE_FILES
+from moeq.formats.checkpoints.registry import SIDE_FILES
 
 MODEL_FILES = ("config.json", "generation_config.json", *SIDE_FILES)
 TOKENIZER_FILES = (

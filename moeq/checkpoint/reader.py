@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from moeq.checkpoint.documents import read_json
-from moeq.checkpoint.families import family_of
 from moeq.checkpoint.layers import Layer, find_layers, find_linears
 from moeq.checkpoint.loadable import loading_problems
 from moeq.checkpoint.location import Location, locate
 from moeq.checkpoint.shards import find_weights
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
-from moeq.formats.dialects.base import Stored
-from moeq.formats.dialects.fields import Matrix
-from moeq.formats.dialects.table import SIDE_FILES, dialect_of
+from moeq.families import family_of
+from moeq.formats.checkpoints.base import Stored
+from moeq.formats.checkpoints.registry import SIDE_FILES, dialect_of
+from moeq.formats.fields import Matrix
 from moeq.formats.tensor import Expert
 
 CONFIG = "config.json"

@@ -7,8 +7,9 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 from zlib_ng import zlib_ng
 
-from moeq.checkpoint.documents import Json, json_bytes, read_json
+from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.errors import MoeqError
+from moeq.json_types import Json
 from moeq.version import __version__
 
 RECORD = "moeq.json"

@@ -10,7 +10,7 @@ from torch import Tensor
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.formats.codecs import dequantize
+from moeq.formats.casts import dequantize
 from moeq.formats.tensor import Expert
 
 TORCH_DTYPES = {

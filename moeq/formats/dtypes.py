@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from moeq.formats.numbers import BF16, E4M3, E8M0, FP16, FP32
+from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32
 
 BITS = {
     **dict.fromkeys(["U64", "I64", "F64", "C64"], 64),

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from moeq.formats.elements import E2M1, Number
 from moeq.formats.layouts.values import widen
-from moeq.formats.numbers import E2M1, Number
 from moeq.formats.tensor import QuantizedTensor
 
 

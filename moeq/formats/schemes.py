@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moeq.errors import look_up
-from moeq.formats.numbers import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT8, NUMBERS, Number
+from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT8, NUMBERS, Number
 
 WHOLE = 0
 """As a block size: the whole axis."""

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.reader import CONFIG, Checkpoint
+from moeq.engines import ENGINES, CheckpointSpec, Choice, Request, choose
 from moeq.errors import MoeqError
-from moeq.formats.dialects.base import SHARED_EXPERT, Dialect, Stored, shared_expert_differs
-from moeq.formats.dialects.fields import linear_codec, plain_weight
-from moeq.formats.dialects.storage import LINEAR
-from moeq.formats.engines import ENGINES, CheckpointSpec, Choice, Request, choose
-from moeq.formats.numbers import BF16, E8M0
+from moeq.formats.checkpoints.base import SHARED_EXPERT, Dialect, Stored, shared_expert_differs
+from moeq.formats.elements import BF16, E8M0
+from moeq.formats.fields import linear_codec, plain_weight
+from moeq.formats.naming import LINEAR
 from moeq.formats.schemes import PLAIN, SCHEMES, Scheme
+from moeq.json_types import Json
 from moeq.pipeline.recipe import Recipe
 from moeq.pipeline.tasks import rotation_between
 

@@ -3,7 +3,8 @@
 import hashlib
 import re
 
-from moeq.checkpoint.documents import Json, json_bytes
+from moeq.checkpoint.documents import json_bytes
+from moeq.json_types import Json
 from moeq.pipeline.plan import Plan
 from moeq.version import __version__
 

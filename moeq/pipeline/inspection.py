@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
-from moeq.checkpoint.documents import Json
-from moeq.checkpoint.families import FAMILIES
+from moeq import engines
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record, read_record
 from moeq.errors import look_up
-from moeq.formats import engines, targets
-from moeq.formats.dialects.base import Contents, Stored
-from moeq.formats.dialects.native import Native
-from moeq.formats.dialects.table import DIALECTS
+from moeq.families import FAMILIES
+from moeq.formats import targets
+from moeq.formats.checkpoints.base import Contents, Stored
+from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.registry import DIALECTS
 from moeq.formats.schemes import ALIASES, SCHEMES, Grid
+from moeq.json_types import Json
 from moeq.pipeline.recipe import built_in_recipes
 from moeq.pipeline.summary import describe_experts
 

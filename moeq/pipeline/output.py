@@ -15,7 +15,7 @@ from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import ACCURACY, RECORD, Record, crc32_of, read_record
 from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.errors import MoeqError
-from moeq.formats.dialects.table import DIALECTS, SIDE_FILES
+from moeq.formats.checkpoints.registry import DIALECTS, SIDE_FILES
 from moeq.pipeline.disk import files_under, sync_folder
 
 log = logging.getLogger("moeq")

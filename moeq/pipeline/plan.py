@@ -6,17 +6,18 @@ from functools import cache, cached_property
 from pathlib import Path
 from statistics import mode
 
-from moeq.checkpoint.documents import Json, json_bytes
+from moeq.checkpoint.documents import json_bytes
 from moeq.checkpoint.header import build_header
 from moeq.checkpoint.layers import Layer, Linear, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.checkpoint.shards import INDEX, SINGLE_FILE
-from moeq.formats.dialects.base import Contents, Dialect
-from moeq.formats.dialects.storage import STORAGES, Storage
-from moeq.formats.dialects.table import SIDE_FILES
+from moeq.engines import edit_config
+from moeq.formats.checkpoints.base import Contents, Dialect
+from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.formats.dtypes import TensorType
-from moeq.formats.engines import edit_config
+from moeq.formats.naming import STORAGES, Storage
+from moeq.json_types import Json
 from moeq.pipeline.choices import choose_for_converting, choose_for_quantizing, choose_linears
 from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
 from moeq.pipeline.tasks import CopyTask, ExpertTask, LinearsTask, Task
@@ -73,7 +74,7 @@ class Plan:
 
     @property
     def calibration_text(self) -> str | Path:
-        from moeq.model.text import CALIBRATION_TEXT
+        from moeq.modeling.text import CALIBRATION_TEXT
 
         return CALIBRATION_TEXT if self.recipe.calibration in (None, DEFAULT_TEXT) else str(self.recipe.calibration)
 
@@ -82,7 +83,7 @@ class Plan:
         """The digest of the calibration text, if the plan reads one."""
         if not self.reads_text:
             return None
-        from moeq.model.text import text_digest
+        from moeq.modeling.text import text_digest
 
         return text_digest(self.calibration_text)
 

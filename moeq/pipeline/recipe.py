@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError, look_up, suggestion
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme, scheme_named
+from moeq.json_types import Json
 from moeq.pipeline.recipe_file import read_recipe_file
 
 FORMAT_VERSION = 1

@@ -6,8 +6,9 @@ from typing import Any
 
 import yaml
 
-from moeq.checkpoint.documents import Json, read_bytes
+from moeq.checkpoint.documents import read_bytes
 from moeq.errors import MoeqError
+from moeq.json_types import Json
 
 MAX_RECIPE_BYTES = 100_000
 MAX_NESTING = 8

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from statistics import mode
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.record import Record, read_record
 from moeq.errors import MoeqError
-from moeq.formats.dialects.native import Native
+from moeq.formats.checkpoints.native import Native
 from moeq.formats.schemes import SCHEMES, Scheme
+from moeq.json_types import Json
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.recipe import Recipe, load_recipe
 from moeq.version import __version__

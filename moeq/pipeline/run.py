@@ -6,16 +6,16 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECIPE, RECORD, Record, crc32_of
 from moeq.device import choose_device, cpu_threads
 from moeq.display.checkpoint import experts_text, format_text, loaders_text
 from moeq.errors import MoeqError
+from moeq.json_types import Json
 from moeq.pipeline.choices import wider_schemes
 from moeq.pipeline.disk import check_free_space, copy_durably, disk_errors, write_durably
-from moeq.pipeline.execute import Execution
+from moeq.pipeline.executor import Execution
 from moeq.pipeline.identity import identify_job
 from moeq.pipeline.output import work_folders
 from moeq.pipeline.plan import Plan, make_plan
@@ -44,7 +44,7 @@ def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: b
     _check_side_files(plan)
     job = identify_job(plan)
     if plan.reads_text:
-        from moeq.model.tokenizer import load_tokenizer
+        from moeq.modeling.tokenizer import load_tokenizer
 
         load_tokenizer(plan.source)
     _warn_of_source(plan.source)
@@ -131,7 +131,7 @@ def _allocate_bits(plan: Plan, staging: Staging, device: str) -> Recipe:
     source, recipe = plan.source, plan.recipe
     assert recipe.bits is not None
     if (layers := staging.state.get("layers")) is None:
-        from moeq.model.allocate import allocate_bits
+        from moeq.calibration.allocate import allocate_bits
 
         log.info(f"Measuring each layer's sensitivity, to spend {recipe.bits:g} bits per weight.")
         candidates, text = wider_schemes(source, recipe), plan.calibration_text

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moeq.checkpoint.documents import Json, json_bytes, read_json
+from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.errors import MoeqError, RunError
+from moeq.json_types import Json
 from moeq.pipeline.disk import WRITE_ELSEWHERE, check_file_system, files_under, sync_folder, write_durably
 from moeq.pipeline.output import files_to_replace, move_files, remove_empty_folders, remove_output, work_folders
 

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.reader import CONFIG
-from moeq.formats.dialects.base import Contents, Dialect
-from moeq.formats.dialects.native import Native
-from moeq.formats.engines import CheckpointSpec, cautions, loaders, serving_flags
+from moeq.engines import CheckpointSpec, cautions, loaders, serving_flags
+from moeq.formats.checkpoints.base import Contents, Dialect
+from moeq.formats.checkpoints.native import Native
+from moeq.json_types import Json
 from moeq.pipeline.plan import Plan
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from moeq.checkpoint.layers import Layer, Linear
 from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
 from moeq.errors import MoeqError, NotFinite
-from moeq.formats.dialects.codec import ExpertCodec
-from moeq.formats.dialects.fields import Matrix
+from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import FLOATS
+from moeq.formats.fields import Matrix
 from moeq.formats.finite import is_finite, largest_magnitude
 from moeq.formats.schemes import Grid, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
-from moeq.quantizers.kept import can_keep
+from moeq.quantizers.already_quantized import can_keep
 
 Piece = tuple[str, int, np.ndarray]
 """An output tensor's name, a byte offset in it, and the bytes that go there."""
@@ -35,9 +35,9 @@ class Workshop:
     def on(cls, device: str, source: Checkpoint) -> "Workshop":
         if device == "cpu":
             return cls(source, _round_on_cpu)
-        from moeq.quantizers import gpu
+        from moeq.quantizers import rtn_gpu
 
-        return cls(source, partial(gpu.quantize_together, device=device), gpu.pinned_bytes)
+        return cls(source, partial(rtn_gpu.quantize_together, device=device), rtn_gpu.pinned_bytes)
 
     def recode(self, matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) -> dict[str, Matrix]:
         """Matrices that already lie on the new grid are never rounded a second time."""
@@ -57,9 +57,9 @@ def rotation_between(old: Scheme, new: Scheme) -> int:
 
 
 def _round_on_cpu(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
-    from moeq.quantizers import cpu  # numba takes most of a second to load, and a conversion never needs it
+    from moeq.quantizers import rtn_cpu  # numba takes most of a second to load, and a conversion never needs it
 
-    return cpu.quantize_together(matrices, scheme)
+    return rtn_cpu.quantize_together(matrices, scheme)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from moeq.checkpoint.accuracy import Accuracy
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.record import RECIPE, Record
 from moeq.display.checkpoint import convert_command, experts_text, format_text
+from moeq.json_types import Json
 from moeq.pipeline.recipe import recipe_yaml
 
 LOCAL_TEXT = "unpublished-text"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moeq.checkpoint.record import ACCURACY, RECORD, Record
 from moeq.checkpoint.shards import INDEX
 from moeq.errors import MoeqError, RunError
-from moeq.formats.dialects.table import SIDE_FILES
+from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.publish.manifest import UploadManifest
 from moeq.publish.repository import Repository, fetch_repository
 from moeq.publish.selection import is_known

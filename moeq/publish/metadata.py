@@ -8,8 +8,9 @@ import yaml
 from huggingface_hub import ModelCard
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-from moeq.checkpoint.documents import Json, read_bytes
+from moeq.checkpoint.documents import read_bytes
 from moeq.errors import MoeqError
+from moeq.json_types import Json
 from moeq.publish.selection import CARD
 
 INHERITED = ("license", "license_name", "license_link", "library_name", "pipeline_tag", "language")

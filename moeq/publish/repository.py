@@ -12,9 +12,9 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.hub import FIRST_CONTACT_SECONDS
 from moeq.checkpoint.record import RECORD
+from moeq.json_types import Json
 from moeq.publish.client import hub_call, optional_check, retried
 
 

@@ -16,7 +16,7 @@ from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.checkpoint.shards import INDEX
 from moeq.errors import MoeqError
-from moeq.formats.dialects.table import SIDE_FILES
+from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.publish.source import Source
 
 CARD = "README.md"

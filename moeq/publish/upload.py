@@ -11,11 +11,11 @@ from huggingface_hub import HfApi, ModelCard, get_token
 from huggingface_hub.utils import disable_progress_bars
 
 from moeq.checkpoint.accuracy import Accuracy, read_accuracy
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import expanded, parse_address
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
 from moeq.errors import MoeqError, RunError
+from moeq.json_types import Json
 from moeq.pipeline.output import is_unfinished
 from moeq.progress import size_text
 from moeq.publish.client import QUOTA, hub_call, optional_check, retried

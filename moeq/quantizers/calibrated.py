@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moeq.formats.codecs import encode
+from moeq.formats.casts import encode
 from moeq.formats.schemes import Grid
 from moeq.quantizers import gptq
-from moeq.quantizers.nearest import Matrix, largest_magnitude, outer_scale, quantize, quantize_with
-from moeq.quantizers.search import row_steps, search_scales
-from moeq.quantizers.statistics import Inputs
+from moeq.quantizers.hessian import Inputs
+from moeq.quantizers.rtn import Matrix, largest_magnitude, outer_scale, quantize, quantize_with
+from moeq.quantizers.scale_search import row_steps, search_scales
 
 GPU_BATCH_BYTES = 1 << 33
 """Fixed, and not a share of the free memory, since a batch's size can change the last bits of its matmuls."""

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moeq.formats.codecs import round_to
-from moeq.formats.numbers import Number
-from moeq.quantizers.shifts import rounding_of
-from moeq.quantizers.statistics import Inputs
+from moeq.formats.casts import round_to
+from moeq.formats.elements import Number
+from moeq.quantizers.hessian import Inputs
+from moeq.quantizers.magic_round import rounding_of
 
 RUN = 32
 """This many columns pass errors on one by one. Between runs, matmuls do it."""
@@ -73,7 +73,7 @@ def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, 
 
 
 def round_run_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
-    from moeq.quantizers import column_kernels as kernels
+    from moeq.quantizers import gptq_numba as kernels
 
     for arrays in zip(targets.numpy(), errors.numpy(), steps.numpy(), feedback.contiguous().numpy(), strict=True):
         kernels.round_run(*arrays, rounding_of(element))
@@ -85,6 +85,6 @@ def _fastest_run(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tens
         return round_run_in_numba
     if not find_spec("triton"):
         return round_run
-    from moeq.quantizers import column_triton
+    from moeq.quantizers import gptq_triton
 
-    return column_triton.round_run
+    return gptq_triton.round_run

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from moeq.checkpoint.rules import Activation
+from moeq.formats.moe import Activation
 
 FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "silu": lambda x, alpha: x * torch.sigmoid(alpha * x),

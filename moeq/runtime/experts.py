@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeq.checkpoint.rules import Activation
+from moeq.formats.moe import Activation
 from moeq.formats.schemes import WHOLE, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor, stack
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moeq.checkpoint.rules import Activation, Routing
 from moeq.errors import MoeqError
-from moeq.runtime.backends.table import choose_backend
+from moeq.formats.moe import Activation, Routing
+from moeq.runtime.backends.registry import choose_backend
 from moeq.runtime.experts import Experts, with_shared
 from moeq.runtime.fused_experts import FusedExperts
 from moeq.runtime.router import Router
@@ -84,12 +84,12 @@ class FusedMoE(nn.Module):
 
         The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
         """
-        from moeq.runtime.load import load_moe, opened
+        from moeq.loading.block import load_moe, opened
 
         arguments = opened(path, revision), layer, _checked_device(device), backend, routing_function
         if tp == ep == 1 and all(option is None for option in (dispatch, capacity, placement, group)):
             return load_moe(*arguments)
-        from moeq.runtime.parallel.load import load_parallel
+        from moeq.loading.parallel import load_parallel
 
         return load_parallel(*arguments, tp, ep, dispatch, capacity, placement, group)
 

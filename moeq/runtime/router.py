@@ -5,8 +5,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from moeq.checkpoint.rules import Routing
 from moeq.errors import MoeqError
+from moeq.formats.moe import Routing
 from moeq.runtime.routing import SCORES, route
 
 

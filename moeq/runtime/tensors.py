@@ -8,12 +8,12 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from moeq.checkpoint.rules import Activation, Routing
 from moeq.errors import MoeqError, suggestion
-from moeq.formats.codecs import DTYPES, unquantized
+from moeq.formats.casts import DTYPES, unquantized
+from moeq.formats.moe import Activation, Routing
 from moeq.formats.schemes import PLAIN, Scheme, scheme_named
 from moeq.formats.tensor import PROJECTIONS, Expert, stack
-from moeq.quantizers.nearest import quantize_expert
+from moeq.quantizers.rtn import quantize_expert
 from moeq.runtime.activations import FUNCTIONS
 from moeq.runtime.experts import Experts
 from moeq.runtime.routing import SCORES

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from moeq.formats.codecs import to_blocks
-from moeq.formats.numbers import BF16, E4M3, E8M0
+from moeq.formats.casts import to_blocks
+from moeq.formats.elements import BF16, E4M3, E8M0
 from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_SCALE, Grid
 
 CALIBRATED_ALLOWANCE = 1.4

@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError
-from moeq.formats.dialects import modelopt, modelslim
+from moeq.formats.checkpoints import modelopt, modelslim
 from moeq.formats.schemes import WHOLE
+from moeq.json_types import Json
 from moeq.verification import declared_schemes
 from moeq.verification.declared_schemes import Declaration, declarations_of
 from moeq.verification.loaders import (
@@ -32,7 +32,7 @@ WAY_OUT = "Restore the file that came with these weights."
 
 def declaration_problems(checkpoint: Checkpoint) -> list[str]:
     """A message for each way in which an engine would take the tensors for something that they are not."""
-    problems = list(FORMATS[checkpoint.dialect.name](checkpoint))
+    problems = list(CHECKS[checkpoint.dialect.name](checkpoint))
     own_files = (CONFIG, *checkpoint.dialect.side_files, *SHARED_FILES.get(checkpoint.dialect.name, ()))
     for name in checkpoint.documents:
         if name not in own_files:
@@ -145,7 +145,7 @@ FP8_KEYS = ("ignored_layers", "modules_to_not_convert")
 QUARK_KEYS = {"export.kv_cache_group": ANY_VALUE, "layer_type_quant_config": ANY_VALUE}
 REAL_CODES = {"export.weight_format": "real_quantized"}
 
-FORMATS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
+CHECKS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
     "compressed-tensors": ByPatterns(
         ("ignore",),
         (

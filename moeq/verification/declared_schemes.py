@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.reader import CONFIG, Checkpoint
-from moeq.formats.dialects import modelopt
-from moeq.formats.dialects.base import Stored, is_blocked
-from moeq.formats.numbers import E8M0
+from moeq.formats.checkpoints import modelopt
+from moeq.formats.checkpoints.base import Stored, is_blocked
+from moeq.formats.elements import E8M0
 from moeq.formats.schemes import Scheme
+from moeq.json_types import Json
 from moeq.verification.loaders import Module
 from moeq.verification.name_matching import REGEX, ancestors
 

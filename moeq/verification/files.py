@@ -11,7 +11,7 @@ from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import Record, crc32_of
 from moeq.errors import MoeqError
-from moeq.formats.dialects.table import SIDE_FILES
+from moeq.formats.checkpoints.registry import SIDE_FILES
 
 FORMAT_KEYS = {
     *("quantization_config", "compression_config", "expert_dtype", "transformers_weights"),
@@ -159,7 +159,7 @@ def _has_separator(text: str) -> bool:
 
 def _tokenizer_problems(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
     """Return a message if a tokenizer that another tool saved does not load, or gives other ids than the source's."""
-    from moeq.model.tokenizer import load_tokenizer
+    from moeq.modeling.tokenizer import load_tokenizer
 
     try:
         expected = load_tokenizer(source)

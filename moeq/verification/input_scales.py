@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor, load_tensor
-from moeq.formats.codecs import dequantize
-from moeq.formats.numbers import E4M3
+from moeq.formats.casts import dequantize
+from moeq.formats.elements import E4M3
+from moeq.loading.block import activation_of
 from moeq.runtime.activations import activate
-from moeq.runtime.load import activation_of
 
 NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
 SAMPLED_TOKENS = 16

@@ -13,7 +13,7 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import stack_experts
 from moeq.formats.schemes import SCHEMES, Scheme
-from moeq.model.threads import map_experts
+from moeq.modeling.threads import map_experts
 from moeq.progress import Progress
 from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
 from moeq.verification.probe import ExpertError, Probe

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeq.checkpoint.documents import Json
-from moeq.checkpoint.families import language_config
-from moeq.checkpoint.families.family import tensor_name
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
+from moeq.families import language_config
+from moeq.families.family import tensor_name
 from moeq.formats.schemes import Scheme
+from moeq.json_types import Json
 from moeq.verification.name_matching import NameList, Rule
 
 NEVER_QUANTIZED = re.compile(

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from torch import Tensor
 
+from moeq.calibration.calibrate import TOKENS
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError
-from moeq.model.calibrate import TOKENS
-from moeq.model.text import CALIBRATION_TEXT, VERIFY_TEXT, read_excerpt, text_digest
-from moeq.model.tokenizer import load_tokenizer
+from moeq.modeling.text import CALIBRATION_TEXT, VERIFY_TEXT, read_excerpt, text_digest
+from moeq.modeling.tokenizer import load_tokenizer
 from moeq.pipeline.recipe import DEFAULT_TEXT
 from moeq.verification.options import Options
 

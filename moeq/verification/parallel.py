@@ -17,9 +17,9 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.formats.tensor import Expert, QuantizedTensor
+from moeq.loading.block import load_routed, routing_of
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE
-from moeq.runtime.load import load_routed, routing_of
 from moeq.runtime.parallel.placement import Split
 from moeq.runtime.router import Router
 from moeq.verification import ranks

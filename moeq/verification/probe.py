@@ -11,15 +11,15 @@ from torch import Tensor
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
-from moeq.formats.codecs import dequantize, unquantized
+from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
+from moeq.loading.block import activation_of
 from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.nearest import quantize_expert
-from moeq.runtime.backends.table import get_backend
+from moeq.quantizers.rtn import quantize_expert
+from moeq.runtime.backends.registry import get_backend
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE
-from moeq.runtime.load import activation_of
 from moeq.verification.bounds import activation_bound, output_bound, relative_error
 from moeq.verification.weights import deviations
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.runtime.parallel.load import load_parallel
+from moeq.loading.parallel import load_parallel
 
 TOKENS_PER_EXPERT = 2
 

@@ -12,8 +12,8 @@ import matplotlib.style
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from moeq.checkpoint.documents import Json
 from moeq.checkpoint.location import cached_origin
+from moeq.json_types import Json
 from moeq.verification import charts
 from moeq.verification.result import Figures
 from moeq.version import __version__

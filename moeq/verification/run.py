@@ -99,7 +99,7 @@ class Verification:
 
     def _check_text(self) -> None:
         """Read the text before the long checks, so that a bad one is refused at once."""
-        from moeq.model.text import VERIFY_TEXT, text_digest
+        from moeq.modeling.text import VERIFY_TEXT, text_digest
 
         self.text_sha256 = text_digest(self.options.text or VERIFY_TEXT)
         if self.record is not None and self.record.calibration_sha256 == self.text_sha256:
@@ -185,7 +185,7 @@ class Verification:
         self.result["notes"].append(f"Every layer was also run on {tp} tensor-parallel by {ep} expert-parallel ranks.")
 
     def _run_whole_model(self, checkpoint: Checkpoint, source: Checkpoint, device: str) -> None:
-        from moeq.model.failures import UnfaithfulExperts, UnsupportedModel
+        from moeq.modeling.failures import UnfaithfulExperts, UnsupportedModel
         from moeq.verification.overlap import repeats_calibration
         from moeq.verification.whole import compare_models
 

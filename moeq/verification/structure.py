@@ -9,7 +9,7 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_tensor
 from moeq.errors import MoeqError
-from moeq.formats.numbers import BF16
+from moeq.formats.elements import BF16
 from moeq.formats.schemes import Grid
 from moeq.verification.weights import deviation
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.model.experts import stored_bytes
-from moeq.model.layerwise import LayerwiseModel, Logits, Step, run_in_pieces
-from moeq.model.skeleton import quiet
-from moeq.model.text import VERIFY_TEXT, Source, token_windows
-from moeq.model.threads import map_experts
-from moeq.model.tokenizer import load_tokenizer
+from moeq.modeling.experts import stored_bytes
+from moeq.modeling.layerwise import LayerwiseModel, Logits, Step, run_in_pieces
+from moeq.modeling.skeleton import quiet
+from moeq.modeling.text import VERIFY_TEXT, Source, token_windows
+from moeq.modeling.threads import map_experts
+from moeq.modeling.tokenizer import load_tokenizer
 from moeq.progress import Progress
 
 T = TypeVar("T")

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from moeq.checkpoint.families import FAMILIES, family_of
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
 from moeq.errors import MoeqError
-from moeq.formats.codecs import dequantize
-from moeq.formats.dialects.storage import STORAGES
-from tests.tiny import save_checkpoint
+from moeq.families import FAMILIES, family_of
+from moeq.formats.casts import dequantize
+from moeq.formats.naming import STORAGES
+from tests.support.tiny import save_checkpoint
 
 EXPERTS = 3
 

@@ -10,8 +10,8 @@ import transformers
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from tests.models import MODEL_TYPES, WITHOUT_FORWARD, tiny_model
-from tests.tiny import load_all, save_checkpoint, tiny_tensors
+from tests.support.models import MODEL_TYPES, WITHOUT_FORWARD, tiny_model
+from tests.support.tiny import load_all, save_checkpoint, tiny_tensors
 
 
 def without(pattern):

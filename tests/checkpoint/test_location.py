@@ -15,8 +15,8 @@ from moeq.checkpoint.location import cached_origin, locate
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.errors import MoeqError, RunError
-from tests.stand_in_hub import REPO, ROUTES, XET_TOKEN, stand_in_hub
-from tests.tiny import file_bytes, tiny_checkpoint
+from tests.support.stand_in_hub import REPO, ROUTES, XET_TOKEN, stand_in_hub
+from tests.support.tiny import file_bytes, tiny_checkpoint
 
 MODEL = "maker/tiny-moe"
 

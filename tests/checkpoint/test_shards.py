@@ -14,9 +14,9 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.errors import MoeqError, RunError
-from tests.models import tiny_model
-from tests.stand_in_hub import stand_in_hub
-from tests.tiny import tiny_checkpoint
+from tests.support.models import tiny_model
+from tests.support.stand_in_hub import stand_in_hub
+from tests.support.tiny import tiny_checkpoint
 
 NORM = "model.norm.weight"
 

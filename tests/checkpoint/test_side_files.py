@@ -8,8 +8,8 @@ from safetensors.torch import save
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from tests.stand_in_hub import stand_in_hub
-from tests.tiny import file_bytes, tiny_checkpoint
+from tests.support.stand_in_hub import stand_in_hub
+from tests.support.tiny import file_bytes, tiny_checkpoint
 
 CODEC = save({"model.layers.0.mlp.down_proj.weight": torch.ones(512, 512)})
 COPIED = {

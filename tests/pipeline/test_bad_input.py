@@ -11,8 +11,8 @@ import torch
 
 import moeq
 from moeq.checkpoint.shards import INDEX
-from tests.command import run_moeq
-from tests.tiny import load_all, save_checkpoint, tiny_tensors
+from tests.support.command import run_moeq
+from tests.support.tiny import load_all, save_checkpoint, tiny_tensors
 
 SHARD = "model-00002-of-00002.safetensors"
 EXPERT = "model.layers.1.mlp.experts.2"

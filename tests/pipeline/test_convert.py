@@ -5,16 +5,16 @@ import torch
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
+from moeq.engines import ENGINES, Request, choose
 from moeq.errors import MoeqError
-from moeq.formats.dialects.native import Native
-from moeq.formats.dialects.table import DIALECTS
-from moeq.formats.engines import ENGINES, Request, choose
+from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.registry import DIALECTS
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from tests.engines.helpers import with_fp8_attention, write
-from tests.formats.dialects.publishers import BLOCK_FP8, blocks, publish
-from tests.models import tiny_model
-from tests.tiny import file_bytes, load_all, tiny_checkpoint
+from tests.support.interop import with_fp8_attention, write
+from tests.support.models import tiny_model
+from tests.support.publishers import BLOCK_FP8, blocks, publish
+from tests.support.tiny import file_bytes, load_all, tiny_checkpoint
 
 VARIANTS = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
 VARIANTS += [(name, True, None) for name in ("fp8-tensor", "fp8-channel", "mxfp4-a8", "w8a8", "w4a8-fp8")]

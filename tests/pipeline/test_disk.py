@@ -11,7 +11,7 @@ import pytest
 import moeq
 from moeq.errors import MoeqError
 from moeq.pipeline import disk
-from tests.tiny import file_bytes
+from tests.support.tiny import file_bytes
 
 
 def failing(code):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import moeq
 from moeq.errors import MoeqError
-from tests.tiny import file_bytes, tiny_checkpoint
+from tests.support.tiny import file_bytes, tiny_checkpoint
 
 V1 = Path(__file__).parents[1] / "data" / "v1"
 USERS_FILES = {".git/HEAD": b"ref", "mmlu.json": b"{}", "docs/notes.txt": b"mine", "adapter_model.safetensors": b"lora"}

@@ -10,7 +10,7 @@ import torch
 
 import moeq
 from moeq.errors import MoeqError
-from tests.tiny import file_bytes, load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
+from tests.support.tiny import file_bytes, load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
 
 
 def weights_of(folder):

@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from tests.engines.helpers import block_fp8, our_weights, quantization_config, relative_error, write
-from tests.formats.dialects.publishers import BLOCK_FP8, blocks, deepseek_v4, fp4, kimi, kimi_config, publish
-from tests.models import tiny_model
-from tests.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
+from tests.support.interop import block_fp8, our_weights, quantization_config, relative_error, write
+from tests.support.models import tiny_model
+from tests.support.publishers import BLOCK_FP8, blocks, deepseek_v4, fp4, kimi, kimi_config, publish
+from tests.support.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
 
 POWERS = blocks(dtype=torch.float8_e8m0fnu, powers_of_two=True)
 PUBLISHERS = {

@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import moeq
-from tests.command import run_moeq
-from tests.models import tiny_model
-from tests.tiny import file_bytes
+from tests.support.command import run_moeq
+from tests.support.models import tiny_model
+from tests.support.tiny import file_bytes
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 DYING = """

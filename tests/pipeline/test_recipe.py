@@ -10,8 +10,8 @@ import moeq
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
 from moeq.pipeline.recipe import KEYS, Recipe, built_in_recipes, load_recipe, recipe_yaml
-from tests.models import tiny_model
-from tests.tiny import file_bytes
+from tests.support.models import tiny_model
+from tests.support.tiny import file_bytes
 
 TEXT = "# for my server\nscheme: w4a16\ngroup_size: 64\nmax_shard_size: 5GB\nlayers:\n  0-1: bf16\n  5: w8a16\n"
 LAYERS = {0: {"scheme": "bf16"}, 1: {"scheme": "bf16"}, 5: {"scheme": "w8a16"}}

@@ -7,7 +7,7 @@ import torch
 
 import moeq
 from moeq.pipeline.recipe import Recipe, load_recipe
-from tests.tiny import load_all
+from tests.support.tiny import load_all
 
 V1 = Path(__file__).parents[1] / "data" / "v1"
 

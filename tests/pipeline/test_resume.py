@@ -16,9 +16,9 @@ import pytest
 
 import moeq
 from moeq.errors import MoeqError, RunError
-from moeq.pipeline import execute, run, staging, writer
-from tests.models import tiny_model
-from tests.tiny import file_bytes, tiny_checkpoint
+from moeq.pipeline import executor, run, staging, writer
+from tests.support.models import tiny_model
+from tests.support.tiny import file_bytes, tiny_checkpoint
 
 JOB = {"scheme": "mxfp4", "target": "rocm", "max_shard_size": "500kB"}
 STEPS = [(os, "pwrite"), (os, "fsync"), (writer, "sync_data"), (os, "replace"), (os, "rename"), (Path, "unlink")]
@@ -51,7 +51,7 @@ def failing_at(point, error):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOEQ_THREADS", "1")
-        patch.setattr(execute, "COMMIT_SECONDS", 60)
+        patch.setattr(executor, "COMMIT_SECONDS", 60)
         write = writer.Writer.write
         patch.setattr(writer.Writer, "write", lambda self, *task: (write(self, *task), task[0] % 2 or self.commit()))
         for owner, name in STEPS:

@@ -6,13 +6,13 @@ import pytest
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.formats.dialects.base import Contents
-from moeq.formats.engines import ENGINES, CheckpointSpec, serving_flags
-from moeq.formats.engines.base import HARDWARE, HARDWARE_OF_TARGET
+from moeq.engines import ENGINES, CheckpointSpec, serving_flags
+from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET
+from moeq.formats.checkpoints.base import Contents
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from tests.models import save_tokenizer, tiny_model
-from tests.tiny import save_checkpoint, tiny_tensors
+from tests.support.models import save_tokenizer, tiny_model
+from tests.support.tiny import save_checkpoint, tiny_tensors
 
 SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
 MODEL_OF = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}

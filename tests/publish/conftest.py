@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 import moeq
-from tests.stand_in_hub import stand_in_hub
-from tests.tiny import tiny_checkpoint
+from tests.support.stand_in_hub import stand_in_hub
+from tests.support.tiny import tiny_checkpoint
 
 
 @pytest.fixture

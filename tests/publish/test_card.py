@@ -12,9 +12,9 @@ from moeq.checkpoint.accuracy import Checks
 from moeq.checkpoint.location import locate
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.errors import MoeqError
-from tests.models import tiny_model
-from tests.publish.helpers import REPO, SOURCE, edit, verified
-from tests.tiny import file_bytes
+from tests.support.models import tiny_model
+from tests.support.tiny import file_bytes
+from tests.support.uploads import REPO, SOURCE, edit, verified
 
 
 def card_of(checkpoint, **flags):

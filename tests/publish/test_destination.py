@@ -9,8 +9,8 @@ import moeq
 from moeq.checkpoint.accuracy import Checks
 from moeq.checkpoint.record import ACCURACY
 from moeq.errors import MoeqError, RunError
-from tests.publish.helpers import REPO, SOURCE, WRITES, everything_sent, verified, weights, write
-from tests.tiny import file_bytes
+from tests.support.tiny import file_bytes
+from tests.support.uploads import REPO, SOURCE, WRITES, everything_sent, verified, weights, write
 
 GATE = "extra_gated_prompt: Agree first\nextra_gated_fields:\n  Company: text\nextra_gated_eu_disallowed: true"
 

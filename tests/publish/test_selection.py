@@ -16,10 +16,10 @@ from safetensors.torch import save
 import moeq
 from moeq.checkpoint.record import RECIPE, RECORD, crc32_of, read_record
 from moeq.errors import MoeqError
-from tests.command import run_moeq
-from tests.publish.helpers import REPO, SOURCE, WRITES, edit, everything_sent, write
-from tests.stand_in_hub import TOKEN
-from tests.tiny import file_bytes
+from tests.support.command import run_moeq
+from tests.support.stand_in_hub import TOKEN
+from tests.support.tiny import file_bytes
+from tests.support.uploads import REPO, SOURCE, WRITES, edit, everything_sent, write
 
 CODEC = save({"codebook": torch.ones(4)})
 LOADED = {

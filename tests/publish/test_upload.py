@@ -13,9 +13,9 @@ import moeq
 from moeq.errors import MoeqError, RunError
 from moeq.publish import transfer
 from moeq.publish import upload as upload_module
-from tests.publish.helpers import REPO, WRITES, weights
-from tests.stand_in_hub import ATTRIBUTES, TOKEN, XET_TOKEN
-from tests.tiny import file_bytes
+from tests.support.stand_in_hub import ATTRIBUTES, TOKEN, XET_TOKEN
+from tests.support.tiny import file_bytes
+from tests.support.uploads import REPO, WRITES, weights
 
 ROUTES = ["whoami", f"GET /api/models/{REPO}$", "validate-yaml", "/repos/create", "auth-check", "/preupload/"]
 ROUTES += ["objects/batch", "PUT /lfs/", "/tree/", "/commit/"]

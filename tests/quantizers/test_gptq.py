@@ -1,12 +1,21 @@
 import pytest
 import torch
 
-from moeq.formats.codecs import dequantize, round_to
-from moeq.formats.numbers import BF16, E2M1
+from moeq.formats.casts import dequantize, round_to
+from moeq.formats.elements import BF16, E2M1
 from moeq.quantizers import gptq
 from moeq.quantizers.calibrated import Group, quantize_groups
-from moeq.quantizers.nearest import quantize
-from tests.quantizers.samples import DEVICES, ELEMENTS, GRIDS, activations, inputs_of, output_error, random, rounded
+from moeq.quantizers.rtn import quantize
+from tests.support.quantizer_samples import (
+    DEVICES,
+    ELEMENTS,
+    GRIDS,
+    activations,
+    inputs_of,
+    output_error,
+    random,
+    rounded,
+)
 
 
 def by_the_paper(weight, hessian, steps, element):
@@ -52,7 +61,7 @@ def test_the_fused_kernels_equal_their_torch_twin(kernel, element):
     if kernel == "triton":
         pytest.importorskip("triton")
         pytest.importorskip("tests.runtime.conftest")  # turns the interpreter on where there is no GPU
-        from moeq.quantizers.column_triton import round_run as fused
+        from moeq.quantizers.gptq_triton import round_run as fused
 
         device = DEVICES[-1]
     found, expected = run_of_columns(element, device), run_of_columns(element)

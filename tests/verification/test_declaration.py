@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.formats.dialects.table import DIALECTS
-from moeq.verification.declaration import FORMATS, declaration_problems
-from tests.engines.helpers import with_fp8_attention, write
-from tests.formats.dialects.publishers import BLOCK_FP8, blocks, deepseek_v4, kimi, kimi_config, publish
-from tests.models import MODEL_TYPES, tiny_model
-from tests.tiny import load_all, save_checkpoint, tiny_tensors
+from moeq.formats.checkpoints.registry import DIALECTS
+from moeq.verification.declaration import CHECKS, declaration_problems
+from tests.support.interop import with_fp8_attention, write
+from tests.support.models import MODEL_TYPES, tiny_model
+from tests.support.publishers import BLOCK_FP8, blocks, deepseek_v4, kimi, kimi_config, publish
+from tests.support.tiny import load_all, save_checkpoint, tiny_tensors
 
 EXPERTS, ATTENTION = "model.layers.1.mlp.experts", "model.layers.1.self_attn.o_proj"
 CT, MODELOPT_FILE, MODELSLIM_FILE = "compressed-tensors", "hf_quant_config.json", "quant_model_description.json"
@@ -177,7 +177,7 @@ def test_a_scheme_that_the_shapes_rule_out_does_not_even_open(outputs, tmp_path,
 
 @pytest.mark.parametrize("format", DIALECTS)
 def test_every_format_has_a_check_that_passes_our_output_and_fails_a_fault(outputs, format):
-    assert format in FORMATS and format in [fault[0] for fault in FAULTS]
+    assert format in CHECKS and format in [fault[0] for fault in FAULTS]
     assert Checkpoint.open(outputs(format)).dialect.name == format
     assert problems_of(outputs(format)) == []
 

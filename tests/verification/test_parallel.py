@@ -10,7 +10,7 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.verification import parallel
-from tests.tiny import tiny_checkpoint
+from tests.support.tiny import tiny_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import torch
 import moeq
 from moeq.errors import MoeqError
 from moeq.verification import probe
-from tests.tiny import save_checkpoint, tiny_checkpoint, tiny_tensors
-from tests.verification.faults import plant
+from tests.support.faults import plant
+from tests.support.tiny import save_checkpoint, tiny_checkpoint, tiny_tensors
 
 EXPERT = "model.layers.1.mlp.experts.2"
 

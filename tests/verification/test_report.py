@@ -18,7 +18,7 @@ import moeq
 from moeq.display.verification import verification
 from moeq.verification.charts import MARKS
 from moeq.verification.report import render_report
-from tests.models import tiny_model
+from tests.support.models import tiny_model
 
 VOID = {"meta", "img"}
 SVG = "data:image/svg+xml;base64,"

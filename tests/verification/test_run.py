@@ -12,10 +12,10 @@ from moeq.checkpoint.accuracy import read_accuracy
 from moeq.checkpoint.record import ACCURACY, crc32_of, read_record
 from moeq.errors import MoeqError
 from moeq.verification.verdict import USUAL_KL
-from tests.command import run_moeq
-from tests.models import tiny_model
-from tests.tiny import file_bytes, save_checkpoint, tiny_tensors
-from tests.verification.faults import edit_json, plant
+from tests.support.command import run_moeq
+from tests.support.faults import edit_json, plant
+from tests.support.models import tiny_model
+from tests.support.tiny import file_bytes, save_checkpoint, tiny_tensors
 
 CALIBRATION = {"calibration": "default", "calibration_tokens": 128, "method": "nearest"}
 

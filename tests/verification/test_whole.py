@@ -11,7 +11,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.verification import whole
 from moeq.verification.whole import compare_models
-from tests.models import tiny_model
+from tests.support.models import tiny_model
 
 TEXT = "Each token goes to a few of many small networks, and a router decides which of them. Is that all? No: 42!"
 

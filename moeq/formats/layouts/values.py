@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeq.errors import MoeqError
+from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32, Number
 from moeq.formats.layouts.base import Like
 from moeq.formats.layouts.transpose import transpose
-from moeq.formats.numbers import BF16, E4M3, E8M0, FP16, FP32, Number
 
 
 def _e4m3_values() -> np.ndarray:

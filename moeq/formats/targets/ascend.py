@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moeq.formats.dialects.fields import Field, Matrix
+from moeq.formats.fields import Field, Matrix
 from moeq.formats.layouts import ascend
 from moeq.formats.layouts.values import FLAT
 from moeq.formats.schemes import WHOLE

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from moeq.formats.dialects.codec import ExpertShape
-from moeq.formats.dialects.fields import Field
+from moeq.formats.fields import Field
 from moeq.formats.layouts.base import Layout
+from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import MXFP8, SCHEMES, Scheme
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from moeq.formats.dialects.codec import ExpertShape
 from moeq.formats.layouts import nvidia
 from moeq.formats.layouts.base import Layout
 from moeq.formats.layouts.rows import UP_GATE_SWAP
 from moeq.formats.layouts.steps import Pad
 from moeq.formats.layouts.values import FlipBits
+from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets.base import Kernel, Site, Target, as_fp32, label, lay, mxfp8_activations
 

@@ -6,11 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from moeq.formats.dialects.codec import ExpertShape, rank_channels
-from moeq.formats.dialects.fields import Field, Matrix
+from moeq.formats.elements import E4M3, INT4_BALANCED, INT8, Number
+from moeq.formats.fields import Field, Matrix
 from moeq.formats.layouts import paddle
 from moeq.formats.layouts.values import FLAT, SCALAR
-from moeq.formats.numbers import E4M3, INT4_BALANCED, INT8, Number
+from moeq.formats.moe import ExpertShape, rank_channels
 from moeq.formats.schemes import WHOLE, Scheme
 from moeq.formats.targets.base import Fields, Kernel, Site, Step, Target, lay
 

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from moeq.errors import MoeqError
-from moeq.formats.codecs import dequantize
+from moeq.formats.casts import dequantize
 from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.nearest import round_activations
+from moeq.quantizers.rtn import round_activations
 from moeq.runtime.activations import activate
 from moeq.runtime.backends.base import Backend, PackedWeights
 from moeq.runtime.experts import Experts

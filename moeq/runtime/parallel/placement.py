@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from moeq.errors import MoeqError
-from moeq.formats.dialects.codec import ExpertCodec, rank_channels
+from moeq.formats.codec import ExpertCodec
+from moeq.formats.moe import rank_channels
 
 
 @dataclass(frozen=True)

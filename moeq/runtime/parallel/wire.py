@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moeq.formats.codecs import decode, dequantize, encode, to_blocks
-from moeq.formats.numbers import E8M0, Number
+from moeq.formats.casts import decode, dequantize, encode, to_blocks
+from moeq.formats.elements import E8M0, Number
 from moeq.formats.schemes import Grid
 from moeq.formats.tensor import QuantizedTensor
-from moeq.quantizers.nearest import choose_scales, quantize_with, scales_for
+from moeq.quantizers.rtn import choose_scales, quantize_with, scales_for
 
 FP32_MANTISSA_BITS = 23
 

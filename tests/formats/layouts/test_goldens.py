@@ -12,7 +12,7 @@ import pytest
 from moeq.formats.layouts import rocm, transpose
 from moeq.formats.layouts.ascend import ascend_scale_bias
 from moeq.formats.layouts.steps import Pad, call
-from tests.formats.layouts.catalog import LAYOUTS
+from tests.support.layout_catalog import LAYOUTS
 
 GOLDENS = json.loads((Path(__file__).parents[2] / "data" / "layout-goldens.json").read_text())
 

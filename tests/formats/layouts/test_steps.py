@@ -11,7 +11,7 @@ from moeq.formats.layouts.base import Like
 from moeq.formats.layouts.steps import ELEMENT, Pad, Shuffle
 from moeq.formats.layouts.transpose import transpose, transpose_plainly
 from moeq.formats.layouts.values import OnePerByte, Transposed
-from tests.formats.layouts.catalog import LAYOUTS
+from tests.support.layout_catalog import LAYOUTS
 
 seeds = st.integers(0, 2**32)
 quick = settings(deadline=None, derandomize=True)

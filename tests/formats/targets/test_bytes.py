@@ -7,14 +7,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from moeq.formats.dialects.codec import ExpertShape
+from moeq.formats.elements import BF16
 from moeq.formats.layouts.rocm import AITER_TILE16
-from moeq.formats.numbers import BF16
+from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from moeq.formats.targets.base import lay
-from tests.formats.targets import formulas as f
-from tests.formats.targets.experts import BLOCK, PAIRS, codec_of, write
+from tests.support import layout_formulas as f
+from tests.support.random_experts import BLOCK, PAIRS, codec_of, write
 
 
 def bf16(values):

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from moeq.formats.dialects.base import Stored
+from moeq.formats.checkpoints.base import Stored
 from moeq.formats.dtypes import TensorType
-from tests.formats.targets.experts import BLOCK, codec_of
+from tests.support.random_experts import BLOCK, codec_of
 
 RELEASED = (Path(__file__).parents[2] / "data" / "native-v1.jsonl").read_text().splitlines()
 

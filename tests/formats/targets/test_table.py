@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from moeq.errors import MoeqError
-from moeq.formats.dialects.codec import ExpertShape
-from moeq.formats.dialects.native import Native
-from moeq.formats.dialects.storage import STORAGES
-from moeq.formats.numbers import BF16, FP16, FP32, INT4_BALANCED
+from moeq.formats.checkpoints.native import Native
+from moeq.formats.elements import BF16, FP16, FP32, INT4_BALANCED
+from moeq.formats.moe import ExpertShape
+from moeq.formats.naming import STORAGES
 from moeq.formats.schemes import MXFP8, PLAIN, SCHEMES, WHOLE
 from moeq.formats.targets import TARGETS, target_named
-from tests.formats.targets.experts import PAIRS, codec_of, contents, read, write
+from tests.support.random_experts import PAIRS, codec_of, contents, read, write
 
 SHAPE = ExpertShape(2, 2048, 1024)
 # No tile divides these sizes, and at four ranks the last share is short.

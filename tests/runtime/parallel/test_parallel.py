@@ -11,15 +11,15 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
-from moeq.quantizers.nearest import round_activations
+from moeq.loading.block import load_routed
+from moeq.quantizers.rtn import round_activations
 from moeq.runtime.layer import FusedMoE
-from moeq.runtime.load import load_routed
 from moeq.runtime.parallel.dispatch import DISPATCHES, Link
 from moeq.runtime.parallel.placement import Split
 from moeq.runtime.parallel.wire import Parcel
-from tests.models import tiny_model
-from tests.runtime.parallel.ranks import Ranks
-from tests.tiny import load_all, save_checkpoint
+from tests.support.gloo_ranks import Ranks
+from tests.support.models import tiny_model
+from tests.support.tiny import load_all, save_checkpoint
 
 HIDDEN, INNER, EXPERTS, TOKENS = 128, 512, 7, 24
 SIZES = {"hidden": HIDDEN, "intermediate": INNER, "experts": EXPERTS, "layers": 1}

@@ -1,7 +1,0 @@
-"""Model families, as data: where their experts are, and how they route and activate."""
-
-from moeq.checkpoint.families.config import Settings, expert_count, language_config
-from moeq.checkpoint.families.family import Family
-from moeq.checkpoint.families.table import FAMILIES, family_of, settings_of
-
-__all__ = ["FAMILIES", "Family", "Settings", "expert_count", "family_of", "language_config", "settings_of"]

@@ -1,0 +1,51 @@
+"""The last edits to config.json: what an engine needs, and the guards that stop one that would misread it."""
+
+from moeq.engines.base import HARDWARE, CheckpointSpec, Engine, KnownBug
+from moeq.engines.support import ENGINES, SERVING_ENGINES, TRANSFORMERS
+from moeq.formats.checkpoints.base import Contents, Stored
+from moeq.formats.checkpoints.registry import DIALECTS, dialect_of
+from moeq.json_types import Json
+
+TRANSFORMERS_GUARD = "transformers_weights"
+"""The key that names transformers' weights file. It raises on a value that is no such name, and shows the value."""
+GUARD_MESSAGE = "Stock transformers is not known to load this rightly. Put `import moeq.hf` before `from_pretrained`."
+SUB_CONFIGS = ("text_config", "thinker_config")
+"""The parts of a config from which transformers can load the language model alone."""
+
+
+def edit_config(config: Json, model_type: str, contents: Contents) -> Json:
+    """Returns config.json as the family and the engines need it. Its quantization_config must be in place."""
+    for dialect in DIALECTS.values():
+        if model_type in dialect.model_types:
+            config = config | dialect.model_keys(contents)
+    if contents.engine and (edit := ENGINES[contents.engine].edit):
+        config = edit(config)
+
+    declared = dialect_of(Stored({"config.json": config}, contents.tensors))
+    spec = CheckpointSpec.of(model_type, declared.name, contents)
+    for engine in SERVING_ENGINES:
+        for bug in engine.bugs(spec):
+            if bug.guard:
+                config = config | {"quantization_config": config["quantization_config"] | bug.guard}
+    is_plain = declared.quant_method is None and not contents.schemes
+    loads = is_plain or any(TRANSFORMERS.match(spec, hardware, tp=1).rows for hardware in HARDWARE)
+    return _set_transformers_guard(config, guarded=not loads)
+
+
+def is_guarded(config: Json, engine: Engine, bug: KnownBug) -> bool:
+    """Returns whether `config` makes the engine raise before it meets that bug."""
+    if engine is TRANSFORMERS:
+        return config.get(TRANSFORMERS_GUARD) == GUARD_MESSAGE
+    declared = config.get("quantization_config") or {}
+    return bug.guard is not None and bug.guard.items() <= declared.items()
+
+
+def _set_transformers_guard(config: Json, guarded: bool) -> Json:
+    """Returns `config` with the guard or without. The source's value goes either way: it spoke of other files."""
+    edited = {key: value for key, value in config.items() if key != TRANSFORMERS_GUARD}
+    for key in SUB_CONFIGS:
+        if isinstance(edited.get(key), dict):
+            edited[key] = _set_transformers_guard(edited[key], guarded)
+    if guarded:
+        edited[TRANSFORMERS_GUARD] = GUARD_MESSAGE
+    return edited

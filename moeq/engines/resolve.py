@@ -1,0 +1,269 @@
+"""Resolves the flags to a dialect, and to the variant of each scheme that the dialect and the engine need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET, VENDORS, CheckpointSpec, Engine, Layers, Support
+from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
+from moeq.errors import MoeqError, look_up
+from moeq.formats.checkpoints.base import Dialect
+from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.registry import DIALECTS, STANDARD, UNQUANTIZED
+from moeq.formats.moe import ExpertShape, rank_channels
+from moeq.formats.schemes import SCHEMES, Scheme
+from moeq.formats.targets import target_named
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be written, and the flags as the user typed them."""
+
+    model_type: str
+    layers: Layers
+    linears: Sequence[Scheme] = ()
+    """The schemes of the source's quantized modules outside the experts."""
+    target: str | None = None
+    engine: str | None = None
+    format: str | None = None
+    tp: int = 1
+    lossless: bool = False
+    """Whether the weights keep their codes. If so, a variant that would only be better is not picked."""
+    shared_expert_differs: bool = False
+    """Whether the source has a shared expert in another scheme than is asked for its layer."""
+    shared_expert_quantized: bool = False
+    """Whether the source has a quantized shared expert."""
+
+    def spec(self, dialect: str, schemes: Sequence[Scheme] | None = None) -> CheckpointSpec:
+        """Returns the checkpoint that this would be in `dialect`, with `schemes` in place of those asked for."""
+        layers = self.layers
+        if schemes is not None:
+            layers = [(scheme, shape) for scheme, (_, shape) in zip(schemes, self.layers, strict=True)]
+        # A shared expert can be given its layer's scheme only by rounding it, and only without static scales.
+        must_stay = self.lossless or any(scheme.static for scheme, _ in layers)
+        return CheckpointSpec(
+            self.model_type,
+            dialect,
+            layers,
+            shared_expert_differs=self.shared_expert_differs and must_stay,
+            shared_expert_quantized=self.shared_expert_quantized,
+        )
+
+    def keeps_weights(self, schemes: Sequence[Scheme]) -> bool:
+        """Returns whether `schemes` round the weights as was asked."""
+        return [scheme.weights for scheme in schemes] == [scheme.weights for scheme, _ in self.layers]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a request resolves to."""
+
+    dialect: Dialect
+    schemes: list[Scheme]
+    """The scheme of each layer of the request, as the dialect, target and engine need it."""
+    engine: str | None = None
+    """The engine's canonical name."""
+
+
+@dataclass
+class Candidate:
+    """A dialect and schemes in which an engine would load a request."""
+
+    spec: CheckpointSpec
+    row_index: int
+    """The place of its first row in the engine's table."""
+    hardware: list[str] = field(default_factory=list)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [scheme for scheme, _ in self.spec.layers]
+
+
+class Unsupported(Exception):
+    """A request that cannot be written or would not load, and that other flags might mend."""
+
+
+def resolve(request: Request) -> Choice:
+    """Returns the choice for a request, or raises Unsupported. Flags that contradict one another raise MoeqError."""
+    engine = look_up("engine", request.engine, ENGINES, ALIASES) if request.engine else None
+    target = target_named(request.target) if request.target else None
+    named = look_up("format", request.format, DIALECTS) if request.format else None
+    if isinstance(named, Native) and (engine or not target):
+        raise MoeqError("Format moeq is kernel-ready, and no engine loads it. Give --target, and no --engine.")
+    if engine:
+        hardware = HARDWARE_OF_TARGET[target.name] if target else usual_hardware(request, engine)
+        return _for_engine(request, engine, hardware, named)
+    if target:
+        if named and not isinstance(named, Native):
+            raise MoeqError(f"--target alone writes format moeq, not {named.name}. Add --engine, or leave one out.")
+        return _in_dialect(request, Native(target, request.tp))
+    choice = _in_dialect(request, named) if named else _in_default_dialect(request)
+    if request.tp > 1 and not _engine_count(request, choice):
+        raise Unsupported(f"No engine loads {_scheme_names(request)} as {choice.dialect.name} at --tp {request.tp}")
+    return choice
+
+
+def _in_default_dialect(request: Request) -> Choice:
+    """Returns the choice that keeps the weights as asked, then is the family's own, then loads in most engines."""
+    own = [dialect for dialect in DIALECTS.values() if request.model_type in dialect.model_types]
+    choices, errors = [], []
+    for dialect in (*own, UNQUANTIZED, *STANDARD):
+        try:
+            choices.append(_in_dialect(request, dialect))
+        except Unsupported as error:
+            errors.append(error)
+    if not choices:
+        raise errors[-1]
+    return max(
+        choices, key=lambda one: (request.keeps_weights(one.schemes), one.dialect in own, _engine_count(request, one))
+    )
+
+
+def _in_dialect(request: Request, dialect: Dialect) -> Choice:
+    """Returns the request in that dialect, whether or not an engine loads it."""
+    schemes = [dialect.adapt(scheme, shape) for scheme, shape in request.layers]
+    if reason := _unwritable_reason(request.spec(dialect.name, schemes), dialect, request.tp):
+        raise Unsupported(f"Cannot write format {dialect.name}: {reason}")
+    return Choice(dialect, schemes)
+
+
+def _unwritable_reason(spec: CheckpointSpec, dialect: Dialect, tp: int) -> str | None:
+    """Returns why the dialect cannot hold that checkpoint, or why an engine would misread it with no guard."""
+    is_native = isinstance(dialect, Native)
+    if dialect.quant_method and not is_native and not any(scheme.quantized for scheme in spec.schemes):
+        return "nothing is quantized"
+    if dialect.model_types and spec.model_type not in dialect.model_types:
+        return f"it is only for {' and '.join(dialect.model_types)} models"
+    reasons = [dialect.refusal(scheme, shape) for scheme, shape in spec.layers]
+    reasons.append(dialect.mixture_refusal(spec.schemes))
+    if is_native:
+        reasons += [_empty_rank_reason(scheme, shape, tp) for scheme, shape in spec.layers]
+    for engine in SERVING_ENGINES:
+        unguarded = [bug for bug in engine.bugs(spec) if not bug.flag and not bug.guard]
+        reasons += [f"{engine.name} would compute it wrongly, since {bug.reason}" for bug in unguarded]
+    return next(filter(None, reasons), None)
+
+
+def _empty_rank_reason(scheme: Scheme, shape: ExpertShape, tp: int) -> str | None:
+    try:
+        rank_channels(shape.intermediate, scheme, tp)
+    except MoeqError:
+        return f"{shape.intermediate} channels of {scheme} would leave a rank empty at --tp {tp}"
+    return None
+
+
+def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named: Dialect | None) -> Choice:
+    """Returns the choice that changes the weights least, then runs on most hardware, then comes first in the table."""
+    found, reason = candidates(request, engine, hardware)
+    if not found and named:
+        choice = _in_dialect(request, named)
+        if _may_load(request, engine, hardware, named):
+            return replace(choice, dialect=named.but(names_in_full=engine.names_in_full), engine=engine.name)
+    if not found:
+        raise Unsupported(_cannot_load(request, engine, hardware, reason))
+
+    def merit(one: Candidate) -> tuple[bool, int, int, int]:
+        widened = _widened_linears(request, engine, one)
+        return request.keeps_weights(one.schemes), len(one.hardware), -len(widened), -one.row_index
+
+    best = max(found, key=merit)
+    widened = _widened_linears(request, engine, best)
+    dialect = DIALECTS[best.spec.dialect].but(widened=widened, names_in_full=engine.names_in_full)
+    return Choice(dialect, best.schemes, engine.name)
+
+
+def _may_load(request: Request, engine: Engine, hardware: Sequence[str], dialect: Dialect) -> bool:
+    """Returns whether the engine reads the dialect in unchecked schemes, and has that model type and hardware."""
+    runs_there = any(chip in row.hardware for row in engine.rows for chip in hardware)
+    takes_any_format = engine.dialects_for(request.spec(dialect.name).family) == engine.dialects
+    return dialect.name in engine.unchecked_dialects and runs_there and takes_any_format
+
+
+def candidates(request: Request, engine: Engine, hardware: Sequence[str]) -> tuple[list[Candidate], str | None]:
+    """Returns the candidates that the engine computes rightly, and the first reason why it does not take another.
+
+    A checkpoint that is made for an engine must be right there even if a flag is forgotten, so no known bug may hit it.
+    """
+    found: dict[tuple[str, tuple[Scheme, ...]], Candidate] = {}
+    reasons: list[str] = []
+    dialects = [look_up("format", request.format, DIALECTS).name] if request.format else engine.dialects
+    for name, chip in product(dialects, hardware):
+        rows = engine.rows_for(request.spec(name), chip)
+        schemes = tuple(_variant(request, rows, scheme) for scheme, _ in request.layers)
+        spec = request.spec(name, schemes)
+        match = engine.match(spec, chip, request.tp)
+        if not match.rows:
+            if match.reason:
+                reasons.append(match.reason)
+        elif bugs := engine.bugs(spec, chip if request.target else None):
+            reasons.append(f"{bugs[0].reason}. It can if you leave out --engine, and serve it with {bugs[0].flag}")
+        elif reason := _unwritable_reason(spec, DIALECTS[name], request.tp):
+            reasons.append(reason)
+        else:
+            found.setdefault((name, schemes), Candidate(spec, engine.rows.index(match.rows[0]))).hardware.append(chip)
+    return list(found.values()), next(iter(reasons), None)
+
+
+def usual_hardware(request: Request, engine: Engine) -> Sequence[str]:
+    """Returns the chips of the first vendor with a row for these schemes, so that the TP size never picks a vendor."""
+    for chips in VENDORS:
+        found, reason = candidates(request, engine, chips)
+        if found or reason:
+            return chips
+    return tuple(HARDWARE)
+
+
+def _variant(request: Request, rows: Sequence[Support], scheme: Scheme) -> Scheme:
+    """Returns the nearest variant of `scheme` that one of `rows` takes, or `scheme` itself."""
+    for row in sorted(rows, key=lambda row: row.variant(scheme) != scheme):
+        if variant := row.variant(scheme):
+            return SCHEMES[row.prefers] if row.prefers and request.target and not request.lossless else variant
+    return scheme
+
+
+def _widened_linears(request: Request, engine: Engine, candidate: Candidate) -> frozenset[Scheme]:
+    """Returns the schemes of the modules outside the experts that the dialect or the engine cannot take."""
+    dialect = DIALECTS[candidate.spec.dialect]
+
+    def is_kept(linear: Scheme) -> bool:
+        loads = any(engine.loads_linear(candidate.spec, chip, linear) for chip in candidate.hardware)
+        return loads and dialect.keeps(linear, candidate.schemes)
+
+    return frozenset(linear for linear in request.linears if not is_kept(linear))
+
+
+def _engine_count(request: Request, choice: Choice) -> int:
+    spec = request.spec(choice.dialect.name, choice.schemes)
+    return sum(any(engine.match(spec, chip, request.tp).rows for chip in HARDWARE) for engine in ENGINES.values())
+
+
+def _cannot_load(request: Request, engine: Engine, hardware: Sequence[str], reason: str | None) -> str:
+    """Returns the sentence that refuses a request for an engine."""
+    sentence = f"{engine.name} cannot load {_scheme_names(request)}"
+    if request.format:
+        sentence += f" as {request.format}"
+    if request.target or reason:
+        sentence += f" on {' or '.join(HARDWARE[chip] for chip in hardware)}"
+    if request.tp > 1:
+        sentence += f" at --tp {request.tp}"
+    sentence += f": {reason or _missing_row_reason(request, engine, hardware)}"
+    if engine.remedy:
+        sentence += f". It can if you leave out --engine, and {engine.remedy}"
+    return sentence
+
+
+def _missing_row_reason(request: Request, engine: Engine, hardware: Sequence[str]) -> str:
+    dialects = engine.dialects_for(request.spec(UNQUANTIZED.name).family)
+    if not dialects:
+        return f"it is not known to load {request.model_type} models"
+    if any(name not in dialects and not DIALECTS[name].model_types for name in engine.dialects):
+        return f"it loads {request.model_type} models only as {' or '.join(dialects)}"
+    for name, chip in product(dialects, hardware):
+        spec = request.spec(name)
+        if engine.rows_for(spec, chip) and (bugs := [bug for bug in engine.bugs(spec, chip) if bug.guard]):
+            return bugs[0].reason
+    return "it has no loader for that"
+
+
+def _scheme_names(request: Request) -> str:
+    return " with ".join(dict.fromkeys(str(scheme) for scheme, _ in request.layers))

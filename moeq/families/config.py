@@ -1,0 +1,82 @@
+"""config.json as the families spell and nest it."""
+
+from typing import Any
+
+from moeq.errors import MoeqError
+from moeq.json_types import Json
+
+NESTS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
+"""Outermost first."""
+
+SPELLINGS = {
+    "num_local_experts": ("num_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("num_experts_per_token", "moe_k", "moe_topk", "moe_top_k", "top_k_experts"),
+    "norm_topk_prob": ("moe_renormalize",),
+    "scoring_func": ("moe_router_activation_func", "expert_selection_fn"),
+    "routed_scaling_factor": ("router_scaling_factor", "moe_router_scaling_factor", "route_scale"),
+    "n_group": ("num_expert_group",),
+    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
+    "hidden_act": ("hidden_activation", "mlp_hidden_act", "ffn_act_fn"),
+    "swiglu_limits": ("expert_swiglu_limit_list",),
+    "swiglu_limits_shared": ("share_expert_swiglu_limit_list",),
+}
+"""The other names of a key."""
+
+REQUIRED: Any = object()
+
+
+def language_config(config: Json) -> Json:
+    """The keys of the language model, wherever the family nests them."""
+    for key in NESTS:
+        if isinstance(config.get(key), dict):
+            config = config | config[key]
+    return config
+
+
+class Settings:
+    """What the language model's config says of one layer. Where a value is a list, it has an entry for each layer."""
+
+    def __init__(self, config: Json, layer: int, defaults: Json) -> None:
+        self.config, self.layer, self.defaults = config, layer, defaults
+
+    def get(self, key: str) -> Any:
+        """The value of `key` in any spelling. It is None if null, or if absent with no default."""
+        given = self._given(key)
+        value = next((value for value in given if value is not None), None if given else self.defaults.get(key))
+        if isinstance(value, list):
+            return value[self.layer] if self.layer < len(value) else None
+        return value
+
+    def integer(self, key: str, default: int = REQUIRED) -> int:
+        return int(self._of_type(key, default, int))
+
+    def number(self, key: str, default: float = REQUIRED) -> float:
+        return float(self._of_type(key, default, int, float))
+
+    def flag(self, key: str, default: bool = REQUIRED) -> bool:
+        """The value of a switch. Null is false, as it is in the models' own `if`."""
+        return bool(self._of_type(key, False if self._given(key) else default, bool, int))
+
+    def text(self, key: str, default: str = REQUIRED) -> str:
+        return str(self._of_type(key, default, str))
+
+    def _given(self, key: str) -> list[Any]:
+        return [self.config[name] for name in (key, *SPELLINGS.get(key, ())) if name in self.config]
+
+    def _of_type(self, key: str, default: Any, *types: type) -> Any:
+        value = self.get(key)
+        if value is None and default is not REQUIRED:
+            return default
+        if type(value) not in types:
+            found = "no value" if value is None else repr(value)
+            raise MoeqError(
+                f"config.json has {found} for {key} of layer {self.layer}, where a {types[-1].__name__} is needed. "
+                "Restore the config that came with these weights."
+            )
+        return value
+
+
+def expert_count(config: Json, layer: int) -> int | None:
+    """`config` is the language model's."""
+    count = Settings(config, layer, {}).get("num_local_experts")
+    return count if type(count) is int and count > 0 else None

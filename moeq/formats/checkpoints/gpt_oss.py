@@ -1,0 +1,65 @@
+"""`quant_method: mxfp4`, the form in which gpt-oss is published. Each engine chooses the activations' type itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeq.formats.checkpoints.base import Contents, Dialect, Stored
+from moeq.formats.checkpoints.unquantized import unquantized
+from moeq.formats.codec import ExpertCodec
+from moeq.formats.elements import E8M0
+from moeq.formats.fields import Field, floats
+from moeq.formats.layouts.base import Like
+from moeq.formats.moe import ExpertShape
+from moeq.formats.naming import STORAGES, Slot, Storage
+from moeq.formats.schemes import SCHEMES, Scheme
+from moeq.json_types import Json
+
+SCHEME, STORAGE = SCHEMES["mxfp4"], STORAGES["gpt-oss"]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """[N, K/2] to [N, K/32, 16]."""
+
+    name = "blocks"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(array), -1, 16)
+
+    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+        return array.reshape(like.shape)
+
+
+class GptOss(Dialect):
+    name = quant_method = "mxfp4"
+    model_types = ("gpt_oss",)
+    summary = "mxfp4, whose activations each engine chooses"
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme == SCHEME
+
+    def refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+        if not scheme.quantized:
+            return "engines take all of its layers for MXFP4, so none can stay unquantized"
+        return super().refusal(scheme, shape) or (None if shape.gated and shape.bias else "it needs gates and biases")
+
+    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+        return False
+
+    def slots(self, storage: Storage) -> tuple[Slot, ...]:
+        return STORAGE.slots
+
+    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+        return Field("_blocks", "U8", "codes", (Blocks(),)), floats("_scales", "scales", E8M0)
+
+    def declared(self, stored: Stored, module: str) -> Scheme | None:
+        return SCHEME if stored.has(module, "_blocks") else None
+
+    def describe(self, contents: Contents) -> dict[str, Json]:
+        config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized(contents), **self.kv_cache}
+        return {"quantization_config": config}
+
+    def read_layer(self, stored: Stored, block: str, storage: Storage, count: int | None) -> ExpertCodec | None:
+        return super().read_layer(stored, block, STORAGE, count)

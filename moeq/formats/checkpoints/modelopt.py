@@ -1,0 +1,121 @@
+"""NVIDIA ModelOpt's export, which TensorRT-LLM, vLLM and SGLang read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moeq.errors import MoeqError
+from moeq.formats.checkpoints.base import Contents, Dialect, Stored, is_blocked, scale_format, with_scale_format
+from moeq.formats.checkpoints.unquantized import unquantized
+from moeq.formats.elements import E2M1, E4M3, FP32, INT8
+from moeq.formats.fields import Field, floats
+from moeq.formats.layouts.values import FLAT, SCALAR
+from moeq.formats.moe import ExpertShape
+from moeq.formats.naming import Slot
+from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
+from moeq.json_types import Json
+
+SIDE_FILE = "hf_quant_config.json"
+MIXED = "MIXED_PRECISION"
+KV_ALGORITHM = "kv_cache_quant_algo"
+ALGORITHMS = {
+    "FP8": SCHEMES["fp8-tensor"].with_static_activations(),
+    "FP8_PER_CHANNEL_PER_TOKEN": SCHEMES["fp8-channel"],
+    "FP8_BLOCK_SCALES": SCHEMES["fp8-block"],
+    "FP8_PB_WO": SCHEMES["fp8-block"],
+    "MXFP8": SCHEMES["mxfp8"],
+    "W4A16_MXFP4": SCHEMES["mxfp4"],
+    "W4A8_MXFP4_MXFP8": replace(SCHEMES["mxfp4-a8"], activations=MXFP8),
+    "W4A8_MXFP4_FP8": SCHEMES["mxfp4-a8"].with_static_activations(),
+    "MXFP4": SCHEMES["mxfp4-a4"],
+    "W4A16_NVFP4": SCHEMES["nvfp4-a16"],
+    "NVFP4": SCHEMES["nvfp4"],
+    "W8A16": SCHEMES["w8a16"],
+    "INT8_PB_WO": SCHEMES["w8a16"].with_group(128),
+}
+"""Where two name one scheme, the first is written."""
+DTYPES = {E4M3: "F8_E4M3", E2M1: "U8", INT8: "I8"}
+
+
+def _scheme(entry: Json, config: Json) -> Scheme:
+    algorithm = str(entry["quant_algo"]).upper()
+    if algorithm not in ALGORITHMS:
+        raise MoeqError(
+            f"The checkpoint is in ModelOpt's {algorithm}, which moeq cannot read. Start from the unquantized model."
+        )
+    scheme = ALGORITHMS[algorithm]
+    if scheme.weights.element.is_integer and scheme.weights.block[1] != WHOLE:
+        return scheme.with_group(int(entry.get("group_size") or 128))
+    return with_scale_format(scheme, config)
+
+
+def _entry(scheme: Scheme) -> Json | None:
+    entries = ({"quant_algo": name, "group_size": scheme.weights.block[1] or None} for name in ALGORITHMS)
+    return next((entry for entry in entries if _scheme(entry, scale_format([scheme])) == scheme), None)
+
+
+class ModelOpt(Dialect):
+    name = quant_method = "modelopt"
+    side_files = (SIDE_FILE,)
+    mixes_schemes = one_scale_format = True
+    kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
+    summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
+
+    def recognises(self, stored: Stored) -> bool:
+        method = stored.quantization.get("quant_method")
+        return SIDE_FILE in stored.documents if method is None else str(method).startswith("modelopt")
+
+    def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
+        return ALGORITHMS["W4A8_MXFP4_MXFP8"] if scheme == SCHEMES["mxfp4-a8"] else scheme
+
+    def holds(self, scheme: Scheme) -> bool:
+        return _entry(scheme) is not None
+
+    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+        """Outside the experts, engines disagree on the name and shape of the scales of FP8 blocks."""
+        return not is_blocked(linear) and super().holds_beside(linear, experts)
+
+    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+        grid = scheme.weights
+        assert grid.scale is not None
+        if is_blocked(scheme):  # ModelOpt exports the second name, but the engines' MoE loaders want the first
+            scales = floats(".weight_scale_inv", "scales", FP32).or_named(".weight_scale")
+        elif grid.block[1] == WHOLE:
+            scales = floats(".weight_scale", "scales", FP32, SCALAR if grid.per_tensor else FLAT)
+        else:
+            scales = floats(".weight_scale", "scales", FP32 if grid.element.is_integer else grid.scale)
+        outer = [floats(".weight_scale_2", "outer", FP32, SCALAR)] * grid.outer
+        inputs = [floats(".input_scale", "input_scale", FP32, SCALAR)] * scheme.static
+        return Field(".weight", DTYPES[grid.element], "codes"), scales, *outer, *inputs
+
+    def declared(self, stored: Stored, module: str) -> Scheme | None:
+        if not stored.has(module, ".weight_scale", ".weight_scale_inv"):
+            return None
+        inline = stored.quantization
+        config = stored.documents.get(SIDE_FILE, inline).get("quantization", inline)
+        if str(config["quant_algo"]).upper() != MIXED:
+            return _scheme(config, inline)
+        parts, entries = module.split("."), config["quantized_layers"]
+        names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+        return next((_scheme(entries[name], inline) for name in names if name in entries), None)
+
+    def read_kv_cache(self, stored: Stored) -> Json:
+        declaration = super().read_kv_cache(stored)
+        side = stored.documents.get(SIDE_FILE, stored.quantization).get("quantization") or {}
+        declaration |= {key: value for key, value in side.items() if key.startswith("kv_cache") and value}
+        return declaration
+
+    def describe(self, contents: Contents) -> dict[str, Json]:
+        schemes, excluded = contents.schemes, unquantized(contents)
+        shared = _entry(schemes[0]) or {}
+        if len(schemes) > 1:
+            experts = {f"{block}.experts": scheme for scheme, blocks in contents.blocks.items() for block in blocks}
+            entries = {scheme: _entry(scheme) for scheme in schemes}
+            named = sorted((experts | dict(contents.linears)).items())
+            shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
+        producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
+        inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_format(schemes)}
+        side = {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}
+        # Engines differ in which of the two files they read, so the KV cache is declared in both.
+        inline |= self.kv_cache
+        side |= self.kv_cache
+        return {"quantization_config": inline, SIDE_FILE: {**producer, "quantization": side}}

@@ -1,0 +1,165 @@
+"""One expert to its bytes in a checkpoint, and back: slice for each rank, pad, join gate and up, lay out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from moeq.errors import MoeqError
+from moeq.formats.dtypes import TensorType
+from moeq.formats.fields import Field, Matrix, MatrixCodec, blank
+from moeq.formats.moe import ExpertShape, rank_channels, rank_share
+from moeq.formats.naming import Slot, Storage
+from moeq.formats.schemes import WHOLE, Scheme
+from moeq.formats.tensor import Expert, QuantizedTensor
+
+Read = Callable[[str, int, int], np.ndarray]
+"""A tensor's name, a byte offset in it and a length, to those bytes."""
+
+
+@dataclass(frozen=True)
+class ExpertCodec:
+    """Everything about how one layer's experts are stored, but for the name of their block."""
+
+    scheme: Scheme
+    shape: ExpertShape
+    storage: Storage
+    """The form in which the model itself names these experts."""
+    slots: tuple[tuple[Slot, tuple[Field, ...]], ...]
+    tp: int = 1
+    multiples: tuple[int, int] = (1, 1)
+    """Zeros pad H, and I within each rank, to multiples of these."""
+
+    @cached_property
+    def channels(self) -> list[range]:
+        return rank_channels(self.shape.intermediate, self.scheme, self.tp)
+
+    @cached_property
+    def padded(self) -> tuple[int, int]:
+        """H, and I per rank."""
+        hidden, intermediate = self.shape.hidden, len(self.channels[0])
+        return hidden + -hidden % self.multiples[0], intermediate + -intermediate % self.multiples[1]
+
+    @cached_property
+    def matrices(self) -> dict[Slot, MatrixCodec]:
+        hidden, intermediate = self.padded
+        up, down = blank(self.scheme, intermediate, hidden), blank(self.scheme, hidden, intermediate)
+        sample = {"gate": up, "up": up, "down": down}
+        return {slot: MatrixCodec(fields, _join(slot, sample, "")) for slot, fields in self.slots}
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        return self.tp * sum(stored.nbytes for matrix in self.matrices.values() for stored in matrix.types.values())
+
+    def tensors(self, block: str) -> dict[str, TensorType]:
+        """Every tensor of the layer's experts."""
+        tensors, count = {}, self.shape.count
+        for slot, matrix in self.matrices.items():
+            types = matrix.types
+            if slot.concatenated:
+                types = {key: replace(one, shape=(count * one.shape[0], *one.shape[1:])) for key, one in types.items()}
+            elif not slot.per_expert:
+                types = {key: replace(one, shape=(count, *one.shape)) for key, one in types.items()}
+            for rank in range(self.tp):
+                for index in range(count if slot.per_expert else 1):
+                    module = slot.module(block, index, rank)
+                    tensors.update({module + suffix: stored for suffix, stored in types.items()})
+        return tensors
+
+    def encode(self, block: str, index: int, expert: Expert[np.ndarray]) -> Iterator[tuple[str, int, np.ndarray]]:
+        """Each tensor's name, the expert's byte offset in it, and its bytes."""
+        for rank, channels in enumerate(self.channels):
+            share = expert if self.tp == 1 else rank_share(expert, rank, channels)
+            projections = _resized(share, *self.padded).projections
+            for slot, matrix in self.matrices.items():
+                module = slot.module(block, index, rank)
+                for suffix, data in matrix.encode(_join(slot, projections, module), module).items():
+                    yield module + suffix, 0 if slot.per_expert else index * data.nbytes, data
+
+    def decode(self, block: str, index: int, read: Read) -> Expert[np.ndarray]:
+        shares = [self.decode_rank(block, index, read, rank) for rank in range(self.tp)]
+        return shares[0] if self.tp == 1 else _merged(shares)
+
+    def decode_rank(self, block: str, index: int, read: Read, rank: int) -> Expert[np.ndarray]:
+        projections: dict[str, Matrix] = {}
+        for slot, matrix in self.matrices.items():
+            module, position = slot.module(block, index, rank), 0 if slot.per_expert else index
+            sizes = {suffix: stored.nbytes for suffix, stored in matrix.types.items()}
+            joined = matrix.decode(lambda suffix: read(module + suffix, position * sizes[suffix], sizes[suffix]))  # noqa: B023
+            projections |= _split(slot, joined)
+        return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
+
+
+def _parts_along(matrix: Matrix, axis: int) -> list[str]:
+    """The parts that grow with the rows (axis 0) or the columns (axis 1). The others cover the whole axis."""
+    growing = {"codes": True, "scales": matrix.grid.block[axis] != WHOLE, "bias": axis == 0}
+    return [name for name in matrix.parts if growing.get(name)]
+
+
+def _concatenated(matrices: list[Matrix], axis: int) -> Matrix:
+    parts = {name: [matrix.parts[name] for matrix in matrices] for name in _parts_along(matrices[0], axis)}
+    return _with(matrices[0], {name: np.concatenate(arrays, axis) for name, arrays in parts.items()})
+
+
+def _with(matrix: Matrix, parts: dict[str, np.ndarray]) -> Matrix:
+    return QuantizedTensor(matrix.grid, **(matrix.parts | parts))
+
+
+def _merged(shares: list[Expert[np.ndarray]]) -> Expert[np.ndarray]:
+    by_name = {name: [share.projections[name] for share in shares] for name in shares[0].projections}
+    return Expert.of({name: _concatenated(matrices, int(name == "down")) for name, matrices in by_name.items()})
+
+
+def _join(slot: Slot, projections: dict[str, Matrix], module: str) -> Matrix:
+    if len(slot.projections) == 1:
+        return projections[slot.projections[0]]
+    gate, up = projections["gate"], projections["up"]
+    growing = _parts_along(gate, 0)
+    for name in gate.parts.keys() - growing:
+        if not np.array_equal(gate.parts[name], up.parts[name]):
+            raise MoeqError(
+                f"{module}: gate and up differ in their {name.replace('_', ' ')}, but this format stores one for "
+                "both, so converting would round again. Use `moeq quantize`."
+            )
+    pairs = {name: np.stack([gate.parts[name], up.parts[name]], axis=int(slot.interleaved)) for name in growing}
+    return _with(gate, {name: pair.reshape(-1, pair.shape[-1]) for name, pair in pairs.items()})
+
+
+def _split(slot: Slot, joined: Matrix) -> dict[str, Matrix]:
+    if len(slot.projections) == 1:
+        return {slot.projections[0]: joined}
+
+    def half(part: np.ndarray, which: int) -> np.ndarray:
+        return part[which::2] if slot.interleaved else part.reshape(2, -1, part.shape[-1])[which]
+
+    return {
+        projection: _with(joined, {name: half(joined.parts[name], which) for name in _parts_along(joined, 0)})
+        for which, projection in enumerate(slot.projections)
+    }
+
+
+def _resized(expert: Expert[np.ndarray], hidden: int, intermediate: int) -> Expert[np.ndarray]:
+    """Cut, or padded with zeros, at the end of each axis."""
+    if expert.down.shape == (hidden, intermediate):
+        return expert
+    resized = {}
+    for name, matrix in expert.projections.items():
+        rows, columns = (hidden, intermediate) if name == "down" else (intermediate, hidden)
+        shapes = {
+            "codes": (rows, columns * matrix.grid.element.bits // 8),
+            "scales": matrix.grid.scales_shape(rows, columns),
+            "bias": (rows, 1),
+        }
+        parts = {key: _fitted(part, *shapes[key]) for key, part in matrix.parts.items() if key in shapes}
+        resized[name] = _with(matrix, parts)
+    return Expert.of(resized)
+
+
+def _fitted(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    array = array[:rows, :columns]
+    if array.shape == (rows, columns):
+        return array
+    padded = np.zeros((rows, columns), array.dtype)
+    padded[: len(array), : array.shape[1]] = array
+    return padded

@@ -1,0 +1,1 @@
+"""moeq's checkpoints inside other programs."""

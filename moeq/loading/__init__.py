@@ -1,0 +1,1 @@
+"""A checkpoint's MoE block, loaded as a FusedMoE."""

@@ -1,0 +1,100 @@
+"""The check that FusedMoE computes what the model's own experts do, before anything is measured through it.
+
+config.json does not always name a model's activation, and no header says how gate and up lie in a fused tensor.
+So the first expert of each layer runs both ways, on inputs from well inside to far beyond any clamp or soft cap.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from moeq.checkpoint.layers import EXPERT_NUMBER, Layer
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts
+from moeq.modeling import adapter
+from moeq.modeling.experts import Block, find_blocks, float_weights, packed_experts
+from moeq.modeling.failures import WITHOUT_THE_MODEL, UnfaithfulExperts, unsupported_on_failure
+from moeq.modeling.skeleton import QUANTIZATION_KEYS, model_class, plain_config, quiet, set_tensor
+
+GAINS = (0.25, 1.0, 4.0, 16.0, 64.0)
+"""The root mean square of `up`'s output, for each group of probe tokens."""
+TOKENS_PER_GAIN = 8
+
+
+@torch.no_grad()
+def check_experts(checkpoint: Checkpoint) -> None:
+    """Raise unless FusedMoE and the model's own experts agree in every layer, to within float32's rounding."""
+    with quiet(), unsupported_on_failure(checkpoint, "run the experts of"):
+        model = adapter.empty_model(*model_class(plain_config(checkpoint)), torch.float32)
+        loader = adapter.WeightLoader(model, torch.float32)
+        for block in find_blocks(model, checkpoint):
+            error = relative_error(checkpoint, block, loader)
+            if error > rounding_bound(block.layer):
+                raise UnfaithfulExperts(
+                    f"moeq's experts at {block.layer.name} are {error:,.3%} off the model's own "
+                    f"{type(block.experts).__name__}, so it would run another model. It has the activation or the "
+                    f"order of gate and up wrong for model_type {checkpoint.model_type!r}: docs/families.md says how "
+                    f"to add a family. {WITHOUT_THE_MODEL}"
+                )
+            block.experts.to("meta")
+
+
+def rounding_bound(layer: Layer) -> float:
+    """The relative error by which two float32 evaluations of one expert may differ.
+
+    A sum of n terms, in any order, is off by at most n half-epsilons. Each side sums H terms, and then I.
+    """
+    return (layer.codec.shape.hidden + layer.codec.shape.intermediate) * torch.finfo(torch.float32).eps
+
+
+def relative_error(checkpoint: Checkpoint, block: Block, loader: adapter.WeightLoader) -> float:
+    """How far FusedMoE's first expert is from the model's own, at the gain where that is farthest."""
+    layer = block.layer
+    stacked = load_experts(checkpoint, layer, [0])
+    weights, biases = float_weights(stacked.map(lambda part: part[0]), layer.codec.scheme)
+    _set_weights(block.experts, weights, {name: bias[:, 0] for name, bias in biases.items()})
+    if not layer.codec.scheme.quantized and not any(key in checkpoint.config for key in QUANTIZATION_KEYS):
+        loader.load(_stored_first_expert(checkpoint, layer))  # transformers' own reading replaces ours
+
+    x, ids, topk_weights = _probe(weights["up"])
+    ours = packed_experts(checkpoint, layer, block.weight_on_input, "cpu", stacked, weights_only=True)
+    own = adapter.eager_forward(block.experts)
+    expected = own(x * topk_weights) if block.weight_on_input else own(x, ids, topk_weights)
+    found, expected = (out.reshape(len(GAINS), -1).double() for out in (ours(x, ids, topk_weights), expected))
+    if not expected.isfinite().all() or torch.equal(found, expected):  # a damaged weight is reported by its name later
+        return 0.0
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(math.inf, math.inf).max())
+
+
+def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[str, Tensor]) -> None:
+    """Make transformers' `experts` a stack of this one expert."""
+    parameters = adapter.expert_parameters(experts, weights, biases)
+    for name in experts.state_dict():
+        if name not in parameters:
+            raise UnfaithfulExperts(
+                f"{type(experts).__name__} has a {name}, and FusedMoE has none. {WITHOUT_THE_MODEL}"
+            )
+        set_tensor(experts, name, parameters[name].contiguous())
+
+
+def _stored_first_expert(checkpoint: Checkpoint, layer: Layer) -> dict[str, Tensor]:
+    """The first expert's share of the layer's unquantized tensors, by name, just as the files have it."""
+    tensors = {}
+    for name, stored in layer.codec.tensors(layer.name).items():
+        number = EXPERT_NUMBER.search(name)
+        if number is None or int(number[1]) == 0:
+            experts_held = 1 if number else layer.codec.shape.count
+            data = as_tensor(checkpoint.read(name, length=stored.nbytes // experts_held))
+            tensors[name] = data.view(TORCH_DTYPES[stored.dtype]).view(-1, *stored.shape[1:])
+    return tensors
+
+
+def _probe(up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Random tokens [T, H] of each gain in turn, with the ids and weights [T, 1] that send them to the first expert."""
+    generator = torch.Generator().manual_seed(0)
+    gains = torch.tensor(GAINS).repeat_interleave(TOKENS_PER_GAIN)[:, None]
+    row_norm = float(up.double().square().sum(1).mean().sqrt()) or 1.0
+    x = torch.randn(len(gains), up.shape[1], generator=generator) * gains / row_norm
+    topk_weights = 0.5 + torch.rand(len(gains), 1, generator=generator)
+    return x, torch.zeros_like(gains, dtype=torch.long), topk_weights

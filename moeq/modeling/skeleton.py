@@ -1,0 +1,175 @@
+"""A checkpoint's transformers model without its weights, which are read into it a part at a time."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.to_torch import load_tensor
+from moeq.errors import MoeqError
+from moeq.json_types import Json
+from moeq.modeling import adapter
+from moeq.modeling.experts import replace_experts
+from moeq.modeling.failures import UnsupportedModel, unsupported_on_failure
+
+RUNS_AS = {"kimi_k2": "deepseek_v3"}
+"""Model types that transformers knows by another name."""
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+LOADING_KEYS = ("auto_map", "transformers_weights")
+"""Keys that point to code or to weights. So does any `*_implementation`, which can name a kernel on the Hub."""
+OUTPUT_KEYS = ("output_router_logits", "output_hidden_states", "output_attentions", "return_dict", "torchscript")
+"""Keys that trainers leave behind. They change what a forward returns, and not its logits."""
+
+
+def plain_config(checkpoint: Checkpoint) -> Any:
+    """The checkpoint's transformers config, as if unquantized. None of the checkpoint's own code can run from it."""
+    saved = adapter.decode_special_floats(_architecture(checkpoint.config))
+    if saved.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise UnsupportedModel(
+            f"transformers {transformers.__version__} has no model of type {saved.get('model_type')!r}, and moeq "
+            "never runs a checkpoint's own code. A newer transformers may have it."
+        )
+    with unsupported_on_failure(checkpoint, "read the config of"):
+        return transformers.CONFIG_MAPPING[saved["model_type"]].from_dict(saved)
+
+
+def _architecture(config: Json) -> Json:
+    """A copy of `config`, and of the configs inside it, with only the keys that describe the model."""
+    kept: Json = {
+        key: _architecture(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in config.items()
+        if key not in (*QUANTIZATION_KEYS, *LOADING_KEYS, *OUTPUT_KEYS) and "_implementation" not in key
+    }
+    if kept.get("model_type") in RUNS_AS:
+        kept["model_type"] = RUNS_AS[kept["model_type"]]
+    return kept
+
+
+def model_class(config: Any) -> tuple[Any, Any]:
+    """The class that gives logits for text, and the part of `config` that it takes."""
+    for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(config) in mapping:
+            found = mapping[type(config)]
+            return found, config if isinstance(config, found.config_class) else config.get_text_config()
+    raise UnsupportedModel(f"transformers has no language model of type {config.model_type!r}.")
+
+
+def stored_names(checkpoint: Checkpoint) -> list[str]:
+    """The names of all tensors outside the routed experts, as if unquantized. `load_tensor` gives each."""
+    return [*checkpoint.others, *(f"{module}.weight" for module in checkpoint.linears)]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' progress bars and advice, on every thread."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    # `disable_progress_bar` would also change the Hub client's setting.
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
+
+
+class Skeleton:
+    """A model on the meta device, whose parts are loaded and unloaded one at a time.
+
+    A part is a decoder layer, by its position, or None for all that lies outside them. Towers are never loaded.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        with quiet(), unsupported_on_failure(checkpoint, "build"):
+            self.model = adapter.empty_model(*model_class(plain_config(checkpoint)), dtype)
+            self._fill_buffers()
+            self.experts = replace_experts(self.model, checkpoint)
+            self._loader = adapter.WeightLoader(self.model, dtype)
+        first = next(iter(self.experts))
+        self._prefix = first[: LAYER_NUMBER.search(first).start(1)]  # type: ignore[union-attr]
+        self.layers: nn.ModuleList = self.model.get_submodule(self._prefix[:-1])
+        self.decoder: nn.Module = self.model.get_submodule(self._prefix[:-1].rpartition(".")[0])
+        """The module that holds the layers. It takes embeddings to the hidden states that the head reads."""
+        self._empty = self.model.state_dict(keep_vars=True)
+        self._targets: dict[int | None, list[str]] = {}
+        for name in self._empty:
+            if not BESIDE_THE_MODEL.search(name):
+                self._targets.setdefault(self._part_of(name), []).append(name)
+        self._sources: dict[int | None, list[str]] = {}
+        for name in stored_names(checkpoint):
+            if (target := self._loader.target(name, self._empty)) and not BESIDE_THE_MODEL.search(target):
+                self._sources.setdefault(self._part_of(target), []).append(name)
+
+    def load(self, part: int | None) -> None:
+        names = self._targets.get(part, [])
+        with quiet(), unsupported_on_failure(self.checkpoint, "load"):
+            stored = {name: load_tensor(self.checkpoint, name) for name in self._sources.get(part, [])}
+            if mismatches := self._loader.load(stored):
+                name, found, expected = mismatches[0]
+                raise MoeqError(
+                    f"{name} has shape {list(found)} in {self.checkpoint.location.model}, but config.json implies "
+                    f"{list(expected)}. Restore the config that came with these weights."
+                )
+            loaded = {name: tensor.to(self.device) for name in names if not (tensor := self._get(name)).is_meta}
+        for pair in adapter.tied_weights(self.model):
+            for name, twin in (pair, pair[::-1]):
+                if twin in loaded and name in names:
+                    loaded.setdefault(name, loaded[twin])
+        check_loaded(self.checkpoint, [name for name in names if name not in loaded])
+        for name, tensor in loaded.items():
+            set_tensor(self.model, name, tensor)
+
+    def unload(self, part: int | None) -> None:
+        for name in self._targets.get(part, []):
+            set_tensor(self.model, name, self._empty[name])
+
+    def _part_of(self, name: str) -> int | None:
+        return int(name.removeprefix(self._prefix).partition(".")[0]) if name.startswith(self._prefix) else None
+
+    def _fill_buffers(self) -> None:
+        """Compute the buffers that no file holds, such as rotary tables, on the CPU as `from_pretrained` does."""
+        computed = [name for name, _ in self.model.named_non_persistent_buffers(remove_duplicate=False)]
+        for name in computed:
+            set_tensor(self.model, name, torch.zeros_like(self._get(name), device="cpu"))
+        adapter.initialize_buffers(self.model)
+        for name in computed:
+            set_tensor(self.model, name, self._get(name).to(self.device))
+
+    def _get(self, name: str) -> Tensor:
+        return self.model.get_parameter_or_buffer(name)
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or buffer `name` of `model`."""
+    path, _, key = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if isinstance(getattr(owner, key), nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(owner, key, tensor)
+
+
+def check_loaded(checkpoint: Checkpoint, missing: list[str]) -> None:
+    """Raise if any tensor is `missing`, which transformers would fill at random."""
+    if missing:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise MoeqError(
+            f"{checkpoint.location.model} holds no tensor for the model's {missing[0]}{more}. "
+            "The checkpoint is incomplete, or config.json is not its own: fetch both again."
+        )
+
+
+def check_tokens(checkpoint: Checkpoint, model: Any, ids: Tensor) -> None:
+    """Raise if a token id is beyond the model's vocabulary."""
+    vocabulary = len(model.get_input_embeddings().weight)
+    if (largest := int(ids.max())) >= vocabulary:
+        raise MoeqError(
+            f"The tokenizer gives token {largest}, but {checkpoint.location.model} has only {vocabulary}. "
+            "Restore the tokenizer that came with these weights."
+        )

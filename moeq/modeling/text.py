@@ -1,0 +1,189 @@
+"""Text for calibration and verify: from a file's documents to windows of tokens, and to a digest."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moeq.errors import MoeqError
+from moeq.modeling.chat import Chat, TemplateFailed, render
+from moeq.modeling.text_files import Document, PlainText, Source, read_documents
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("moeq")
+
+# Both are model-written, and they share no passage.
+CALIBRATION_TEXT = Path(__file__).parent / "texts" / "calibration.jsonl"
+VERIFY_TEXT = Path(__file__).parent / "texts" / "verify.jsonl"
+
+TEMPLATE_DATE = datetime(2025, 1, 1)
+"""The date that chat templates print. With today's, a run's bytes would depend on the day."""
+UNSETTLED_TOKENS = 64
+"""How many tokens before a cut in a text are left unused, since the cut can change them."""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The start of a text, as tokens."""
+
+    name: str
+    windows: torch.Tensor
+    """int64 [windows, window]"""
+    is_cut: bool
+    """Whether the text goes on past the tokens that were asked for."""
+    left_over: int
+    """How many of the tokens that were asked for were dropped, because they fill no whole window."""
+
+    def describe(self, flag: str) -> str:
+        """A message that says how much of the text is used, and how `flag` uses more."""
+        message = f"Using the first {self.windows.numel():,} tokens of {self.name}."
+        if self.left_over:
+            message += f" The next {self.left_over:,} fill no whole window of {self.windows.shape[1]}."
+        if self.is_cut:
+            message += f" The text is longer: to use more of it, raise {flag}."
+        return message
+
+
+def text_digest(source: Source) -> str:
+    """A SHA-256 of all the documents, whatever the file's name, line ends or compression.
+
+    Records hold it, so what it covers must not change: each text, and each chat's `plain_messages`, as JSON.
+    """
+    digest = hashlib.sha256()
+    for document in read_documents(source):
+        for piece in _as_json(document):
+            digest.update(piece.encode())
+    return digest.hexdigest()
+
+
+def token_windows(source: Source, tokenizer: Any, tokens: int | None, window: int = 512) -> torch.Tensor:
+    """The windows of `read_excerpt`, after logging how much of the text they hold."""
+    excerpt = read_excerpt(source, tokenizer, tokens, window)
+    if source not in (CALIBRATION_TEXT, VERIFY_TEXT):
+        log.info(excerpt.describe("--tokens"))
+    return excerpt.windows
+
+
+def read_excerpt(source: Source, tokenizer: Any, tokens: int | None, window: int = 512) -> Excerpt:
+    """The first `tokens` tokens of `source` (None for all), in windows.
+
+    Tokens past the last whole window are dropped; fewer than `window` in all give one short window.
+    If the model's texts start with BOS, so does each window.
+    """
+    import torch
+
+    name = os.fspath(source)
+    if window < 1 or (tokens is not None and tokens < 1):
+        raise MoeqError(f"Cannot take {tokens} tokens in windows of {window}. Give positive numbers.")
+    ids = _read_ids(source, tokenizer, None if tokens is None else tokens + 1)  # one more shows that it goes on
+    if not ids:
+        raise MoeqError(f"{name} gives no tokens with this model's tokenizer. Give another text.")
+    ids = _start_each_window(ids, _window_start(ids, tokenizer), window)
+    is_cut = tokens is not None and len(ids) > tokens
+    ids = ids[:tokens]
+    window = min(window, len(ids))
+    left_over = len(ids) % window
+    return Excerpt(name, torch.tensor(ids[: len(ids) - left_over]).view(-1, window), is_cut, left_over)
+
+
+def encode(text: str, tokenizer: Any, templated: bool) -> list[int]:
+    """The tokens of `text`. Unless a template made it, it gets the tokenizer's BOS, but never a second one."""
+    ids = tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
+    start = [] if templated else _added_start(tokenizer)
+    return ids[len(start) :] if ids[: 2 * len(start)] == start + start else ids
+
+
+def _as_json(document: Document) -> Iterator[str]:
+    if isinstance(document, Chat):
+        yield json.dumps(document.plain_messages(), ensure_ascii=False)
+        return
+    yield '"'
+    for piece in document:
+        yield json.dumps(piece, ensure_ascii=False)[1:-1]
+    yield '"'
+
+
+def _read_ids(source: Source, tokenizer: Any, wanted: int | None) -> list[int]:
+    """The first `wanted` tokens of the documents. The end-of-text token follows each one that no template closed."""
+    ids: list[int] = []
+    separator: list[int] = []
+    warnings: set[str] = set()
+    for document in read_documents(source):
+        text, templated = _chat_text(document, tokenizer, warnings) if isinstance(document, Chat) else (document, False)
+        ids += separator
+        ids += _encode_start(text, tokenizer, templated, None if wanted is None else wanted - len(ids))
+        if wanted is not None and len(ids) >= wanted:
+            break
+        closed = templated or tokenizer.eos_token_id is None or ids[-1:] == [tokenizer.eos_token_id]
+        separator = [] if closed else [tokenizer.eos_token_id]
+    for warning in sorted(warnings):
+        log.warning(f"{os.fspath(source)}: {warning}")
+    return ids
+
+
+def _chat_text(chat: Chat, tokenizer: Any, warnings: set[str]) -> tuple[PlainText, bool]:
+    """The chat's text, and whether the model's template made it. What the user should know is added to `warnings`."""
+    for kind in chat.media_types():
+        warnings.add(f"parts of type {kind!r:.40} hold no text, so the model does not read them.")
+    if not tokenizer.chat_template:
+        return [chat.transcript()], False
+    try:
+        rendered = render(chat, tokenizer, TEMPLATE_DATE)
+    except TemplateFailed as error:
+        warnings.add(f'the chat template fails on some chats ({error}), so those are read as "User: ..." lines.')
+        return [chat.transcript()], False
+    for piece in rendered.left_out:
+        warnings.add(f"the chat template leaves out {piece}, in part or whole, so the model does not read that.")
+    return [rendered.text], True
+
+
+def _encode_start(pieces: PlainText, tokenizer: Any, templated: bool, wanted: int | None) -> list[int]:
+    """The first `wanted` tokens of a text, from a prefix that doubles until it holds them."""
+    if wanted is None:
+        return encode("".join(pieces), tokenizer, templated)
+    enough = wanted + UNSETTLED_TOKENS
+    text, characters = "", 5 * enough
+    for piece in pieces:
+        text += piece
+        while len(text) > characters:
+            ids = encode(text[:characters], tokenizer, templated)
+            if len(ids) >= enough:
+                return ids[:wanted]
+            characters *= 2
+    return encode(text, tokenizer, templated)[:wanted]
+
+
+def _added_start(tokenizer: Any) -> list[int]:
+    """The special tokens that the tokenizer puts before a text: BOS for many models, and none for others."""
+    encoding = tokenizer("a", return_special_tokens_mask=True)
+    return encoding["input_ids"][: [*encoding["special_tokens_mask"], 0].index(0)]
+
+
+def _window_start(ids: list[int], tokenizer: Any) -> list[int]:
+    """The tokens that each window starts with: the tokenizer's own, or else a BOS that the text starts with."""
+    if start := _added_start(tokenizer):
+        return start
+    return ids[:1] if ids[0] == tokenizer.bos_token_id != tokenizer.eos_token_id else []
+
+
+def _start_each_window(ids: list[int], start: list[int], window: int) -> list[int]:
+    """The tokens with `start` put in wherever a window would begin without it."""
+    if len(start) >= window:
+        return ids
+    result: list[int] = []
+    position = 0
+    while position < len(ids):
+        added = [] if ids[position : position + len(start)] == start else start
+        taken = ids[position : position + window - len(added)]
+        result += added + taken
+        position += len(taken)
+    return result

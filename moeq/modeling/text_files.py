@@ -1,0 +1,229 @@
+"""Reads the documents of a text file, one at a time."""
+
+import contextlib
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+import fsspec
+
+from moeq.checkpoint.location import expanded
+from moeq.errors import MoeqError
+from moeq.modeling.chat import Chat
+from moeq.modeling.text_records import is_conversation, read_record
+
+Source = str | os.PathLike[str]
+PlainText = Iterable[str]
+"""A text in consecutive pieces, so that a long one need not be in memory. It can be read once."""
+Document = PlainText | Chat
+
+MAX_TEXT_SIZE = 256_000_000
+"""Bytes on disk, and characters once decompressed."""
+MAX_JSON_SIZE = 64_000_000
+"""Characters of one JSON value, which is parsed whole."""
+MAX_RECORDS = 1_000_000
+"""Lines of a JSON file, its records, and the messages of all its chats."""
+MAX_BLANK_RECORDS = 10_000
+"""In a row."""
+CHUNK_SIZE = 1 << 20
+
+_RECORD_FORMS = 'Write one record a line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
+
+
+def read_documents(source: Source) -> Iterator[Document]:
+    """The documents of a .txt, .jsonl or .json file, which may be gzipped or lie in a dataset on the Hub.
+
+    A .txt is one document, less any blank space at its end. Blank documents are left out.
+    """
+    name = os.fspath(source)
+    path = _download(name) if name.startswith("hf:/") else _local_file(name)
+    is_json = _suffix(name) != ".txt"
+    _check_file(path, name, is_json)
+    with _open(path) as file:
+        documents = _json_documents(file, name) if is_json else _txt_documents(file)
+        if (first := next(documents, None)) is None:
+            raise MoeqError(f"{name} holds no text. Give a file with some text in it.")
+        yield first
+        yield from documents
+
+
+def _open(path: Path) -> TextIO:
+    # `fsspec.open` would read a `::` in the name as a chain of file systems.
+    return fsspec.filesystem("file").open(path, "rt", encoding="utf-8-sig", compression="infer")
+
+
+def _suffix(name: str) -> str:
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix not in (".txt", ".jsonl", ".json"):
+        way_out = "Export its rows as JSON Lines." if suffix in (".parquet", ".arrow", ".csv") else "Give one of those."
+        raise MoeqError(f"{name} is not a .txt, .jsonl or .json file (plain or .gz). {way_out}")
+    return suffix
+
+
+def _local_file(name: str) -> Path:
+    path = expanded(name)
+    if path.is_dir():
+        raise MoeqError(f"{name} is a folder. Name a .txt, .jsonl or .json file in it.")
+    if not path.is_file():
+        raise MoeqError(
+            f"There is no file {name}. Give a text file's path, or hf://datasets/OWNER/NAME/PATH for one on the Hub."
+        )
+    return path
+
+
+def _download(name: str) -> Path:
+    """The Hub cache's copy of an `hf://` file. A run reads its text more than once, and may be offline."""
+    from huggingface_hub import hf_hub_download, parse_hf_uri
+    from huggingface_hub.errors import DryRunError
+
+    _suffix(name)
+    try:
+        uri = parse_hf_uri("hf://" + name.removeprefix("hf:").lstrip("/"))  # a Path has only one of the slashes
+        download: Any = partial(hf_hub_download, uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision)
+        with contextlib.suppress(DryRunError):  # offline, the cache may still hold the file
+            _check_size(download(dry_run=True).file_size or 0, name)
+        return Path(download())
+    except MoeqError:
+        raise
+    except Exception as error:  # the client lets its HTTP library's errors through, and they share no base class
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise MoeqError(
+            f"Cannot fetch {name} ({cause}). Check the name and the connection; "
+            "for a gated or private dataset, run `hf auth login`."
+        ) from error
+
+
+def _check_file(path: Path, name: str, is_json: bool) -> None:
+    """Refuse a file that is not UTF-8 text or is past a limit. This parses nothing, so a refusal is quick."""
+    size = lines = 0
+    try:
+        _check_size(path.stat().st_size, name)
+        with _open(path) as file:
+            for chunk in _chunks(file):
+                if size == 0 and chunk.startswith("version https://git-lfs"):
+                    raise MoeqError(f"{name} is a Git LFS pointer, not the text. Run `git lfs pull` in its repository.")
+                if "\0" in chunk:
+                    raise MoeqError(f"{name} holds NUL bytes, as binary data and UTF-16 do. Save it as UTF-8 text.")
+                size += len(chunk)
+                _check_size(size, name)
+                if is_json:
+                    lines += chunk.count("\n")
+                    _check_count(lines, "lines", name)
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise MoeqError(
+            f"{name} is not UTF-8 text, at {near!r}. Save it as UTF-8, or if it is gzipped, end its name with .gz."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise MoeqError(f"Cannot read {name} ({error}). Check its permissions, or fetch it again.") from None
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_TEXT_SIZE:
+        raise MoeqError(
+            f"{name} holds more than {MAX_TEXT_SIZE / 1e6:g} MB, the limit for a text. "
+            "Only its start would be used, so give a file with its first few thousand lines."
+        )
+
+
+def _check_count(count: int, things: str, name: str) -> None:
+    if count > MAX_RECORDS:
+        raise MoeqError(
+            f"{name} has more than {MAX_RECORDS:,} {things}, the limit for a text. "
+            "Only its start would be used, so give a file with its first few thousand records."
+        )
+
+
+def _chunks(file: TextIO) -> Iterator[str]:
+    return iter(partial(file.read, CHUNK_SIZE), "")
+
+
+def _txt_documents(file: TextIO) -> Iterator[Document]:
+    pieces = _without_trailing_space(_chunks(file))
+    if first := next(pieces, ""):
+        yield chain([first], pieces)
+
+
+def _without_trailing_space(chunks: Iterable[str]) -> Iterator[str]:
+    space: list[str] = []
+    for chunk in chunks:
+        if text := chunk.rstrip():
+            yield from filter(None, space)
+            yield text
+            space.clear()
+        space.append(chunk[len(text) :])
+
+
+def _json_documents(file: TextIO, name: str) -> Iterator[Document]:
+    count = messages = blanks = 0
+    for line, value in _json_values(file, name):
+        place = f"line {line}"
+        try:
+            is_list = isinstance(value, list) and not is_conversation(value)
+            records = value if is_list else [value]
+            count += len(records)
+            _check_count(count, "records", name)
+            for number, record in enumerate(records, 1):
+                if is_list:
+                    place = f"line {line}, item {number}"
+                document = read_record(record)
+                if isinstance(document, Chat):
+                    messages += len(document.messages)
+                    _check_count(messages, "messages", name)
+                blanks = blanks + 1 if _is_blank(document) else 0
+                if blanks > MAX_BLANK_RECORDS:
+                    raise ValueError(f"more than {MAX_BLANK_RECORDS:,} records in a row are blank, which is the limit")
+                if not blanks:
+                    yield [document] if isinstance(document, str) else document
+        except (ValueError, RecursionError) as error:
+            raise MoeqError(f"{name}, {place}: {error}. {_RECORD_FORMS}") from None
+
+
+def _json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
+    """Each JSON value with its line number: one a line, or else the whole file as one.
+
+    The suffix does not tell which, since many datasets keep JSON Lines in a .json file.
+    """
+    is_first = True
+    for number, line in enumerate(iter(partial(file.readline, MAX_JSON_SIZE + 1), ""), 1):
+        line = line.removeprefix("\ufeff")  # files joined with cat keep their BOMs
+        if not line.strip():
+            continue
+        try:
+            value = _parse_json(line, number, name)
+        except MoeqError:
+            if not is_first:
+                raise
+            value = _parse_json(line + file.read(MAX_JSON_SIZE + 1), number, name, whole_file=True)
+        is_first = False
+        yield number, value
+
+
+def _parse_json(text: str, line: int, name: str, whole_file: bool = False) -> Any:
+    if len(text) > MAX_JSON_SIZE:
+        raise MoeqError(
+            f"{name}, line {line}: this is no whole record, and a JSON value may hold {MAX_JSON_SIZE / 1e6:g} MB at "
+            "most. Write one record a line, as `jq -c '.[]'` does with a list."
+        )
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if whole_file:
+            line += error.lineno - 1
+        cause = f"not valid JSON ({error.msg}, at column {error.colno})"
+    except RecursionError:
+        cause = "the JSON is nested too deeply"
+    except ValueError as error:
+        cause = str(error)
+    raise MoeqError(f"{name}, line {line}: {cause}. {_RECORD_FORMS}")
+
+
+def _is_blank(document: str | Chat) -> bool:
+    if isinstance(document, str):
+        return not document.strip()
+    return not any(message["content"].strip() for message in document.plain_messages())

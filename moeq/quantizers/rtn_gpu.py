@@ -1,0 +1,44 @@
+"""Nearest rounding of numpy arrays by the torch twins, on a GPU."""
+
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeq.errors import NotFinite
+from moeq.formats.finite import is_finite
+from moeq.formats.schemes import Scheme
+from moeq.formats.tensor import QuantizedTensor
+from moeq.quantizers import rtn
+
+Matrix = QuantizedTensor[np.ndarray]
+
+_thread = threading.local()
+
+
+def pinned_bytes(count: int) -> np.ndarray:
+    """Memory that the GPU reads directly. torch keeps it for reuse, since pinning is slow."""
+    return torch.empty(count, dtype=torch.uint8, pin_memory=True).numpy()
+
+
+def quantize_together(matrices: Mapping[str, Matrix], scheme: Scheme, device: str) -> dict[str, Matrix]:
+    """Each thread has a stream of its own, so that one's copies overlap another's arithmetic, reads and writes."""
+    for name, matrix in matrices.items():
+        if not is_finite(matrix):
+            raise NotFinite(name)
+    if not hasattr(_thread, "stream"):
+        _thread.stream = torch.cuda.Stream(device)
+
+    def upload(part: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(part)).to(device, non_blocking=True)
+
+    def download(part: Tensor) -> np.ndarray:
+        return torch.empty(part.shape, dtype=part.dtype, pin_memory=True).copy_(part, non_blocking=True).numpy()
+
+    with torch.cuda.stream(_thread.stream):
+        rounded = rtn.quantize_together({name: matrix.map(upload) for name, matrix in matrices.items()}, scheme)
+        results = {name: matrix.map(download) for name, matrix in rounded.items()}
+    _thread.stream.synchronize()
+    return results

@@ -1,0 +1,173 @@
+"""numba kernels for nearest rounding. Each step mirrors one in `nearest` or `codecs`, operation for operation.
+
+Floats come in as their bits, uint16 for bf16 and uint32 for fp32. The kernels release the GIL, and
+the pipeline gives each thread an expert. Inner loops index from zero over slices, so that they vectorize,
+and results are cast back to 32 bits because numba widens integer arithmetic to 64.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy import float32, int32, uint8, uint16, uint32
+
+from moeq.formats.elements import BF16, E2M1, E4M3, E8M0
+from moeq.formats.schemes import SMALLEST_SCALE, Grid
+from moeq.jit import cpu_kernel
+
+step = njit(nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+SIGN, MAGNITUDE, INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
+BF16_HIGH = BF16.high
+
+
+@step
+def _bits(value: float) -> Any:
+    return np.float32(value).view(np.uint32)
+
+
+@step
+def _float(bits: Any) -> Any:
+    return np.uint32(bits).view(np.float32)
+
+
+@step
+def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> Any:
+    """The code, without a sign, of the small float nearest to `size`, ties to even.
+
+    Adding a power of two whose last place is the format's step makes the hardware do the rounding.
+    """
+    exponent = uint32(max(uint32(_bits(size) & INFINITY), uint32((127 + min_exponent) << 23)))
+    shifter = uint32(exponent + ((23 - mantissa_bits) << 23))
+    steps = uint32(_bits(size + _float(shifter)) - shifter)
+    return uint32(steps + uint32(uint32(exponent - ((127 + min_exponent) << 23)) >> (23 - mantissa_bits)))
+
+
+@step
+def _round_bf16(value: float) -> Any:
+    bits = _bits(value)
+    return uint32(uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+@cache
+def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
+    """A kernel that reads each band of rows for its ranges, and again, from the cache, for its codes."""
+    assert grid.scale is not None
+    element = grid.element
+    low, high, largest_scale = np.float32(element.low), np.float32(element.high), np.float32(grid.largest_scale)
+    is_integer, packed, is_e2m1 = element.is_integer, element.bits == 4, element == E2M1
+    mantissa_bits, min_exponent, top_exponent = element.mantissa_bits or 0, element.min_exponent, int(np.log2(high))
+    scale_is_e8m0, scale_is_e4m3, scale_is_bf16 = grid.scale == E8M0, grid.scale == E4M3, grid.scale == BF16
+
+    def quantize(
+        x: np.ndarray, height: int, width: int, peak: float, outer: float, codes: np.ndarray, scales: np.ndarray
+    ) -> bool:
+        """x [N, K] into codes and scales; False if it is not finite. A `peak` from zero up replaces the ranges."""
+        rows, columns = x.shape
+        blocks, shift = scales.shape[1], 32 - input_bits
+        above, below = np.empty(blocks, np.int32), np.empty(blocks, np.uint32)
+        steps, row_codes = np.empty(blocks * width, np.float32), np.empty(columns, np.uint8)
+        for band in range(len(scales)):
+            first, last = band * height, min(rows, (band + 1) * height)
+            # Read as signed integers the largest bits are the highest value; read as unsigned, the lowest.
+            above[:], below[:] = 0, SIGN
+            if peak >= 0:
+                above[:], below[:] = _bits(peak), _bits(-peak)
+            else:
+                for row in range(first, last):
+                    values = x[row]
+                    for block in range(blocks):
+                        signed, unsigned = above[block], below[block]
+                        start = np.uint64(block * width)
+                        for k in range(np.uint64(min(width, columns - block * width))):
+                            bits = uint32(values[start + k] << shift)
+                            signed, unsigned = max(signed, int32(bits)), max(unsigned, bits)
+                        above[block], below[block] = signed, unsigned
+
+            worst = uint32(0)
+            band_scales = scales[band]
+            for block in range(blocks):
+                largest = max(uint32(above[block]), uint32(below[block] & MAGNITUDE))
+                worst = max(worst, largest)
+                if scale_is_e8m0:
+                    exponent = max(int32((uint32(largest + (1 << 21)) >> 23) - top_exponent), int32(1))
+                    scale = min(_float(exponent << 23), largest_scale)
+                else:
+                    scale = max(_float(below[block]) / low, _float(above[block]) / high)
+                    scale = min(max(scale, float32(SMALLEST_SCALE)), largest_scale)
+                    if scale_is_bf16:
+                        scale = _float(_round_bf16(scale) << 16)
+                    if scale_is_e4m3:
+                        code = max(_round_minifloat(min(scale / outer, float32(448)), 3, -6), uint32(1))
+                        scale = _float(code << 20) * float32(2.0**120)
+                band_scales[block] = scale
+            if worst >= INFINITY:
+                return False
+
+            for block in range(blocks):
+                start, value = np.uint64(block * width), band_scales[block] * outer
+                for k in range(np.uint64(width)):
+                    steps[start + k] = value
+            for row in range(first, last):
+                values, out = x[row], codes[row]
+                target = row_codes if packed else out
+                for k in range(columns):
+                    scaled = _float(values[k] << shift) / steps[k]
+                    if is_integer:
+                        code = _bits(min(max(scaled, low), high) + float32(1.5 * 2**23))
+                    else:
+                        size = min(uint32(_bits(scaled) & MAGNITUDE), _bits(high))
+                        code = _round_minifloat(_float(size), mantissa_bits, min_exponent)
+                        sign = uint32(_bits(scaled) >> 28 & 8) if is_e2m1 else uint32(_bits(scaled) >> 24 & 128)
+                        code = uint32(code | sign) if is_e2m1 or code else code
+                    target[k] = uint8(code)
+                if packed:
+                    for k in range(len(out)):
+                        out[k] = row_codes[2 * k] & 15 | row_codes[2 * k + 1] << 4
+        return True
+
+    # numba names cache files and symbols after the function, and processes that compile at once could mix them up.
+    quantize.__qualname__ = f"quantize_{input_bits}_to_{element}_by_{grid.scale}".replace("-", "_")
+    return cpu_kernel()(quantize)
+
+
+@cpu_kernel()
+def decode(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    """codes [n] to out [n] through a table. A pair of floats travels as one uint64."""
+    for k in range(len(codes)):
+        out[k] = table[codes[k]]
+
+
+@cpu_kernel()
+def apply_scales(x: np.ndarray, steps: np.ndarray, first_row: int, height: int, width: int) -> None:
+    """Multiply float32 x [n, K], which starts at `first_row` of its matrix, by the steps of its blocks."""
+    for row in range(len(x)):
+        values, row_steps = x[row], steps[(first_row + row) // height]
+        for block in range(len(row_steps)):
+            start, value = np.uint64(block * width), row_steps[block]
+            for k in range(np.uint64(min(width, len(values) - block * width))):
+                values[start + k] *= value
+
+
+@cpu_kernel()
+def to_bf16(x: np.ndarray, out: np.ndarray) -> None:
+    """float32 [n] to the bits of bf16 [n], saturating."""
+    for k in range(len(x)):
+        out[k] = uint16(_round_bf16(min(max(x[k], float32(-BF16_HIGH)), float32(BF16_HIGH))))
+
+
+@cpu_kernel()
+def rotate(x: np.ndarray, size: int, norm: float) -> None:
+    """The butterflies of `hadamard.rotate`, in place on float32 [n]."""
+    half = 1
+    while half < size:
+        for start in range(0, len(x), 2 * half):
+            first, second = np.uint64(start), np.uint64(start + half)
+            for k in range(np.uint64(half)):
+                a, b = x[first + k], x[second + k]
+                x[first + k], x[second + k] = a + b, a - b
+        half *= 2
+    for k in range(len(x)):
+        x[k] *= norm

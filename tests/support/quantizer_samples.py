@@ -1,0 +1,36 @@
+"""Weights and inputs for the calibrated quantizers' tests."""
+
+import torch
+
+from moeq.formats.casts import dequantize
+from moeq.formats.schemes import SCHEMES
+from moeq.quantizers.calibrated import Group, quantize_groups
+from moeq.quantizers.hessian import Inputs
+
+GRIDS = {scheme.weights: scheme.name for scheme in SCHEMES.values() if scheme.quantized}
+GRIDS = {name: grid for grid, name in GRIDS.items()}
+ELEMENTS = list(dict.fromkeys(grid.element for grid in GRIDS.values()))
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def activations(tokens, columns, seed=0):
+    """Correlated columns of very unequal energy. Every seed draws from the same distribution."""
+    mixing = random(columns // 8, columns, seed=100)
+    shared = random(tokens, columns // 8, seed=seed) @ mixing
+    return (shared + random(tokens, columns, seed=seed + 50)) * random(columns, seed=101).mul(0.7).exp()
+
+
+def inputs_of(rows):
+    return Inputs.of(rows, rows.new_ones(len(rows)))
+
+
+def rounded(weight, rows, grid, method):
+    return quantize_groups([Group({"down": weight}, inputs_of(rows))], grid, method)[0]["down"]
+
+
+def output_error(matrix, weight, rows):
+    return float((rows @ (dequantize(matrix) - weight).T).square().sum())

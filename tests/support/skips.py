@@ -1,0 +1,49 @@
+"""A pytest plug-in that skips `gpu` tests where there is no GPU, and fails a run on an unexpected skip.
+
+A skipped test is a check that cannot fail, so `make test` passes `--strict-skips`.
+"""
+
+import pytest
+
+NO_GPU = "needs a GPU"
+EXPECTED = (
+    NO_GPU,
+    "could not import 'vllm'",  # it needs a GPU too, and versions of torch and transformers of its own
+    "torch has no oneDNN beside MKL",  # as on Arm
+)
+"""How the reason for each expected skip begins."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on a skip that is not expected")
+
+
+def pytest_collection_modifyitems(items):
+    needing_a_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    for item in needing_a_gpu:
+        item.add_marker(pytest.mark.skipif(not has_gpu(), reason=NO_GPU))
+
+
+def has_gpu():
+    import torch  # only where a test asks, since it takes seconds
+
+    return torch.cuda.is_available()
+
+
+def unexpected_skips(config):
+    """Each unexpected skip, of a test or a whole file. Under xdist, the controller has the workers' reports."""
+    if not config.getoption("strict_skips") or hasattr(config, "workerinput"):
+        return []
+    reports = config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped", [])
+    reasons = {report.nodeid: report.longrepr[2].removeprefix("Skipped: ") for report in reports}
+    return [f"{test}: {reason}" for test, reason in reasons.items() if not reason.startswith(EXPECTED)]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for skip in unexpected_skips(config):
+        terminalreporter.write_line(f"UNEXPECTED SKIP {skip}", red=True)
+
+
+def pytest_sessionfinish(session):
+    if unexpected_skips(session.config):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
