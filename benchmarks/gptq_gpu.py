@@ -40,7 +40,7 @@ def generated_expert(shape, tokens, device):
         return weights, rows[:tokens], rows[tokens:], torch.rand(tokens)
 
 
-def calibrate(experts, grid):
+def calibrate(experts, spec):
     firsts, seconds = [], []
     for weights, rows, _, gains in experts:
         gate, up, down = (weight.float() for weight in weights)
@@ -49,22 +49,22 @@ def calibrate(experts, grid):
         first, second = expert_inputs(rows, hidden, gains)
         firsts.append(Group({"gate": gate, "up": up}, first))
         seconds.append(Group({"down": down}, second))
-    groups = [group for side in (firsts, seconds) for group in quantize_groups(side, grid, "gptq")]
+    groups = [group for side in (firsts, seconds) for group in quantize_groups(side, spec, "gptq")]
     return [{name: matrix.map(torch.Tensor.cpu) for name, matrix in group.items()} for group in groups]
 
 
-def time_layer(shape, tokens, grid, device):
+def time_layer(shape, tokens, spec, device):
     size, seconds = batch_size(shape.hidden, shape.inner, device), 0.0
     tokens = tokens * shape.top_k // shape.experts
-    calibrate([generated_expert(shape, tokens, device)], grid)  # compiles the kernels
+    calibrate([generated_expert(shape, tokens, device)], spec)  # compiles the kernels
     for start in range(0, shape.experts, size):
         experts = [generated_expert(shape, tokens, device) for _ in range(min(size, shape.experts - start))]
         experts[-1][-1].cpu()  # waits for the device
         began = time.perf_counter()
-        results = calibrate(experts, grid)
+        results = calibrate(experts, spec)
         seconds += time.perf_counter() - began
     (gate, _, _), _, unseen, _ = experts[0]
-    ours, nearest = results[0]["gate"].map(lambda part: part.to(device)), quantize(gate, grid)
+    ours, nearest = results[0]["gate"].map(lambda part: part.to(device)), quantize(gate, spec)
     ours, nearest = ((unseen @ (dequantize(matrix) - gate).T).square().sum() for matrix in (ours, nearest))
     return size, seconds, float(ours / nearest)
 

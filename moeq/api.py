@@ -84,7 +84,7 @@ def convert(
     overwrite: bool = False,
     distributed: bool = False,
 ) -> dict[str, Any]:
-    """Write the same codes and scales in another layout or dialect. It refuses rather than round again."""
+    """Write the same codes and scales in another layout or format. It refuses rather than round again."""
     from moeq.checkpoint.reader import Checkpoint
     from moeq.checkpoint.record import read_record
     from moeq.pipeline.plan import make_plan

@@ -62,8 +62,8 @@ Model = Annotated[str, typer.Argument(help="A folder, or a Hub id.", metavar="MO
 Checkpoint = Annotated[str, typer.Argument(help="A folder, or a Hub id.", metavar="CKPT")]
 Revision = Annotated[str | None, _option("A branch, tag or commit of the Hub model.", "REV")]
 Target = Annotated[str | None, _option("The hardware. Alone, it makes the output kernel-ready.", "T", "targets")]
-Engine = Annotated[str | None, _option("Write the dialect that this serving engine loads.", "E", "engines")]
-Format = Annotated[str | None, _option("Write this dialect, whatever engines make of it.", "F", "formats")]
+Engine = Annotated[str | None, _option("Write the format that this serving engine loads.", "E", "engines")]
+Format = Annotated[str | None, _option("Write this format, whatever engines make of it.", "F", "formats")]
 TensorParallel = Annotated[int | None, _option("The tensor-parallel size that it will be served at.", "N")]
 ShardSize = Annotated[str | None, _option("Such as 5GB (the default) or 500MiB.", "SIZE")]
 Device = Annotated[str, _option("auto, cpu or cuda.", "D", ("auto", "cpu", "cuda"))]
@@ -193,7 +193,7 @@ def convert(
     distributed: Distributed = None,
     as_json: AsJson = False,
 ) -> None:
-    """Move a checkpoint to another layout or dialect, without rounding again."""
+    """Move a checkpoint to another layout or format, without rounding again."""
     job = partial(
         api.convert,
         checkpoint,

@@ -21,17 +21,17 @@ def names(words):
 
 def formats(engine, scheme):
     rows = [row for row in engine.rows if row.scheme == scheme]
-    run = {row.dialect for row in rows if row.run}
-    return ", ".join(f"**{name}**" if name in run else name for name in dict.fromkeys(row.dialect for row in rows))
+    run = {row.format for row in rows if row.run}
+    return ", ".join(f"**{name}**" if name in run else name for name in dict.fromkeys(row.format for row in rows))
 
 
 def notes(engine):
     yield f"Layers may differ in scheme in: {names(engine.mixes) or 'no format'}."
     yield f"Some may stay unquantized in: {names(engine.leaves_layers) or 'no format'}."
-    families = {model: tuple(engine.dialects_for(model)) for model in engine.families}
-    for dialects in dict.fromkeys(families.values()):
-        models = names(name for name, allowed in families.items() if allowed == dialects)
-        yield f"{models}: {f'only as {names(dialects)}' if dialects else 'not known to load'}."
+    families = {model: tuple(engine.formats_for(model)) for model in engine.families}
+    for formats in dict.fromkeys(families.values()):
+        models = names(name for name, allowed in families.items() if allowed == formats)
+        yield f"{models}: {f'only as {names(formats)}' if formats else 'not known to load'}."
     if engine.other_families is not None:
         yield f"Other model types: only as {names(engine.other_families)}."
     if engine.shared_expert_flag:
@@ -47,7 +47,7 @@ def handling(engine, bug):
 
 
 def affected(bug):
-    text = names(bug.dialects) or "every format"
+    text = names(bug.formats) or "every format"
     if bug.schemes:
         text = f"{names(bug.schemes)} in {text}"
     if bug.models:
@@ -61,7 +61,7 @@ def affected(bug):
 
 def section(engine):
     rows = [list(row.values())[1:] for row in support_rows() if row["engine"] == engine.name]
-    cells = [[f"`{scheme}`", f"`{dialect}`", *rest] for scheme, dialect, *rest in rows]
+    cells = [[f"`{scheme}`", f"`{format}`", *rest] for scheme, format, *rest in rows]
     listed = "\n".join(f"- {note}" for note in notes(engine))
     header = ["Scheme", "Format", "Hardware", "Evidence", "Limits"]
     return f"## {engine.name} ({engine.version})\n\n{table(header, cells)}\n\n{listed}"

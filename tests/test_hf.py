@@ -77,9 +77,9 @@ def test_weight_only_outputs_give_the_logits_of_their_decoded_weights(flags, gra
     torch.testing.assert_close(logits(model), logits(decoded_twin(granite, tmp_path / "out")), **FLOAT32)
 
 
-@pytest.mark.parametrize(("scheme", "dialect"), [("fp8-block", "fp8"), ("w8a8", "modelslim"), ("fp8", "quark")])
-def test_a_dialect_gives_the_logits_of_the_kernel_ready_form(scheme, dialect, granite, tmp_path):
-    moeq.quantize(granite, tmp_path / "plain", scheme=scheme, format=dialect)
+@pytest.mark.parametrize(("scheme", "format"), [("fp8-block", "fp8"), ("w8a8", "modelslim"), ("fp8", "quark")])
+def test_a_format_gives_the_logits_of_the_kernel_ready_form(scheme, format, granite, tmp_path):
+    moeq.quantize(granite, tmp_path / "plain", scheme=scheme, format=format)
     moeq.convert(tmp_path / "plain", tmp_path / "ready", target="hopper", tp=2)
     found, source = logits(load(tmp_path / "plain")), logits(load(granite))
     assert torch.equal(found, logits(load(tmp_path / "ready")))

@@ -68,9 +68,9 @@ def details(tile, matmul, rows):
 
 
 def on_each_side(change):
-    def move(plan, spec, rows):
+    def move(plan, info, rows):
         for side in ("first", "second"):
-            matmul = getattr(spec, side)
+            matmul = getattr(info, side)
             for tile in change(getattr(plan, side), matmul, rows):
                 if sensible(tile := fit(tile, matmul, H100), matmul):
                     yield replace(plan, **{side: tile})
@@ -78,7 +78,7 @@ def on_each_side(change):
     return move
 
 
-def prefetches(plan, spec, rows):
+def prefetches(plan, info, rows):
     for mebibytes in () if plan.sort else (0, 2, 4, 8, 16, 32):
         yield replace(plan, prefetch_first=mebibytes)
         yield replace(plan, prefetch_second=mebibytes)

@@ -58,21 +58,21 @@ def stand_in(shape, scheme):
     """The spec of a layer, with tensors of the right types but a small size."""
     small = quantized_experts(replace(shape, hidden=256, inner=256), scheme, "cpu")
     packed = pack(small)
-    spec, dtypes = read_layout(packed.layout)
+    info, dtypes = read_layout(packed.layout)
     hidden, inner = padded(shape.hidden), padded(shape.inner)
-    first = replace(spec.first, channels=2 * inner, columns=hidden)
-    second = replace(spec.second, channels=hidden, columns=inner)
-    return replace(spec, first=first, second=second, experts=shape.experts), typed(operands_of(packed), dtypes)
+    first = replace(info.first, channels=2 * inner, columns=hidden)
+    second = replace(info.second, channels=hidden, columns=inner)
+    return replace(info, first=first, second=second, experts=shape.experts), typed(operands_of(packed), dtypes)
 
 
 def precompile(shape, scheme, tokens, plan, launchers=True):
     """The `launchers`, in C, need the driver's library."""
-    gpu, (spec, tensors) = triton.runtime.driver.active, stand_in(shape, scheme)
+    gpu, (info, tensors) = triton.runtime.driver.active, stand_in(shape, scheme)
     x = torch.empty(tokens, shape.hidden, dtype=torch.bfloat16, device="meta")
     ids = torch.empty(tokens, shape.top_k, dtype=torch.int32, device="meta")
     for waits in (False, True):  # first what no other process is compiling
         gpu.waits, gpu.compiled = waits, []
-        Call(spec, plan, x, Choice(ids, None), torch.empty(ids.shape, device="meta")).run(*tensors)
+        Call(info, plan, x, Choice(ids, None), torch.empty(ids.shape, device="meta")).run(*tensors)
     for kernel in gpu.compiled if launchers else ():
         if kernel.hash not in gpu.with_launcher:
             CudaLauncher(kernel.src, kernel.metadata)

@@ -36,17 +36,17 @@ class Problem:
         def joined(parts):
             return torch.stack(parts, 2 if self.shape.clamped else 1).flatten(1, 2)
 
-        first, grid = matrices[0], matrices[0].grid
+        first, spec = matrices[0], matrices[0].spec
         codes, scales = joined([matrix.codes for matrix in matrices]), None
-        if grid.element == INT4:
+        if spec.element == INT4:
             codes = codes ^ 0x88
-        elif grid.element.bits > 4:
-            codes = codes.view(torch.int8 if grid.element == INT8 else DTYPES[grid.element])
-        if grid.scale is not None:
-            scales = first.scales.flatten() if grid.per_tensor else joined([matrix.scales for matrix in matrices])
-        if grid.scale == E8M0:
+        elif spec.element.bits > 4:
+            codes = codes.view(torch.int8 if spec.element == INT8 else DTYPES[spec.element])
+        if spec.scale is not None:
+            scales = first.scales.flatten() if spec.per_tensor else joined([matrix.scales for matrix in matrices])
+        if spec.scale == E8M0:
             scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
-        elif grid.scale == E4M3 or (grid.scale, grid.element) == (BF16, INT4):
-            scales = scales.to(DTYPES[grid.scale])
-        parts = codes, scales, None if first.outer is None else first.outer.flatten()
+        elif spec.scale == E4M3 or (spec.scale, spec.element) == (BF16, INT4):
+            scales = scales.to(DTYPES[spec.scale])
+        parts = codes, scales, None if first.global_scale is None else first.global_scale.flatten()
         return Stack(*(None if part is None else repeated(part, self.shape) for part in parts))

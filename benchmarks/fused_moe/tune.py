@@ -52,19 +52,19 @@ class Cell:
             scheme,
             tokens,
         )
-        self.spec, self.slots = stand_in(self.shape, scheme)[0], tokens * self.shape.top_k
-        self.best = plan_for(self.spec.first, self.spec.second, self.spec.experts, self.slots, H100)
+        self.info, self.slots = stand_in(self.shape, scheme)[0], tokens * self.shape.top_k
+        self.best = plan_for(self.info.first, self.info.second, self.info.experts, self.slots, H100)
         self.moves, self.tried, self.batch, self.inputs, self.time = list(moves), {self.best}, [], None, math.inf
 
     def propose(self, pool):
         """Queue the best plan so far, and the untried ones of the next move."""
-        plans = set(self.moves.pop(0)(self.best, self.spec, self.slots / self.shape.experts)) - self.tried
+        plans = set(self.moves.pop(0)(self.best, self.info, self.slots / self.shape.experts)) - self.tried
         self.tried |= plans
         jobs = [(self.shape, self.scheme, self.tokens, plan) for plan in (self.best, *plans)]
         self.batch = [(job[-1], pool.apply_async(precompile, job)) for job in jobs]
 
     def run(self, plan, x, ids, weights):
-        return Call(self.spec, plan, x, Choice(ids, None), weights).run(*layer(self.shape, self.scheme)[0])
+        return Call(self.info, plan, x, Choice(ids, None), weights).run(*layer(self.shape, self.scheme)[0])
 
     def measure(self, plan, log):
         try:
@@ -73,7 +73,7 @@ class Cell:
             return math.inf
         error = cells.relative_error(result, self.expected)
         print(self.label, f"{micros:.1f}", f"{error:.4f}", to_text(plan), sep="\t", file=log, flush=True)
-        return micros if error < (0.01 if self.spec.rounding is None else 0.035) else math.inf
+        return micros if error < (0.01 if self.info.rounding is None else 0.035) else math.inf
 
     def settle(self, log):
         if self.inputs is None:
@@ -93,11 +93,11 @@ class Cell:
         self.time = again[self.best]
 
 
-def save(grid, folder):
+def save(spec, folder):
     table = json.loads(TUNED[H100.arch].read_text())
-    for cell in grid:
+    for cell in spec:
         if cell.time < math.inf:
-            key = shape_key(cell.spec.first, cell.spec.second, cell.spec.experts)
+            key = shape_key(cell.info.first, cell.info.second, cell.info.experts)
             table.setdefault(key, {})[str(cell.slots)] = to_text(cell.best)
     (folder / "h100.json").write_text(json.dumps(table, indent=1, sort_keys=True) + "\n")
 
@@ -105,7 +105,7 @@ def save(grid, folder):
 def search(folder, seconds, only, moves):
     deadline = time.monotonic() + seconds
     torch.set_num_threads(1)
-    grid = [
+    spec = [
         Cell(name, scheme, tokens, moves)
         for name in cells.SHAPES  # neighbours in the queue then compile different kernels
         for tokens in reversed(cells.TOKENS)
@@ -119,19 +119,19 @@ def search(folder, seconds, only, moves):
         multiprocessing.get_context("fork").Pool(workers, stop_launching, [locks]) as pool,
         (folder / "log.tsv").open("a") as log,
     ):
-        for cell in grid:
+        for cell in spec:
             cell.propose(pool)
-        while time.monotonic() < deadline and (waiting := [cell for cell in grid if cell.batch]):
+        while time.monotonic() < deadline and (waiting := [cell for cell in spec if cell.batch]):
             ready = [cell for cell in waiting if all(job.ready() for _, job in cell.batch)]
             if not ready:
                 time.sleep(0.005)
                 continue
             cell = max(ready, key=lambda cell: len(cell.moves))
             cell.settle(log)
-            save(grid, folder)
+            save(spec, folder)
             if cell.moves:
                 cell.propose(pool)
-    return grid
+    return spec
 
 
 if __name__ == "__main__":

@@ -50,10 +50,10 @@ def allocate_bits(
 
 def layer_bits(layer: Layer, scheme: Scheme) -> int:
     """Codes and block scales, without any padding."""
-    shape, grid = layer.codec.shape, scheme.weights
+    shape, spec = layer.codec.shape, scheme.weights
     matrices = [(shape.intermediate, shape.hidden)] * (1 + shape.gated) + [(shape.hidden, shape.intermediate)]
-    scales = sum(rows * columns for rows, columns in (grid.scales_shape(*matrix) for matrix in matrices))
-    return shape.count * (shape.weights_each * grid.element.bits + (scales * grid.scale.bits if grid.scale else 0))
+    scales = sum(rows * columns for rows, columns in (spec.scales_shape(*matrix) for matrix in matrices))
+    return shape.count * (shape.weights_each * spec.element.bits + (scales * spec.scale.bits if spec.scale else 0))
 
 
 def spend(budget: float, sizes: Mapping[int, Sequence[int]], costs: Mapping[int, Sequence[float]]) -> dict[int, int]:

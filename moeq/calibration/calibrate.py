@@ -18,18 +18,18 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError
 from moeq.formats.casts import dequantize
-from moeq.formats.schemes import Grid, Scheme
+from moeq.formats.schemes import QuantSpec, Scheme
 from moeq.formats.tensor import PROJECTIONS, Expert
 from moeq.modeling.layerwise import LayerwiseModel, Step
 from moeq.modeling.routed import read_finite, rows_and_gains, run_source_experts, visits_by_expert
 from moeq.modeling.text import CALIBRATION_TEXT, Source, read_excerpt
 from moeq.modeling.threads import map_experts
 from moeq.modeling.tokenizer import load_tokenizer
-from moeq.quantizers.already_quantized import can_keep
+from moeq.quantizers.already_quantized import already_quantized
 from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.hessian import expert_inputs
-from moeq.quantizers.rtn import Matrix, outer_scale, quantize_together, scales_for
+from moeq.quantizers.rtn import Matrix, global_scale_for, quantize_mlp, scales_for
 
 log = logging.getLogger("moeq")
 
@@ -105,10 +105,10 @@ def _coverage(tokens: int, counts: list[int]) -> dict[str, int]:
     }
 
 
-def static_scale(peak: Tensor, grid: Grid) -> Tensor:
-    """[1, 1], for activations whose largest magnitude is `peak`."""
-    peak = peak.reshape(1, 1)
-    return outer_scale(peak, grid) if grid.outer else scales_for(-peak, peak, grid)
+def static_scale(amax: Tensor, spec: QuantSpec) -> Tensor:
+    """[1, 1], for activations whose largest magnitude is `amax`."""
+    amax = amax.reshape(1, 1)
+    return global_scale_for(amax, spec) if spec.has_global_scale else scales_for(-amax, amax, spec)
 
 
 @dataclass
@@ -121,7 +121,7 @@ class LayerCalibration:
     method: str
     hidden: dict[int, Tensor] = field(default_factory=dict)
     """What each expert's `down` read, rotated as the scheme says, in bf16."""
-    peaks: list[Tensor] = field(default_factory=list)
+    amaxes: list[Tensor] = field(default_factory=list)
     """The largest magnitudes of each visited expert's input, and of its `down`'s."""
 
     def __post_init__(self) -> None:
@@ -133,7 +133,7 @@ class LayerCalibration:
             self.hidden[index] = hidden.bfloat16()
         if self.scheme.static and len(hidden):
             rows, _ = rows_and_gains(self.step, self.visits[index])
-            self.peaks.append(torch.stack([rows.abs().max(), hidden.abs().max()]))
+            self.amaxes.append(torch.stack([rows.abs().max(), hidden.abs().max()]))
 
     def write(self, store: Store) -> None:
         """Batches are cut by index alone, so that an expert has the same company whichever ones are wanted."""
@@ -152,10 +152,10 @@ class LayerCalibration:
 
     def _input_scales(self) -> dict[str, Tensor | None]:
         """Engines keep only a layer's largest, and an expert's own few tokens would give too small a range."""
-        if not (grid := self.scheme.activations) or not grid.static:
+        if not (spec := self.scheme.activations) or not spec.static:
             return dict.fromkeys(PROJECTIONS)
-        peaks = torch.stack(self.peaks).amax(0) if self.peaks else self.step.x.abs().max().expand(2)
-        return {name: static_scale(peaks[int(name == "down")], grid) for name in PROJECTIONS}
+        amaxes = torch.stack(self.amaxes).amax(0) if self.amaxes else self.step.x.abs().max().expand(2)
+        return {name: static_scale(amaxes[int(name == "down")], spec) for name in PROJECTIONS}
 
     def _round(self, batch: Sequence[int]) -> list[dict[str, Matrix]]:
         old, experts, groups = self.step.layer.codec.scheme, {}, {}
@@ -164,10 +164,10 @@ class LayerCalibration:
         for index in batch:
             stored = read_finite(self.source, self.step.layer, index)
             experts[index] = stored.map(lambda part: as_tensor(part).to(self.step.x.device)).projections
-            if can_keep(stored.projections, old, self.scheme):
+            if already_quantized(stored.projections, old, self.scheme):
                 continue
             if self.method == "nearest":
-                experts[index] = quantize_together(experts[index], scheme)
+                experts[index] = quantize_mlp(experts[index], scheme)
             else:
                 groups[index] = self._groups(index, experts[index], scheme.down_rotation)
         for side in zip(*groups.values(), strict=True):

@@ -20,7 +20,7 @@ from moeq.modeling.failures import unsupported_on_failure
 from moeq.modeling.layerwise import LayerwiseModel, Saved, Step
 from moeq.modeling.routed import Mlp, rows_and_gains, run_source_experts, visits_by_expert
 from moeq.modeling.threads import map_experts
-from moeq.quantizers.rtn import quantize_together
+from moeq.quantizers.rtn import quantize_mlp
 
 
 def sensitivities(
@@ -112,6 +112,6 @@ def _through_experts(
 
 def _rounded_output(mlp: Mlp, rows: Tensor, scheme: Scheme) -> Tensor:
     """Static activation scales are not known yet, so dynamic ones stand in."""
-    matrices = quantize_together({name: unquantized(weight) for name, weight in mlp.weights.items()}, scheme)
+    matrices = quantize_mlp({name: unquantized(weight) for name, weight in mlp.weights.items()}, scheme)
     rounded = replace(mlp, weights={name: dequantize(matrix) for name, matrix in matrices.items()})
     return rounded(rows, scheme.activations and replace(scheme.activations, static=False), scheme.down_rotation)

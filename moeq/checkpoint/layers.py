@@ -6,17 +6,22 @@ from dataclasses import dataclass
 
 from moeq.errors import MoeqError
 from moeq.families import Family, expert_count, language_config
-from moeq.formats.checkpoints.base import Dialect, Stored
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.fields import MatrixCodec, check_stored, fields_as_found, linear_codec, logical_shape
-from moeq.formats.naming import LINEAR, STORAGES, Storage
+from moeq.formats.naming import LINEAR, NAMINGS, ExpertNaming
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
 
 EXPERT_NUMBER = re.compile(r"\.experts\.(\d{1,9})\.")
 LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,9})(?:\.|$)")
 BESIDE_THE_MODEL = re.compile(r"(^|[._])(mtp|nextn|vision|visual|audio|talker)([._]|$)")
-STACKED = [f".{slot.stem}.weight" for form in STORAGES.values() for slot in form.slots if "experts" not in slot.stem]
+STACKED = [
+    f".{weight_name.stem}.weight"
+    for form in NAMINGS.values()
+    for weight_name in form.weight_names
+    if "experts" not in weight_name.stem
+]
 """Endings that mean experts only on a tensor with three axes."""
 
 
@@ -30,9 +35,13 @@ class Layer:
 
     def describe(self, expert: int, projection: str) -> str:
         """Names one matrix of one expert for the user, by the tensor that holds it."""
-        slot, fields = next((slot, fields) for slot, fields in self.codec.slots if projection in slot.projections)
-        tensor = slot.module(self.name, expert) + fields[0].suffix
-        return f"Tensor {tensor}" + ("" if slot.per_expert else f" (expert {expert}, {projection})")
+        weight_name, fields = next(
+            (weight_name, fields)
+            for weight_name, fields in self.codec.weight_names
+            if projection in weight_name.projections
+        )
+        tensor = weight_name.module(self.name, expert) + fields[0].suffix
+        return f"Tensor {tensor}" + ("" if weight_name.per_expert else f" (expert {expert}, {projection})")
 
 
 @dataclass(frozen=True)
@@ -49,10 +58,10 @@ def natural_order(name: str) -> list[str | int]:
     return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d{1,9})", name))]
 
 
-def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list[Layer]:
+def find_layers(metadata: CheckpointMetadata, format: CheckpointFormat, family: Family | None) -> list[Layer]:
     """Returns the model's MoE layers. What looks like experts and matches no form is refused, never passed over."""
-    config = language_config(stored.documents["config.json"])
-    blocks = {block: names for block, names in _blocks(stored, family).items() if not _is_extra(block, config)}
+    config = language_config(metadata.documents["config.json"])
+    blocks = {block: names for block, names in _blocks(metadata, family).items() if not _is_extra(block, config)}
     forms = _forms(family, (name for names in blocks.values() for name in names))
     layers: list[Layer] = []
     known: dict[ExpertCodec, ExpertCodec] = {}
@@ -60,19 +69,19 @@ def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list
         index = _layer_index(block)
         numbered = max((int(match[1]) + 1 for name in names if (match := EXPERT_NUMBER.search(name))), default=None)
         count = expert_count(config, index) or numbered
-        if count and count > len(stored.tensors) and numbered:
+        if count and count > len(metadata.tensors) and numbered:
             raise MoeqError(f"config.json promises {count} experts, and {block} has {numbered}. Fetch both again.")
         for form in forms:
-            codec = dialect.read_layer(stored, block, form, count)
+            codec = format.read_layer(metadata, block, form, count)
             if codec is None:
                 continue
             codec = known.setdefault(codec, codec)  # equal layers share one, and so trace its layouts once
-            if _fits(codec, form, stored, block):
+            if _fits(codec, form, metadata, block):
                 break
         else:
-            raise MoeqError(_unmatched(block, names, forms, stored))
+            raise MoeqError(_unmatched(block, names, forms, metadata))
         expected = codec.tensors(block)
-        check_stored(expected, stored.tensors)
+        check_stored(expected, metadata.tensors)
         if count and count != codec.shape.count:
             raise MoeqError(f"config.json says {count} experts, but {block} has {codec.shape.count}. Fetch both again.")
         if stray := next((name for name in names if name not in expected), None):
@@ -84,10 +93,10 @@ def find_layers(stored: Stored, dialect: Dialect, family: Family | None) -> list
     return sorted(layers, key=lambda layer: natural_order(layer.name))
 
 
-def _blocks(stored: Stored, family: Family | None) -> dict[str, list[str]]:
+def _blocks(metadata: CheckpointMetadata, family: Family | None) -> dict[str, list[str]]:
     """Returns everything that looks like an MoE block, with the tensors that look like its experts'."""
     blocks: dict[str, list[str]] = {}
-    for name, tensor in stored.tensors.items():
+    for name, tensor in metadata.tensors.items():
         block, found, _ = name.partition(".experts.")
         if found:
             blocks.setdefault(block, []).append(name)
@@ -95,7 +104,7 @@ def _blocks(stored: Stored, family: Family | None) -> dict[str, list[str]]:
             blocks.setdefault(name.removesuffix(suffix), []).append(name)
     if family is not None:  # a router without experts is a layer that has lost them
         places, ending = {_without_number(block) for block in blocks}, f".{family.router}"
-        for block in (name.removesuffix(ending) for name in stored.tensors if name.endswith(ending)):
+        for block in (name.removesuffix(ending) for name in metadata.tensors if name.endswith(ending)):
             if _without_number(block) in places:
                 blocks.setdefault(block, [])
     return blocks
@@ -116,56 +125,56 @@ def _is_extra(block: str, config: Json) -> bool:
     return bool(BESIDE_THE_MODEL.search(block)) or (type(depth) is int and _layer_index(block) >= depth)
 
 
-def _forms(family: Family | None, names: Iterable[str]) -> list[Storage]:
+def _forms(family: Family | None, names: Iterable[str]) -> list[ExpertNaming]:
     """Returns the forms in which the experts may be stored, the likeliest first."""
     if family is not None:
-        own = [STORAGES[name] for name in family.storages]
-        return [*own, *(form for form in (STORAGES["per-expert"], STORAGES["fused"]) if form.gated == own[0].gated)]
+        own = [NAMINGS[name] for name in family.namings]
+        return [*own, *(form for form in (NAMINGS["per-expert"], NAMINGS["fused"]) if form.gated == own[0].gated)]
     has_gate = any(".gate_proj." in name for name in names)
-    return [form for form in STORAGES.values() if form.gated == has_gate or not _is_per_expert_proj(form)]
+    return [form for form in NAMINGS.values() if form.gated == has_gate or not _is_per_expert_proj(form)]
 
 
-def _is_per_expert_proj(form: Storage) -> bool:
-    return form.slots[-1].stem == STORAGES["per-expert"].slots[-1].stem
+def _is_per_expert_proj(form: ExpertNaming) -> bool:
+    return form.weight_names[-1].stem == NAMINGS["per-expert"].weight_names[-1].stem
 
 
-def _fits(codec: ExpertCodec, form: Storage, stored: Stored, block: str) -> bool:
+def _fits(codec: ExpertCodec, form: ExpertNaming, metadata: CheckpointMetadata, block: str) -> bool:
     """Says whether the stored shapes are this form's.
 
     Fused forms share their names, and either tensor may be square, so only the pair tells them apart.
     """
-    if codec.slots[0][0] != form.slots[0] or form.slots[0].per_expert:
+    if codec.weight_names[0][0] != form.weight_names[0] or form.weight_names[0].per_expert:
         return True
-    found = [(stored.tensors.get(name), wanted) for name, wanted in codec.tensors(block).items()]
+    found = [(metadata.tensors.get(name), wanted) for name, wanted in codec.tensors(block).items()]
     return all(tensor is None or tensor.shape == wanted.shape for tensor, wanted in found)
 
 
-def _unmatched(block: str, names: list[str], forms: list[Storage], stored: Stored) -> str:
+def _unmatched(block: str, names: list[str], forms: list[ExpertNaming], metadata: CheckpointMetadata) -> str:
     if not names:
         return f"{block} has a router and no experts. The checkpoint is incomplete: fetch or export it again."
-    method = stored.quantization.get("quant_method")
-    down = forms[0].per_expert.slots[-1].module(block) if EXPERT_NUMBER.search(names[0]) else None
+    method = metadata.quantization.get("quant_method")
+    down = forms[0].per_expert.weight_names[-1].module(block) if EXPERT_NUMBER.search(names[0]) else None
     weights = f"quant_method {method}" if method else "unquantized weights"
     hint = f"the weight or scale of {down} is missing, or " if down else ""
     return (
-        f"The experts of {block}, such as {names[0]} ({stored.tensors[names[0]]}), match no form that moeq knows for "
+        f"The experts of {block}, such as {names[0]} ({metadata.tensors[names[0]]}), match no form that moeq knows for "
         f"{weights}: {hint}their names or shapes are unusual. "
         "Fetch the checkpoint again, or start from the publisher's own."
     )
 
 
-def find_linears(stored: Stored, dialect: Dialect, names: Iterable[str]) -> dict[str, Linear]:
+def find_linears(metadata: CheckpointMetadata, format: CheckpointFormat, names: Iterable[str]) -> dict[str, Linear]:
     """Returns the quantized modules that own any of the tensors `names`."""
     linears = {}
     for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
-        if stored.plain_scheme(f"{module}.weight") or (scheme := dialect.declared(stored, module)) is None:
+        if metadata.plain_scheme(f"{module}.weight") or (scheme := format.parse_config(metadata, module)) is None:
             continue
-        fields = fields_as_found(dialect.fields(scheme, LINEAR), module, stored.tensors)
-        codes = stored.tensors.get(module + fields[0].suffix)
+        fields = fields_as_found(format.fields(scheme, LINEAR), module, metadata.tensors)
+        codes = metadata.tensors.get(module + fields[0].suffix)
         if codes is None or len(codes.shape) != 2 or not codes.nbytes:
             raise MoeqError(f"{module} has scales, but no matrix {fields[0].suffix[1:]}. Fetch the checkpoint again.")
         shape = logical_shape(fields[0], scheme, codes)
         codec = linear_codec(fields, scheme, *shape)
-        check_stored({module + suffix: wanted for suffix, wanted in codec.types.items()}, stored.tensors)
+        check_stored({module + suffix: wanted for suffix, wanted in codec.types.items()}, metadata.tensors)
         linears[module] = Linear(scheme, shape, codec)
     return linears

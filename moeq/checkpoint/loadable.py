@@ -162,7 +162,7 @@ def _missing_tensors(config: Json, family: Family, layers: Sequence[Layer], deco
     needed = set(HIDDEN_AXES)
     if any(config.get(key) for key in KV_SHARING):
         needed -= {"self_attn.k_proj.weight", "self_attn.v_proj.weight"}
-    shared = [f"{slot.stem}.weight" for slot in family.shared.slots] if family.shared else []
+    shared = [f"{weight_name.stem}.weight" for weight_name in family.shared.weight_names] if family.shared else []
     for relative in (family.router, *shared):
         if parts := _split(tensor_name(layers[0].name, relative)):
             needed.add(parts[2])

@@ -14,8 +14,8 @@ from moeq.checkpoint.shards import find_weights
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
 from moeq.families import family_of
-from moeq.formats.checkpoints.base import Stored
-from moeq.formats.checkpoints.registry import SIDE_FILES, dialect_of
+from moeq.formats.checkpoints.base import CheckpointMetadata
+from moeq.formats.checkpoints.registry import SIDE_FILES, format_of
 from moeq.formats.fields import Matrix
 from moeq.formats.tensor import Expert
 
@@ -35,7 +35,7 @@ class Checkpoint:
         self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
         self.config = self.documents[CONFIG]
         try:
-            self._classify(Stored(self.documents, self.tensors))
+            self._classify(CheckpointMetadata(self.documents, self.tensors))
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             # Configs are free-form, so they are not validated key by key before the tables read them.
             raise MoeqError(
@@ -43,16 +43,16 @@ class Checkpoint:
                 f"({type(error).__name__}: {error}). Restore the config that came with these weights."
             ) from error
 
-    def _classify(self, stored: Stored) -> None:
-        self.family, self.dialect = family_of(self.config), dialect_of(stored)
-        self.layers = find_layers(stored, self.dialect, self.family)
+    def _classify(self, metadata: CheckpointMetadata) -> None:
+        self.family, self.format = family_of(self.config), format_of(metadata)
+        self.layers = find_layers(metadata, self.format, self.family)
         if not self.layers:
             raise MoeqError(
                 f"No experts were found in {self.location.model} (model_type {self.config.get('model_type')!r}). "
                 "It looks like a dense model, and moeq is only for mixtures of experts."
             )
         taken = {name for layer in self.layers for name in layer.codec.tensors(layer.name)}
-        self.linears = find_linears(stored, self.dialect, (name for name in self.tensors if name not in taken))
+        self.linears = find_linears(metadata, self.format, (name for name in self.tensors if name not in taken))
         taken.update(module + suffix for module, linear in self.linears.items() for suffix in linear.codec.types)
         self.others = [name for name in self.tensors if name not in taken]
         for name in self.others:
@@ -129,7 +129,7 @@ class Checkpoint:
         return data
 
     def read_expert(self, layer: Layer, index: int, allocate: Allocate = NEW_BYTES) -> Expert[np.ndarray]:
-        """Returns one expert in the logical form, whatever the dialect, layout and tensor-parallel size on disk."""
+        """Returns one expert in the logical form, whatever the format, layout and tensor-parallel size on disk."""
         return layer.codec.decode(layer.name, index, partial(self.read, allocate=allocate))
 
     def read_linear(self, module: str) -> Matrix:

@@ -37,7 +37,7 @@ def loaders_text(result: Result, checkpoint: str) -> str:
 
 def inspection(result: Result) -> str:
     shapes = [
-        f"{one['experts']} of {one['hidden_size']} x {one['intermediate_size']} a layer, stored {one['storage']}"
+        f"{one['experts']} of {one['hidden_size']} x {one['intermediate_size']} a layer, stored {one['naming']}"
         for one in result["layers"]
     ]
     by_size: dict[str, list[str]] = {}

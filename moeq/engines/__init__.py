@@ -1,7 +1,7 @@
-"""Which dialect the flags ask for, and which engines load what is written."""
+"""Which format the flags ask for, and which engines load what is written."""
 
 from moeq.engines.advice import choose, serving_flags
-from moeq.engines.base import CheckpointSpec
+from moeq.engines.base import CheckpointTraits
 from moeq.engines.config_edits import TRANSFORMERS_GUARD, edit_config
 from moeq.engines.loaders import Loader, cautions, loaders, support_rows
 from moeq.engines.resolve import Choice, Request
@@ -10,7 +10,7 @@ from moeq.engines.support import ENGINES
 __all__ = [
     "ENGINES",
     "TRANSFORMERS_GUARD",
-    "CheckpointSpec",
+    "CheckpointTraits",
     "Choice",
     "Loader",
     "Request",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from moeq.engines.base import HARDWARE_OF_TARGET, TP_SIZES, CheckpointSpec
+from moeq.engines.base import HARDWARE_OF_TARGET, TP_SIZES, CheckpointTraits
 from moeq.engines.resolve import Choice, Request, Unsupported, candidates, resolve, usual_hardware
 from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
 from moeq.errors import MoeqError, look_up
@@ -28,16 +28,16 @@ def choose(request: Request) -> Choice:
     return replace(choice, schemes=[chosen[layer] for layer in request.layers])
 
 
-def serving_flags(spec: CheckpointSpec, target: str) -> dict[str, str] | None:
+def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | None:
     """Returns the flags with which `convert` hands kernel-ready experts to an engine, on the same chip if possible."""
-    if any(scheme.down_rotation for scheme in spec.schemes):
+    if any(scheme.down_rotation for scheme in traits.schemes):
         return None
     lossless = Request(
-        spec.model_type,
-        spec.layers,
+        traits.model_type,
+        traits.layers,
         lossless=True,
-        shared_expert_differs=spec.shared_expert_differs,
-        shared_expert_quantized=spec.shared_expert_quantized,
+        shared_expert_differs=traits.shared_expert_differs,
+        shared_expert_quantized=traits.shared_expert_quantized,
     )
     for hardware, engine in product((target, None), SERVING_ENGINES):
         request = replace(lossless, target=hardware, engine=engine.name)

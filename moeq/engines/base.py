@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from moeq.formats.checkpoints.base import SHARED_EXPERT, Contents
-from moeq.formats.checkpoints.registry import DIALECTS
+from moeq.formats.checkpoints.base import SHARED_EXPERT, OutputManifest
+from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.moe import ExpertShape
-from moeq.formats.schemes import SCHEMES, Grid, Scheme
+from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme
 from moeq.json_types import Json
 
 Layers = Sequence[tuple[Scheme, ExpertShape]]
@@ -33,16 +33,16 @@ HARDWARE_OF_TARGET = {
 }
 VENDORS = (("ampere", "hopper", "blackwell"), ("mi300", "mi355"), ("ascend",), ("cpu",))
 TP_SIZES = (1, 2, 4, 8, 16)
-LINEAR_DIALECT = {"w4afp8": "fp8"}
-"""For a dialect, the other one whose rules it follows outside the experts."""
+LINEAR_FORMAT = {"w4afp8": "fp8"}
+"""For a format, the other one whose rules it follows outside the experts."""
 
 
 @dataclass(frozen=True)
-class CheckpointSpec:
+class CheckpointTraits:
     """The facts about a checkpoint that decide whether an engine loads it."""
 
     model_type: str
-    dialect: str
+    format: str
     layers: Layers
     linears: Sequence[tuple[Scheme, tuple[int, ...]]] = ()
     """The scheme and stored shape of the quantized modules outside the routed experts."""
@@ -52,15 +52,15 @@ class CheckpointSpec:
     """Whether a shared expert is quantized, in any scheme."""
 
     @classmethod
-    def of(cls, model_type: str, dialect: str, contents: Contents) -> Self:
+    def of(cls, model_type: str, format: str, manifest: OutputManifest) -> Self:
         """Returns the spec of what is written or planned, with equal layers and modules named once."""
-        layers = dict.fromkeys((codec.scheme, codec.shape) for codec in contents.layers.values())
+        layers = dict.fromkeys((codec.scheme, codec.shape) for codec in manifest.layers.values())
         linears: dict[tuple[Scheme, tuple[int, ...]], None] = {}
-        for module, scheme in contents.linears.items():
-            weight = contents.tensors.get(f"{module}.weight")
+        for module, scheme in manifest.linears.items():
+            weight = manifest.tensors.get(f"{module}.weight")
             linears[scheme, weight.shape if weight else ()] = None
-        shared_quantized = any(map(SHARED_EXPERT.match, contents.linears))
-        return cls(model_type, dialect, list(layers), list(linears), contents.shared_expert_differs, shared_quantized)
+        shared_quantized = any(map(SHARED_EXPERT.match, manifest.linears))
+        return cls(model_type, format, list(layers), list(linears), manifest.shared_expert_differs, shared_quantized)
 
     @property
     def family(self) -> str:
@@ -75,16 +75,16 @@ class CheckpointSpec:
 
 @dataclass(frozen=True)
 class Support:
-    """A row of the support table: an engine loads `scheme` from `dialect` on `hardware`."""
+    """A row of the support table: an engine loads `scheme` from `format` on `hardware`."""
 
     scheme: str
-    dialect: str
+    format: str
     hardware: tuple[str, ...]
     static: tuple[bool, ...] = (False,)
     """The values of `--static-activations` that it computes with."""
     groups: tuple[int, ...] = ()
     """The group sizes that it takes, the usual one first. If empty, it takes only the scheme's own."""
-    inputs: Grid | None = None
+    inputs: QuantSpec | None = None
     """The dynamic activations that it computes with, if not the scheme's own."""
     multiples: tuple[int, int] = (1, 1)
     """What must divide the hidden size and each rank's intermediate size, beside the group size."""
@@ -131,12 +131,12 @@ class KnownBug:
     """
 
     reason: str
-    dialects: tuple[str, ...] = ()
+    formats: tuple[str, ...] = ()
     schemes: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     except_models: tuple[str, ...] = ()
     hardware: tuple[str, ...] = ()
-    when: Callable[[CheckpointSpec], bool] | None = None
+    when: Callable[[CheckpointTraits], bool] | None = None
     """A further condition, which `reason` puts into words."""
     silent: bool = True
     """Whether the engine computes wrong values. If not, it raises."""
@@ -145,17 +145,17 @@ class KnownBug:
     guard: Json | None = None
     """The keys of quantization_config that make this engine raise, and that the others ignore."""
 
-    def affects(self, spec: CheckpointSpec, hardware: str | None = None) -> bool:
+    def affects(self, traits: CheckpointTraits, hardware: str | None = None) -> bool:
         """Returns whether the bug hits that checkpoint, on `hardware` or else on any."""
-        if self.dialects and spec.dialect not in self.dialects:
+        if self.formats and traits.format not in self.formats:
             return False
-        if self.schemes and not any(scheme.name in self.schemes for scheme in spec.schemes):
+        if self.schemes and not any(scheme.name in self.schemes for scheme in traits.schemes):
             return False
-        if (self.models and spec.family not in self.models) or spec.family in self.except_models:
+        if (self.models and traits.family not in self.models) or traits.family in self.except_models:
             return False
         if hardware and self.hardware and hardware not in self.hardware:
             return False
-        return self.when is None or self.when(spec)
+        return self.when is None or self.when(traits)
 
 
 @dataclass(frozen=True)
@@ -178,20 +178,20 @@ class Engine:
     command: str
     rows: Sequence[Support]
     mixes: tuple[str, ...] = ()
-    """The dialects in which its quantized layers may differ."""
+    """The formats in which its quantized layers may differ."""
     leaves_layers: tuple[str, ...] = ()
-    """The dialects in which some layers may stay unquantized."""
+    """The formats in which some layers may stay unquantized."""
     families: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For a model type, the only dialects in which it is loaded."""
+    """For a model type, the only formats in which it is loaded."""
     other_families: tuple[str, ...] | None = None
-    """The only dialects for a model type that `families` lacks. None stands for all."""
+    """The only formats for a model type that `families` lacks. None stands for all."""
     known_bugs: tuple[KnownBug, ...] = ()
     shared_expert_flag: str = ""
     """The option that keeps it from loading a shared expert as one more routed expert."""
     extra_linears: tuple[tuple[str, str], ...] = ()
-    """Each dialect and scheme that it loads outside the routed experts only."""
-    unchecked_dialects: tuple[str, ...] = ()
-    """The dialects that it reads, in schemes that nobody has checked."""
+    """Each format and scheme that it loads outside the routed experts only."""
+    unchecked_formats: tuple[str, ...] = ()
+    """The formats that it reads, in schemes that nobody has checked."""
     remedy: str = ""
     """What the user can do to have it load any checkpoint."""
     tp_sizes: tuple[int, ...] | None = None
@@ -202,63 +202,65 @@ class Engine:
     """The change to config.json without which it loads nothing. A second call changes nothing more."""
 
     @property
-    def dialects(self) -> list[str]:
-        return list(dict.fromkeys(row.dialect for row in self.rows))
+    def formats(self) -> list[str]:
+        return list(dict.fromkeys(row.format for row in self.rows))
 
-    def dialects_for(self, family: str) -> list[str]:
-        """Returns the dialects in which it loads that model type."""
+    def formats_for(self, family: str) -> list[str]:
+        """Returns the formats in which it loads that model type."""
         allowed = self.families.get(family, self.other_families)
-        return [name for name in self.dialects if allowed is None or name in allowed]
+        return [name for name in self.formats if allowed is None or name in allowed]
 
-    def bugs(self, spec: CheckpointSpec, hardware: str | None = None) -> list[KnownBug]:
+    def bugs(self, traits: CheckpointTraits, hardware: str | None = None) -> list[KnownBug]:
         """Returns the known bugs that hit that checkpoint, on `hardware` or else on any."""
-        return [bug for bug in self.known_bugs if bug.affects(spec, hardware)]
+        return [bug for bug in self.known_bugs if bug.affects(traits, hardware)]
 
-    def rows_for(self, spec: CheckpointSpec, hardware: str) -> list[Support]:
-        """Returns the rows for that checkpoint's model type and dialect, in every scheme."""
-        owners = DIALECTS[spec.dialect].model_types
-        if spec.dialect not in self.dialects_for(spec.family) or (owners and spec.family not in owners):
+    def rows_for(self, traits: CheckpointTraits, hardware: str) -> list[Support]:
+        """Returns the rows for that checkpoint's model type and format, in every scheme."""
+        owners = FORMATS[traits.format].model_types
+        if traits.format not in self.formats_for(traits.family) or (owners and traits.family not in owners):
             return []
-        rows = (row for row in self.rows if row.dialect == spec.dialect and hardware in row.hardware)
-        return [row for row in rows if not row.models or spec.family in row.models]
+        rows = (row for row in self.rows if row.format == traits.format and hardware in row.hardware)
+        return [row for row in rows if not row.models or traits.family in row.models]
 
-    def loads_linear(self, spec: CheckpointSpec, hardware: str, scheme: Scheme) -> bool:
+    def loads_linear(self, traits: CheckpointTraits, hardware: str, scheme: Scheme) -> bool:
         """Returns whether it has a row for `scheme`, which it then takes outside the experts too."""
-        rows = self.rows_for(spec, hardware)
+        rows = self.rows_for(traits, hardware)
         rows += [
-            row for row in self.rows if row.dialect == LINEAR_DIALECT.get(spec.dialect) and hardware in row.hardware
+            row for row in self.rows if row.format == LINEAR_FORMAT.get(traits.format) and hardware in row.hardware
         ]
         return any((variant := row.variant(scheme)) and variant.weights == scheme.weights for row in rows)
 
-    def match(self, spec: CheckpointSpec, hardware: str, tp: int) -> Match:
+    def match(self, traits: CheckpointTraits, hardware: str, tp: int) -> Match:
         """Returns the rows by which it loads that checkpoint as it is, given its `flags`, or why it does not."""
-        rows, found = self.rows_for(spec, hardware), []
-        for scheme, shape in spec.layers:
-            if not scheme.quantized and spec.dialect in self.leaves_layers:
+        rows, found = self.rows_for(traits, hardware), []
+        for scheme, shape in traits.layers:
+            if not scheme.quantized and traits.format in self.leaves_layers:
                 continue
             row = next((row for row in rows if row.variant(scheme) == scheme), None)
             if row is None and rows and not scheme.quantized:
-                return Match(reason=f"no layer can stay unquantized in format {spec.dialect}")
+                return Match(reason=f"no layer can stay unquantized in format {traits.format}")
             if row is None:
                 return Match()
             if refusal := row.size_refusal(scheme, shape, tp):
                 return Match(reason=refusal)
             found.append(row)
-        if sum(scheme.quantized for scheme in spec.schemes) > 1 and spec.dialect not in self.mixes:
-            return Match(reason=f"its layers cannot differ in format {spec.dialect}")
+        if sum(scheme.quantized for scheme in traits.schemes) > 1 and traits.format not in self.mixes:
+            return Match(reason=f"its layers cannot differ in format {traits.format}")
         if self.tp_sizes and tp not in self.tp_sizes:
             return Match(reason=f"it takes TP {'/'.join(map(str, self.tp_sizes))}")
-        for bug in self.bugs(spec, hardware):
+        for bug in self.bugs(traits, hardware):
             if not bug.flag:
                 return Match(reason=bug.reason)
-        for scheme, _ in spec.linears:
-            if (spec.dialect, scheme.name) not in self.extra_linears and not self.loads_linear(spec, hardware, scheme):
+        for scheme, _ in traits.linears:
+            if (traits.format, scheme.name) not in self.extra_linears and not self.loads_linear(
+                traits, hardware, scheme
+            ):
                 return Match(reason=f"it does not load {scheme} outside the experts")
         return Match(tuple(found))
 
-    def flags(self, spec: CheckpointSpec, hardware: str, rows: Sequence[Support]) -> list[str]:
+    def flags(self, traits: CheckpointTraits, hardware: str, rows: Sequence[Support]) -> list[str]:
         """Returns the options and environment variables that its command needs for that checkpoint."""
-        flags = [row.flags for row in rows] + [bug.flag for bug in self.bugs(spec, hardware)]
-        if spec.shared_expert_differs:
+        flags = [row.flags for row in rows] + [bug.flag for bug in self.bugs(traits, hardware)]
+        if traits.shared_expert_differs:
             flags.append(self.shared_expert_flag)
         return [flag for flag in dict.fromkeys(flags) if flag]

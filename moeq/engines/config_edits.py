@@ -1,9 +1,9 @@
 """The last edits to config.json: what an engine needs, and the guards that stop one that would misread it."""
 
-from moeq.engines.base import HARDWARE, CheckpointSpec, Engine, KnownBug
+from moeq.engines.base import HARDWARE, CheckpointTraits, Engine, KnownBug
 from moeq.engines.support import ENGINES, SERVING_ENGINES, TRANSFORMERS
-from moeq.formats.checkpoints.base import Contents, Stored
-from moeq.formats.checkpoints.registry import DIALECTS, dialect_of
+from moeq.formats.checkpoints.base import CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.registry import FORMATS, format_of
 from moeq.json_types import Json
 
 TRANSFORMERS_GUARD = "transformers_weights"
@@ -13,22 +13,22 @@ SUB_CONFIGS = ("text_config", "thinker_config")
 """The parts of a config from which transformers can load the language model alone."""
 
 
-def edit_config(config: Json, model_type: str, contents: Contents) -> Json:
+def edit_config(config: Json, model_type: str, manifest: OutputManifest) -> Json:
     """Returns config.json as the family and the engines need it. Its quantization_config must be in place."""
-    for dialect in DIALECTS.values():
-        if model_type in dialect.model_types:
-            config = config | dialect.model_keys(contents)
-    if contents.engine and (edit := ENGINES[contents.engine].edit):
+    for format in FORMATS.values():
+        if model_type in format.model_types:
+            config = config | format.model_keys(manifest)
+    if manifest.engine and (edit := ENGINES[manifest.engine].edit):
         config = edit(config)
 
-    declared = dialect_of(Stored({"config.json": config}, contents.tensors))
-    spec = CheckpointSpec.of(model_type, declared.name, contents)
+    declared = format_of(CheckpointMetadata({"config.json": config}, manifest.tensors))
+    traits = CheckpointTraits.of(model_type, declared.name, manifest)
     for engine in SERVING_ENGINES:
-        for bug in engine.bugs(spec):
+        for bug in engine.bugs(traits):
             if bug.guard:
                 config = config | {"quantization_config": config["quantization_config"] | bug.guard}
-    is_plain = declared.quant_method is None and not contents.schemes
-    loads = is_plain or any(TRANSFORMERS.match(spec, hardware, tp=1).rows for hardware in HARDWARE)
+    is_plain = declared.quant_method is None and not manifest.schemes
+    loads = is_plain or any(TRANSFORMERS.match(traits, hardware, tp=1).rows for hardware in HARDWARE)
     return _set_transformers_guard(config, guarded=not loads)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from moeq.engines.base import HARDWARE, TP_SIZES, CheckpointSpec, Engine, Support
+from moeq.engines.base import HARDWARE, TP_SIZES, CheckpointTraits, Engine, Support
 from moeq.engines.config_edits import is_guarded
 from moeq.engines.support import ENGINES
 from moeq.formats.schemes import SCHEMES, WHOLE
@@ -26,7 +26,7 @@ class Loader:
     note: str = ""
 
 
-def loaders(spec: CheckpointSpec, config: Json, engine_name: str | None = None, tp: int = 1) -> list[Loader]:
+def loaders(traits: CheckpointTraits, config: Json, engine_name: str | None = None, tp: int = 1) -> list[Loader]:
     """Returns a loader for each engine and each set of hardware that is alike in everything else.
 
     `engine_name` and `tp` are what the checkpoint was made for.
@@ -36,16 +36,16 @@ def loaders(spec: CheckpointSpec, config: Json, engine_name: str | None = None, 
         if engine.edit and (engine.name != engine_name or engine.edit(config) != config):
             continue
         for chip, hardware in HARDWARE.items():
-            if loader := _loader(engine, spec, chip, tp):
+            if loader := _loader(engine, traits, chip, tp):
                 hardware_of.setdefault(loader, []).append(hardware)
     return [replace(loader, hardware=", ".join(hardware)) for loader, hardware in hardware_of.items()]
 
 
-def _loader(engine: Engine, spec: CheckpointSpec, chip: str, made_for_tp: int) -> Loader | None:
+def _loader(engine: Engine, traits: CheckpointTraits, chip: str, made_for_tp: int) -> Loader | None:
     """Returns how the engine loads the checkpoint on one chip, with `hardware` left empty."""
     rows_by_tp = {}
     for tp in sorted({*TP_SIZES, made_for_tp}):
-        if rows := engine.match(spec, chip, tp).rows:
+        if rows := engine.match(traits, chip, tp).rows:
             rows_by_tp[tp] = rows
     if not rows_by_tp:
         return None
@@ -57,7 +57,7 @@ def _loader(engine: Engine, spec: CheckpointSpec, chip: str, made_for_tp: int) -
         evidence = f"{RUN} at TP 1"
     else:
         evidence = RUN
-    flags = engine.flags(spec, chip, rows)
+    flags = engine.flags(traits, chip, rows)
     notes = [row.note for row in rows if row.note]
     if flags:
         notes.append(f"needs {' '.join(flags)}")
@@ -65,20 +65,22 @@ def _loader(engine: Engine, spec: CheckpointSpec, chip: str, made_for_tp: int) -
     return Loader(engine.name, "", tuple(rows_by_tp), evidence, command, ", ".join(dict.fromkeys(notes)))
 
 
-def cautions(spec: CheckpointSpec, config: Json, engine_name: str | None = None) -> list[str]:
+def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = None) -> list[str]:
     """Returns a sentence for each engine that would misread a checkpoint in silence, or that is not known to load it.
 
     What moeq writes is guarded or refused, so the first kind is for older checkpoints and those of other writers.
     """
     sentences = []
     for engine in ENGINES.values():
-        bugs = [bug for bug in engine.bugs(spec) if bug.silent and not bug.flag and not is_guarded(config, engine, bug)]
+        bugs = [
+            bug for bug in engine.bugs(traits) if bug.silent and not bug.flag and not is_guarded(config, engine, bug)
+        ]
         if bugs:
             remedy = f" To load it rightly, {engine.remedy}." if engine.remedy else ""
             reason = bugs[0].reason
             sentences.append(f"{engine.name} may load this without an error and compute garbage: {reason}.{remedy}")
-    if engine_name and all(loader.engine != engine_name for loader in loaders(spec, config, engine_name)):
-        sentences.append(f"{engine_name} is not known to load this in format {spec.dialect}.")
+    if engine_name and all(loader.engine != engine_name for loader in loaders(traits, config, engine_name)):
+        sentences.append(f"{engine_name} is not known to load this in format {traits.format}.")
     return sentences
 
 
@@ -89,7 +91,7 @@ def support_rows() -> list[dict[str, str]]:
         {
             "engine": engine.name,
             "scheme": row.scheme,
-            "format": row.dialect,
+            "format": row.format,
             "hardware": ", ".join(HARDWARE[chip] for chip in row.hardware),
             "evidence": f"{RUN} on {HARDWARE[row.run]}" if row.run else READ,
             "limits": "; ".join(_limits(row)),

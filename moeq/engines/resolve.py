@@ -1,15 +1,15 @@
-"""Resolves the flags to a dialect, and to the variant of each scheme that the dialect and the engine need."""
+"""Resolves the flags to a format, and to the variant of each scheme that the format and the engine need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET, VENDORS, CheckpointSpec, Engine, Layers, Support
+from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET, VENDORS, CheckpointTraits, Engine, Layers, Support
 from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
 from moeq.errors import MoeqError, look_up
-from moeq.formats.checkpoints.base import Dialect
+from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.native import Native
-from moeq.formats.checkpoints.registry import DIALECTS, STANDARD, UNQUANTIZED
+from moeq.formats.checkpoints.registry import FORMATS, STANDARD, UNQUANTIZED
 from moeq.formats.moe import ExpertShape, rank_channels
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets import target_named
@@ -34,16 +34,16 @@ class Request:
     shared_expert_quantized: bool = False
     """Whether the source has a quantized shared expert."""
 
-    def spec(self, dialect: str, schemes: Sequence[Scheme] | None = None) -> CheckpointSpec:
-        """Returns the checkpoint that this would be in `dialect`, with `schemes` in place of those asked for."""
+    def traits(self, format: str, schemes: Sequence[Scheme] | None = None) -> CheckpointTraits:
+        """Returns the checkpoint that this would be in `format`, with `schemes` in place of those asked for."""
         layers = self.layers
         if schemes is not None:
             layers = [(scheme, shape) for scheme, (_, shape) in zip(schemes, self.layers, strict=True)]
         # A shared expert can be given its layer's scheme only by rounding it, and only without static scales.
         must_stay = self.lossless or any(scheme.static for scheme, _ in layers)
-        return CheckpointSpec(
+        return CheckpointTraits(
             self.model_type,
-            dialect,
+            format,
             layers,
             shared_expert_differs=self.shared_expert_differs and must_stay,
             shared_expert_quantized=self.shared_expert_quantized,
@@ -58,25 +58,25 @@ class Request:
 class Choice:
     """What a request resolves to."""
 
-    dialect: Dialect
+    format: CheckpointFormat
     schemes: list[Scheme]
-    """The scheme of each layer of the request, as the dialect, target and engine need it."""
+    """The scheme of each layer of the request, as the format, target and engine need it."""
     engine: str | None = None
     """The engine's canonical name."""
 
 
 @dataclass
 class Candidate:
-    """A dialect and schemes in which an engine would load a request."""
+    """A format and schemes in which an engine would load a request."""
 
-    spec: CheckpointSpec
+    traits: CheckpointTraits
     row_index: int
     """The place of its first row in the engine's table."""
     hardware: list[str] = field(default_factory=list)
 
     @property
     def schemes(self) -> list[Scheme]:
-        return [scheme for scheme, _ in self.spec.layers]
+        return [scheme for scheme, _ in self.traits.layers]
 
 
 class Unsupported(Exception):
@@ -87,7 +87,7 @@ def resolve(request: Request) -> Choice:
     """Returns the choice for a request, or raises Unsupported. Flags that contradict one another raise MoeqError."""
     engine = look_up("engine", request.engine, ENGINES, ALIASES) if request.engine else None
     target = target_named(request.target) if request.target else None
-    named = look_up("format", request.format, DIALECTS) if request.format else None
+    named = look_up("format", request.format, FORMATS) if request.format else None
     if isinstance(named, Native) and (engine or not target):
         raise MoeqError("Format moeq is kernel-ready, and no engine loads it. Give --target, and no --engine.")
     if engine:
@@ -96,50 +96,50 @@ def resolve(request: Request) -> Choice:
     if target:
         if named and not isinstance(named, Native):
             raise MoeqError(f"--target alone writes format moeq, not {named.name}. Add --engine, or leave one out.")
-        return _in_dialect(request, Native(target, request.tp))
-    choice = _in_dialect(request, named) if named else _in_default_dialect(request)
+        return _in_format(request, Native(target, request.tp))
+    choice = _in_format(request, named) if named else _in_default_format(request)
     if request.tp > 1 and not _engine_count(request, choice):
-        raise Unsupported(f"No engine loads {_scheme_names(request)} as {choice.dialect.name} at --tp {request.tp}")
+        raise Unsupported(f"No engine loads {_scheme_names(request)} as {choice.format.name} at --tp {request.tp}")
     return choice
 
 
-def _in_default_dialect(request: Request) -> Choice:
+def _in_default_format(request: Request) -> Choice:
     """Returns the choice that keeps the weights as asked, then is the family's own, then loads in most engines."""
-    own = [dialect for dialect in DIALECTS.values() if request.model_type in dialect.model_types]
+    own = [format for format in FORMATS.values() if request.model_type in format.model_types]
     choices, errors = [], []
-    for dialect in (*own, UNQUANTIZED, *STANDARD):
+    for format in (*own, UNQUANTIZED, *STANDARD):
         try:
-            choices.append(_in_dialect(request, dialect))
+            choices.append(_in_format(request, format))
         except Unsupported as error:
             errors.append(error)
     if not choices:
         raise errors[-1]
     return max(
-        choices, key=lambda one: (request.keeps_weights(one.schemes), one.dialect in own, _engine_count(request, one))
+        choices, key=lambda one: (request.keeps_weights(one.schemes), one.format in own, _engine_count(request, one))
     )
 
 
-def _in_dialect(request: Request, dialect: Dialect) -> Choice:
-    """Returns the request in that dialect, whether or not an engine loads it."""
-    schemes = [dialect.adapt(scheme, shape) for scheme, shape in request.layers]
-    if reason := _unwritable_reason(request.spec(dialect.name, schemes), dialect, request.tp):
-        raise Unsupported(f"Cannot write format {dialect.name}: {reason}")
-    return Choice(dialect, schemes)
+def _in_format(request: Request, format: CheckpointFormat) -> Choice:
+    """Returns the request in that format, whether or not an engine loads it."""
+    schemes = [format.adapt(scheme, shape) for scheme, shape in request.layers]
+    if reason := _unwritable_reason(request.traits(format.name, schemes), format, request.tp):
+        raise Unsupported(f"Cannot write format {format.name}: {reason}")
+    return Choice(format, schemes)
 
 
-def _unwritable_reason(spec: CheckpointSpec, dialect: Dialect, tp: int) -> str | None:
-    """Returns why the dialect cannot hold that checkpoint, or why an engine would misread it with no guard."""
-    is_native = isinstance(dialect, Native)
-    if dialect.quant_method and not is_native and not any(scheme.quantized for scheme in spec.schemes):
+def _unwritable_reason(traits: CheckpointTraits, format: CheckpointFormat, tp: int) -> str | None:
+    """Returns why the format cannot hold that checkpoint, or why an engine would misread it with no guard."""
+    is_native = isinstance(format, Native)
+    if format.quant_method and not is_native and not any(scheme.quantized for scheme in traits.schemes):
         return "nothing is quantized"
-    if dialect.model_types and spec.model_type not in dialect.model_types:
-        return f"it is only for {' and '.join(dialect.model_types)} models"
-    reasons = [dialect.refusal(scheme, shape) for scheme, shape in spec.layers]
-    reasons.append(dialect.mixture_refusal(spec.schemes))
+    if format.model_types and traits.model_type not in format.model_types:
+        return f"it is only for {' and '.join(format.model_types)} models"
+    reasons = [format.unsupported_reason(scheme, shape) for scheme, shape in traits.layers]
+    reasons.append(format.unsupported_mixture_reason(traits.schemes))
     if is_native:
-        reasons += [_empty_rank_reason(scheme, shape, tp) for scheme, shape in spec.layers]
+        reasons += [_empty_rank_reason(scheme, shape, tp) for scheme, shape in traits.layers]
     for engine in SERVING_ENGINES:
-        unguarded = [bug for bug in engine.bugs(spec) if not bug.flag and not bug.guard]
+        unguarded = [bug for bug in engine.bugs(traits) if not bug.flag and not bug.guard]
         reasons += [f"{engine.name} would compute it wrongly, since {bug.reason}" for bug in unguarded]
     return next(filter(None, reasons), None)
 
@@ -152,13 +152,13 @@ def _empty_rank_reason(scheme: Scheme, shape: ExpertShape, tp: int) -> str | Non
     return None
 
 
-def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named: Dialect | None) -> Choice:
+def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named: CheckpointFormat | None) -> Choice:
     """Returns the choice that changes the weights least, then runs on most hardware, then comes first in the table."""
     found, reason = candidates(request, engine, hardware)
     if not found and named:
-        choice = _in_dialect(request, named)
+        choice = _in_format(request, named)
         if _may_load(request, engine, hardware, named):
-            return replace(choice, dialect=named.but(names_in_full=engine.names_in_full), engine=engine.name)
+            return replace(choice, format=named.but(names_in_full=engine.names_in_full), engine=engine.name)
     if not found:
         raise Unsupported(_cannot_load(request, engine, hardware, reason))
 
@@ -168,15 +168,15 @@ def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named
 
     best = max(found, key=merit)
     widened = _widened_linears(request, engine, best)
-    dialect = DIALECTS[best.spec.dialect].but(widened=widened, names_in_full=engine.names_in_full)
-    return Choice(dialect, best.schemes, engine.name)
+    format = FORMATS[best.traits.format].but(widened=widened, names_in_full=engine.names_in_full)
+    return Choice(format, best.schemes, engine.name)
 
 
-def _may_load(request: Request, engine: Engine, hardware: Sequence[str], dialect: Dialect) -> bool:
-    """Returns whether the engine reads the dialect in unchecked schemes, and has that model type and hardware."""
+def _may_load(request: Request, engine: Engine, hardware: Sequence[str], format: CheckpointFormat) -> bool:
+    """Returns whether the engine reads the format in unchecked schemes, and has that model type and hardware."""
     runs_there = any(chip in row.hardware for row in engine.rows for chip in hardware)
-    takes_any_format = engine.dialects_for(request.spec(dialect.name).family) == engine.dialects
-    return dialect.name in engine.unchecked_dialects and runs_there and takes_any_format
+    takes_any_format = engine.formats_for(request.traits(format.name).family) == engine.formats
+    return format.name in engine.unchecked_formats and runs_there and takes_any_format
 
 
 def candidates(request: Request, engine: Engine, hardware: Sequence[str]) -> tuple[list[Candidate], str | None]:
@@ -186,21 +186,21 @@ def candidates(request: Request, engine: Engine, hardware: Sequence[str]) -> tup
     """
     found: dict[tuple[str, tuple[Scheme, ...]], Candidate] = {}
     reasons: list[str] = []
-    dialects = [look_up("format", request.format, DIALECTS).name] if request.format else engine.dialects
-    for name, chip in product(dialects, hardware):
-        rows = engine.rows_for(request.spec(name), chip)
+    formats = [look_up("format", request.format, FORMATS).name] if request.format else engine.formats
+    for name, chip in product(formats, hardware):
+        rows = engine.rows_for(request.traits(name), chip)
         schemes = tuple(_variant(request, rows, scheme) for scheme, _ in request.layers)
-        spec = request.spec(name, schemes)
-        match = engine.match(spec, chip, request.tp)
+        traits = request.traits(name, schemes)
+        match = engine.match(traits, chip, request.tp)
         if not match.rows:
             if match.reason:
                 reasons.append(match.reason)
-        elif bugs := engine.bugs(spec, chip if request.target else None):
+        elif bugs := engine.bugs(traits, chip if request.target else None):
             reasons.append(f"{bugs[0].reason}. It can if you leave out --engine, and serve it with {bugs[0].flag}")
-        elif reason := _unwritable_reason(spec, DIALECTS[name], request.tp):
+        elif reason := _unwritable_reason(traits, FORMATS[name], request.tp):
             reasons.append(reason)
         else:
-            found.setdefault((name, schemes), Candidate(spec, engine.rows.index(match.rows[0]))).hardware.append(chip)
+            found.setdefault((name, schemes), Candidate(traits, engine.rows.index(match.rows[0]))).hardware.append(chip)
     return list(found.values()), next(iter(reasons), None)
 
 
@@ -222,19 +222,19 @@ def _variant(request: Request, rows: Sequence[Support], scheme: Scheme) -> Schem
 
 
 def _widened_linears(request: Request, engine: Engine, candidate: Candidate) -> frozenset[Scheme]:
-    """Returns the schemes of the modules outside the experts that the dialect or the engine cannot take."""
-    dialect = DIALECTS[candidate.spec.dialect]
+    """Returns the schemes of the modules outside the experts that the format or the engine cannot take."""
+    format = FORMATS[candidate.traits.format]
 
     def is_kept(linear: Scheme) -> bool:
-        loads = any(engine.loads_linear(candidate.spec, chip, linear) for chip in candidate.hardware)
-        return loads and dialect.keeps(linear, candidate.schemes)
+        loads = any(engine.loads_linear(candidate.traits, chip, linear) for chip in candidate.hardware)
+        return loads and format.keeps(linear, candidate.schemes)
 
     return frozenset(linear for linear in request.linears if not is_kept(linear))
 
 
 def _engine_count(request: Request, choice: Choice) -> int:
-    spec = request.spec(choice.dialect.name, choice.schemes)
-    return sum(any(engine.match(spec, chip, request.tp).rows for chip in HARDWARE) for engine in ENGINES.values())
+    traits = request.traits(choice.format.name, choice.schemes)
+    return sum(any(engine.match(traits, chip, request.tp).rows for chip in HARDWARE) for engine in ENGINES.values())
 
 
 def _cannot_load(request: Request, engine: Engine, hardware: Sequence[str], reason: str | None) -> str:
@@ -253,14 +253,14 @@ def _cannot_load(request: Request, engine: Engine, hardware: Sequence[str], reas
 
 
 def _missing_row_reason(request: Request, engine: Engine, hardware: Sequence[str]) -> str:
-    dialects = engine.dialects_for(request.spec(UNQUANTIZED.name).family)
-    if not dialects:
+    formats = engine.formats_for(request.traits(UNQUANTIZED.name).family)
+    if not formats:
         return f"it is not known to load {request.model_type} models"
-    if any(name not in dialects and not DIALECTS[name].model_types for name in engine.dialects):
-        return f"it loads {request.model_type} models only as {' or '.join(dialects)}"
-    for name, chip in product(dialects, hardware):
-        spec = request.spec(name)
-        if engine.rows_for(spec, chip) and (bugs := [bug for bug in engine.bugs(spec, chip) if bug.guard]):
+    if any(name not in formats and not FORMATS[name].model_types for name in engine.formats):
+        return f"it loads {request.model_type} models only as {' or '.join(formats)}"
+    for name, chip in product(formats, hardware):
+        traits = request.traits(name)
+        if engine.rows_for(traits, chip) and (bugs := [bug for bug in engine.bugs(traits, chip) if bug.guard]):
             return bugs[0].reason
     return "it has no loader for that"
 

@@ -1,11 +1,11 @@
-"""The support table: which engine loads which scheme, from which dialect, on which hardware."""
+"""The support table: which engine loads which scheme, from which format, on which hardware."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from moeq.engines.base import CheckpointSpec, Engine, KnownBug, Support
+from moeq.engines.base import CheckpointTraits, Engine, KnownBug, Support
 from moeq.engines.fastdeploy import RENAMES, edit_for_fastdeploy
 from moeq.formats.checkpoints.base import is_blocked
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
@@ -24,14 +24,14 @@ OWN_FORMATS = {"gpt_oss": ("plain", "mxfp4"), **dict.fromkeys(DeepSeekV4.model_t
 WEIGHT_ONLY = "16-bit activations below Blackwell"
 
 
-def rows(schemes: str, dialect: str, hardware: tuple[str, ...], **details: Any) -> list[Support]:
+def rows(schemes: str, format: str, hardware: tuple[str, ...], **details: Any) -> list[Support]:
     """Returns one row for each of the space-separated `schemes`."""
-    return [Support(scheme, dialect, hardware, **details) for scheme in schemes.split()]
+    return [Support(scheme, format, hardware, **details) for scheme in schemes.split()]
 
 
-def blocks(dialect: str, hardware: tuple[str, ...], **details: Any) -> Iterator[Support]:
+def blocks(format: str, hardware: tuple[str, ...], **details: Any) -> Iterator[Support]:
     """Yields the rows for FP8 blocks. On Blackwell, DeepGEMM rounds their scales to powers of two as it loads."""
-    usual, powers = rows("fp8-block fp8-block-ue8m0", dialect, hardware, **{"multiples": BLOCKS} | details)
+    usual, powers = rows("fp8-block fp8-block-ue8m0", format, hardware, **{"multiples": BLOCKS} | details)
     others = tuple(name for name in hardware if name not in BLACKWELL)
     if others:
         yield replace(usual, hardware=others)
@@ -114,18 +114,18 @@ VLLM = Engine(
 KIMI = ("kimi_k2", "kimi_k25")
 
 
-def _fuses_other_scheme(spec: CheckpointSpec) -> bool:
+def _fuses_other_scheme(traits: CheckpointTraits) -> bool:
     """Returns whether a shared expert differs from its layer. Kimi's is fused only if pruned to DeepSeek's size."""
-    is_spared = spec.family in KIMI and all(shape.count != 256 for _, shape in spec.layers)
-    return spec.shared_expert_differs and not is_spared
+    is_spared = traits.family in KIMI and all(shape.count != 256 for _, shape in traits.layers)
+    return traits.shared_expert_differs and not is_spared
 
 
-def _fuses_other_quantized_scheme(spec: CheckpointSpec) -> bool:
-    return spec.shared_expert_quantized and _fuses_other_scheme(spec)
+def _fuses_other_quantized_scheme(traits: CheckpointTraits) -> bool:
+    return traits.shared_expert_quantized and _fuses_other_scheme(traits)
 
 
-def _has_static_mxfp4(spec: CheckpointSpec) -> bool:
-    return any(scheme.name == "mxfp4-a8" and scheme.static for scheme in spec.schemes)
+def _has_static_mxfp4(traits: CheckpointTraits) -> bool:
+    return any(scheme.name == "mxfp4-a8" and scheme.static for scheme in traits.schemes)
 
 
 RENAME_PACKED = ("granitemoe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k3", "qwen3_5_moe")
@@ -179,9 +179,9 @@ SGLANG = Engine(
     families=OWN_FORMATS,
     known_bugs=(
         replace(FUSED_SHARED, models=ALWAYS_FUSES_SHARED),
-        replace(FUSED_SHARED, dialects=("fp8",), models=FUSES_SHARED),
-        replace(FUSED_SHARED, dialects=("modelopt",), schemes=("fp8-tensor",), models=FUSES_SHARED),
-        replace(FUSED_SHARED, dialects=(CT,), schemes=("w8a8",), models=FUSES_SHARED),
+        replace(FUSED_SHARED, formats=("fp8",), models=FUSES_SHARED),
+        replace(FUSED_SHARED, formats=("modelopt",), schemes=("fp8-tensor",), models=FUSES_SHARED),
+        replace(FUSED_SHARED, formats=(CT,), schemes=("w8a8",), models=FUSES_SHARED),
         KnownBug(
             "it takes a shared expert that is quantized at all to be in its layer's scheme",
             (CT,),
@@ -211,17 +211,17 @@ SGLANG = Engine(
 )
 
 
-def _packed_layers_differ(spec: CheckpointSpec) -> bool:
+def _packed_layers_differ(traits: CheckpointTraits) -> bool:
     """Returns whether the layers' weights differ, unless all are FP8 or plain, which transformers tells by name."""
-    grids = {scheme.weights for scheme in spec.schemes}
-    return len(grids) > 1 and any(scheme.quantized and scheme.weights.element != E4M3 for scheme in spec.schemes)
+    specs = {scheme.weights for scheme in traits.schemes}
+    return len(specs) > 1 and any(scheme.quantized and scheme.weights.element != E4M3 for scheme in traits.schemes)
 
 
-def _linears_differ(spec: CheckpointSpec) -> bool:
-    return len({scheme.weights for scheme, _ in spec.linears}) > 1
+def _linears_differ(traits: CheckpointTraits) -> bool:
+    return len({scheme.weights for scheme, _ in traits.linears}) > 1
 
 
-def _has_partial_blocks(spec: CheckpointSpec) -> bool:
+def _has_partial_blocks(traits: CheckpointTraits) -> bool:
     """Returns whether a matrix ends in a partial block. transformers takes its blocks to be of one smaller size.
 
     Outside the experts, only sizes that the number of blocks divides count. It raises on others, or runs them as FP8.
@@ -231,9 +231,9 @@ def _has_partial_blocks(spec: CheckpointSpec) -> bool:
         return size > BLOCKS[0] and size % BLOCKS[0] > 0
 
     expert_sizes = [
-        size for one, shape in spec.layers if is_blocked(one) for size in (shape.hidden, shape.intermediate)
+        size for one, shape in traits.layers if is_blocked(one) for size in (shape.hidden, shape.intermediate)
     ]
-    linear_sizes = [size for one, shape in spec.linears if is_blocked(one) for size in shape]
+    linear_sizes = [size for one, shape in traits.linears if is_blocked(one) for size in shape]
     evenly_cut = [size for size in linear_sizes if size % math.ceil(size / BLOCKS[0]) == 0]
     return any(map(is_partial, expert_sizes + evenly_cut))
 
@@ -286,7 +286,7 @@ TRANSFORMERS = Engine(
         KnownBug(AT_RANDOM, (CT, "fp8"), models=UNMERGED),
         KnownBug(AT_RANDOM, ("fp8",), models=LLAMA4),
         KnownBug("it raises on this family beside packed weights", (CT,), PACKED, JOINING, silent=False),
-        KnownBug("it drops NVFP4's outer scale", (CT,), ("nvfp4", "nvfp4-a16")),
+        KnownBug("it drops NVFP4's global scale", (CT,), ("nvfp4", "nvfp4-a16")),
         KnownBug("it drops the scale of each tensor", ("fp8",), ("fp8-tensor",)),
         KnownBug("it reads packed layers that differ by the first one's scheme", (CT,), when=_packed_layers_differ),
         KnownBug("it reads other modules that differ by the first one's scheme", (CT,), when=_linears_differ),
@@ -315,7 +315,7 @@ TRTLLM = Engine(
     mixes=("modelopt",),
     leaves_layers=("fp8", "modelopt"),
     families={**OWN_FORMATS, **dict.fromkeys(GRANITE, ())},
-    unchecked_dialects=(CT,),
+    unchecked_formats=(CT,),
     names_in_full=True,
 )
 

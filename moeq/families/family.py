@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from moeq.families.config import Settings
 from moeq.families.conventions import named
 from moeq.formats.moe import Activation, Routing
-from moeq.formats.naming import Slot
+from moeq.formats.naming import WeightName
 
 
 @dataclass(frozen=True)
 class Shared:
     """The experts that every token passes through."""
 
-    slots: tuple[Slot, ...]
+    weight_names: tuple[WeightName, ...]
     """The last is `down`."""
     gate: str | None = None
     """A weight [1, H]; the sigmoid of its product with the token multiplies the output."""
@@ -26,8 +26,8 @@ class Shared:
 class Family:
     name: str
     model_types: tuple[str, ...]
-    storages: tuple[str, ...]
-    """Keys of `STORAGES`. The first is the form that transformers loads unquantized."""
+    namings: tuple[str, ...]
+    """Keys of `NAMINGS`. The first is the form that transformers loads unquantized."""
     router: str
     """The router's weight."""
     routing: Callable[[Settings], Routing]

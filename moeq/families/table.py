@@ -7,7 +7,7 @@ from moeq.families import conventions as rule
 from moeq.families.config import Settings, language_config
 from moeq.families.defaults import DEFAULTS
 from moeq.families.family import Family, Shared
-from moeq.formats.naming import GATE_UP, Slot
+from moeq.formats.naming import GATE_UP, WeightName
 from moeq.json_types import Json
 
 PER_EXPERT, W123 = ("per-expert",), ("per-expert-w123",)
@@ -19,7 +19,7 @@ IF_SHARED = {"shared": "n_shared_experts"}
 
 def _mlp(module: str, **stems: str) -> Shared:
     stems = stems or {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-    return Shared(tuple(Slot(f"{module}.{stem}", (projection,)) for projection, stem in stems.items()))
+    return Shared(tuple(WeightName(f"{module}.{stem}", (projection,)) for projection, stem in stems.items()))
 
 
 def _corrected(name: str) -> dict[str, str]:
@@ -82,9 +82,9 @@ FAMILIES = (
     QWEN2,
     QWEN3,
     QWEN3_NEXT,
-    _like(QWEN2, "Qwen3.5-MoE", "qwen3_5_moe", storages=FUSED, routing=rule.softmax),
-    _like(QWEN3_NEXT, "Qwen4", "qwen4_exp", "qwen4_moe", storages=FUSED),
-    _like(QWEN3, "Qwen3-VL-MoE", "qwen3_vl_moe", storages=("fused-transposed", "fused"), routing=rule.softmax),
+    _like(QWEN2, "Qwen3.5-MoE", "qwen3_5_moe", namings=FUSED, routing=rule.softmax),
+    _like(QWEN3_NEXT, "Qwen4", "qwen4_exp", "qwen4_moe", namings=FUSED),
+    _like(QWEN3, "Qwen3-VL-MoE", "qwen3_vl_moe", namings=("fused-transposed", "fused"), routing=rule.softmax),
     _like(QWEN3, "Qwen3-Omni-MoE", "qwen3_omni_moe"),
     _like(
         DEEPSEEK_V3,
@@ -102,7 +102,7 @@ FAMILIES = (
         "Kimi-Linear and K3",
         "kimi_linear",
         "kimi_k3",
-        storages=W123,
+        namings=W123,
         before=("routed_expert_down_proj",),
         after=("routed_expert_norm", "routed_expert_up_proj"),
         optional=IF_SHARED
@@ -129,7 +129,9 @@ FAMILIES = (
         "Granite shared and hybrid",
         "granitemoeshared",
         "granitemoehybrid",
-        shared=Shared((Slot("../shared_mlp.input_linear", GATE_UP), Slot("../shared_mlp.output_linear", ("down",)))),
+        shared=Shared(
+            (WeightName("../shared_mlp.input_linear", GATE_UP), WeightName("../shared_mlp.output_linear", ("down",)))
+        ),
         optional={"shared": "shared_intermediate_size"},
     ),
     _like(QWEN3, "OLMoE", "olmoe", "flex_olmo"),
@@ -143,14 +145,14 @@ FAMILIES = (
     ),
     Family("Hunyuan-A13B", ("hunyuan_v1_moe",), PER_EXPERT, "gate.wg.weight", rule.softmax, {}, _mlp("shared_mlp")),
     HUNYUAN3,
-    _like(GLM5_FLASH, "Hunyuan 4", "hy_v4", storages=FUSED, shared=replace(SHARED, activation=rule.named)),
+    _like(GLM5_FLASH, "Hunyuan 4", "hy_v4", namings=FUSED, shared=replace(SHARED, activation=rule.named)),
     Family("Jamba", ("jamba",), PER_EXPERT, "router.weight", rule.raw_softmax),
     Family("DBRX", ("dbrx",), ("dbrx",), "router.layer.weight", rule.dbrx),
     _like(
         DEEPSEEK_V3,
         "Nemotron-H",
         "nemotron_h",
-        storages=("per-expert-gateless",),
+        namings=("per-expert-gateless",),
         shared=_mlp("shared_experts", up="up_proj", down="down_proj"),
         before=("fc1_latent_proj",),
         after=("fc2_latent_proj",),
@@ -203,8 +205,8 @@ FAMILIES = (
         _corrected("gate.bias") | {"weight_scale": "gate.global_scale"},
         Shared(
             (
-                Slot("shared_experts.shared_w13_weight", GATE_UP, "", interleaved=True),
-                Slot("shared_experts.shared_w2_weight", ("down",), ""),
+                WeightName("shared_experts.shared_w13_weight", GATE_UP, "", interleaved=True),
+                WeightName("shared_experts.shared_w2_weight", ("down",), ""),
             )
         ),
     ),

@@ -10,7 +10,7 @@ from moeq.errors import MoeqError
 from moeq.formats.dtypes import TensorType
 from moeq.formats.fields import Field, Matrix, MatrixCodec, blank
 from moeq.formats.moe import ExpertShape, rank_channels, rank_share
-from moeq.formats.naming import Slot, Storage
+from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import WHOLE, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
 
@@ -24,9 +24,9 @@ class ExpertCodec:
 
     scheme: Scheme
     shape: ExpertShape
-    storage: Storage
+    naming: ExpertNaming
     """The form in which the model itself names these experts."""
-    slots: tuple[tuple[Slot, tuple[Field, ...]], ...]
+    weight_names: tuple[tuple[WeightName, tuple[Field, ...]], ...]
     tp: int = 1
     multiples: tuple[int, int] = (1, 1)
     """Zeros pad H, and I within each rank, to multiples of these."""
@@ -42,11 +42,14 @@ class ExpertCodec:
         return hidden + -hidden % self.multiples[0], intermediate + -intermediate % self.multiples[1]
 
     @cached_property
-    def matrices(self) -> dict[Slot, MatrixCodec]:
+    def matrices(self) -> dict[WeightName, MatrixCodec]:
         hidden, intermediate = self.padded
         up, down = blank(self.scheme, intermediate, hidden), blank(self.scheme, hidden, intermediate)
         sample = {"gate": up, "up": up, "down": down}
-        return {slot: MatrixCodec(fields, _join(slot, sample, "")) for slot, fields in self.slots}
+        return {
+            weight_name: MatrixCodec(fields, _join(weight_name, sample, ""))
+            for weight_name, fields in self.weight_names
+        }
 
     @cached_property
     def expert_bytes(self) -> int:
@@ -55,15 +58,15 @@ class ExpertCodec:
     def tensors(self, block: str) -> dict[str, TensorType]:
         """Every tensor of the layer's experts."""
         tensors, count = {}, self.shape.count
-        for slot, matrix in self.matrices.items():
+        for weight_name, matrix in self.matrices.items():
             types = matrix.types
-            if slot.concatenated:
+            if weight_name.concatenated:
                 types = {key: replace(one, shape=(count * one.shape[0], *one.shape[1:])) for key, one in types.items()}
-            elif not slot.per_expert:
+            elif not weight_name.per_expert:
                 types = {key: replace(one, shape=(count, *one.shape)) for key, one in types.items()}
             for rank in range(self.tp):
-                for index in range(count if slot.per_expert else 1):
-                    module = slot.module(block, index, rank)
+                for index in range(count if weight_name.per_expert else 1):
+                    module = weight_name.module(block, index, rank)
                     tensors.update({module + suffix: stored for suffix, stored in types.items()})
         return tensors
 
@@ -72,10 +75,10 @@ class ExpertCodec:
         for rank, channels in enumerate(self.channels):
             share = expert if self.tp == 1 else rank_share(expert, rank, channels)
             projections = _resized(share, *self.padded).projections
-            for slot, matrix in self.matrices.items():
-                module = slot.module(block, index, rank)
-                for suffix, data in matrix.encode(_join(slot, projections, module), module).items():
-                    yield module + suffix, 0 if slot.per_expert else index * data.nbytes, data
+            for weight_name, matrix in self.matrices.items():
+                module = weight_name.module(block, index, rank)
+                for suffix, data in matrix.encode(_join(weight_name, projections, module), module).items():
+                    yield module + suffix, 0 if weight_name.per_expert else index * data.nbytes, data
 
     def decode(self, block: str, index: int, read: Read) -> Expert[np.ndarray]:
         shares = [self.decode_rank(block, index, read, rank) for rank in range(self.tp)]
@@ -83,17 +86,17 @@ class ExpertCodec:
 
     def decode_rank(self, block: str, index: int, read: Read, rank: int) -> Expert[np.ndarray]:
         projections: dict[str, Matrix] = {}
-        for slot, matrix in self.matrices.items():
-            module, position = slot.module(block, index, rank), 0 if slot.per_expert else index
+        for weight_name, matrix in self.matrices.items():
+            module, position = weight_name.module(block, index, rank), 0 if weight_name.per_expert else index
             sizes = {suffix: stored.nbytes for suffix, stored in matrix.types.items()}
             joined = matrix.decode(lambda suffix: read(module + suffix, position * sizes[suffix], sizes[suffix]))  # noqa: B023
-            projections |= _split(slot, joined)
+            projections |= _split(weight_name, joined)
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
 
 
 def _parts_along(matrix: Matrix, axis: int) -> list[str]:
     """The parts that grow with the rows (axis 0) or the columns (axis 1). The others cover the whole axis."""
-    growing = {"codes": True, "scales": matrix.grid.block[axis] != WHOLE, "bias": axis == 0}
+    growing = {"codes": True, "scales": matrix.spec.block[axis] != WHOLE, "bias": axis == 0}
     return [name for name in matrix.parts if growing.get(name)]
 
 
@@ -103,7 +106,7 @@ def _concatenated(matrices: list[Matrix], axis: int) -> Matrix:
 
 
 def _with(matrix: Matrix, parts: dict[str, np.ndarray]) -> Matrix:
-    return QuantizedTensor(matrix.grid, **(matrix.parts | parts))
+    return QuantizedTensor(matrix.spec, **(matrix.parts | parts))
 
 
 def _merged(shares: list[Expert[np.ndarray]]) -> Expert[np.ndarray]:
@@ -111,9 +114,9 @@ def _merged(shares: list[Expert[np.ndarray]]) -> Expert[np.ndarray]:
     return Expert.of({name: _concatenated(matrices, int(name == "down")) for name, matrices in by_name.items()})
 
 
-def _join(slot: Slot, projections: dict[str, Matrix], module: str) -> Matrix:
-    if len(slot.projections) == 1:
-        return projections[slot.projections[0]]
+def _join(weight_name: WeightName, projections: dict[str, Matrix], module: str) -> Matrix:
+    if len(weight_name.projections) == 1:
+        return projections[weight_name.projections[0]]
     gate, up = projections["gate"], projections["up"]
     growing = _parts_along(gate, 0)
     for name in gate.parts.keys() - growing:
@@ -122,20 +125,20 @@ def _join(slot: Slot, projections: dict[str, Matrix], module: str) -> Matrix:
                 f"{module}: gate and up differ in their {name.replace('_', ' ')}, but this format stores one for "
                 "both, so converting would round again. Use `moeq quantize`."
             )
-    pairs = {name: np.stack([gate.parts[name], up.parts[name]], axis=int(slot.interleaved)) for name in growing}
+    pairs = {name: np.stack([gate.parts[name], up.parts[name]], axis=int(weight_name.interleaved)) for name in growing}
     return _with(gate, {name: pair.reshape(-1, pair.shape[-1]) for name, pair in pairs.items()})
 
 
-def _split(slot: Slot, joined: Matrix) -> dict[str, Matrix]:
-    if len(slot.projections) == 1:
-        return {slot.projections[0]: joined}
+def _split(weight_name: WeightName, joined: Matrix) -> dict[str, Matrix]:
+    if len(weight_name.projections) == 1:
+        return {weight_name.projections[0]: joined}
 
     def half(part: np.ndarray, which: int) -> np.ndarray:
-        return part[which::2] if slot.interleaved else part.reshape(2, -1, part.shape[-1])[which]
+        return part[which::2] if weight_name.interleaved else part.reshape(2, -1, part.shape[-1])[which]
 
     return {
         projection: _with(joined, {name: half(joined.parts[name], which) for name in _parts_along(joined, 0)})
-        for which, projection in enumerate(slot.projections)
+        for which, projection in enumerate(weight_name.projections)
     }
 
 
@@ -147,8 +150,8 @@ def _resized(expert: Expert[np.ndarray], hidden: int, intermediate: int) -> Expe
     for name, matrix in expert.projections.items():
         rows, columns = (hidden, intermediate) if name == "down" else (intermediate, hidden)
         shapes = {
-            "codes": (rows, columns * matrix.grid.element.bits // 8),
-            "scales": matrix.grid.scales_shape(rows, columns),
+            "codes": (rows, columns * matrix.spec.element.bits // 8),
+            "scales": matrix.spec.scales_shape(rows, columns),
             "bias": (rows, 1),
         }
         parts = {key: _fitted(part, *shapes[key]) for key, part in matrix.parts.items() if key in shapes}

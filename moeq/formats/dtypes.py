@@ -18,7 +18,7 @@ FLOATS = {"F32": FP32, "BF16": BF16, "F16": FP16}
 
 # E8M0 is written as U8, because a reader that does not know one type refuses the whole file.
 DTYPE_OF = {FP32: "F32", BF16: "BF16", FP16: "F16", E4M3: "F8_E4M3", E8M0: "U8"}
-NUMBER_OF = {dtype: number for number, dtype in DTYPE_OF.items()} | {"F8_E8M0": E8M0}
+ELEMENT_OF = {dtype: element for element, dtype in DTYPE_OF.items()} | {"F8_E8M0": E8M0}
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.dtypes import BITS, DTYPE_OF, NUMBER_OF, TensorType
-from moeq.formats.elements import FP32, Number
+from moeq.formats.dtypes import BITS, DTYPE_OF, ELEMENT_OF, TensorType
+from moeq.formats.elements import FP32, ElementType
 from moeq.formats.layouts.base import Layout, Like, apply_chain, trace_chain, undo_chain
 from moeq.formats.layouts.values import FLAT, Narrow, Transposed
-from moeq.formats.naming import Slot
+from moeq.formats.naming import WeightName
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import QuantizedTensor
 
@@ -47,9 +47,9 @@ class Field:
 
     def as_found(self, dtype: str) -> "Field":
         """Writers disagree on the float type of scales and biases, so these are read in the type that they have."""
-        if dtype not in NUMBER_OF or not self.chain or not isinstance(self.chain[0], Narrow):
+        if dtype not in ELEMENT_OF or not self.chain or not isinstance(self.chain[0], Narrow):
             return self
-        return replace(self, dtype=dtype, chain=(Narrow(NUMBER_OF[dtype]), *self.chain[1:]))
+        return replace(self, dtype=dtype, chain=(Narrow(ELEMENT_OF[dtype]), *self.chain[1:]))
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class Unread:
         return np.zeros(self.stored.shape, f"u{BITS[self.stored.dtype] // 8}")
 
 
-def floats(suffix: str, part: str, number: Number, *layouts: Layout) -> Field:
-    """Scales or a bias, stored as `number`."""
-    return Field(suffix, DTYPE_OF[number], part, (Narrow(number), *layouts))
+def floats(suffix: str, part: str, element: ElementType, *layouts: Layout) -> Field:
+    """Scales or a bias, stored as `element`."""
+    return Field(suffix, DTYPE_OF[element], part, (Narrow(element), *layouts))
 
 
 def scale_factor(suffix: str, ones: Callable[[Matrix], np.ndarray], *layouts: Layout) -> Field:
@@ -76,22 +76,27 @@ def _scaled(matrix: Matrix, factor: np.ndarray) -> Matrix:
     return replace(matrix, scales=matrix.parts["scales"] * factor)
 
 
-def plain_weight(slot: Slot, number: Number) -> Field:
-    return Field(slot.weight, DTYPE_OF[number], "codes", (Transposed(number.bits // 8),) if slot.transposed else ())
+def plain_weight(weight_name: WeightName, element: ElementType) -> Field:
+    return Field(
+        weight_name.weight,
+        DTYPE_OF[element],
+        "codes",
+        (Transposed(element.bits // 8),) if weight_name.transposed else (),
+    )
 
 
-def bias_fields(slot: Slot, number: Number | None) -> tuple[Field, ...]:
-    return () if number is None else (floats(slot.bias, "bias", number, FLAT),)
+def bias_fields(weight_name: WeightName, element: ElementType | None) -> tuple[Field, ...]:
+    return () if element is None else (floats(weight_name.bias, "bias", element, FLAT),)
 
 
 def blank(scheme: Scheme, rows: int, columns: int) -> Matrix:
     """A matrix of zeros with every part that `scheme` can have."""
-    grid, one = scheme.weights, np.ones((1, 1), np.float32)
+    spec, one = scheme.weights, np.ones((1, 1), np.float32)
     return QuantizedTensor(
-        grid,
-        codes=np.zeros((rows, columns * grid.element.bits // 8), np.uint8),
-        scales=np.ones(grid.scales_shape(rows, columns), np.float32) if scheme.quantized else None,
-        outer=one if grid.outer else None,
+        spec,
+        codes=np.zeros((rows, columns * spec.element.bits // 8), np.uint8),
+        scales=np.ones(spec.scales_shape(rows, columns), np.float32) if scheme.quantized else None,
+        global_scale=one if spec.has_global_scale else None,
         input_scale=one if scheme.static else None,
         bias=np.zeros((rows, 1), np.float32),
     )
@@ -101,7 +106,7 @@ class MatrixCodec:
     """The fields of matrices of one size. Stored shapes are learnt by sending `sample` through each chain."""
 
     def __init__(self, fields: Sequence[Field], sample: Matrix) -> None:
-        self.fields, self.grid = tuple(fields), sample.grid
+        self.fields, self.spec = tuple(fields), sample.spec
         self._traces = {field.suffix: trace_chain(field.chain, field.source(sample)) for field in fields}
         self.types = {field.suffix: _stored_type(field.dtype, self._traces[field.suffix][-1]) for field in fields}
 
@@ -124,7 +129,7 @@ class MatrixCodec:
             return undo_chain(field.chain, read(field.suffix).view(trace[-1].dtype).reshape(trace[-1].shape), trace)
 
         parts = {field.part: undone(field) for field in self.fields if isinstance(field.part, str)}
-        matrix = QuantizedTensor(self.grid, **parts)
+        matrix = QuantizedTensor(self.spec, **parts)
         for field in self.fields:
             if field.fold is not None:
                 matrix = field.fold(matrix, undone(field))

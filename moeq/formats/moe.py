@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.elements import Number
+from moeq.formats.elements import ElementType
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 
@@ -57,7 +57,7 @@ class ExpertShape:
     hidden: int
     intermediate: int
     gated: bool = True
-    bias: Number | None = None
+    bias: ElementType | None = None
 
     @property
     def weights_each(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Slot:
+class WeightName:
     """One stored matrix. Its tensors are named `<block>.<stem><suffix>`."""
 
     stem: str
@@ -28,60 +28,60 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Storage:
+class ExpertNaming:
     """The last slot is always `down`."""
 
     name: str
-    slots: tuple[Slot, ...]
+    weight_names: tuple[WeightName, ...]
     needs_bias: bool = False
     """Only its biases tell it from another form."""
 
     @property
     def gated(self) -> bool:
-        return any("gate" in slot.projections for slot in self.slots)
+        return any("gate" in weight_name.projections for weight_name in self.weight_names)
 
     @property
-    def per_expert(self) -> "Storage":
+    def per_expert(self) -> "ExpertNaming":
         """The form that engines load quantized experts from."""
-        return self if self.slots[0].per_expert else STORAGES["per-expert"]
+        return self if self.weight_names[0].per_expert else NAMINGS["per-expert"]
 
 
 GATE_UP = ("gate", "up")
 
 
-def _separate(pattern: str, **stems: str) -> tuple[Slot, ...]:
-    return tuple(Slot(pattern.replace("*", stem), (projection,)) for projection, stem in stems.items())
+def _separate(pattern: str, **stems: str) -> tuple[WeightName, ...]:
+    return tuple(WeightName(pattern.replace("*", stem), (projection,)) for projection, stem in stems.items())
 
 
-def _fused(gate_up: str, down: str, interleaved: bool = False, transposed: bool = False) -> tuple[Slot, ...]:
+def _fused(gate_up: str, down: str, interleaved: bool = False, transposed: bool = False) -> tuple[WeightName, ...]:
     return (
-        Slot(gate_up, GATE_UP, "", "_bias", interleaved, transposed),
-        Slot(down, ("down",), "", "_bias", transposed=transposed),
+        WeightName(gate_up, GATE_UP, "", "_bias", interleaved, transposed),
+        WeightName(down, ("down",), "", "_bias", transposed=transposed),
     )
 
 
-STORAGES = {
-    storage.name: storage
-    for storage in (
-        Storage("per-expert", _separate("experts.{e}.*", gate="gate_proj", up="up_proj", down="down_proj")),
-        Storage("per-expert-w123", _separate("experts.{e}.*", gate="w1", up="w3", down="w2")),
-        Storage("per-expert-gateless", _separate("experts.{e}.*", up="up_proj", down="down_proj")),
-        Storage("fused", _fused("experts.gate_up_proj", "experts.down_proj")),
-        Storage("gpt-oss", _fused("experts.gate_up_proj", "experts.down_proj", True, True), needs_bias=True),
-        Storage("fused-transposed", _fused("experts.gate_up_proj", "experts.down_proj", transposed=True)),
-        Storage("granite", (Slot("input_linear", GATE_UP), Slot("output_linear", ("down",)))),
-        Storage(
+NAMINGS = {
+    naming.name: naming
+    for naming in (
+        ExpertNaming("per-expert", _separate("experts.{e}.*", gate="gate_proj", up="up_proj", down="down_proj")),
+        ExpertNaming("per-expert-w123", _separate("experts.{e}.*", gate="w1", up="w3", down="w2")),
+        ExpertNaming("per-expert-gateless", _separate("experts.{e}.*", up="up_proj", down="down_proj")),
+        ExpertNaming("fused", _fused("experts.gate_up_proj", "experts.down_proj")),
+        ExpertNaming("gpt-oss", _fused("experts.gate_up_proj", "experts.down_proj", True, True), needs_bias=True),
+        ExpertNaming("fused-transposed", _fused("experts.gate_up_proj", "experts.down_proj", transposed=True)),
+        ExpertNaming("granite", (WeightName("input_linear", GATE_UP), WeightName("output_linear", ("down",)))),
+        ExpertNaming(
             "dbrx",
             (
-                Slot("experts.mlp.w1", ("gate",), "", concatenated=True),
-                Slot("experts.mlp.v1", ("up",), "", concatenated=True),
-                Slot("experts.mlp.w2", ("down",), "", transposed=True, concatenated=True),
+                WeightName("experts.mlp.w1", ("gate",), "", concatenated=True),
+                WeightName("experts.mlp.v1", ("up",), "", concatenated=True),
+                WeightName("experts.mlp.w2", ("down",), "", transposed=True, concatenated=True),
             ),
         ),
-        Storage("stacked", _separate("*", gate="gate_proj", up="up_proj", down="down_proj")),
-        Storage("fused-interleaved", _fused("experts.w13_weight", "experts.w2_weight", interleaved=True)),
+        ExpertNaming("stacked", _separate("*", gate="gate_proj", up="up_proj", down="down_proj")),
+        ExpertNaming("fused-interleaved", _fused("experts.w13_weight", "experts.w2_weight", interleaved=True)),
     )
 }
 
-LINEAR = Slot("", ("down",))
+LINEAR = WeightName("", ("down",))
 """An ordinary linear module."""

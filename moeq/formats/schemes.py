@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moeq.errors import look_up
-from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT8, NUMBERS, Number
+from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, ELEMENT_TYPES, FP16, FP32, INT4, INT8, ElementType
 
 WHOLE = 0
 """As a block size: the whole axis."""
@@ -13,19 +13,19 @@ WHOLE = 0
 SMALLEST_SCALE = 2.0**-126
 """A block of zeros or denormals gets this scale: a normal number, so dividing by it is safe everywhere."""
 SMALLEST_E4M3 = 2.0**-9
-SMALLEST_OUTER_SCALE = SMALLEST_SCALE / SMALLEST_E4M3
+SMALLEST_GLOBAL_SCALE = SMALLEST_SCALE / SMALLEST_E4M3
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The values that one operand can take: code x scale (x outer scale). Rows are outputs, or tokens."""
+class QuantSpec:
+    """The values that one operand can take: code x scale (x global scale). Rows are outputs, or tokens."""
 
-    element: Number
+    element: ElementType
     block: tuple[int, int] = (WHOLE, WHOLE)
     """Rows and columns that share a scale. Blocks at the edges may be partial."""
-    scale: Number | None = None
+    scale: ElementType | None = None
     """None for plain floats."""
-    outer: bool = False
+    has_global_scale: bool = False
     """One more FP32 scale multiplies the whole matrix."""
     static: bool = False
     """Activations only: the scale that covers the whole matrix is calibrated and stored."""
@@ -43,23 +43,23 @@ class Grid:
 
     @property
     def largest_scale(self) -> float:
-        """The largest scale (times the outer one) under which every code still decodes to a finite bf16."""
+        """The largest scale (times the global one) under which every code still decodes to a finite bf16."""
         assert self.scale is not None and self.scale.mantissa_bits is not None
-        fraction, exponent = math.frexp(BF16.high / -self.element.low)
+        fraction, exponent = math.frexp(BF16.max / -self.element.min)
         digits = self.scale.mantissa_bits + 1
         return math.ldexp(math.floor(fraction * 2**digits), exponent - digits)
 
     def to_json(self) -> dict[str, Any]:
         names = {"element": self.element.name, "scale": self.scale and self.scale.name}
-        return names | {"block": list(self.block), "outer": self.outer, "static": self.static}
+        return names | {"block": list(self.block), "outer": self.has_global_scale, "static": self.static}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Grid":
+    def from_json(cls, saved: dict[str, Any]) -> "QuantSpec":
         rows, columns = (int(size) for size in saved["block"])
         if min(rows, columns) < 0:
             raise ValueError(f"negative block {saved['block']}")
-        scale = None if saved["scale"] is None else NUMBERS[saved["scale"]]
-        return cls(NUMBERS[saved["element"]], (rows, columns), scale, bool(saved["outer"]), bool(saved["static"]))
+        scale = None if saved["scale"] is None else ELEMENT_TYPES[saved["scale"]]
+        return cls(ELEMENT_TYPES[saved["element"]], (rows, columns), scale, bool(saved["outer"]), bool(saved["static"]))
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Scheme:
     """A row of `SCHEMES`, or a variant of one that keeps its name: another group size, static activations."""
 
     name: str
-    weights: Grid
-    activations: Grid | None = None
+    weights: QuantSpec
+    activations: QuantSpec | None = None
     """None: they stay in the model's own type."""
     down_rotation: int = 0
     """Each run of this many columns of `down` is multiplied by the orthonormal Hadamard matrix; so is its input."""
@@ -97,38 +97,40 @@ class Scheme:
         return replace(self, weights=replace(self.weights, block=(1, size)))
 
     def with_static_activations(self) -> "Scheme":
-        """Static means one stored scale for all tokens; under an outer scale, the blocks' own stay dynamic."""
+        """Static means one stored scale for all tokens; under a global scale, the blocks' own stay dynamic."""
         assert self.activations is not None
-        static = self.activations if self.activations.outer else Grid(self.activations.element, scale=FP32)
+        static = (
+            self.activations if self.activations.has_global_scale else QuantSpec(self.activations.element, scale=FP32)
+        )
         return replace(self, activations=replace(static, static=True))
 
     def to_json(self) -> dict[str, Any]:
-        grids = {"weights": self.weights.to_json(), "activations": self.activations and self.activations.to_json()}
-        return {"name": self.name, **grids, "down_rotation": self.down_rotation}
+        specs = {"weights": self.weights.to_json(), "activations": self.activations and self.activations.to_json()}
+        return {"name": self.name, **specs, "down_rotation": self.down_rotation}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Scheme":
-        activations = None if saved["activations"] is None else Grid.from_json(saved["activations"])
-        return cls(str(saved["name"]), Grid.from_json(saved["weights"]), activations, int(saved["down_rotation"]))
+        activations = None if saved["activations"] is None else QuantSpec.from_json(saved["activations"])
+        return cls(str(saved["name"]), QuantSpec.from_json(saved["weights"]), activations, int(saved["down_rotation"]))
 
 
-FP8_PER_TENSOR = Grid(E4M3, (WHOLE, WHOLE), FP32)
-FP8_PER_ROW = Grid(E4M3, (1, WHOLE), FP32)
-INT8_PER_TOKEN = Grid(INT8, (1, WHOLE), FP32)
-MXFP8 = Grid(E4M3, (1, 32), E8M0)
-MXFP4 = Grid(E2M1, (1, 32), E8M0)
-NVFP4 = Grid(E2M1, (1, 16), E4M3, outer=True)
+FP8_PER_TENSOR = QuantSpec(E4M3, (WHOLE, WHOLE), FP32)
+FP8_PER_ROW = QuantSpec(E4M3, (1, WHOLE), FP32)
+INT8_PER_TOKEN = QuantSpec(INT8, (1, WHOLE), FP32)
+MXFP8 = QuantSpec(E4M3, (1, 32), E8M0)
+MXFP4 = QuantSpec(E2M1, (1, 32), E8M0)
+NVFP4 = QuantSpec(E2M1, (1, 16), E4M3, has_global_scale=True)
 # Engines hold the scales of integer weights in the model's 16-bit type, so they are rounded to it here.
-INT8_PER_ROW = Grid(INT8, (1, WHOLE), BF16)
-INT4_PER_128 = Grid(INT4, (1, 128), BF16)
+INT8_PER_ROW = QuantSpec(INT8, (1, WHOLE), BF16)
+INT4_PER_128 = QuantSpec(INT4, (1, 128), BF16)
 
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme("fp8-tensor", FP8_PER_TENSOR, FP8_PER_TENSOR),
         Scheme("fp8-channel", FP8_PER_ROW, FP8_PER_ROW),
-        Scheme("fp8-block", Grid(E4M3, (128, 128), FP32), Grid(E4M3, (1, 128), FP32)),
-        Scheme("fp8-block-ue8m0", Grid(E4M3, (128, 128), E8M0), Grid(E4M3, (1, 128), E8M0)),
+        Scheme("fp8-block", QuantSpec(E4M3, (128, 128), FP32), QuantSpec(E4M3, (1, 128), FP32)),
+        Scheme("fp8-block-ue8m0", QuantSpec(E4M3, (128, 128), E8M0), QuantSpec(E4M3, (1, 128), E8M0)),
         Scheme("mxfp8", MXFP8, MXFP8),
         Scheme("mxfp4", MXFP4),
         Scheme("mxfp4-a8", MXFP4, FP8_PER_ROW),
@@ -140,12 +142,12 @@ SCHEMES = {
         Scheme("w4a8", INT4_PER_128, INT8_PER_TOKEN),
         Scheme("w4a8-fp8", INT4_PER_128, FP8_PER_ROW),
         Scheme("w4a16", INT4_PER_128),
-        Scheme("bf16", Grid(BF16)),
+        Scheme("bf16", QuantSpec(BF16)),
     )
 }
 ALIASES = {"fp8": "fp8-channel"}
 
-PLAIN = {number: Scheme(number.name, Grid(number)) for number in (BF16, FP16, FP32)}
+PLAIN = {element: Scheme(element.name, QuantSpec(element)) for element in (BF16, FP16, FP32)}
 """What unquantized experts are read as."""
 
 
@@ -153,7 +155,7 @@ def scheme_named(name: str) -> Scheme:
     return look_up("scheme", name, SCHEMES, ALIASES)
 
 
-def identify(weights: Grid, activations: Grid | None) -> Scheme:
+def identify(weights: QuantSpec, activations: QuantSpec | None) -> Scheme:
     """The scheme that a config describes by its grids. Configs do not say that integer scales are bf16."""
     if weights.element.is_integer:
         weights = replace(weights, scale=BF16)
@@ -162,7 +164,7 @@ def identify(weights: Grid, activations: Grid | None) -> Scheme:
         ours, inputs = scheme.weights, scheme.activations
         return (
             (ours.element.bits, ours.element.is_integer) == (weights.element.bits, weights.element.is_integer),
-            ours.outer == weights.outer,
+            ours.has_global_scale == weights.has_global_scale,
             ours.element != E4M3 or [min(size, 2) for size in ours.block] == [min(size, 2) for size in weights.block],
             (inputs and inputs.element) == (activations and activations.element),
             ours.scale == weights.scale,

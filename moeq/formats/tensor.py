@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from moeq.formats.schemes import WHOLE, Grid
+from moeq.formats.schemes import WHOLE, QuantSpec
 
 A = TypeVar("A", bound=Any)
 B = TypeVar("B", bound=Any)
 
-PARTS = ("codes", "scales", "outer", "input_scale", "bias")
+PARTS = ("codes", "scales", "global_scale", "input_scale", "bias")
 PROJECTIONS = ("gate", "up", "down")
 
 
@@ -25,35 +25,35 @@ class QuantizedTensor(Generic[A]):
     bias         float32 [..., N, 1]
     """
 
-    grid: Grid
+    spec: QuantSpec
     codes: A
     scales: A | None = None
-    outer: A | None = None
+    global_scale: A | None = None
     input_scale: A | None = None
     bias: A | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, width = self.codes.shape[-2:]
-        return rows, width * 8 // self.grid.element.bits
+        return rows, width * 8 // self.spec.element.bits
 
     @property
     def parts(self) -> dict[str, A]:
         return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
 
     def map(self, function: Callable[[A], B]) -> "QuantizedTensor[B]":
-        return QuantizedTensor(self.grid, **{name: function(part) for name, part in self.parts.items()})
+        return QuantizedTensor(self.spec, **{name: function(part) for name, part in self.parts.items()})
 
     def rows(self, start: int, stop: int) -> "QuantizedTensor[A]":
         """`start` must begin a block."""
         bias = None if self.bias is None else self.bias[..., start:stop, :]
-        scales = None if self.scales is None else self.scales[..., _blocks(start, stop, self.grid.block[0]), :]
+        scales = None if self.scales is None else self.scales[..., _blocks(start, stop, self.spec.block[0]), :]
         return replace(self, codes=self.codes[..., start:stop, :], scales=scales, bias=bias)
 
     def columns(self, start: int, stop: int) -> "QuantizedTensor[A]":
         """`start` must begin a block and a byte. The bias stays whole."""
-        bits = self.grid.element.bits
-        scales = None if self.scales is None else self.scales[..., _blocks(start, stop, self.grid.block[1])]
+        bits = self.spec.element.bits
+        scales = None if self.scales is None else self.scales[..., _blocks(start, stop, self.spec.block[1])]
         return replace(self, codes=self.codes[..., start * bits // 8 : stop * bits // 8], scales=scales)
 
 
@@ -92,5 +92,5 @@ def stack(experts: Sequence[Expert[A]], stack_arrays: Callable[[list[A]], B]) ->
     for name, first in experts[0].projections.items():
         matrices = [expert.projections[name] for expert in experts]
         parts = {part: stack_arrays([matrix.parts[part] for matrix in matrices]) for part in first.parts}
-        stacked[name] = QuantizedTensor(first.grid, **parts)
+        stacked[name] = QuantizedTensor(first.spec, **parts)
     return Expert.of(stacked)

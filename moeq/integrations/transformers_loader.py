@@ -25,7 +25,7 @@ GENERATION_CONFIG = "generation_config.json"
 def load_pretrained(
     kind: Any, checkpoint: Checkpoint, config: Any, *args: Any, experts_device: str | None = None, **options: Any
 ) -> Any:
-    """Returns what `kind.from_pretrained` does with these options, for a checkpoint in any dialect or layout.
+    """Returns what `kind.from_pretrained` does with these options, for a checkpoint in any format or layout.
 
     `experts_device` sends the experts straight there, which `device_map` does only if accelerate is installed.
     """

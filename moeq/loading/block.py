@@ -11,7 +11,7 @@ from moeq.families import conventions, settings_of
 from moeq.families.family import tensor_name
 from moeq.formats.moe import Activation, Routing
 from moeq.loading.shared_experts import load_shared
-from moeq.runtime.composed import ComposedMoE, Stage, Surroundings
+from moeq.runtime.composed import ComposedMoE, MoEBlockParts, Stage
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE, RoutingFunction
 from moeq.runtime.router import ROUTERS, Router
@@ -55,19 +55,23 @@ def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> R
     return kind(rule, weight, **parts).to(device)
 
 
-def load_surroundings(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Surroundings:
+def load_block_parts(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> MoEBlockParts:
     family, block = checkpoint.family, checkpoint.layer(layer).name
     settings = settings_of(checkpoint.config, layer)
     if family is None:
-        return Surroundings()
+        return MoEBlockParts()
     router = load_router(checkpoint, layer, device)
     before, after = (_stages(checkpoint, layer, modules, device) for modules in (family.before, family.after))
     shared = family.shared
-    if shared is None or not _has(checkpoint, layer, "shared", tensor_name(block, f"{shared.slots[-1].stem}.weight")):
-        return Surroundings(router, before=before, after=after)
-    experts = load_shared(checkpoint, block, shared.slots, (shared.activation or family.activation)(settings), device)
+    if shared is None or not _has(
+        checkpoint, layer, "shared", tensor_name(block, f"{shared.weight_names[-1].stem}.weight")
+    ):
+        return MoEBlockParts(router, before=before, after=after)
+    experts = load_shared(
+        checkpoint, block, shared.weight_names, (shared.activation or family.activation)(settings), device
+    )
     gate = _load_part(checkpoint, tensor_name(block, shared.gate)).to(device) if shared.gate else None
-    return Surroundings(router, experts, gate, shared.weight(settings), before, after)
+    return MoEBlockParts(router, experts, gate, shared.weight(settings), before, after)
 
 
 def load_routed(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Experts:
@@ -82,7 +86,7 @@ def load_moe(
     backend: str = "auto",
     routing_function: RoutingFunction | None = None,
 ) -> FusedMoE:
-    parts, routed = load_surroundings(checkpoint, layer, device), load_routed(checkpoint, layer, device)
+    parts, routed = load_block_parts(checkpoint, layer, device), load_routed(checkpoint, layer, device)
     router, family = parts.router, checkpoint.family
     extra_choices = router is not None and router.weight is not None and len(router.weight) > routed.count
     # Where some layers hash token ids all take them, so that a caller can treat the layers alike.

@@ -13,7 +13,7 @@ from moeq.checkpoint.to_torch import stack_experts
 from moeq.errors import MoeqError, look_up
 from moeq.formats.moe import rank_share
 from moeq.formats.tensor import Expert
-from moeq.loading.block import Device, activation_of, load_surroundings
+from moeq.loading.block import Device, activation_of, load_block_parts
 from moeq.runtime.composed import ComposedMoE
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import RoutingFunction
@@ -64,13 +64,13 @@ def load_parallel(
         raise MoeqError("dispatch='masked', and no other, takes capacity=N: the most tokens for one rank from another.")
     rank = _rank_in(group, split)
 
-    parts, share = load_surroundings(checkpoint, layer, device), load_share(checkpoint, layer, split, rank, device)
+    parts, share = load_block_parts(checkpoint, layer, device), load_share(checkpoint, layer, split, rank, device)
     share = _with_common_input_scales(share, group)
     moe = ParallelMoE(share, parts, backend, routing_function)
     # A weight on the input is applied before the rounding, so there tokens must travel unrounded.
-    grid = None if parts.router and parts.router.rule.weight_on_input else codec.scheme.activations
+    spec = None if parts.router and parts.router.rule.weight_on_input else codec.scheme.activations
     scales = share.weights.up.input_scale
-    link = Link(split, rank, group, grid, capacity or 0)
+    link = Link(split, rank, group, spec, capacity or 0)
     moe.routed = kind(moe.routed, link, None if scales is None else scales.max()).to(device)
     moe.num_experts = codec.shape.count
     return moe

@@ -14,7 +14,7 @@ from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError, NotFinite
 from moeq.formats.finite import is_finite
 from moeq.formats.moe import Activation
-from moeq.formats.schemes import Grid
+from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import Expert
 from moeq.loading.block import activation_of
 from moeq.modeling.experts import float_weights
@@ -84,10 +84,10 @@ class Mlp:
         out = linear(rows, self.weights[name])
         return out + self.biases[name].T if name in self.biases else out
 
-    def __call__(self, rows: Tensor, grid: Grid | None = None, rotation: int = 0) -> Tensor:
-        """`grid` rounds the activations. `rotation` is that of a `down` which was given rotated."""
-        hidden = rotate(self.hidden(round_activations(rows, grid)), rotation)
-        return self.project("down", round_activations(hidden, grid))
+    def __call__(self, rows: Tensor, spec: QuantSpec | None = None, rotation: int = 0) -> Tensor:
+        """`spec` rounds the activations. `rotation` is that of a `down` which was given rotated."""
+        hidden = rotate(self.hidden(round_activations(rows, spec)), rotation)
+        return self.project("down", round_activations(hidden, spec))
 
 
 def run_source_experts(source: Checkpoint, step: Step, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""From a recipe and a source to the dialect, and the scheme of every layer and module."""
+"""From a recipe and a source to the format, and the scheme of every layer and module."""
 
 import logging
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.reader import CONFIG, Checkpoint
-from moeq.engines import ENGINES, CheckpointSpec, Choice, Request, choose
+from moeq.engines import ENGINES, CheckpointTraits, Choice, Request, choose
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import SHARED_EXPERT, Dialect, Stored, shared_expert_differs
+from moeq.formats.checkpoints.base import SHARED_EXPERT, CheckpointFormat, CheckpointMetadata, shared_expert_differs
 from moeq.formats.elements import BF16, E8M0
 from moeq.formats.fields import linear_codec, plain_weight
 from moeq.formats.naming import LINEAR
@@ -24,7 +24,7 @@ SHARED_DOWNS = ("down_proj", "w2", "output_linear")
 
 
 def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lossless: bool = False) -> Choice:
-    """Returns the dialect and the schemes that the recipe's flags lead to."""
+    """Returns the format and the schemes that the recipe's flags lead to."""
     request = Request(
         source.model_type,
         layers=[(scheme, layer.codec.shape) for scheme, layer in zip(schemes, source.layers, strict=True)],
@@ -37,26 +37,26 @@ def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lo
         shared_expert_differs=_shared_expert_differs(source, schemes),
         shared_expert_quantized=_shared_expert_quantized(source),
     )
-    if kv_cache := source.dialect.read_kv_cache(Stored(source.documents, source.tensors)):
+    if kv_cache := source.format.read_kv_cache(CheckpointMetadata(source.documents, source.tensors)):
         return _choose_with_kv_cache(source, request, kv_cache)
     return choose(request)
 
 
 def _choose_with_kv_cache(source: Checkpoint, request: Request, kv_cache: Json) -> Choice:
     """Returns a choice that carries the source's KV-cache declaration, which only the source's own format can."""
-    choice, own = choose(request), source.dialect.name
-    if choice.dialect.name != own and not request.format:
+    choice, own = choose(request), source.format.name
+    if choice.format.name != own and not request.format:
         with suppress(MoeqError):
             choice = choose(replace(request, format=own))
-    if choice.dialect.name != own:
+    if choice.format.name != own:
         keys = [key for key in kv_cache if "." not in key and key != "layer_quant_config"]
-        files = " and ".join([CONFIG, *source.dialect.side_files])
+        files = " and ".join([CONFIG, *source.format.side_files])
         raise MoeqError(
             f"{source.location.model} declares a quantized KV cache, which moeq cannot carry from format {own} to "
-            f"{choice.dialect.name}. Write format {own}; or, for a 16-bit cache, take a copy of the model and "
+            f"{choice.format.name}. Write format {own}; or, for a 16-bit cache, take a copy of the model and "
             f"empty {', '.join(keys)} in its {files}."
         )
-    return replace(choice, dialect=choice.dialect.but(kv_cache=kv_cache))
+    return replace(choice, format=choice.format.but(kv_cache=kv_cache))
 
 
 def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> bool:
@@ -75,9 +75,9 @@ def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
     if choice.engine is None or not _shared_expert_differs(source, choice.schemes):
         return False
     layers = [(scheme, layer.codec.shape) for scheme, layer in zip(choice.schemes, source.layers, strict=True)]
-    spec, engine = CheckpointSpec(source.model_type, choice.dialect.name, layers), ENGINES[choice.engine]
-    differing = replace(spec, shared_expert_differs=True, shared_expert_quantized=_shared_expert_quantized(source))
-    return engine.bugs(differing) != engine.bugs(spec)
+    traits, engine = CheckpointTraits(source.model_type, choice.format.name, layers), ENGINES[choice.engine]
+    differing = replace(traits, shared_expert_differs=True, shared_expert_quantized=_shared_expert_quantized(source))
+    return engine.bugs(differing) != engine.bugs(traits)
 
 
 def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
@@ -138,29 +138,29 @@ def wider_schemes(source: Checkpoint, recipe: Recipe) -> list[Scheme]:
 
 
 def choose_linears(source: Checkpoint, recipe: Recipe, choice: Choice, lossless: bool) -> list[dict[str, Linear]]:
-    """How modules outside the routed experts are written, where they are not copied. Each group shares outer scales."""
+    """How modules outside the routed experts are written, unless they are copied. A group shares global scales."""
     groups = []
     if not lossless and (recipe.shared_experts or _engine_fuses_shared_expert(source, choice)):
         flag = "--shared-experts" if recipe.shared_experts else "--engine"
         groups = _shared_experts(source, choice, flag)
     taken = {module for group in groups for module in group}
     kept = {linear.scheme for linear in source.linears.values()}
-    kept = {scheme for scheme in kept if choice.dialect.keeps(scheme, choice.schemes)}
+    kept = {scheme for scheme in kept if choice.format.keeps(scheme, choice.schemes)}
     for module, linear in source.linears.items():
         if module in taken:
             continue
-        scheme, grid = linear.scheme if linear.scheme in kept else PLAIN[BF16], linear.scheme.weights
-        if lossless and not scheme.quantized and grid.scale != E8M0:
+        scheme, spec = linear.scheme if linear.scheme in kept else PLAIN[BF16], linear.scheme.weights
+        if lossless and not scheme.quantized and spec.scale != E8M0:
             raise MoeqError(
-                f"Format {choice.dialect.name} cannot declare {module} ({linear.scheme.name}), and widening it to "
+                f"Format {choice.format.name} cannot declare {module} ({linear.scheme.name}), and widening it to "
                 "bf16 would round again. `moeq quantize` with the same scheme does that, and keeps the experts' codes."
             )
-        groups.append({module: _linear(choice.dialect, scheme, linear.shape)})
+        groups.append({module: _linear(choice.format, scheme, linear.shape)})
     return groups
 
 
-def _linear(dialect: Dialect, scheme: Scheme, shape: tuple[int, int]) -> Linear:
-    fields = dialect.fields(scheme, LINEAR) if scheme.quantized else (plain_weight(LINEAR, BF16),)
+def _linear(format: CheckpointFormat, scheme: Scheme, shape: tuple[int, int]) -> Linear:
+    fields = format.fields(scheme, LINEAR) if scheme.quantized else (plain_weight(LINEAR, BF16),)
     return Linear(scheme, shape, linear_codec(fields, scheme, *shape))
 
 
@@ -179,12 +179,12 @@ def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[
             sizes = replace(layer.codec.shape, hidden=shape[0], intermediate=shape[1])
             if (
                 scheme.static
-                or not choice.dialect.keeps(scheme, choice.schemes)
-                or choice.dialect.refusal(scheme, sizes)
+                or not choice.format.keeps(scheme, choice.schemes)
+                or choice.format.unsupported_reason(scheme, sizes)
             ):
-                raise MoeqError(f"Format {choice.dialect.name} cannot hold {module} as {scheme}. Leave out {flag}.")
+                raise MoeqError(f"Format {choice.format.name} cannot hold {module} as {scheme}. Leave out {flag}.")
             group = groups.setdefault((match[1], match[2] in SHARED_DOWNS), {})
-            group[module] = _linear(choice.dialect, scheme, (shape[0], shape[1]))
+            group[module] = _linear(choice.format, scheme, (shape[0], shape[1]))
     if not groups:
         log.warning("--shared-experts changes nothing: no quantized layer of this model has shared experts.")
     return list(groups.values())

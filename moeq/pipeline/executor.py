@@ -15,7 +15,7 @@ from moeq.json_types import Json
 from moeq.pipeline.disk import disk_errors
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.ranks import Ranks
-from moeq.pipeline.tasks import ExpertTask, Workshop
+from moeq.pipeline.tasks import ExpertTask, TaskContext
 from moeq.pipeline.writer import Writer
 from moeq.progress import Progress
 
@@ -62,19 +62,19 @@ class Execution:
             from moeq.calibration.calibrate import calibrate
 
             recipe, store = self.plan.recipe, _Store(self, by_layer, progress)
-            schemes = {block: self.plan.contents.layers[block].scheme for block in self.plan.calibrated}
+            schemes = {block: self.plan.manifest.layers[block].scheme for block in self.plan.calibrated}
             text, tokens = self.plan.calibration_text, recipe.calibration_tokens
             return calibrate(self.plan.source, schemes, recipe.chosen_method, text, tokens, self.device, store)
 
     def _run_on_threads(self, numbers: Sequence[int], progress: Progress) -> None:
         plan, stop = self.plan, threading.Event()
-        shop = Workshop(plan.source, None) if plan.lossless else Workshop.on(self.device, plan.source)
+        context = TaskContext(plan.source, None) if plan.lossless else TaskContext.on(self.device, plan.source)
         queue = iter(self.ranks.share(numbers))
         done_here: list[int] = []
 
         def work() -> None:
             while not stop.is_set() and (number := next(queue, None)) is not None:
-                self.writer.write(number, plan.tasks[number].run(shop))
+                self.writer.write(number, plan.tasks[number].run(context))
                 done_here.append(plan.tasks[number].nbytes)
                 progress.advance(plan.tasks[number].nbytes)
 

@@ -9,10 +9,10 @@ from moeq.checkpoint.record import Record, read_record
 from moeq.errors import look_up
 from moeq.families import FAMILIES
 from moeq.formats import targets
-from moeq.formats.checkpoints.base import Contents, Stored
+from moeq.formats.checkpoints.base import CheckpointMetadata, OutputManifest
 from moeq.formats.checkpoints.native import Native
-from moeq.formats.checkpoints.registry import DIALECTS
-from moeq.formats.schemes import ALIASES, SCHEMES, Grid
+from moeq.formats.checkpoints.registry import FORMATS
+from moeq.formats.schemes import ALIASES, SCHEMES, QuantSpec
 from moeq.json_types import Json
 from moeq.pipeline.recipe import built_in_recipes
 from moeq.pipeline.summary import describe_experts
@@ -21,12 +21,12 @@ from moeq.pipeline.summary import describe_experts
 def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     codecs = {layer.name: layer.codec for layer in checkpoint.layers}
     linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
-    declared = Stored(checkpoint.documents, checkpoint.tensors).quantization
-    target = declared.get("target") if isinstance(checkpoint.dialect, Native) else None
+    declared = CheckpointMetadata(checkpoint.documents, checkpoint.tensors).quantization
+    target = declared.get("target") if isinstance(checkpoint.format, Native) else None
     record = read_record(checkpoint.folder)
     engine, tp = _made_for(record)
-    contents = Contents(codecs, linears, tensors=checkpoint.tensors, engine=engine)
-    experts = describe_experts(checkpoint.config, checkpoint.dialect, contents, target, tp)
+    manifest = OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine)
+    experts = describe_experts(checkpoint.config, checkpoint.format, manifest, target, tp)
     rest = checkpoint.nbytes - experts["expert_bytes"]
     return {
         "model": checkpoint.location.model,
@@ -45,7 +45,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
                 "experts": layer.codec.shape.count,
                 "hidden_size": layer.codec.shape.hidden,
                 "intermediate_size": layer.codec.shape.intermediate,
-                "storage": layer.codec.storage.name,
+                "storage": layer.codec.naming.name,
                 "scheme": str(layer.codec.scheme),
             }
             for layer in checkpoint.layers
@@ -65,21 +65,21 @@ def _made_for(record: Record | None) -> tuple[str | None, int]:
     return engine if engine in engines.ENGINES else None, tp if isinstance(tp, int) and tp > 0 else 1
 
 
-def _bits_per_weight(grid: Grid) -> float:
+def _bits_per_weight(spec: QuantSpec) -> float:
     """Returns the bits of a code and its share of a scale. A whole row's or matrix's scale is too small to count."""
-    block = grid.block[0] * grid.block[1]
-    return grid.element.bits + (grid.scale.bits / block if grid.scale and block else 0)
+    block = spec.block[0] * spec.block[1]
+    return spec.element.bits + (spec.scale.bits / block if spec.scale and block else 0)
 
 
-def _grid_text(grid: Grid | None, row: str) -> str:
-    if grid is None or grid.scale is None:
-        return grid.element.name if grid else "16-bit"
-    rows, columns = grid.block
-    block = f"{rows}x{columns}" if rows > 1 else columns or ("tensor" if grid.per_tensor else row)
-    text = f"{grid.element.name}, {grid.scale.name} scale per {block}"
-    if grid.outer:
-        text += ", fp32 outer scale"
-    if grid.static:
+def _spec_text(spec: QuantSpec | None, row: str) -> str:
+    if spec is None or spec.scale is None:
+        return spec.element.name if spec else "16-bit"
+    rows, columns = spec.block
+    block = f"{rows}x{columns}" if rows > 1 else columns or ("tensor" if spec.per_tensor else row)
+    text = f"{spec.element.name}, {spec.scale.name} scale per {block}"
+    if spec.has_global_scale:
+        text += ", fp32 global scale"
+    if spec.static:
         text += ", calibrated"
     return text
 
@@ -90,8 +90,8 @@ def _schemes() -> list[Json]:
             "name": name,
             "aliases": [alias for alias, meaning in ALIASES.items() if meaning == name],
             "bits": round(_bits_per_weight(scheme.weights), 3),
-            "weights": _grid_text(scheme.weights, "row"),
-            "activations": _grid_text(scheme.activations, "token"),
+            "weights": _spec_text(scheme.weights, "row"),
+            "activations": _spec_text(scheme.activations, "token"),
         }
         for name, scheme in SCHEMES.items()
     ]
@@ -110,7 +110,7 @@ def _targets() -> list[Json]:
 
 
 def _families() -> list[Json]:
-    return [{"name": one.name, "model_types": list(one.model_types), "storage": list(one.storages)} for one in FAMILIES]
+    return [{"name": one.name, "model_types": list(one.model_types), "storage": list(one.namings)} for one in FAMILIES]
 
 
 def _recipes() -> list[Json]:
@@ -134,5 +134,5 @@ def list_rows(what: str) -> list[Json]:
 
 def names_in(what: str) -> list[str]:
     """For shell completion."""
-    tables: dict[str, Mapping] = {"targets": targets.TARGETS, "engines": engines.ENGINES, "formats": DIALECTS}
+    tables: dict[str, Mapping] = {"targets": targets.TARGETS, "engines": engines.ENGINES, "formats": FORMATS}
     return list(tables[what] if what in tables else built_in_recipes())

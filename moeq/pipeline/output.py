@@ -15,7 +15,7 @@ from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import ACCURACY, RECORD, Record, crc32_of, read_record
 from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.registry import DIALECTS, SIDE_FILES
+from moeq.formats.checkpoints.registry import FORMATS, SIDE_FILES
 from moeq.pipeline.disk import files_under, sync_folder
 
 log = logging.getLogger("moeq")
@@ -121,7 +121,7 @@ def _listed_files(record: Record, new_files: Collection[str]) -> OwnFiles:
         names = list(new_files)
         if len(record.shards) > 1:
             names.append(INDEX)
-        if written_format := DIALECTS.get(str(record.recipe.get("format"))):
+        if written_format := FORMATS.get(str(record.recipe.get("format"))):
             names += written_format.side_files
         files = dict.fromkeys(name for name in names if not name.endswith(".safetensors"))
     return {**files, **record.shards, RECORD: None, ACCURACY: None}

@@ -13,10 +13,10 @@ from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.engines import edit_config
-from moeq.formats.checkpoints.base import Contents, Dialect
+from moeq.formats.checkpoints.base import CheckpointFormat, OutputManifest
 from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.formats.dtypes import TensorType
-from moeq.formats.naming import STORAGES, Storage
+from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.json_types import Json
 from moeq.pipeline.choices import choose_for_converting, choose_for_quantizing, choose_linears
 from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
@@ -38,14 +38,14 @@ class Plan:
     source: Checkpoint
     recipe: Recipe
     lossless: bool
-    dialect: Dialect
-    contents: Contents
+    format: CheckpointFormat
+    manifest: OutputManifest
     tasks: list[Task]
     shards: list[Shard]
     places: dict[str, tuple[int, int]]
     """Each tensor's shard, by its number, and its offset there."""
     documents: dict[str, bytes]
-    """config.json, the index and the dialect's own files."""
+    """config.json, the index and the format's own files."""
     side_files: list[str]
     """The files that are copied from the source."""
 
@@ -57,7 +57,7 @@ class Plan:
     @property
     def calibrated(self) -> list[str]:
         """The layers that need a pass over text."""
-        schemes = {block: codec.scheme for block, codec in self.contents.layers.items() if not self.lossless}
+        schemes = {block: codec.scheme for block, codec in self.manifest.layers.items() if not self.lossless}
         rounds_nearest = self.recipe.chosen_method == "nearest"
         return [
             block for block, scheme in schemes.items() if scheme.static or (scheme.quantized and not rounds_nearest)
@@ -66,7 +66,7 @@ class Plan:
     @property
     def scheme_name(self) -> str:
         """The commonest."""
-        return mode(codec.scheme.name for codec in self.contents.layers.values())
+        return mode(codec.scheme.name for codec in self.manifest.layers.values())
 
     @property
     def reads_text(self) -> bool:
@@ -90,7 +90,7 @@ class Plan:
 
 def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Plan:
     choice = (choose_for_converting if lossless else choose_for_quantizing)(source, recipe)
-    codec_for = cache(choice.dialect.codec)
+    codec_for = cache(choice.format.codec)
     tensors: dict[str, TensorType] = {}
     tasks: list[Task] = []
 
@@ -112,21 +112,21 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
 
     layers = {}
     for layer, scheme in zip(source.layers, choice.schemes, strict=True):
-        layers[layer.name] = codec = codec_for(scheme, layer.codec.shape, _home_storage(source, layer))
+        layers[layer.name] = codec = codec_for(scheme, layer.codec.shape, _home_naming(source, layer))
         tensors |= codec.tensors(layer.name)
         tasks += [ExpertTask(layer, index, codec, layer.codec.expert_bytes) for index in range(codec.shape.count)]
 
     tensors = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
-    contents = Contents(layers, quantized, plain, tensors, choice.engine)
+    manifest = OutputManifest(layers, quantized, plain, tensors, choice.engine)
     shards, places = _shard(tensors, recipe.max_shard_size)
-    documents = _documents(source, choice.dialect, contents)
+    documents = _documents(source, choice.format, manifest)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         weight_map = {name: shards[places[name][0]].name for name in tensors}
         documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
     written = {name: json_bytes(document) for name, document in documents.items()}
     copied = [name for name in source.side_files.sizes if name not in REWRITTEN]
-    return Plan(source, recipe, lossless, choice.dialect, contents, tasks, shards, places, written, copied)
+    return Plan(source, recipe, lossless, choice.format, manifest, tasks, shards, places, written, copied)
 
 
 def _module_bytes(source: Checkpoint, module: str) -> int:
@@ -141,14 +141,14 @@ def _modules_with_a_matrix(tensors: Mapping[str, TensorType]) -> list[str]:
     return sorted({*modules, "lm_head"}, key=natural_order)
 
 
-def _home_storage(source: Checkpoint, layer: Layer) -> Storage:
+def _home_naming(source: Checkpoint, layer: Layer) -> ExpertNaming:
     """The form in which the family keeps unquantized experts. Quantizing unstacks them, so it is looked up."""
-    found, family = layer.codec.storage, source.family
+    found, family = layer.codec.naming, source.family
     if family is None or (
-        found.name in family.storages and not any(one.codec.scheme.quantized for one in source.layers)
+        found.name in family.namings and not any(one.codec.scheme.quantized for one in source.layers)
     ):
         return found
-    return STORAGES[family.storages[0]]
+    return NAMINGS[family.namings[0]]
 
 
 def _shard(tensors: Mapping[str, TensorType], limit: int) -> tuple[list[Shard], dict[str, tuple[int, int]]]:
@@ -175,12 +175,12 @@ def _fill(tensors: Mapping[str, TensorType], limit: int) -> Iterable[dict[str, T
     yield group
 
 
-def _documents(source: Checkpoint, dialect: Dialect, contents: Contents) -> dict[str, Json]:
-    documents = dialect.describe(contents)
+def _documents(source: Checkpoint, format: CheckpointFormat, manifest: OutputManifest) -> dict[str, Json]:
+    documents = format.build_config(manifest)
     config = _without_quantization(source.config)
     if declaration := documents.pop("quantization_config", None):
         config["quantization_config"] = declaration
-    return {CONFIG: edit_config(config, source.model_type, contents), **documents}
+    return {CONFIG: edit_config(config, source.model_type, manifest), **documents}
 
 
 def _without_quantization(config: Json) -> Json:

@@ -50,14 +50,14 @@ def _earlier_record(plan: Plan) -> Record | None:
 
 def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
     """With all that a target or an engine picked spelled out, so that it holds whatever later tables would pick."""
-    schemes = {layer.index: plan.contents.layers[layer.name].scheme for layer in plan.source.layers}
+    schemes = {layer.index: plan.manifest.layers[layer.name].scheme for layer in plan.source.layers}
     usual = mode([scheme for index, scheme in schemes.items() if index not in rounding.layers] or schemes.values())
     base, layers = _settings(usual), {index: _settings(scheme) for index, scheme in schemes.items() if scheme != usual}
     for index, own in layers.items():
         if own["scheme"] == base["scheme"]:  # it would inherit the group size
             own["group_size"] = schemes[index].weights.block[1]
-    target = plan.dialect.target if isinstance(plan.dialect, Native) else None
-    newly_quantized = plan.contents.linears.keys() - plan.source.linears.keys()
+    target = plan.format.target if isinstance(plan.format, Native) else None
+    newly_quantized = plan.manifest.linears.keys() - plan.source.linears.keys()
     return replace(
         rounding,
         shared_experts=rounding.shared_experts or bool(newly_quantized),
@@ -66,8 +66,8 @@ def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
         layers=layers,
         static_activations=any(scheme.static and not SCHEMES[scheme.name].static for scheme in schemes.values()),
         target=target.name if target else plan.recipe.target,
-        engine=plan.contents.engine,
-        format=None if target else plan.dialect.name,
+        engine=plan.manifest.engine,
+        format=None if target else plan.format.name,
         tp=plan.recipe.tp,
         max_shard_size=plan.recipe.max_shard_size,
     )

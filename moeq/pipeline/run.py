@@ -94,7 +94,7 @@ def _warn_of_source(source: Checkpoint) -> None:
     if source.family is None:
         log.warning(
             f"model_type {source.model_type} is not listed. Its experts were found by their names and shapes "
-            f"({source.layers[0].codec.storage.name}), and verify checks them without the router. "
+            f"({source.layers[0].codec.naming.name}), and verify checks them without the router. "
             "The engines named load this format; whether they know the model is not checked."
         )
     if left_behind := source.side_files.left_behind:

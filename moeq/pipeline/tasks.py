@@ -13,10 +13,10 @@ from moeq.errors import MoeqError, NotFinite
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import FLOATS
 from moeq.formats.fields import Matrix
-from moeq.formats.finite import is_finite, largest_magnitude
-from moeq.formats.schemes import Grid, Scheme
+from moeq.formats.finite import absmax, is_finite
+from moeq.formats.schemes import QuantSpec, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
-from moeq.quantizers.already_quantized import can_keep
+from moeq.quantizers.already_quantized import already_quantized
 
 Piece = tuple[str, int, np.ndarray]
 """An output tensor's name, a byte offset in it, and the bytes that go there."""
@@ -24,7 +24,7 @@ Round = Callable[[Mapping[str, Matrix], Scheme], dict[str, Matrix]]
 
 
 @dataclass(frozen=True)
-class Workshop:
+class TaskContext:
     """What tasks work with. Without `round`, codes and scales must pass through as they are."""
 
     source: Checkpoint
@@ -32,16 +32,16 @@ class Workshop:
     allocate: Allocate = NEW_BYTES
 
     @classmethod
-    def on(cls, device: str, source: Checkpoint) -> "Workshop":
+    def on(cls, device: str, source: Checkpoint) -> "TaskContext":
         if device == "cpu":
             return cls(source, _round_on_cpu)
         from moeq.quantizers import rtn_gpu
 
-        return cls(source, partial(rtn_gpu.quantize_together, device=device), rtn_gpu.pinned_bytes)
+        return cls(source, partial(rtn_gpu.quantize_mlp, device=device), rtn_gpu.pinned_bytes)
 
     def recode(self, matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) -> dict[str, Matrix]:
         """Matrices that already lie on the new grid are never rounded a second time."""
-        if self.round is not None and not can_keep(matrices, old, new):
+        if self.round is not None and not already_quantized(matrices, old, new):
             return self.round(matrices, replace(new, down_rotation=rotation_between(old, new)))
         for name, matrix in matrices.items():
             if not is_finite(matrix):
@@ -59,7 +59,7 @@ def rotation_between(old: Scheme, new: Scheme) -> int:
 def _round_on_cpu(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
     from moeq.quantizers import rtn_cpu  # numba takes most of a second to load, and a conversion never needs it
 
-    return rtn_cpu.quantize_together(matrices, scheme)
+    return rtn_cpu.quantize_mlp(matrices, scheme)
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class CopyTask:
     offset: int
     nbytes: int
 
-    def run(self, shop: Workshop) -> Iterator[Piece]:
-        tensor, data = shop.source.tensors[self.name], shop.source.read(self.name, self.offset, self.nbytes)
+    def run(self, context: TaskContext) -> Iterator[Piece]:
+        tensor, data = context.source.tensors[self.name], context.source.read(self.name, self.offset, self.nbytes)
         # Scalars and masks may be infinite on purpose: they are bounds, not weights.
         is_weight = tensor.dtype in FLOATS and tensor.shape and "mask" not in self.name
-        if is_weight and not math.isfinite(largest_magnitude(data, FLOATS[tensor.dtype])):
+        if is_weight and not math.isfinite(absmax(data, FLOATS[tensor.dtype])):
             raise NotFinite(f"Tensor {self.name}")
         yield self.name, self.offset, data
 
@@ -88,13 +88,13 @@ class ExpertTask:
     codec: ExpertCodec
     nbytes: int
 
-    def run(self, shop: Workshop) -> Iterator[Piece]:
-        expert = shop.source.read_expert(self.layer, self.index, shop.allocate)
+    def run(self, context: TaskContext) -> Iterator[Piece]:
+        expert = context.source.read_expert(self.layer, self.index, context.allocate)
         try:
             for name, matrix in expert.projections.items():
                 if matrix.bias is not None and not np.isfinite(matrix.bias).all():
                     raise NotFinite(name)
-            expert = Expert.of(shop.recode(expert.projections, self.layer.codec.scheme, self.codec.scheme))
+            expert = Expert.of(context.recode(expert.projections, self.layer.codec.scheme, self.codec.scheme))
         except NotFinite as error:
             raise NotFinite(self.layer.describe(self.index, error.name)) from None
         return self.pieces(expert)
@@ -105,18 +105,20 @@ class ExpertTask:
 
 @dataclass(frozen=True)
 class LinearsTask:
-    """Modules outside the routed experts whose scheme or dialect changes. Those in one task share outer scales."""
+    """Modules outside the routed experts whose scheme or format changes. Those in one task share global scales."""
 
     modules: tuple[tuple[str, Linear], ...]
     nbytes: int
 
-    def run(self, shop: Workshop) -> Iterator[Piece]:
-        source, (first, output) = shop.source, self.modules[0]
+    def run(self, context: TaskContext) -> Iterator[Piece]:
+        source, (first, output) = context.source, self.modules[0]
         matrices = {module: _read_matrix(source, module) for module, _ in self.modules}
-        old = source.linears[first].scheme if first in source.linears else Scheme("", matrices[first].grid)
+        old = source.linears[first].scheme if first in source.linears else Scheme("", matrices[first].spec)
         # Widening that is exact belongs to a conversion too, and the plan has refused any other.
-        shop = shop if shop.round or old.weights == output.scheme.weights else Workshop(source, _round_on_cpu)
-        matrices = shop.recode(matrices, old, output.scheme)
+        context = (
+            context if context.round or old.weights == output.scheme.weights else TaskContext(source, _round_on_cpu)
+        )
+        matrices = context.recode(matrices, old, output.scheme)
         for module, linear in self.modules:
             for suffix, data in linear.codec.encode(matrices[module], module).items():
                 yield module + suffix, 0, data
@@ -126,7 +128,9 @@ def _read_matrix(source: Checkpoint, module: str) -> Matrix:
     if module in source.linears:
         return source.read_linear(module)
     tensor = source.tensors[f"{module}.weight"]
-    return QuantizedTensor(Grid(FLOATS[tensor.dtype]), source.read(f"{module}.weight").reshape(tensor.shape[0], -1))
+    return QuantizedTensor(
+        QuantSpec(FLOATS[tensor.dtype]), source.read(f"{module}.weight").reshape(tensor.shape[0], -1)
+    )
 
 
 Task = CopyTask | ExpertTask | LinearsTask

@@ -10,16 +10,16 @@ from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import QuantizedTensor
 
 
-def can_keep(matrices: Mapping[str, QuantizedTensor[np.ndarray]], old: Scheme, new: Scheme) -> bool:
+def already_quantized(matrices: Mapping[str, QuantizedTensor[np.ndarray]], old: Scheme, new: Scheme) -> bool:
     """Other writers use wider scales than engines keep, and give gate and up one each where kernels take one."""
     if (old.weights, old.down_rotation) != (new.weights, new.down_rotation):
         return False
     for matrix in matrices.values():
-        if matrix.scales is not None and matrix.grid.scale is not None:
+        if matrix.scales is not None and matrix.spec.scale is not None:
             try:
-                Narrow(matrix.grid.scale).apply(matrix.scales)
+                Narrow(matrix.spec.scale).apply(matrix.scales)
             except MoeqError:
                 return False
     inputs = [matrix for name, matrix in matrices.items() if name != "down"]
-    whole = [matrix.scales if matrix.grid.per_tensor else matrix.outer for matrix in inputs]
+    whole = [matrix.scales if matrix.spec.per_tensor else matrix.global_scale for matrix in inputs]
     return len({None if scale is None else scale.item() for scale in whole}) <= 1

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moeq.formats.casts import encode
-from moeq.formats.schemes import Grid
+from moeq.formats.schemes import QuantSpec
 from moeq.quantizers import gptq
 from moeq.quantizers.hessian import Inputs
-from moeq.quantizers.rtn import Matrix, largest_magnitude, outer_scale, quantize, quantize_with
+from moeq.quantizers.rtn import Matrix, absmax, global_scale_for, quantize, quantize_with
 from moeq.quantizers.scale_search import row_steps, search_scales
 
 GPU_BATCH_BYTES = 1 << 33
@@ -32,26 +32,26 @@ def batch_size(hidden: int, intermediate: int, device: torch.device) -> int:
     return 1 if device.type == "cpu" else max(GPU_BATCH_BYTES // working_set, 1)
 
 
-def quantize_groups(groups: Sequence[Group], grid: Grid, method: str) -> list[dict[str, Matrix]]:
+def quantize_groups(groups: Sequence[Group], spec: QuantSpec, method: str) -> list[dict[str, Matrix]]:
     """By "search" or "gptq", for groups of one shape. A group that saw no token gets nearest rounding."""
     rows = max(map(len, groups[0].weights.values()))
-    padded = rows + -rows % (grid.block[0] or 1)
+    padded = rows + -rows % (spec.block[0] or 1)
     matrices, problems = [], {}
     for at, (weights, inputs) in enumerate(groups):
         weight = torch.cat([torch.nn.functional.pad(one, (0, 0, 0, padded - rows)) for one in weights.values()])
         if not inputs.tokens:
-            matrices.append(quantize(weight, grid))
+            matrices.append(quantize(weight, spec))
             continue
-        outer = outer_scale(largest_magnitude(weight), grid) if grid.outer else None
-        scales = search_scales(weight, grid, outer, inputs.energy, inputs.trust)
+        global_scale = global_scale_for(absmax(weight), spec) if spec.has_global_scale else None
+        scales = search_scales(weight, spec, global_scale, inputs.energy, inputs.trust)
         if method == "search":
-            matrices.append(quantize_with(weight, grid, scales, outer))
+            matrices.append(quantize_with(weight, spec, scales, global_scale))
             continue
-        matrices.append(Matrix(grid, weight[:0], scales, outer))
-        height, width = grid.block_shape(*weight.shape)
-        problems[at] = gptq.Problem(weight.T.contiguous(), row_steps(scales, outer, height, len(weight)), inputs)
+        matrices.append(Matrix(spec, weight[:0], scales, global_scale))
+        height, width = spec.block_shape(*weight.shape)
+        problems[at] = gptq.Problem(weight.T.contiguous(), row_steps(scales, global_scale, height, len(weight)), inputs)
     if problems:
-        for at, values in zip(problems, gptq.solve(list(problems.values()), width, grid.element), strict=True):
-            matrices[at] = replace(matrices[at], codes=encode(values.T.contiguous(), grid.element))
+        for at, values in zip(problems, gptq.solve(list(problems.values()), width, spec.element), strict=True):
+            matrices[at] = replace(matrices[at], codes=encode(values.T.contiguous(), spec.element))
     starts = {name: at * padded for at, name in enumerate(groups[0].weights)}
     return [{name: matrix.rows(start, start + rows) for name, start in starts.items()} for matrix in matrices]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from moeq.formats.casts import round_to
-from moeq.formats.elements import Number
+from moeq.formats.elements import ElementType
 from moeq.quantizers.hessian import Inputs
 from moeq.quantizers.magic_round import rounding_of
 
@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     inputs: Inputs
 
 
-def solve(problems: Sequence[Problem], width: int, element: Number) -> list[Tensor]:
+def solve(problems: Sequence[Problem], width: int, element: ElementType) -> list[Tensor]:
     """For each problem, all of one shape, the values of `element` [K, N] that its steps multiply."""
     errors = problems[0].columns.new_empty(len(problems), *problems[0].columns.shape)
     size = errors.shape[1]
@@ -48,7 +48,7 @@ def solve(problems: Sequence[Problem], width: int, element: Number) -> list[Tens
     return [torch.index_select(targets[at], 0, order.argsort(), out=errors[at]) for at, order in enumerate(orders)]
 
 
-def _sweep(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
+def _sweep(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
     """`round_run` for any number of columns: the later half, then its errors in one matmul, then the earlier half."""
     if targets.shape[1] <= RUN:
         _fastest_run(targets.device)(targets, errors, steps, feedback, element)
@@ -60,7 +60,7 @@ def _sweep(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, ele
     _sweep(targets[:, early], errors[:, early], steps[:, early], feedback[:, early, early], element)
 
 
-def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
+def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
     """In place, `targets` [E, B, N] become values of `element`, and `errors` go from the weights to their errors.
 
     feedback[e, i, j] is the share of column i's error that column j takes on.
@@ -72,7 +72,7 @@ def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, 
         targets[:, :column].addcmul_(feedback[:, column, :column, None], error[:, None])
 
 
-def round_run_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
+def round_run_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
     from moeq.quantizers import gptq_numba as kernels
 
     for arrays in zip(targets.numpy(), errors.numpy(), steps.numpy(), feedback.contiguous().numpy(), strict=True):
@@ -80,7 +80,7 @@ def round_run_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, feedback:
 
 
 @cache
-def _fastest_run(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, Number], None]:
+def _fastest_run(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, ElementType], None]:
     if device.type == "cpu":
         return round_run_in_numba
     if not find_spec("triton"):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeq.formats.elements import Number
+from moeq.formats.elements import ElementType
 from moeq.quantizers.magic_round import rounding_of
 
 OUTPUTS = 64
@@ -38,7 +38,7 @@ def _round_run(
     tl.store(targets + places, tile, inside)
 
 
-def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: Number) -> None:
+def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
     """The first three are like slices of contiguous [E, K, N] tensors."""
     experts, columns, outputs = targets.shape
     strides = targets.stride(0), *feedback.stride()[:2]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moeq.formats.elements import Number
+from moeq.formats.elements import ElementType
 
 
 class Rounding(NamedTuple):
@@ -19,7 +19,7 @@ class Rounding(NamedTuple):
     """The smallest shift: that of subnormals, or of all integers."""
 
 
-def rounding_of(number: Number) -> Rounding:
-    shift = 1.5 * 2.0 ** (23 - (number.mantissa_bits or 0))
-    values = number.low, number.high, 0 if number.is_integer else shift, shift * 2.0**number.min_exponent
+def rounding_of(element: ElementType) -> Rounding:
+    shift = 1.5 * 2.0 ** (23 - (element.mantissa_bits or 0))
+    values = element.min, element.max, 0 if element.is_integer else shift, shift * 2.0**element.min_exponent
     return Rounding(*map(np.float32, values))

@@ -23,7 +23,7 @@ def pinned_bytes(count: int) -> np.ndarray:
     return torch.empty(count, dtype=torch.uint8, pin_memory=True).numpy()
 
 
-def quantize_together(matrices: Mapping[str, Matrix], scheme: Scheme, device: str) -> dict[str, Matrix]:
+def quantize_mlp(matrices: Mapping[str, Matrix], scheme: Scheme, device: str) -> dict[str, Matrix]:
     """Each thread has a stream of its own, so that one's copies overlap another's arithmetic, reads and writes."""
     for name, matrix in matrices.items():
         if not is_finite(matrix):
@@ -38,7 +38,7 @@ def quantize_together(matrices: Mapping[str, Matrix], scheme: Scheme, device: st
         return torch.empty(part.shape, dtype=part.dtype, pin_memory=True).copy_(part, non_blocking=True).numpy()
 
     with torch.cuda.stream(_thread.stream):
-        rounded = rtn.quantize_together({name: matrix.map(upload) for name, matrix in matrices.items()}, scheme)
+        rounded = rtn.quantize_mlp({name: matrix.map(upload) for name, matrix in matrices.items()}, scheme)
         results = {name: matrix.map(download) for name, matrix in rounded.items()}
     _thread.stream.synchronize()
     return results

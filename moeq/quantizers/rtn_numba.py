@@ -14,13 +14,13 @@ from numba import njit
 from numpy import float32, int32, uint8, uint16, uint32
 
 from moeq.formats.elements import BF16, E2M1, E4M3, E8M0
-from moeq.formats.schemes import SMALLEST_SCALE, Grid
+from moeq.formats.schemes import SMALLEST_SCALE, QuantSpec
 from moeq.jit import cpu_kernel
 
 step = njit(nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 SIGN, MAGNITUDE, INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
-BF16_HIGH = BF16.high
+BF16_HIGH = BF16.max
 
 
 @step
@@ -52,19 +52,19 @@ def _round_bf16(value: float) -> Any:
 
 
 @cache
-def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
+def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
     """A kernel that reads each band of rows for its ranges, and again, from the cache, for its codes."""
-    assert grid.scale is not None
-    element = grid.element
-    low, high, largest_scale = np.float32(element.low), np.float32(element.high), np.float32(grid.largest_scale)
+    assert spec.scale is not None
+    element = spec.element
+    low, high, largest_scale = np.float32(element.min), np.float32(element.max), np.float32(spec.largest_scale)
     is_integer, packed, is_e2m1 = element.is_integer, element.bits == 4, element == E2M1
     mantissa_bits, min_exponent, top_exponent = element.mantissa_bits or 0, element.min_exponent, int(np.log2(high))
-    scale_is_e8m0, scale_is_e4m3, scale_is_bf16 = grid.scale == E8M0, grid.scale == E4M3, grid.scale == BF16
+    scale_is_e8m0, scale_is_e4m3, scale_is_bf16 = spec.scale == E8M0, spec.scale == E4M3, spec.scale == BF16
 
     def quantize(
-        x: np.ndarray, height: int, width: int, peak: float, outer: float, codes: np.ndarray, scales: np.ndarray
+        x: np.ndarray, height: int, width: int, amax: float, global_scale: float, codes: np.ndarray, scales: np.ndarray
     ) -> bool:
-        """x [N, K] into codes and scales; False if it is not finite. A `peak` from zero up replaces the ranges."""
+        """x [N, K] into codes and scales; False if it is not finite. A `amax` from zero up replaces the ranges."""
         rows, columns = x.shape
         blocks, shift = scales.shape[1], 32 - input_bits
         above, below = np.empty(blocks, np.int32), np.empty(blocks, np.uint32)
@@ -73,8 +73,8 @@ def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
             first, last = band * height, min(rows, (band + 1) * height)
             # Read as signed integers the largest bits are the highest value; read as unsigned, the lowest.
             above[:], below[:] = 0, SIGN
-            if peak >= 0:
-                above[:], below[:] = _bits(peak), _bits(-peak)
+            if amax >= 0:
+                above[:], below[:] = _bits(amax), _bits(-amax)
             else:
                 for row in range(first, last):
                     values = x[row]
@@ -100,14 +100,14 @@ def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
                     if scale_is_bf16:
                         scale = _float(_round_bf16(scale) << 16)
                     if scale_is_e4m3:
-                        code = max(_round_minifloat(min(scale / outer, float32(448)), 3, -6), uint32(1))
+                        code = max(_round_minifloat(min(scale / global_scale, float32(448)), 3, -6), uint32(1))
                         scale = _float(code << 20) * float32(2.0**120)
                 band_scales[block] = scale
             if worst >= INFINITY:
                 return False
 
             for block in range(blocks):
-                start, value = np.uint64(block * width), band_scales[block] * outer
+                start, value = np.uint64(block * width), band_scales[block] * global_scale
                 for k in range(np.uint64(width)):
                     steps[start + k] = value
             for row in range(first, last):
@@ -129,7 +129,7 @@ def quantize_kernel(grid: Grid, input_bits: int) -> Callable[..., bool]:
         return True
 
     # numba names cache files and symbols after the function, and processes that compile at once could mix them up.
-    quantize.__qualname__ = f"quantize_{input_bits}_to_{element}_by_{grid.scale}".replace("-", "_")
+    quantize.__qualname__ = f"quantize_{input_bits}_to_{element}_by_{spec.scale}".replace("-", "_")
     return cpu_kernel()(quantize)
 
 

@@ -32,7 +32,7 @@ class Stage(nn.Module):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class MoEBlockParts:
     """All of a block but its routed experts."""
 
     router: Router | None = None
@@ -51,7 +51,7 @@ class ComposedMoE(FusedMoE):
     """
 
     def __init__(
-        self, routed: Experts, parts: Surroundings, backend: str, routing_function: RoutingFunction | None = None
+        self, routed: Experts, parts: MoEBlockParts, backend: str, routing_function: RoutingFunction | None = None
     ) -> None:
         super().__init__(routed, parts.router, None, parts.shared_gate, backend, routing_function=routing_function)
         self.always = None if parts.shared is None else FusedMoE(parts.shared, backend=backend)

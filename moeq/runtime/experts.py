@@ -44,7 +44,7 @@ class Experts:
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Experts":
         """The same stack with other data, named as in `tensors`."""
         matrices = {
-            name: QuantizedTensor(matrix.grid, **{key: tensors[f"{name}.{key}"] for key in matrix.parts})
+            name: QuantizedTensor(matrix.spec, **{key: tensors[f"{name}.{key}"] for key in matrix.parts})
             for name, matrix in self.weights.projections.items()
         }
         return replace(self, weights=Expert.of(matrices))
@@ -68,16 +68,16 @@ def with_shared(routed: Experts, shared: Experts) -> Experts | None:
 
 
 def _form(experts: Experts) -> tuple:
-    matrices = [(name, matrix.grid, list(matrix.parts)) for name, matrix in experts.weights.projections.items()]
+    matrices = [(name, matrix.spec, list(matrix.parts)) for name, matrix in experts.weights.projections.items()]
     return experts.scheme, experts.activation, experts.hidden_size, matrices
 
 
 def _rounds_alike(scheme: Scheme, size: int, pieces: int) -> bool:
     """No activation scale may span experts, and no cut may pass through a block, a byte or a rotation."""
-    grid = scheme.activations
-    if grid is not None and (grid.static or grid.outer or grid.block[0] == WHOLE):
+    spec = scheme.activations
+    if spec is not None and (spec.static or spec.has_global_scale or spec.block[0] == WHOLE):
         return False
     runs = [*scheme.weights.block, scheme.down_rotation, 2]
-    if grid is not None:
-        runs.append(grid.block[1] or size * pieces)
+    if spec is not None:
+        runs.append(spec.block[1] or size * pieces)
     return pieces == 1 or all(size % run == 0 for run in runs if run)

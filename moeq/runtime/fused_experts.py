@@ -120,5 +120,5 @@ class FusedExperts(nn.Module):
 
 def _describe(experts: Experts) -> dict[str, Any]:
     """The scheme as JSON, with each matrix's element type, since unquantized ones can differ among themselves."""
-    elements = {name: matrix.grid.element.name for name, matrix in experts.weights.projections.items()}
+    elements = {name: matrix.spec.element.name for name, matrix in experts.weights.projections.items()}
     return experts.scheme.to_json() | {"elements": elements}

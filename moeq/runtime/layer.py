@@ -80,7 +80,7 @@ class FusedMoE(nn.Module):
         placement: Sequence[Sequence[int]] | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> "FusedMoE":
-        """One MoE layer of a folder or Hub id, in any layout or dialect. The device defaults to the GPU, if any.
+        """One MoE layer of a folder or Hub id, in any layout or format. The device defaults to the GPU, if any.
 
         The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
         """

@@ -18,7 +18,7 @@ from moeq.runtime.activations import FUNCTIONS
 from moeq.runtime.experts import Experts
 from moeq.runtime.routing import SCORES
 
-FLOATS = [DTYPES[number] for number in PLAIN]
+FLOATS = [DTYPES[element] for element in PLAIN]
 VALUES_AT_ONCE = 2**24
 """Of one projection. The float32 temporaries of a whole layer would be many times its size."""
 
@@ -83,7 +83,7 @@ def build_experts(
     """`weights` are gate (or None) and up [E, I, H] and down [E, H, I]; `biases` are [E, I], [E, I] and [E, H]."""
     plain = _checked(weights, biases or (None, None, None))
     if scheme is None:
-        return Experts(plain, PLAIN[plain.up.grid.element], activation)
+        return Experts(plain, PLAIN[plain.up.spec.element], activation)
     count, hidden, inner = len(plain.up.codes), *plain.down.shape
     if scheme.weights.element.bits == 4 and (hidden % 2 or inner % 2):
         raise MoeqError(f"{scheme.name} packs two weights to a byte, so the sizes {hidden} and {inner} must be even.")

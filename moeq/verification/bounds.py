@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeq.formats.casts import to_blocks
 from moeq.formats.elements import BF16, E4M3, E8M0
-from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_SCALE, Grid
+from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_SCALE, QuantSpec
 
 CALIBRATED_ALLOWANCE = 1.4
 """The factor on a bound for GPTQ, which moves weights further than RTN does to cancel errors in the output."""
@@ -35,50 +35,52 @@ def relative_error(error_energy: float, signal_energy: float) -> float:
     return math.sqrt(error_energy / signal_energy)
 
 
-def relative_step(grid: Grid) -> float:
+def relative_step(spec: QuantSpec) -> float:
     """Return half the distance between neighbouring normal floats, relative to the lower one."""
-    mantissa_bits = grid.element.mantissa_bits
+    mantissa_bits = spec.element.mantissa_bits
     return 0.0 if mantissa_bits is None else 2.0 ** -(mantissa_bits + 1)
 
 
-def absolute_step(grid: Grid) -> float:
+def absolute_step(spec: QuantSpec) -> float:
     """Return half the distance between the codes nearest to zero, relative to the block's absmax."""
-    element, scale = grid.element, grid.scale
+    element, scale = spec.element, spec.scale
     if scale is None or scale.mantissa_bits is None:
         return 0.0
     if scale == E8M0:  # a power-of-two scale can leave the absmax at 0.875 of the top binade
-        least_scaled_absmax = 0.875 * 2 ** int(math.log2(element.high))
+        least_scaled_absmax = 0.875 * 2 ** int(math.log2(element.max))
     else:  # any other leaves it below the largest code only by the scale's own rounding
-        least_scaled_absmax = element.high / (1 + 2.0**-scale.mantissa_bits)
-    half_step = 0.5 if element.is_integer else relative_step(grid) * 2.0**element.min_exponent
+        least_scaled_absmax = element.max / (1 + 2.0**-scale.mantissa_bits)
+    half_step = 0.5 if element.is_integer else relative_step(spec) * 2.0**element.min_exponent
     return half_step / least_scaled_absmax
 
 
-def block_energies(x: Tensor, grid: Grid) -> Tensor:
+def block_energies(x: Tensor, spec: QuantSpec) -> Tensor:
     """Return the sum of squares of each block of x [N, K]."""
-    return to_blocks(x, grid).square().sum(-1).sum(-2)
+    return to_blocks(x, spec).square().sum(-1).sum(-2)
 
 
-def worst_block_energies(source: Tensor, grid: Grid, absmax: float) -> Tensor:
+def worst_block_energies(source: Tensor, spec: QuantSpec, absmax: float) -> Tensor:
     """Return the largest sum of squared errors that RTN can give each block of float32 [N, K].
 
     `absmax` is that of all the matrices that share a global or per-tensor scale with this one.
     """
-    blocks = to_blocks(source, grid)
-    block_absmax = source.new_full((1, 1), absmax) if grid.per_tensor else blocks.abs().amax(-1).amax(-2)
-    floor = block_absmax * absolute_step(grid) + SMALLEST_SCALE
-    if grid.outer:  # the block scales have a smallest step too, under a global scale up to twice the exact one
-        floor += absmax * SMALLEST_E4M3 / E4M3.high
+    blocks = to_blocks(source, spec)
+    block_absmax = source.new_full((1, 1), absmax) if spec.per_tensor else blocks.abs().amax(-1).amax(-2)
+    floor = block_absmax * absolute_step(spec) + SMALLEST_SCALE
+    if (
+        spec.has_global_scale
+    ):  # the block scales have a smallest step too, under a global scale up to twice the exact one
+        floor += absmax * SMALLEST_E4M3 / E4M3.max
     count = blocks.shape[-3] * blocks.shape[-1]
-    return relative_step(grid) ** 2 * block_energies(source, grid) + count * floor.square()
+    return relative_step(spec) ** 2 * block_energies(source, spec) + count * floor.square()
 
 
-def activation_bound(grid: Grid | None, columns: int, dtype: torch.dtype) -> float:
+def activation_bound(spec: QuantSpec | None, columns: int, dtype: torch.dtype) -> float:
     """Return the worst relative error of a token's `columns` activations: that of a block with one outlier."""
     dtype_error = 0.0 if dtype == torch.float32 else 2.0 ** -(BF16.mantissa_bits or 0)
-    if grid is None:
+    if spec is None:
         return dtype_error
-    return math.hypot(dtype_error, relative_step(grid), absolute_step(grid) * math.sqrt(grid.block[1] or columns))
+    return math.hypot(dtype_error, relative_step(spec), absolute_step(spec) * math.sqrt(spec.block[1] or columns))
 
 
 def output_bound(weights: Mapping[str, float], inputs: float, hidden: float) -> float:

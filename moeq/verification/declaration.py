@@ -32,8 +32,8 @@ WAY_OUT = "Restore the file that came with these weights."
 
 def declaration_problems(checkpoint: Checkpoint) -> list[str]:
     """A message for each way in which an engine would take the tensors for something that they are not."""
-    problems = list(CHECKS[checkpoint.dialect.name](checkpoint))
-    own_files = (CONFIG, *checkpoint.dialect.side_files, *SHARED_FILES.get(checkpoint.dialect.name, ()))
+    problems = list(CHECKS[checkpoint.format.name](checkpoint))
+    own_files = (CONFIG, *checkpoint.format.side_files, *SHARED_FILES.get(checkpoint.format.name, ()))
     for name in checkpoint.documents:
         if name not in own_files:
             problems.append(f"{name} declares another format than config.json, and some engines prefer it. Remove it.")

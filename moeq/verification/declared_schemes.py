@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.formats.checkpoints import modelopt
-from moeq.formats.checkpoints.base import Stored, is_blocked
+from moeq.formats.checkpoints.base import CheckpointMetadata, is_blocked
 from moeq.formats.elements import E8M0
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
@@ -24,8 +24,8 @@ class Declaration:
 
     def scheme_misfit(self, config: Json, module: Module) -> str | None:
         """How the scheme that `config` gives to all modules differs from that of `module`, if it does."""
-        stored = Stored({CONFIG: {"quantization_config": config}}, self.checkpoint.tensors)
-        scheme = self.checkpoint.dialect.declared(stored, module.matrix)
+        stored = CheckpointMetadata({CONFIG: {"quantization_config": config}}, self.checkpoint.tensors)
+        scheme = self.checkpoint.format.parse_config(stored, module.matrix)
         return None if scheme == module.scheme else f"declared as {scheme}, but stored as {module.scheme}"
 
 
@@ -35,7 +35,7 @@ def declarations_of(checkpoint: Checkpoint) -> list[Declaration]:
         CONFIG: checkpoint.config.get("quantization_config"),
         f"{CONFIG}'s text_config": (checkpoint.config.get("text_config") or {}).get("quantization_config"),
     }
-    for name in checkpoint.dialect.side_files:
+    for name in checkpoint.format.side_files:
         document = checkpoint.documents.get(name, {})
         places[name] = document.get("quantization", document)
     return [Declaration(where, config, checkpoint) for where, config in places.items() if config]
@@ -58,14 +58,14 @@ def config_group(config: Json, name: str) -> Json | None:
 
 def _packings(checkpoint: Checkpoint, matrix: str, scheme: Scheme) -> list[str]:
     """The values of `format` under which the codes of `matrix` are unpacked rightly."""
-    grid = scheme.weights
+    spec = scheme.weights
     if f"{matrix}.weight_packed" in checkpoint.tensors:
-        if grid.element.is_integer:
+        if spec.element.is_integer:
             return ["pack-quantized"]
-        return ["nvfp4-pack-quantized" if grid.outer else "mxfp4-pack-quantized"]
-    if grid.scale == E8M0 and not is_blocked(scheme):
+        return ["nvfp4-pack-quantized" if spec.has_global_scale else "mxfp4-pack-quantized"]
+    if spec.scale == E8M0 and not is_blocked(scheme):
         return ["mxfp8-quantized"]
-    return ["int-quantized" if grid.element.is_integer else "float-quantized", "naive-quantized"]
+    return ["int-quantized" if spec.element.is_integer else "float-quantized", "naive-quantized"]
 
 
 def config_group_misfit(declaration: Declaration, group: Json, module: Module) -> str | None:

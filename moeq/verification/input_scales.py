@@ -24,10 +24,10 @@ MARGIN = 4
 
 def input_scale_problems(checkpoint: Checkpoint, layer: Layer, scales: Mapping[str, list[float]]) -> Iterator[str]:
     """Yield a message for each projection whose input scales, listed by expert, would clip nearly every activation."""
-    grid = layer.codec.scheme.activations
-    if grid is None or not scales:
+    spec = layer.codec.scheme.activations
+    if spec is None or not scales:
         return
-    largest_code = grid.element.high * E4M3.high if grid.outer else grid.element.high
+    largest_code = spec.element.max * E4M3.max if spec.has_global_scale else spec.element.max
     for name, magnitude in _least_magnitudes(checkpoint, layer).items():
         too_small = [index for index, scale in enumerate(scales[name]) if scale * largest_code * MARGIN < magnitude]
         if too_small:

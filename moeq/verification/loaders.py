@@ -35,7 +35,7 @@ class Module:
     @property
     def matrix(self) -> str:
         """The name under which its tensors, or those of one expert's `down`, are stored."""
-        return self.layer.codec.slots[-1][0].module(self.layer.name) if self.layer else self.name
+        return self.layer.codec.weight_names[-1][0].module(self.layer.name) if self.layer else self.name
 
 
 def modules_of(checkpoint: Checkpoint, with_head: bool) -> list[Module]:
@@ -66,13 +66,17 @@ def as_one_module(layer: Layer) -> list[str]:
 
 def every_matrix(layer: Layer) -> list[str]:
     """The name of each projection of each expert."""
-    slots = layer.codec.storage.per_expert.slots
-    return [slot.module(layer.name, expert) for expert in range(layer.codec.shape.count) for slot in slots]
+    weight_names = layer.codec.naming.per_expert.weight_names
+    return [
+        weight_name.module(layer.name, expert)
+        for expert in range(layer.codec.shape.count)
+        for weight_name in weight_names
+    ]
 
 
 def first_expert(layer: Layer) -> list[str]:
     """The names of expert 0's projections. A missing gate is asked for as `None`."""
-    names = [slot.module(layer.name) for slot in layer.codec.storage.per_expert.slots]
+    names = [weight_name.module(layer.name) for weight_name in layer.codec.naming.per_expert.weight_names]
     return names if layer.codec.shape.gated else [*names, f"{layer.name}.experts.0.None"]
 
 

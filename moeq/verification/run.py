@@ -94,7 +94,7 @@ class Verification:
             return None
         checkpoint.fetch()
         self.result["scheme"] = ", ".join(dict.fromkeys(str(layer.codec.scheme) for layer in checkpoint.layers))
-        self.result["format"] = checkpoint.dialect.name
+        self.result["format"] = checkpoint.format.name
         return checkpoint
 
     def _check_text(self) -> None:

@@ -10,7 +10,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_tensor
 from moeq.errors import MoeqError
 from moeq.formats.elements import BF16
-from moeq.formats.schemes import Grid
+from moeq.formats.schemes import QuantSpec
 from moeq.verification.weights import deviation
 
 PIECE_BYTES = 1 << 24
@@ -57,8 +57,8 @@ def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.de
             yield f"Module {module} is {list(found.shape)}, and in the source it is {list(expected.shape)}."
             continue
         linear = checkpoint.linears.get(module)
-        grid = linear.scheme.weights if linear else Grid(BF16)
-        if problem := deviation(found, expected, grid, rounded_nearest=False).problem:
+        spec = linear.scheme.weights if linear else QuantSpec(BF16)
+        if problem := deviation(found, expected, spec, rounded_nearest=False).problem:
             yield f"Module {module} {problem}."
 
 

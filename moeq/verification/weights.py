@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moeq.formats.schemes import Grid
+from moeq.formats.schemes import QuantSpec
 from moeq.verification.bounds import CALIBRATED_ALLOWANCE, block_energies, worst_block_energies
 
 
@@ -31,18 +31,18 @@ class Deviation:
 
 
 def deviations(
-    found: Mapping[str, Tensor], source: Mapping[str, Tensor], grid: Grid, rounded_nearest: bool
+    found: Mapping[str, Tensor], source: Mapping[str, Tensor], spec: QuantSpec, rounded_nearest: bool
 ) -> dict[str, Deviation]:
     """Compare the float32 matrices of one expert, by projection. Gate and up share any whole-matrix scale."""
     shared_absmax = max(_absmax(source[name]) for name in ("gate", "up") if name in source)
     return {
-        name: deviation(found[name], weight, grid, rounded_nearest, None if name == "down" else shared_absmax)
+        name: deviation(found[name], weight, spec, rounded_nearest, None if name == "down" else shared_absmax)
         for name, weight in source.items()
     }
 
 
 def deviation(
-    found: Tensor, source: Tensor, grid: Grid, rounded_nearest: bool, absmax: float | None = None
+    found: Tensor, source: Tensor, spec: QuantSpec, rounded_nearest: bool, absmax: float | None = None
 ) -> Deviation:
     """Compare one float32 matrix with the source's. Only after RTN is each single block held to its bound.
 
@@ -52,7 +52,7 @@ def deviation(
         absmax = _absmax(source)
     if not 2.0**-30 < absmax < 2.0**30:  # squares would leave float32's range
         found, source = found.double(), source.double()
-    errors, worst = block_energies(found - source, grid), worst_block_energies(source, grid, absmax)
+    errors, worst = block_energies(found - source, spec), worst_block_energies(source, spec, absmax)
     norm = float(torch.linalg.vector_norm(source)) or 1.0
     error, bound = math.sqrt(errors.sum()) / norm, math.sqrt(worst.sum()) / norm
     if not rounded_nearest:
@@ -60,7 +60,7 @@ def deviation(
     bad_blocks = (errors > worst + torch.finfo(worst.dtype).tiny).nonzero()
     if not len(bad_blocks):
         return Deviation(error, bound, None)
-    (row, column), (height, width) = bad_blocks[0].tolist(), grid.block_shape(*source.shape)
+    (row, column), (height, width) = bad_blocks[0].tolist(), spec.block_shape(*source.shape)
     return Deviation(error, bound, (row * height, column * width))
 
 

@@ -47,7 +47,7 @@ def calibrated(source, scheme, method, store=None, tokens=TOKENS, device="cpu", 
     return store
 
 
-def contents(expert):
+def manifest(expert):
     return {(name, key): part.tolist() for name, one in expert.projections.items() for key, part in one.parts.items()}
 
 
@@ -111,13 +111,13 @@ def test_static_scales_just_cover_what_transformers_own_forward_saw(name, mixtra
     for (layer, index), expert in experts.items():
         x, ids, _ = routed[layer]
         gate, up = torch.einsum("th,tkih->tki", x, model.model.layers[layer].mlp.experts.gate_up_proj[ids]).chunk(2, 2)
-        peaks = {"gate": x, "up": x, "down": torch.nn.functional.silu(gate) * up}
+        amaxes = {"gate": x, "up": x, "down": torch.nn.functional.silu(gate) * up}
         for projection, matrix in expert.projections.items():
-            wanted = float(peaks[projection].abs().max()) / {"fp8-tensor": 448, "w8a8": 127, "nvfp4": 6 * 448}[name]
+            wanted = float(amaxes[projection].abs().max()) / {"fp8-tensor": 448, "w8a8": 127, "nvfp4": 6 * 448}[name]
             wanted = 2.0 ** math.ceil(math.log2(wanted)) if name == "nvfp4" else pytest.approx(wanted, rel=1e-4)
             assert matrix.input_scale.item() == wanted
-        plain = contents(quantize_expert(source.read_expert(source.layer(layer), index).map(as_tensor), scheme))
-        assert plain.items() <= contents(expert).items()
+        plain = manifest(quantize_expert(source.read_expert(source.layer(layer), index).map(as_tensor), scheme))
+        assert plain.items() <= manifest(expert).items()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -127,7 +127,7 @@ def test_an_experts_bytes_do_not_depend_on_what_else_is_wanted(batch, device, so
     whole = calibrated(source, SCHEMES["nvfp4"], "gptq", device=device)
     part = calibrated(source, SCHEMES["nvfp4"], "gptq", Memory([2, 7]), device=device, layers=slice(1, 2))
     assert (whole.finished, part.finished, list(part.experts)) == ([0, 1], [1], [(1, 2), (1, 7)])
-    assert all(contents(expert) == contents(whole.experts[place]) for place, expert in part.experts.items())
+    assert all(manifest(expert) == manifest(whole.experts[place]) for place, expert in part.experts.items())
 
 
 def test_coverage_counts_the_routers_choices(source, routed):
@@ -149,7 +149,7 @@ def test_experts_that_saw_no_token_get_nearest_rounding_and_a_warning(source, ca
         store = calibrated(source, SCHEMES["nvfp4"], "gptq", tokens=1)
     nearest = calibrated(source, SCHEMES["nvfp4"], "nearest", tokens=1).experts
     assert store.coverage["never_visited"] == 12
-    assert sum(contents(expert) == contents(nearest[place]) for place, expert in store.experts.items()) >= 12
+    assert sum(manifest(expert) == manifest(nearest[place]) for place, expert in store.experts.items()) >= 12
     assert all(expert.down.input_scale > 0 for expert in store.experts.values())
     assert "16 of 16 experts saw under 32 tokens" in caplog.text
 
@@ -158,7 +158,7 @@ def test_a_source_already_on_the_grid_keeps_its_codes(source, tmp_path):
     moeq.quantize(source.folder, tmp_path / "first", scheme="nvfp4-a16", method="gptq", calibration_tokens=TOKENS)
     first = Checkpoint.open(tmp_path / "first")
     for (layer, index), expert in calibrated(first, SCHEMES["nvfp4"], "gptq").experts.items():
-        assert contents(first.read_expert(first.layer(layer), index).map(as_tensor)).items() < contents(expert).items()
+        assert manifest(first.read_expert(first.layer(layer), index).map(as_tensor)).items() < manifest(expert).items()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from moeq.checkpoint.to_torch import load_experts
 from moeq.errors import MoeqError
 from moeq.families import FAMILIES, family_of
 from moeq.formats.casts import dequantize
-from moeq.formats.naming import STORAGES
+from moeq.formats.naming import NAMINGS
 from tests.support.tiny import save_checkpoint
 
 EXPERTS = 3
@@ -63,7 +63,7 @@ def opened(folder, tensors, model_type="newcomer", **keys):
 
 def assert_reads_back(checkpoint, form, **sizes):
     (layer,) = checkpoint.layers
-    assert layer.codec.storage.name == form
+    assert layer.codec.naming.name == form
     for name, matrix in load_experts(checkpoint, layer).projections.items():
         assert torch.equal(dequantize(matrix), weights(**sizes)[name].float())
         assert matrix.bias is None or torch.equal(matrix.bias, weights(**sizes)[name][..., :1].float())
@@ -72,7 +72,7 @@ def assert_reads_back(checkpoint, form, **sizes):
 def test_the_table_is_consistent():
     types = [name for family in FAMILIES for name in family.model_types]
     assert len(types) == len(set(types))
-    assert {name for family in FAMILIES for name in family.storages} == set(FORMS) <= set(STORAGES)
+    assert {name for family in FAMILIES for name in family.namings} == set(FORMS) <= set(NAMINGS)
 
 
 def test_a_family_is_found_inside_a_wrapper():
@@ -98,7 +98,7 @@ def test_a_square_tensor_is_told_by_its_partner(tmp_path, model_type, form, size
 def test_each_layer_has_a_form_of_its_own(tmp_path):
     tensors = block("model.layers.0.mlp", "fused") | block("model.layers.1.mlp", "per-expert")
     layers = opened(tmp_path, tensors, "qwen3_5_moe").layers
-    assert [layer.codec.storage.name for layer in layers] == ["fused", "per-expert"]
+    assert [layer.codec.naming.name for layer in layers] == ["fused", "per-expert"]
 
 
 @pytest.mark.parametrize(

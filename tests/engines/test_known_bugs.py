@@ -7,7 +7,7 @@ import pytest
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.engines import ENGINES, CheckpointSpec
+from moeq.engines import ENGINES, CheckpointTraits
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES
 from tests.support.interop import quantization_config, write
@@ -73,7 +73,7 @@ def test_an_fp8_source_s_shared_expert_is_not_left_for_sglang_to_fuse(sources, t
 @pytest.mark.parametrize(("experts", "fused"), [(256, True), (384, False)])
 def test_sglang_fuses_kimi_s_shared_expert_only_at_deepseek_s_size(experts, fused):
     layers = [(SCHEMES["fp8-block"], ExpertShape(experts, 7168, 2048))]
-    assert bool(ENGINES["sglang"].bugs(CheckpointSpec("kimi_k2", "fp8", layers, shared_expert_differs=True))) == fused
+    assert bool(ENGINES["sglang"].bugs(CheckpointTraits("kimi_k2", "fp8", layers, shared_expert_differs=True))) == fused
 
 
 @pytest.mark.parametrize(("model_type", "differs"), [("glm4_moe", True), ("deepseek_v3", True), ("qwen3_moe", False)])

@@ -5,7 +5,7 @@ import pytest
 from moeq.engines import ENGINES
 from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET
 from moeq.families.table import BY_MODEL_TYPE
-from moeq.formats.checkpoints.registry import DIALECTS
+from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from moeq.pipeline.inspection import list_rows
@@ -47,14 +47,14 @@ def test_every_target_has_its_hardware():
 
 @pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 def test_names_exist(engine):
-    dialects, models = {*engine.mixes, *engine.leaves_layers}, set(engine.families)
+    formats, models = {*engine.mixes, *engine.leaves_layers}, set(engine.families)
     for row in engine.rows:
         assert row.scheme in SCHEMES and set(row.hardware) <= HARDWARE.keys() and row.run in (None, *row.hardware)
-        dialects, models = dialects | {row.dialect}, models | set(row.models)
+        formats, models = formats | {row.format}, models | set(row.models)
     for bug in engine.known_bugs:
         assert set(bug.schemes) <= SCHEMES.keys() and set(bug.hardware) <= HARDWARE.keys()
-        dialects, models = dialects | set(bug.dialects), models | {*bug.models, *bug.except_models}
-    assert dialects <= DIALECTS.keys()
+        formats, models = formats | set(bug.formats), models | {*bug.models, *bug.except_models}
+    assert formats <= FORMATS.keys()
     assert models <= BY_MODEL_TYPE.keys()
 
 
@@ -65,5 +65,5 @@ def test_each_row_that_claims_to_have_been_run_is_a_case_of_its_engine_s_test():
 
 
 def test_each_family_that_transformers_is_said_to_load_is_a_case_of_its_test():
-    granted = {family for family, dialects in ENGINES["transformers"].families.items() if dialects}
+    granted = {family for family, formats in ENGINES["transformers"].families.items() if formats}
     assert granted <= {*MODEL_TYPES, *WITHOUT_FORWARD}

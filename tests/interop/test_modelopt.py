@@ -62,7 +62,7 @@ def test_its_unpacking_gives_our_values(source, tmp_path, algorithm):
     assert_same_weights(their_weights(folder), folder, source)
 
 
-def test_the_comparison_sees_an_outer_scale_that_divides(source, tmp_path):
+def test_the_comparison_sees_an_global_scale_that_divides(source, tmp_path):
     good, bad = (write(source, tmp_path / name, "nvfp4-a16", format="modelopt") for name in ("good", "bad"))
     tensors, name = load_all(bad), "model.layers.1.mlp.experts.1.down_proj.weight_scale_2"
     save_file(tensors | {name: 1 / tensors[name]}, bad / "model.safetensors")
@@ -80,8 +80,8 @@ def test_we_read_what_it_packs_attention_included(tmp_path, algorithm, group, ou
     for module in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
         weight, blocks, more = tensors[f"{module}.weight"].float(), {-1: group}, {}
         if algorithm == "NVFP4":
-            packed, scales, outer = NVFP4QTensor.quantize(weight, group)
-            more = {"weight_scale_2": outer, "input_scale": torch.tensor(0.01)}
+            packed, scales, global_scale = NVFP4QTensor.quantize(weight, group)
+            more = {"weight_scale_2": global_scale, "input_scale": torch.tensor(0.01)}
         elif algorithm == "W4A16_MXFP4":
             packed, scales = MXFP4QTensor.quantize(weight, group)
             scales = scales.reshape(len(weight), -1)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import moeq
 import moeq.hf
 from moeq.engines import ENGINES, TRANSFORMERS_GUARD
-from moeq.formats.checkpoints.registry import DIALECTS
+from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from tests.support.interop import compared_rows, our_weights, relative_error, with_fp8_attention, write
@@ -23,7 +23,7 @@ pytest.importorskip("accelerate")
 pytestmark = pytest.mark.interop
 
 CT = "compressed-tensors"
-OUTPUTS = [{"format": name} for name in DIALECTS if name != "moeq"] + [{"target": name} for name in TARGETS]
+OUTPUTS = [{"format": name} for name in FORMATS if name != "moeq"] + [{"target": name} for name in TARGETS]
 SIZES = {"hidden": 128, "intermediate": 256, "experts": 4, "layers": 1}
 BF16_STEPS = 2.0**-7
 """It rounds the scale to bf16, and then the product."""
@@ -117,9 +117,9 @@ def from_recipe(source, folder, text):
 
 @pytest.mark.parametrize(("row", "static", "group"), compared_rows("transformers"))
 def test_rows_of_the_table(sources, tmp_path, row, static, group):
-    model_type = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}.get(row.dialect, "qwen3_moe")
+    model_type = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}.get(row.format, "qwen3_moe")
     source = sources(model_type, hidden=max(SIZES["hidden"], group or 0))
-    folder = write(source, tmp_path / "out", row.scheme, static, group, format=row.dialect)
+    folder = write(source, tmp_path / "out", row.scheme, static, group, format=row.format)
     assert_same_experts(stock(folder), folder)
 
 
@@ -150,18 +150,18 @@ def test_every_scheme_format_and_target_is_right_or_raises(sources, tmp_path, mo
     assert written
 
 
-@pytest.mark.parametrize(("scheme", "dialect"), [("w4a16", CT), ("fp8-block", "fp8")])
+@pytest.mark.parametrize(("scheme", "format"), [("w4a16", CT), ("fp8-block", "fp8")])
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_every_family_is_right_or_raises(sources, tmp_path, model_type, scheme, dialect):
+def test_every_family_is_right_or_raises(sources, tmp_path, model_type, scheme, format):
     source = sources(model_type, intermediate=128, layers=2, experts=8)
-    assert_right_or_raises(write(source, tmp_path / "out", scheme, format=dialect))
+    assert_right_or_raises(write(source, tmp_path / "out", scheme, format=format))
 
 
 @torch.inference_mode()
-@pytest.mark.parametrize(("scheme", "dialect"), [("w4a16", CT), ("fp8-block", "fp8")])
-def test_qwen3_omni_s_thinker_gets_its_experts(sources, tmp_path, scheme, dialect):
+@pytest.mark.parametrize(("scheme", "format"), [("w4a16", CT), ("fp8-block", "fp8")])
+def test_qwen3_omni_s_thinker_gets_its_experts(sources, tmp_path, scheme, format):
     """The whole model has no forward."""
-    folder = write(sources("qwen3_omni_moe"), tmp_path / "out", scheme, format=dialect)
+    folder = write(sources("qwen3_omni_moe"), tmp_path / "out", scheme, format=format)
     model = transformers.AutoModelForMultimodalLM.from_pretrained(folder, dtype=torch.bfloat16)
     (wanted,) = (weight for name, weight in our_weights(folder).items() if name.endswith(".experts.3.down_proj"))
     (found,) = (stack[3] for name, stack in model.named_parameters() if name.endswith(".experts.down_proj"))

@@ -16,7 +16,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.formats.elements import E4M3, INT8
 from moeq.formats.schemes import SCHEMES
-from moeq.loading.block import load_routed, load_surroundings
+from moeq.loading.block import load_block_parts, load_routed
 from tests.support.interop import compared_rows, relative_error, with_fp8_attention, write
 from tests.support.models import tiny_model
 from tests.support.tiny import load_all
@@ -102,7 +102,7 @@ def steady_tokens(router):
 
 def reference(checkpoint, layer):
     """Tokens, FusedMoE's output for them, and how far a kernel may be from it."""
-    routed, parts = load_routed(checkpoint, layer), load_surroundings(checkpoint, layer)
+    routed, parts = load_routed(checkpoint, layer), load_block_parts(checkpoint, layer)
     if routed.scheme.name in WEIGHT_ONLY:
         routed = replace(routed, scheme=replace(routed.scheme, activations=None))
     elif routed.scheme.weights.block[0] > 1:  # vLLM's own settings choose the type of the activations' scales
@@ -149,8 +149,8 @@ def source_of(model_type, tmp_path, layers=1):
 
 @pytest.mark.parametrize(("row", "static", "group"), compared_rows("vllm"))
 def test_rows_of_the_table(tmp_path, rendezvous, row, static, group):
-    model_type = "gpt_oss" if row.dialect == "mxfp4" else "qwen3_moe"
-    folder = write(source_of(model_type, tmp_path), tmp_path / "out", row.scheme, static, group, format=row.dialect)
+    model_type = "gpt_oss" if row.format == "mxfp4" else "qwen3_moe"
+    folder = write(source_of(model_type, tmp_path), tmp_path / "out", row.scheme, static, group, format=row.format)
     assert_agrees(folder, rendezvous, moe_backend=row.flags.removeprefix("--moe-backend ") or "auto")
 
 
@@ -175,7 +175,7 @@ def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scheme", "dialect"),
+    ("model_type", "scheme", "format"),
     [
         ("granitemoe", "fp8-channel", "compressed-tensors"),
         ("granitemoe", "fp8-block", "fp8"),
@@ -195,14 +195,14 @@ def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous):
         ("ernie4_5_moe", "fp8-channel", "compressed-tensors"),
     ],
 )
-def test_other_families(tmp_path, rendezvous, model_type, scheme, dialect):
-    folder = write(source_of(model_type, tmp_path), tmp_path / "out", scheme, engine="vllm", format=dialect)
+def test_other_families(tmp_path, rendezvous, model_type, scheme, format):
+    folder = write(source_of(model_type, tmp_path), tmp_path / "out", scheme, engine="vllm", format=format)
     assert_agrees(folder, rendezvous)
 
 
-@pytest.mark.parametrize(("scheme", "dialect"), [("fp8-block", "fp8"), ("fp8-channel", "quark")])
-def test_mamba_modules_that_it_renames_stay_unquantized(tmp_path, rendezvous, scheme, dialect):
-    folder = write(source_of("granitemoehybrid", tmp_path, 2), tmp_path / "out", scheme, format=dialect)
+@pytest.mark.parametrize(("scheme", "format"), [("fp8-block", "fp8"), ("fp8-channel", "quark")])
+def test_mamba_modules_that_it_renames_stay_unquantized(tmp_path, rendezvous, scheme, format):
+    folder = write(source_of("granitemoehybrid", tmp_path, 2), tmp_path / "out", scheme, format=format)
     with served(folder, rendezvous) as model:
         assert quantized_linears(model) == set()
 
@@ -213,7 +213,7 @@ def test_quantized_shared_experts(tmp_path, rendezvous):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "layers"),
+    ("format", "layers"),
     [
         ("compressed-tensors", "{0: fp8-channel, 1: bf16, 2: w8a8}"),
         ("quark", "{0: fp8-channel, 1: bf16, 2: fp8-tensor}"),
@@ -221,18 +221,18 @@ def test_quantized_shared_experts(tmp_path, rendezvous):
         ("fp8", "{1: bf16}"),
     ],
 )
-def test_layers_that_differ(tmp_path, rendezvous, dialect, layers):
-    (tmp_path / "recipe.yaml").write_text(f"scheme: fp8-block\nformat: {dialect}\nlayers: {layers}")
+def test_layers_that_differ(tmp_path, rendezvous, format, layers):
+    (tmp_path / "recipe.yaml").write_text(f"scheme: fp8-block\nformat: {format}\nlayers: {layers}")
     moeq.quantize(source_of("qwen3_moe", tmp_path, 3), tmp_path / "out", recipe=tmp_path / "recipe.yaml")
     assert_agrees(tmp_path / "out", rendezvous)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dialect"), [("fp8-channel", "compressed-tensors"), ("fp8-channel", "quark"), ("w4a8-fp8", "w4afp8")]
+    ("scheme", "format"), [("fp8-channel", "compressed-tensors"), ("fp8-channel", "quark"), ("w4a8-fp8", "w4afp8")]
 )
-def test_fp8_attention_kept_beside_other_experts(tmp_path, rendezvous, scheme, dialect):
+def test_fp8_attention_kept_beside_other_experts(tmp_path, rendezvous, scheme, format):
     source = with_fp8_attention(write(source_of("qwen3_moe", tmp_path), tmp_path / "fp8", "fp8-block"))
-    folder, attention = write(source, tmp_path / "out", scheme, format=dialect), "model.layers.0.self_attn"
+    folder, attention = write(source, tmp_path / "out", scheme, format=format), "model.layers.0.self_attn"
     weight = torch.cat([load_tensor(Checkpoint.open(source), f"{attention}.{name}_proj.weight") for name in "qkv"])
     x = torch.randn(TOKENS, HIDDEN, generator=torch.Generator().manual_seed(0)).bfloat16()
     with served(folder, rendezvous) as model:

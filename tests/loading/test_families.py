@@ -169,7 +169,7 @@ def test_equals_transformers_and_not_with_gate_and_up_swapped(built, variant, mo
     folder, expected = built(variant)
     checkpoint = Checkpoint.open(folder)
     assert [layer.index for layer in checkpoint.layers] == [0, 1]
-    assert checkpoint.layers[0].codec.storage.name in checkpoint.family.storages
+    assert checkpoint.layers[0].codec.naming.name in checkpoint.family.namings
     for index in range(2):
         assert worst_error(folder, index, expected[index]) < TOLERANCE
 
@@ -312,8 +312,8 @@ def test_a_shared_expert_that_the_source_quantized(built, tmp_path, variant, mod
     source = Checkpoint.open(
         edited(built(variant)[0], tmp_path / "a", lambda _: quantized, quantization_config=declared)
     )
-    shared = block.load_surroundings(source, 1).shared
-    plain = block.load_surroundings(Checkpoint.open(edited(built(variant)[0], tmp_path / "b", lambda _: widened)), 1)
+    shared = block.load_block_parts(source, 1).shared
+    plain = block.load_block_parts(Checkpoint.open(edited(built(variant)[0], tmp_path / "b", lambda _: widened)), 1)
 
     assert shared.scheme.quantized == packed
     choice = torch.zeros(TOKENS, 1, dtype=torch.int32), torch.ones(TOKENS, 1)

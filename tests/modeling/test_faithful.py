@@ -10,7 +10,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY
 from moeq.errors import MoeqError
 from moeq.families.table import BY_MODEL_TYPE
-from moeq.formats.naming import STORAGES
+from moeq.formats.naming import NAMINGS
 from moeq.integrations.generate import generate
 from moeq.modeling import experts
 from moeq.modeling.faithful import check_experts
@@ -49,9 +49,9 @@ def test_a_wrong_activation_in_one_layer_is_found(model_type, fault, tmp_path, m
 
 def test_gate_and_up_read_in_the_wrong_order_are_found(tmp_path, monkeypatch):
     tiny_model("inkling_mm_model", tmp_path, experts=4)
-    storage = STORAGES["fused-interleaved"]
-    halves = tuple(replace(slot, interleaved=False) for slot in storage.slots)
-    monkeypatch.setitem(STORAGES, storage.name, replace(storage, slots=halves))
+    naming = NAMINGS["fused-interleaved"]
+    halves = tuple(replace(weight_name, interleaved=False) for weight_name in naming.weight_names)
+    monkeypatch.setitem(NAMINGS, naming.name, replace(naming, weight_names=halves))
     with pytest.raises(MoeqError, match="off the model's own InklingExperts"):
         check_experts(Checkpoint.open(tmp_path))
 

@@ -1,4 +1,4 @@
-"""A checkpoint taken through every dialect and target that holds its scheme comes back byte for byte."""
+"""A checkpoint taken through every format and target that holds its scheme comes back byte for byte."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, Request, choose
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.native import Native
-from moeq.formats.checkpoints.registry import DIALECTS
+from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from tests.support.interop import with_fp8_attention, write
@@ -19,7 +19,7 @@ from tests.support.tiny import file_bytes, load_all, tiny_checkpoint
 VARIANTS = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
 VARIANTS += [(name, True, None) for name in ("fp8-tensor", "fp8-channel", "mxfp4-a8", "w8a8", "w4a8-fp8")]
 VARIANTS += [("w4a16", False, 32), ("w4a8", False, 0), ("w4a8-fp8", False, 0), ("w4a8-fp8", True, 0)]
-OUTPUTS = [{"format": name} for name, dialect in DIALECTS.items() if not isinstance(dialect, Native)]
+OUTPUTS = [{"format": name} for name, format in FORMATS.items() if not isinstance(format, Native)]
 OUTPUTS += [{"target": name, **ranks} for name in TARGETS for ranks in ({}, {"tp": 2})]
 
 
@@ -44,11 +44,11 @@ def holders(folder):
 
 
 def tour(start, outputs, verify_against=None):
-    """Each kernel-ready step is verified; test_support.py verifies the dialects."""
+    """Each kernel-ready step is verified; test_support.py verifies the formats."""
     current = start
-    for step, flags in enumerate([*outputs, {"format": Checkpoint.open(start).dialect.name}]):
+    for step, flags in enumerate([*outputs, {"format": Checkpoint.open(start).format.name}]):
         moeq.convert(current, output=(current := start.with_name(f"step-{step}")), **flags)
-        assert Checkpoint.open(current).dialect.name == flags.get("format", "moeq")
+        assert Checkpoint.open(current).format.name == flags.get("format", "moeq")
         if verify_against and flags.keys() == {"target"}:
             assert moeq.verify(current, against=verify_against, quick=True)["passed"], flags
     assert file_bytes(current) == file_bytes(start)
@@ -92,11 +92,11 @@ def test_fp8_attention_travels_with_the_experts(source, tmp_path):
     assert len(Checkpoint.open(start).linears) == 4
 
 
-@pytest.mark.parametrize(("model_type", "dialect"), [("gpt_oss", "mxfp4"), ("granitemoe", "compressed-tensors")])
-def test_stacked_families(tmp_path, model_type, dialect):
+@pytest.mark.parametrize(("model_type", "format"), [("gpt_oss", "mxfp4"), ("granitemoe", "compressed-tensors")])
+def test_stacked_families(tmp_path, model_type, format):
     tiny_model(model_type, tmp_path / "model", experts=3, layers=1)
     start = write(tmp_path / "model", tmp_path / "start", "mxfp4")
-    assert Checkpoint.open(start).dialect.name == dialect
+    assert Checkpoint.open(start).format.name == format
     tour(start, list(holders(start)), tmp_path / "model")
 
 

@@ -106,7 +106,7 @@ def test_gpt_oss_keeps_its_codes_under_other_activations(gpt_oss, tmp_path, flag
     ],
     ids=str,
 )
-def test_every_dialect_that_we_write_is_a_source(tmp_path, scheme, flags):
+def test_every_format_that_we_write_is_a_source(tmp_path, scheme, flags):
     original = tiny_checkpoint(tmp_path / "original", layers=1, experts=2)
     source = write(original, tmp_path / "in", scheme, **flags)
     widened = write(source, tmp_path / "widened", "bf16")
@@ -134,7 +134,7 @@ def deepseek(tmp_path_factory):
 
 
 def declared_quantized(folder, module):
-    """By the rule of the dialect's engines, from the config alone."""
+    """By the rule of the format's engines, from the config alone."""
     if (description := folder / "quant_model_description.json").exists():
         return json.loads(description.read_text())[f"{module}.weight"] != "FLOAT"
     config = quantization_config(folder)
@@ -188,7 +188,7 @@ def test_verify_compares_those_modules_with_the_source(deepseek, tmp_path, schem
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scheme", "dialect", "matrices"),
+    ("model_type", "scheme", "format", "matrices"),
     [
         ("deepseek_v3", "w4a16", "compressed-tensors", 3),
         ("qwen2_moe", "fp8-block", "fp8", 3),
@@ -196,14 +196,14 @@ def test_verify_compares_those_modules_with_the_source(deepseek, tmp_path, schem
         ("granitemoeshared", "nvfp4-a16", "modelopt", 2),
     ],
 )
-def test_shared_experts_stay_bf16_unless_asked_for(tmp_path, model_type, scheme, dialect, matrices):
+def test_shared_experts_stay_bf16_unless_asked_for(tmp_path, model_type, scheme, format, matrices):
     tiny_model(model_type, source := tmp_path / "in", hidden=128, intermediate=256, experts=4, layers=1)
     original = load_all(source)
     shared = [name.removesuffix(".weight") for name in original if re.search(r"\.shared_(experts?|mlp)\.", name)]
     towers = [name.removesuffix(".weight") for name in original if re.search(r"visual.*(qkv|fc1)\.weight", name)]
     assert len(shared) == matrices and bool(towers) == (model_type == "qwen3_5_moe")
     for asked in (False, True):
-        folder = write(source, tmp_path / str(asked), scheme, format=dialect, shared_experts=asked)
+        folder = write(source, tmp_path / str(asked), scheme, format=format, shared_experts=asked)
         assert set(Checkpoint.open(folder).linears) == set(shared * asked)
         assert all(declared_quantized(folder, module) == asked for module in shared)
         assert not any(declared_quantized(folder, module) for module in towers)

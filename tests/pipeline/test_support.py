@@ -6,9 +6,9 @@ import pytest
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.engines import ENGINES, CheckpointSpec, serving_flags
+from moeq.engines import ENGINES, CheckpointTraits, serving_flags
 from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET
-from moeq.formats.checkpoints.base import Contents
+from moeq.formats.checkpoints.base import OutputManifest
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from tests.support.models import save_tokenizer, tiny_model
@@ -19,7 +19,7 @@ MODEL_OF = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}
 TARGET_OF = {chips[0]: target for target, chips in HARDWARE_OF_TARGET.items() if len(chips) == 1}
 ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows]
 CELLS = {
-    (row.scheme, row.dialect, static, row.groups[0] if row.groups else None): (engine, row)
+    (row.scheme, row.format, static, row.groups[0] if row.groups else None): (engine, row)
     for engine, row in ROWS
     for static in row.static
 }
@@ -52,8 +52,8 @@ def assert_verified(folder, **options):
 def assert_way_to_an_engine(folder, target):
     """The line that a kernel-ready run prints works; where it prints none, no engine can be had."""
     written, served = Checkpoint.open(folder), folder.with_name("served")
-    contents = Contents({one.name: one.codec for one in written.layers})
-    flags = serving_flags(CheckpointSpec.of(written.model_type, written.dialect.name, contents), target)
+    manifest = OutputManifest({one.name: one.codec for one in written.layers})
+    flags = serving_flags(CheckpointTraits.of(written.model_type, written.format.name, manifest), target)
     if flags is None:
         for engine in ENGINES:
             with pytest.raises(moeq.MoeqError):
@@ -64,13 +64,13 @@ def assert_way_to_an_engine(folder, target):
     assert any(HARDWARE[chip] in one["hardware"] for one in loaders for chip in chips)
 
 
-@pytest.mark.parametrize(("scheme", "dialect", "static", "group"), CELLS)
-def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme, dialect, static, group):
-    engine, row = CELLS[scheme, dialect, static, group]
-    source = sources(MODEL_OF.get(dialect, "granitemoe" if row.models else "qwen3_moe"))
-    summary = moeq.quantize(source, tmp_path / "out", engine=engine, format=dialect, **flags_of(scheme, static, group))
+@pytest.mark.parametrize(("scheme", "format", "static", "group"), CELLS)
+def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme, format, static, group):
+    engine, row = CELLS[scheme, format, static, group]
+    source = sources(MODEL_OF.get(format, "granitemoe" if row.models else "qwen3_moe"))
+    summary = moeq.quantize(source, tmp_path / "out", engine=engine, format=format, **flags_of(scheme, static, group))
     written = Checkpoint.open(tmp_path / "out")
-    assert (written.dialect.name, written.layers[0].codec.scheme.name) == (dialect, scheme)
+    assert (written.format.name, written.layers[0].codec.scheme.name) == (format, scheme)
     assert written.layers[0].codec.scheme.static == (static or SCHEMES[scheme].static)
     assert engine in {loader["engine"] for loader in summary["loads_in"]}
     assert_verified(tmp_path / "out")
@@ -79,7 +79,7 @@ def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme,
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_alone_picks_a_format_that_it_loads_on_each_of_its_chips(sources, tmp_path, engine):
     for row in ENGINES[engine].rows:
-        source = sources(MODEL_OF.get(row.dialect, "granitemoe" if row.models else "qwen3_moe"))
+        source = sources(MODEL_OF.get(row.format, "granitemoe" if row.models else "qwen3_moe"))
         for chip in set(row.hardware) & set(TARGET_OF):
             flags = flags_of(row.scheme, row.static[0]) | {"engine": engine, "target": TARGET_OF[chip], "tp": 2}
             flags |= {"tp": 1} if ENGINES[engine].tp_sizes == (1,) else {}
@@ -153,7 +153,7 @@ def test_a_family_that_an_engine_lacks_is_refused(sources, tmp_path, model_type,
 
 
 @pytest.mark.parametrize(
-    ("flags", "dialect"),
+    ("flags", "format"),
     [
         ({"scheme": "fp8-block"}, "fp8"),
         ({"scheme": "fp8-channel"}, "compressed-tensors"),
@@ -165,5 +165,5 @@ def test_a_family_that_an_engine_lacks_is_refused(sources, tmp_path, model_type,
         ({"scheme": "fp8-block", "engine": "fastdeploy"}, "fp8"),
     ],
 )
-def test_the_usual_choices(tiny, tmp_path, flags, dialect):
-    assert moeq.quantize(tiny, tmp_path / "out", dry_run=True, **flags)["format"] == dialect
+def test_the_usual_choices(tiny, tmp_path, flags, format):
+    assert moeq.quantize(tiny, tmp_path / "out", dry_run=True, **flags)["format"] == format

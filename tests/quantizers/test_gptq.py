@@ -46,7 +46,7 @@ def test_a_batch_gets_the_codes_of_the_papers_algorithm(element, device):
 
 def run_of_columns(element, device="cpu"):
     """Eighths and powers of two keep all the arithmetic exact, and make many ties."""
-    targets = (random(2, 40, 70) * min(element.high, 16) * 4).round() / 8
+    targets = (random(2, 40, 70) * min(element.max, 16) * 4).round() / 8
     steps = 2 ** random(2, 40, 70, seed=1).round().clamp(-1, 1)
     feedback = (random(2, 40, 40, seed=2) / 4).round()
     return [tensor.to(device)[:, 3:30] for tensor in (targets, targets.clone(), steps)] + [
@@ -72,19 +72,19 @@ def test_the_fused_kernels_equal_their_torch_twin(kernel, element):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
-def test_it_beats_search_and_nearest_on_inputs_that_it_has_not_seen(grid, device):
+@pytest.mark.parametrize("spec", GRIDS.values(), ids=GRIDS)
+def test_it_beats_search_and_nearest_on_inputs_that_it_has_not_seen(spec, device):
     weight, seen, unseen = (t.to(device) for t in (random(40, 160), activations(600, 160), activations(600, 160, 1)))
-    nearest = output_error(quantize(weight, grid), weight, unseen)
-    search, full = (output_error(rounded(weight, seen, grid, method), weight, unseen) for method in ("search", "gptq"))
+    nearest = output_error(quantize(weight, spec), weight, unseen)
+    search, full = (output_error(rounded(weight, seen, spec, method), weight, unseen) for method in ("search", "gptq"))
     assert full < 0.8 * min(search, nearest)
 
 
 @pytest.mark.parametrize("name", ["mxfp4-a4", "nvfp4", "w4a16"])
 def test_fewer_tokens_stay_closer_to_nearest_rounding(name):
-    grid, weight, unseen = GRIDS[name], random(64, 128), activations(500, 128, 1)
-    nearest = quantize(weight, grid)
-    results = [rounded(weight, activations(tokens, 128), grid, "gptq") for tokens in (0, 1, 8, 512)]
+    spec, weight, unseen = GRIDS[name], random(64, 128), activations(500, 128, 1)
+    nearest = quantize(weight, spec)
+    results = [rounded(weight, activations(tokens, 128), spec, "gptq") for tokens in (0, 1, 8, 512)]
     assert all(torch.equal(part, nearest.parts[key]) for key, part in results[0].parts.items())
     changed = [float((matrix.codes != nearest.codes).float().mean()) for matrix in results]
     assert changed == sorted(changed)
@@ -92,18 +92,18 @@ def test_fewer_tokens_stay_closer_to_nearest_rounding(name):
 
 
 def test_columns_that_the_text_never_reached_keep_their_weights():
-    weight, rows, grid = random(32, 64), activations(200, 64), GRIDS["mxfp4-a4"]
+    weight, rows, spec = random(32, 64), activations(200, 64), GRIDS["mxfp4-a4"]
     rows[:, 32:] = 0
-    error, nearest = (dequantize(one) - weight for one in (rounded(weight, rows, grid, "gptq"), quantize(weight, grid)))
+    error, nearest = (dequantize(one) - weight for one in (rounded(weight, rows, spec, "gptq"), quantize(weight, spec)))
     assert error[:, 32:].norm() <= nearest[:, 32:].norm()
 
 
 @pytest.mark.parametrize("method", ["search", "gptq"])
-@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
-def test_zero_denormal_and_huge_weights_give_finite_results(grid, method):
-    for size in (0.0, 1e-42, 1e30, BF16.high):
+@pytest.mark.parametrize("spec", GRIDS.values(), ids=GRIDS)
+def test_zero_denormal_and_huge_weights_give_finite_results(spec, method):
+    for size in (0.0, 1e-42, 1e30, BF16.max):
         weight = random(8, 160).clamp(-1, 1) * size
-        values = dequantize(rounded(weight, activations(200, 160), grid, method))
+        values = dequantize(rounded(weight, activations(200, 160), spec, method))
         assert values.bfloat16().isfinite().all()
         assert (values.double() - weight).norm() <= 0.3 * weight.double().norm() + 1e-37
 
@@ -114,6 +114,6 @@ def test_gate_and_up_share_whole_matrix_scales_and_no_block(name):
     gate, up = quantize_groups([Group(weights, inputs_of(rows))], GRIDS[name], "gptq")[0].values()
     assert gate.shape == up.shape == (40, 64)
     assert torch.equal(gate.scales, up.scales) == (name == "fp8-tensor")
-    assert gate.outer == up.outer
+    assert gate.global_scale == up.global_scale
     for matrix, weight in zip((gate, up), weights.values(), strict=True):
-        assert (dequantize(matrix) - weight).norm() < (0.2 if matrix.grid.element == E2M1 else 0.05) * weight.norm()
+        assert (dequantize(matrix) - weight).norm() < (0.2 if matrix.spec.element == E2M1 else 0.05) * weight.norm()

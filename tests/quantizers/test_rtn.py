@@ -7,43 +7,43 @@ from moeq.formats.casts import dequantize, round_to
 from moeq.formats.elements import BF16
 from moeq.formats.schemes import SCHEMES
 from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.rtn import quantize, quantize_together, round_activations
+from moeq.quantizers.rtn import quantize, quantize_mlp, round_activations
 from moeq.verification.weights import deviations
 from tests.support.quantizer_cases import VARIANTS, hard_expert, hard_matrix
 
 GRIDS = {name: scheme.weights for name, scheme in VARIANTS.items() if scheme.quantized}
-each_grid = pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
+each_spec = pytest.mark.parametrize("spec", GRIDS.values(), ids=GRIDS)
 
 
-@each_grid
-def test_zeros_stay_zeros_under_a_positive_scale(grid):
-    matrix = quantize(torch.zeros(4, 64), grid)
+@each_spec
+def test_zeros_stay_zeros_under_a_positive_scale(spec):
+    matrix = quantize(torch.zeros(4, 64), spec)
     assert not matrix.codes.any() and (matrix.scales > 0).all() and not dequantize(matrix).any()
 
 
-@each_grid
-@pytest.mark.parametrize("size", [2.0**-133, 2.0**-120, 1.0, BF16.high])
-def test_denormal_and_huge_blocks_are_finite_and_as_near_as_the_format_allows(grid, size):
+@each_spec
+@pytest.mark.parametrize("size", [2.0**-133, 2.0**-120, 1.0, BF16.max])
+def test_denormal_and_huge_blocks_are_finite_and_as_near_as_the_format_allows(spec, size):
     x = (hard_matrix(32, 160, torch.float32, huge=False).clamp(-1, 1) * size).bfloat16().float()
-    found = dequantize(quantize(x, grid))
+    found = dequantize(quantize(x, spec))
     assert found.bfloat16().isfinite().all()
     assert (found * x.sign() >= 0).all()
-    if size < BF16.high:
-        assert deviations({"up": found}, {"up": x}, grid, rounded_nearest=True)["up"].problem is None
+    if size < BF16.max:
+        assert deviations({"up": found}, {"up": x}, spec, rounded_nearest=True)["up"].problem is None
     else:  # the scale is capped, so that the largest code times it is still a bf16
         assert (found / size - x / size).abs().max() <= 0.26
 
 
-@each_grid
-def test_scales_are_exact_in_the_type_that_holds_them(grid):
-    scales = quantize(hard_matrix(32, 160, torch.bfloat16), grid).scales
-    exact = 2.0 ** scales.log2().round() if grid.scale.mantissa_bits == 0 else round_to(scales, grid.scale)
+@each_spec
+def test_scales_are_exact_in_the_type_that_holds_them(spec):
+    scales = quantize(hard_matrix(32, 160, torch.bfloat16), spec).scales
+    exact = 2.0 ** scales.log2().round() if spec.scale.mantissa_bits == 0 else round_to(scales, spec.scale)
     assert torch.equal(scales, exact)
 
 
-@pytest.mark.parametrize(("peak", "scale"), [(3.49, 0.5), (3.5, 1), (6, 1), (6.99, 1), (7, 2)])
-def test_the_mx_exponent_steps_up_where_the_maximum_would_round_past_the_largest_code(peak, scale):
-    assert quantize(torch.full((1, 32), -peak), GRIDS["mxfp4"]).scales.item() == scale
+@pytest.mark.parametrize(("amax", "scale"), [(3.49, 0.5), (3.5, 1), (6, 1), (6.99, 1), (7, 2)])
+def test_the_mx_exponent_steps_up_where_the_maximum_would_round_past_the_largest_code(amax, scale):
+    assert quantize(torch.full((1, 32), -amax), GRIDS["mxfp4"]).scales.item() == scale
 
 
 def test_int4_uses_its_lowest_code():
@@ -52,17 +52,17 @@ def test_int4_uses_its_lowest_code():
     assert torch.equal(dequantize(quantize(x, SCHEMES["w4a16"].weights)), x)
 
 
-@pytest.mark.parametrize(("name", "part"), [("fp8-tensor", "scales"), ("nvfp4", "outer")])
+@pytest.mark.parametrize(("name", "part"), [("fp8-tensor", "scales"), ("nvfp4", "global_scale")])
 def test_gate_and_up_share_the_scale_of_a_whole_matrix(name, part):
     matrices = hard_expert(64, 32, torch.bfloat16, huge=False)
-    rounded = quantize_together(matrices, SCHEMES[name])
+    rounded = quantize_mlp(matrices, SCHEMES[name])
     alone = quantize(dequantize(matrices["up"]), SCHEMES[name].weights)
     assert rounded["gate"].parts[part] == rounded["up"].parts[part] > alone.parts[part]
 
 
 def test_static_activations_saturate_at_the_stored_scale():
-    grid = SCHEMES["w8a8"].with_static_activations().activations
-    found = round_activations(torch.tensor([[1.2, -1000.0, 0.25]]), grid, torch.tensor(0.5))
+    spec = SCHEMES["w8a8"].with_static_activations().activations
+    found = round_activations(torch.tensor([[1.2, -1000.0, 0.25]]), spec, torch.tensor(0.5))
     assert found.tolist() == [[1.0, -63.5, 0.0]]
 
 

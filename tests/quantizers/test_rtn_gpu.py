@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("huge", [False, True])
 def test_hard_weights(scheme, dtype, huge):
     matrices = hard_expert(330, 288, dtype, huge=huge and not scheme.down_rotation)
-    assert_twin(partial(rtn_gpu.quantize_together, device="cuda"), matrices, scheme)
+    assert_twin(partial(rtn_gpu.quantize_mlp, device="cuda"), matrices, scheme)
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp4", "nvfp4-a16", "w4a16"])

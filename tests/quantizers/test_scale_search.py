@@ -11,36 +11,36 @@ WEIGHT, ENERGY = random(150, 168), random(168, seed=1).mul(2).exp()
 
 
 def block_costs(matrix):
-    return to_blocks((dequantize(matrix) - WEIGHT).double().square() * ENERGY, matrix.grid).sum((1, 3))
+    return to_blocks((dequantize(matrix) - WEIGHT).double().square() * ENERGY, matrix.spec).sum((1, 3))
 
 
-@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
-def test_no_block_does_worse_than_with_nearest_roundings_scale(grid):
-    nearest = quantize(WEIGHT, grid)
-    scales = scale_search.search_scales(WEIGHT, grid, nearest.outer, ENERGY)
-    before, after = block_costs(nearest), block_costs(quantize_with(WEIGHT, grid, scales, nearest.outer))
+@pytest.mark.parametrize("spec", GRIDS.values(), ids=GRIDS)
+def test_no_block_does_worse_than_with_nearest_roundings_scale(spec):
+    nearest = quantize(WEIGHT, spec)
+    scales = scale_search.search_scales(WEIGHT, spec, nearest.global_scale, ENERGY)
+    before, after = block_costs(nearest), block_costs(quantize_with(WEIGHT, spec, scales, nearest.global_scale))
     assert (after <= before * (1 + 1e-4)).all()  # the search adds in float32
-    assert grid.element.bits == 8 or after.sum() < 0.95 * before.sum()
-    stored = 2 ** scales.log2().round() if grid.scale == E8M0 else round_to(scales, grid.scale)
+    assert spec.element.bits == 8 or after.sum() < 0.95 * before.sum()
+    stored = 2 ** scales.log2().round() if spec.scale == E8M0 else round_to(scales, spec.scale)
     assert torch.equal(scales, stored)
 
 
-@pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)
-def test_with_no_reach_the_scales_are_nearest_roundings(grid):
-    nearest = quantize(WEIGHT, grid)
-    assert torch.equal(scale_search.search_scales(WEIGHT, grid, nearest.outer, ENERGY, reach=0), nearest.scales)
+@pytest.mark.parametrize("spec", GRIDS.values(), ids=GRIDS)
+def test_with_no_reach_the_scales_are_nearest_roundings(spec):
+    nearest = quantize(WEIGHT, spec)
+    assert torch.equal(scale_search.search_scales(WEIGHT, spec, nearest.global_scale, ENERGY, reach=0), nearest.scales)
 
 
 def test_a_large_weight_is_clipped_only_if_its_input_is_quiet():
-    grid, weight = GRIDS["mxfp4-a4"], torch.tensor([[4.0] + [0.25] * 31])
+    spec, weight = GRIDS["mxfp4-a4"], torch.tensor([[4.0] + [0.25] * 31])
     loud, quiet = (torch.tensor([first] + [1.0] * 31) for first in (10.0, 0.1))
-    assert scale_search.search_scales(weight, grid, None, loud) == 1
-    assert scale_search.search_scales(weight, grid, None, quiet) == 0.5
+    assert scale_search.search_scales(weight, spec, None, loud) == 1
+    assert scale_search.search_scales(weight, spec, None, quiet) == 0.5
 
 
 @pytest.mark.parametrize("element", ELEMENTS)
 def test_the_fused_kernel_equals_its_torch_twin(element):
-    arguments = WEIGHT.T.contiguous(), ENERGY, (2 + random(6, 150, seed=2).abs()) / element.high, 32, element
+    arguments = WEIGHT.T.contiguous(), ENERGY, (2 + random(6, 150, seed=2).abs()) / element.max, 32, element
     torch.testing.assert_close(
         scale_search.block_errors_in_numba(*arguments), scale_search.block_errors(*arguments), rtol=1e-5, atol=0
     )

@@ -35,25 +35,27 @@ def write(source, output, scheme, static=False, group_size=None, **flags):
     return output
 
 
-def _make_static(folder, grid):
+def _make_static(folder, spec):
     tensors = load_all(folder)
     for name, projection in _expert_modules(Checkpoint.open(folder)):
-        scale = 2.0 ** torch.tensor([INPUT_RANGE[projection] / grid.element.high]).log2().ceil()
-        tensors |= {f"{name}.input_global_scale": 256 / scale} if grid.outer else {f"{name}.input_scale": scale}
+        scale = 2.0 ** torch.tensor([INPUT_RANGE[projection] / spec.element.max]).log2().ceil()
+        tensors |= (
+            {f"{name}.input_global_scale": 256 / scale} if spec.has_global_scale else {f"{name}.input_scale": scale}
+        )
     save_file(tensors, folder / "model.safetensors")
     (folder / "moeq.json").unlink()
     config = json.loads((folder / "config.json").read_text())
     for group in config["quantization_config"]["config_groups"].values():
-        per_tensor = {"num_bits": 8, "type": "int" if grid.element.is_integer else "float", "strategy": "tensor"}
-        group["input_activations"] = group["weights"] | {"dynamic": "local"} if grid.outer else per_tensor
+        per_tensor = {"num_bits": 8, "type": "int" if spec.element.is_integer else "float", "strategy": "tensor"}
+        group["input_activations"] = group["weights"] | {"dynamic": "local"} if spec.has_global_scale else per_tensor
     (folder / "config.json").write_text(json.dumps(config))
 
 
 def _expert_modules(checkpoint):
     for layer in checkpoint.layers:
-        for slot in layer.codec.storage.per_expert.slots:
+        for weight_name in layer.codec.naming.per_expert.weight_names:
             for index in range(layer.codec.shape.count):
-                yield slot.module(layer.name, index), slot.projections[0]
+                yield weight_name.module(layer.name, index), weight_name.projections[0]
 
 
 def our_weights(folder):
@@ -62,9 +64,9 @@ def our_weights(folder):
     weights = {module: load_tensor(checkpoint, f"{module}.weight") for module in checkpoint.linears}
     for layer in checkpoint.layers:
         experts = load_experts(checkpoint, layer).projections
-        for slot in layer.codec.storage.per_expert.slots:
-            stack = dequantize(experts[slot.projections[0]])
-            weights |= {slot.module(layer.name, index): matrix for index, matrix in enumerate(stack)}
+        for weight_name in layer.codec.naming.per_expert.weight_names:
+            stack = dequantize(experts[weight_name.projections[0]])
+            weights |= {weight_name.module(layer.name, index): matrix for index, matrix in enumerate(stack)}
     return weights
 
 
@@ -93,9 +95,9 @@ def compared_rows(engine):
     """The rows of the support table that the engine's test loads, each in all its variants."""
     hardware, left_out = COMPARED_ON[engine], NOT_COMPARED.get(engine)
     return [
-        pytest.param(row, static, group, id=f"{row.scheme}-{row.dialect}-{static}-{group}" + "".join(row.models[:1]))
+        pytest.param(row, static, group, id=f"{row.scheme}-{row.format}-{static}-{group}" + "".join(row.models[:1]))
         for row in ENGINES[engine].rows
-        if hardware in row.hardware and row.dialect != left_out
+        if hardware in row.hardware and row.format != left_out
         for static in row.static
         for group in row.groups or [None]
     ]

@@ -53,8 +53,8 @@ def main(scratch, capability, layers):
     stop_launching(scratch, capability)
     shape = SHAPES["Qwen3-30B-A3B"]
     for scheme, tokens, kibibytes in layers:
-        spec, caps = stand_in(shape, scheme)[0], DeviceCaps.nvidia(capability, 132, kibibytes << 10)
-        plan = plan_for(spec.first, spec.second, spec.experts, tokens * shape.top_k, caps)
+        info, caps = stand_in(shape, scheme)[0], DeviceCaps.nvidia(capability, 132, kibibytes << 10)
+        plan = plan_for(info.first, info.second, info.experts, tokens * shape.top_k, caps)
         precompile(shape, scheme, tokens, plan, launchers=False)
         matmuls = [kernel for kernel in triton.runtime.driver.active.compiled if kernel.name == "grouped_matmul"]
         cubins = [kernel.metadata_group["grouped_matmul.cubin"] for kernel in matmuls]

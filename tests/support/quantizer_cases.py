@@ -39,10 +39,10 @@ def hard_expert(hidden, intermediate, dtype, seed=0, huge=True):
     return {name: unquantized(weight) for name, weight in (weights | {"up": weights["up"] / 8}).items()}
 
 
-def assert_twin(quantize_together, matrices, scheme):
-    """`quantize_together` takes and gives numpy arrays."""
-    found = quantize_together({name: matrix.map(torch.Tensor.numpy) for name, matrix in matrices.items()}, scheme)
-    for name, expected in rtn.quantize_together(matrices, scheme).items():
+def assert_twin(quantize_mlp, matrices, scheme):
+    """`quantize_mlp` takes and gives numpy arrays."""
+    found = quantize_mlp({name: matrix.map(torch.Tensor.numpy) for name, matrix in matrices.items()}, scheme)
+    for name, expected in rtn.quantize_mlp(matrices, scheme).items():
         assert found[name].parts.keys() == expected.parts.keys()
         for part, wanted in expected.parts.items():
             bits = f"u{wanted.element_size()}"

@@ -8,8 +8,8 @@ from moeq.quantizers.calibrated import Group, quantize_groups
 from moeq.quantizers.hessian import Inputs
 
 GRIDS = {scheme.weights: scheme.name for scheme in SCHEMES.values() if scheme.quantized}
-GRIDS = {name: grid for grid, name in GRIDS.items()}
-ELEMENTS = list(dict.fromkeys(grid.element for grid in GRIDS.values()))
+GRIDS = {name: spec for spec, name in GRIDS.items()}
+ELEMENTS = list(dict.fromkeys(spec.element for spec in GRIDS.values()))
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
@@ -28,8 +28,8 @@ def inputs_of(rows):
     return Inputs.of(rows, rows.new_ones(len(rows)))
 
 
-def rounded(weight, rows, grid, method):
-    return quantize_groups([Group({"down": weight}, inputs_of(rows))], grid, method)[0]["down"]
+def rounded(weight, rows, spec, method):
+    return quantize_groups([Group({"down": weight}, inputs_of(rows))], spec, method)[0]["down"]
 
 
 def output_error(matrix, weight, rows):

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.registry import DIALECTS
+from moeq.formats.checkpoints.registry import FORMATS
 from moeq.verification.declaration import CHECKS, declaration_problems
 from tests.support.interop import with_fp8_attention, write
 from tests.support.models import MODEL_TYPES, tiny_model
@@ -175,10 +175,10 @@ def test_a_scheme_that_the_shapes_rule_out_does_not_even_open(outputs, tmp_path,
         problems_of(edited(outputs(format), tmp_path / "bad", changes))
 
 
-@pytest.mark.parametrize("format", DIALECTS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_format_has_a_check_that_passes_our_output_and_fails_a_fault(outputs, format):
     assert format in CHECKS and format in [fault[0] for fault in FAULTS]
-    assert Checkpoint.open(outputs(format)).dialect.name == format
+    assert Checkpoint.open(outputs(format)).format.name == format
     assert problems_of(outputs(format)) == []
 
 

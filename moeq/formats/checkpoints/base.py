@@ -1,4 +1,4 @@
-"""What a dialect is. This base class is also the dialect of unquantized checkpoints."""
+"""What a format is. This base class is also the format of unquantized checkpoints."""
 
 import copy
 import re
@@ -13,7 +13,7 @@ from moeq.formats.dtypes import FLOATS, TensorType
 from moeq.formats.elements import E8M0
 from moeq.formats.fields import Field, bias_fields, fields_as_found, logical_shape, plain_weight
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import Slot, Storage
+from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import PLAIN, Scheme, identify
 from moeq.json_types import Json
 
@@ -23,11 +23,11 @@ DECODER_LAYER = re.compile(r".*?\d+(?=\.|$)")
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointMetadata:
     """A checkpoint's metadata, for reading."""
 
     documents: Mapping[str, Json]
-    """config.json, and the dialects' own files, by name."""
+    """config.json, and the formats' own files, by name."""
     tensors: Mapping[str, TensorType]
 
     @property
@@ -44,8 +44,8 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What is being written, for a dialect to declare."""
+class OutputManifest:
+    """What is being written, for a format to declare."""
 
     layers: Mapping[str, ExpertCodec]
     """By the name of the MoE block. Some may be unquantized."""
@@ -105,8 +105,8 @@ def _by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
     return names
 
 
-class Dialect:
-    """A subclass gives `holds`, `fields`, `declared` and `describe`, and overrides the rest only where it differs."""
+class CheckpointFormat:
+    """A subclass gives `supports`, `fields`, `parse_config` and `build_config`, and may override the rest."""
 
     name = "plain"
     quant_method: str | None = None
@@ -126,7 +126,7 @@ class Dialect:
     kv_cache_keys: tuple[str, ...] = ("kv_cache_quant_algo", "kv_cache_scheme")
     """The keys of quantization_config that declare a quantized KV cache."""
     kv_cache: Mapping[str, Any] = MappingProxyType({})
-    """The declaration to carry over from a source of this dialect, as `read_kv_cache` gave it."""
+    """The declaration to carry over from a source of this format, as `read_kv_cache` gave it."""
 
     def but(self, **changes: object) -> Self:
         """A copy with other attributes, for one engine."""
@@ -134,27 +134,27 @@ class Dialect:
         vars(changed).update(changes)
         return changed
 
-    def recognises(self, stored: Stored) -> bool:
-        return stored.quantization.get("quant_method") == self.quant_method
+    def recognises(self, metadata: CheckpointMetadata) -> bool:
+        return metadata.quantization.get("quant_method") == self.quant_method
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
-        """The variant of `scheme` that this dialect needs, such as one scale per row."""
+        """The variant of `scheme` that this format needs, such as one scale per row."""
         return scheme
 
-    def refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+    def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         """Why experts like these cannot be written, if they cannot."""
         if not scheme.quantized:
             return None
         if scheme.down_rotation:
             return "it cannot declare the rotation of down_proj"
-        if not self.holds(scheme):
+        if not self.supports(scheme):
             return f"it holds {self.summary}, not {scheme}"
         unit = self.unit(scheme)
         if shape.hidden % unit or shape.intermediate % unit:
             return f"it needs sizes that {unit} divides, and these experts are {shape.hidden} by {shape.intermediate}"
         return None
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         """Whether its config can say all of a quantized `scheme`, so that reading gives it back."""
         return False
 
@@ -163,7 +163,7 @@ class Dialect:
         rows, group = scheme.weights.block
         return group if rows == 1 and group else 8 if scheme.weights.element.bits == 4 else 1
 
-    def mixture_refusal(self, schemes: Sequence[Scheme]) -> str | None:
+    def unsupported_mixture_reason(self, schemes: Sequence[Scheme]) -> str | None:
         """Why these cannot be in one checkpoint, if they cannot."""
         quantized = {scheme for scheme in schemes if scheme.quantized}
         if len(quantized) > 1 and not self.mixes_schemes:
@@ -172,57 +172,65 @@ class Dialect:
             return "it cannot hold FP8 blocks both with and without power-of-two scales"
         return None
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         """The tensors of one quantized matrix, codes first, without its bias."""
         raise NotImplementedError
 
-    def slots(self, storage: Storage) -> tuple[Slot, ...]:
+    def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:
         """Where quantized experts go. Engines cannot mix forms, so unquantized layers beside them go there too."""
-        return storage.slots if self.quant_method is None else storage.per_expert.slots
+        return naming.weight_names if self.quant_method is None else naming.per_expert.weight_names
 
     def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         """Whether a quantized module outside the experts can be declared beside them. If not, it is widened."""
-        declarable = any(scheme.quantized for scheme in experts) and self.holds_beside(linear, experts)
+        declarable = any(scheme.quantized for scheme in experts) and self.supports_linear(linear, experts)
         return declarable and linear not in self.widened
 
-    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return self.holds(linear) and not linear.down_rotation and not self.mixture_refusal([*experts, linear])
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+        return (
+            self.supports(linear)
+            and not linear.down_rotation
+            and not self.unsupported_mixture_reason([*experts, linear])
+        )
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        """The scheme of `module`, or None if it has no quantized weight of this dialect."""
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        """The scheme of `module`, or None if it has no quantized weight of this format."""
         return None
 
-    def read_kv_cache(self, stored: Stored) -> Json:
+    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
         """Returns the entries that declare a quantized KV cache. It is empty if the checkpoint has none."""
-        return {key: value for key in self.kv_cache_keys if (value := stored.quantization.get(key))}
+        return {key: value for key in self.kv_cache_keys if (value := metadata.quantization.get(key))}
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
         """Its side files by name, and under "quantization_config" what goes into config.json."""
         return {}
 
-    def model_keys(self, contents: Contents) -> Json:
-        """What the config.json of `model_types` says of the experts, whichever dialect holds them."""
+    def model_keys(self, manifest: OutputManifest) -> Json:
+        """What the config.json of `model_types` says of the experts, whichever format holds them."""
         return {}
 
-    def codec(self, scheme: Scheme, shape: ExpertShape, storage: Storage) -> ExpertCodec:
+    def codec(self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming) -> ExpertCodec:
         """For writing."""
-        return self._codec(scheme, shape, storage, self.slots(storage))
+        return self._codec(scheme, shape, naming, self.weight_names(naming))
 
-    def read_layer(self, stored: Stored, block: str, storage: Storage, count: int | None) -> ExpertCodec | None:
+    def read_layer(
+        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+    ) -> ExpertCodec | None:
         """The codec of the experts under `block`, if they are of that form. `count` is needed where none is stacked."""
-        slots, down = storage.slots, storage.slots[-1]
-        scheme = stored.plain_scheme(down.module(block) + down.weight)
+        weight_names, down = naming.weight_names, naming.weight_names[-1]
+        scheme = metadata.plain_scheme(down.module(block) + down.weight)
         if scheme is None:
-            slots = self.slots(storage)
-            down = slots[-1]
-            scheme = stored.plain_scheme(down.module(block) + down.weight) or self.declared(stored, down.module(block))
+            weight_names = self.weight_names(naming)
+            down = weight_names[-1]
+            scheme = metadata.plain_scheme(down.module(block) + down.weight) or self.parse_config(
+                metadata, down.module(block)
+            )
             if scheme is None:
                 return None
-        codes = fields_as_found(self._matrix_fields(scheme, down), down.module(block), stored.tensors)[0]
-        weight = stored.tensors.get(down.module(block) + codes.suffix)
-        bias = stored.tensors.get(down.module(block) + down.bias)
+        codes = fields_as_found(self._matrix_fields(scheme, down), down.module(block), metadata.tensors)[0]
+        weight = metadata.tensors.get(down.module(block) + codes.suffix)
+        bias = metadata.tensors.get(down.module(block) + down.bias)
         stacked = not (down.per_expert or down.concatenated)
-        if weight is None or len(weight.shape) < 2 + stacked or (storage.needs_bias and bias is None):
+        if weight is None or len(weight.shape) < 2 + stacked or (naming.needs_bias and bias is None):
             return None
         if stacked:
             count, weight = weight.shape[0], TensorType(weight.dtype, weight.shape[1:])
@@ -233,17 +241,29 @@ class Dialect:
         if not count or not weight.nbytes:
             raise MoeqError(f"Tensor {down.module(block)}{codes.suffix} is empty. Fetch or export the model again.")
         hidden, intermediate = logical_shape(codes, scheme, weight)
-        shape = ExpertShape(count, hidden, intermediate, storage.gated, FLOATS.get(bias.dtype) if bias else None)
-        codec = self._codec(scheme, shape, storage, slots)
-        found = [(slot, fields_as_found(fields, slot.module(block), stored.tensors)) for slot, fields in codec.slots]
-        return replace(codec, slots=tuple(found))
+        shape = ExpertShape(count, hidden, intermediate, naming.gated, FLOATS.get(bias.dtype) if bias else None)
+        codec = self._codec(scheme, shape, naming, weight_names)
+        found = [
+            (weight_name, fields_as_found(fields, weight_name.module(block), metadata.tensors))
+            for weight_name, fields in codec.weight_names
+        ]
+        return replace(codec, weight_names=tuple(found))
 
-    def _matrix_fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
-        return self.fields(scheme, slot) if scheme.quantized else (plain_weight(slot, scheme.weights.element),)
+    def _matrix_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        return (
+            self.fields(scheme, weight_name)
+            if scheme.quantized
+            else (plain_weight(weight_name, scheme.weights.element),)
+        )
 
-    def _codec(self, scheme: Scheme, shape: ExpertShape, storage: Storage, slots: Sequence[Slot]) -> ExpertCodec:
-        fields = [(slot, self._matrix_fields(scheme, slot) + bias_fields(slot, shape.bias)) for slot in slots]
-        return ExpertCodec(scheme, shape, storage, tuple(fields))
+    def _codec(
+        self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming, weight_names: Sequence[WeightName]
+    ) -> ExpertCodec:
+        fields = [
+            (weight_name, self._matrix_fields(scheme, weight_name) + bias_fields(weight_name, shape.bias))
+            for weight_name in weight_names
+        ]
+        return ExpertCodec(scheme, shape, naming, tuple(fields))
 
 
 def is_blocked(scheme: Scheme) -> bool:

@@ -6,13 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored, scale_format, with_scale_format
+from moeq.formats.checkpoints.base import (
+    CheckpointFormat,
+    CheckpointMetadata,
+    OutputManifest,
+    scale_format,
+    with_scale_format,
+)
 from moeq.formats.checkpoints.unquantized import EXPERTS, unquantized_experts, unquantized_modules
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import FLAT, FlipBits, OnePerByte, Reciprocal
-from moeq.formats.naming import Slot
-from moeq.formats.schemes import WHOLE, Grid, Scheme, identify
+from moeq.formats.naming import WeightName
+from moeq.formats.schemes import WHOLE, QuantSpec, Scheme, identify
 from moeq.json_types import Json
 
 # Engines probe a layer under both spellings, whichever the checkpoint uses.
@@ -26,44 +32,44 @@ PACKED = "pack-quantized"
 SHAPE = Field(".weight_shape", "I64", lambda matrix: np.array(matrix.shape, np.int64))
 
 
-class CompressedTensors(Dialect):
+class CompressedTensors(CheckpointFormat):
     name = quant_method = "compressed-tensors"
     mixes_schemes = one_scale_format = True
     kv_cache_keys = ("kv_cache_scheme",)
     summary = "every scheme in its usual codes"
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         return scheme.weights.element in ELEMENTS.values()
 
     def unit(self, scheme: Scheme) -> int:
         return max(super().unit(scheme), 4 if _format(scheme) == PACKED else 1)
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
-        grid, packed = scheme.weights, _format(scheme) == PACKED
-        assert grid.scale is not None
-        narrow = packed or (grid.block[0] == 1 and grid.block[1] != WHOLE)
-        fields = [floats(".weight_scale", "scales", grid.scale if narrow else FP32, *[FLAT] * grid.per_tensor)]
-        if grid.outer:
-            fields.append(floats(".weight_global_scale", "outer", FP32, Reciprocal(), FLAT))
-        if scheme.static and grid.outer:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        spec, packed = scheme.weights, _format(scheme) == PACKED
+        assert spec.scale is not None
+        narrow = packed or (spec.block[0] == 1 and spec.block[1] != WHOLE)
+        fields = [floats(".weight_scale", "scales", spec.scale if narrow else FP32, *[FLAT] * spec.per_tensor)]
+        if spec.has_global_scale:
+            fields.append(floats(".weight_global_scale", "global_scale", FP32, Reciprocal(), FLAT))
+        if scheme.static and spec.has_global_scale:
             fields.append(floats(".input_global_scale", "input_scale", FP32, Reciprocal(), FLAT))
         elif scheme.static:
             fields.append(floats(".input_scale", "input_scale", FP32, FLAT))
-        if not grid.element.is_integer:
-            name, dtype = (".weight_packed", "U8") if grid.element == E2M1 else (".weight", "F8_E4M3")
+        if not spec.element.is_integer:
+            name, dtype = (".weight_packed", "U8") if spec.element == E2M1 else (".weight", "F8_E4M3")
             return Field(name, dtype, "codes"), *fields
         # Other writers choose freely between the two ways to store integers.
-        nibbles = grid.element.bits == 4
+        nibbles = spec.element.bits == 4
         words = Field(".weight_packed", "I32", "codes", (FlipBits(0x88 if nibbles else 0x80),))
         single = Field(".weight", "I8", "codes", (OnePerByte(),) * nibbles)
         if packed:
             return replace(words, alternatives=((single,),)), *fields, SHAPE
         return replace(single, alternatives=((words, SHAPE),)), *fields
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        if not stored.has(module, ".weight_scale"):
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        if not metadata.has(module, ".weight_scale"):
             return None
-        config = stored.quantization
+        config = metadata.quantization
         if config.get("transform_config"):
             raise MoeqError(
                 "config.json declares transforms of the weights, which moeq cannot undo. "
@@ -73,22 +79,22 @@ class CompressedTensors(Dialect):
         named = [group for group in groups if any(_matches(target, module) for target in group["targets"])]
         group = (named or [group for group in groups if "Linear" in group["targets"]] or groups)[0]
         inputs = group.get("input_activations")
-        activations = replace(_grid(inputs), static=inputs.get("dynamic") is not True) if inputs else None
-        return with_scale_format(identify(_grid(group["weights"]), activations), config)
+        activations = replace(_spec(inputs), static=inputs.get("dynamic") is not True) if inputs else None
+        return with_scale_format(identify(_spec(group["weights"]), activations), config)
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
         # transformers gives all experts the first group that names any, so those of the layers come first.
-        blocks, modules = contents.blocks, contents.modules
-        alike = len(blocks) == 1 and not any(EXPERTS.match(module) for module in contents.linears)
-        gated = all(codec.shape.gated for codec in contents.layers.values())
+        blocks, modules = manifest.blocks, manifest.modules
+        alike = len(blocks) == 1 and not any(EXPERTS.match(module) for module in manifest.linears)
+        gated = all(codec.shape.gated for codec in manifest.layers.values())
         ending = rf"\.experts\.\d+\.({PROJECTIONS if gated else WITHOUT_GATE})$"
         groups = [
             _group(scheme, [f"re:{pattern}{ending}" for pattern in ([".*"] if alike else map(_pattern, names))])
             for scheme, names in blocks.items()
         ]
         groups += [_group(scheme, ["Linear"] if len(modules) == 1 else names) for scheme, names in modules.items()]
-        ignore = unquantized_modules(contents) if modules or self.names_in_full else [NOT_EXPERTS]
-        ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in unquantized_experts(contents)]
+        ignore = unquantized_modules(manifest) if modules or self.names_in_full else [NOT_EXPERTS]
+        ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in unquantized_experts(manifest)]
         formats = {group["format"] for group in groups}
         config = {
             "quant_method": self.quant_method,
@@ -98,20 +104,20 @@ class CompressedTensors(Dialect):
             "ignore": ignore,
             **self.kv_cache,
         }
-        return {"quantization_config": config | scale_format(contents.schemes)}
+        return {"quantization_config": config | scale_format(manifest.schemes)}
 
 
 def _format(scheme: Scheme) -> str:
-    grid, inputs = scheme.weights, scheme.activations
-    if grid.element == E2M1:
-        return "nvfp4-pack-quantized" if grid.outer else "mxfp4-pack-quantized"
-    if grid.element == E4M3:
-        return "mxfp8-quantized" if _is_mx(grid) else "float-quantized"
+    spec, inputs = scheme.weights, scheme.activations
+    if spec.element == E2M1:
+        return "nvfp4-pack-quantized" if spec.has_global_scale else "mxfp4-pack-quantized"
+    if spec.element == E4M3:
+        return "mxfp8-quantized" if _is_mx(spec) else "float-quantized"
     return "int-quantized" if inputs and inputs.element == INT8 else PACKED
 
 
-def _is_mx(grid: Grid) -> bool:
-    return grid.scale == E8M0 and grid.block == (1, 32)
+def _is_mx(spec: QuantSpec) -> bool:
+    return spec.scale == E8M0 and spec.block == (1, 32)
 
 
 def _pattern(name: str) -> str:
@@ -129,7 +135,7 @@ def _matches(target: str, module: str) -> bool:
 
 def _group(scheme: Scheme, targets: list[str]) -> Json:
     inputs = scheme.activations
-    dynamic = inputs is not None and ("local" if inputs.outer else not inputs.static)
+    dynamic = inputs is not None and ("local" if inputs.has_global_scale else not inputs.static)
     return {
         "targets": targets,
         "format": _format(scheme),
@@ -138,21 +144,21 @@ def _group(scheme: Scheme, targets: list[str]) -> Json:
     }
 
 
-def _arguments(grid: Grid, dynamic: bool | str, row: str) -> Json:
+def _arguments(spec: QuantSpec, dynamic: bool | str, row: str) -> Json:
     """`row` is what one scale per row is called: "channel" in weights, "token" in activations."""
-    kind = "int" if grid.element.is_integer else "float"
-    arguments: Json = {"num_bits": grid.element.bits, "type": kind, "symmetric": True, "dynamic": dynamic}
-    rows, columns = grid.block
+    kind = "int" if spec.element.is_integer else "float"
+    arguments: Json = {"num_bits": spec.element.bits, "type": kind, "symmetric": True, "dynamic": dynamic}
+    rows, columns = spec.block
     if rows > 1:
         return arguments | {"strategy": "block", "block_structure": [rows, columns]}
     if columns == WHOLE:
-        return arguments | {"strategy": "tensor" if grid.per_tensor else row}
-    if grid.scale and (grid.outer or _is_mx(grid)):
-        arguments["scale_dtype"] = SCALE_DTYPES[grid.scale]
-    return arguments | {"strategy": "tensor_group" if grid.outer else "group", "group_size": columns}
+        return arguments | {"strategy": "tensor" if spec.per_tensor else row}
+    if spec.scale and (spec.has_global_scale or _is_mx(spec)):
+        arguments["scale_dtype"] = SCALE_DTYPES[spec.scale]
+    return arguments | {"strategy": "tensor_group" if spec.has_global_scale else "group", "group_size": columns}
 
 
-def _grid(arguments: Json) -> Grid:
+def _spec(arguments: Json) -> QuantSpec:
     element = ELEMENTS.get((arguments["num_bits"], arguments.get("type", "int")))
     if element is None or not arguments.get("symmetric", True) or arguments.get("actorder") in ("group", True):
         raise MoeqError(
@@ -162,6 +168,6 @@ def _grid(arguments: Json) -> Grid:
     strategy = arguments["strategy"]
     block = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "token": (1, WHOLE)}.get(strategy)
     rows, columns = block or (arguments["block_structure"] if strategy == "block" else (1, arguments["group_size"]))
-    outer = strategy == "tensor_group"
+    global_scale = strategy == "tensor_group"
     mx = arguments.get("scale_dtype") == SCALE_DTYPES[E8M0] or element == E2M1
-    return Grid(element, (int(rows), int(columns)), E4M3 if outer else E8M0 if mx else FP32, outer)
+    return QuantSpec(element, (int(rows), int(columns)), E4M3 if global_scale else E8M0 if mx else FP32, global_scale)

@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored, is_blocked, scale_format, with_scale_format
+from moeq.formats.checkpoints.base import (
+    CheckpointFormat,
+    CheckpointMetadata,
+    OutputManifest,
+    is_blocked,
+    scale_format,
+    with_scale_format,
+)
 from moeq.formats.checkpoints.unquantized import unquantized
 from moeq.formats.elements import E4M3, E8M0, FP32
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import SCALAR, Narrow
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import LINEAR, Slot
-from moeq.formats.schemes import FP8_PER_TENSOR, MXFP4, MXFP8, SCHEMES, Grid, Scheme, identify
+from moeq.formats.naming import LINEAR, WeightName
+from moeq.formats.schemes import FP8_PER_TENSOR, MXFP4, MXFP8, SCHEMES, QuantSpec, Scheme, identify
 from moeq.json_types import Json
 
 PER_TENSOR = SCHEMES["fp8-tensor"]
@@ -19,7 +26,7 @@ CODES = Field(".weight", "F8_E4M3", "codes")
 
 
 def in_blocks(rows: int, columns: int) -> Scheme:
-    return identify(Grid(E4M3, (int(rows), int(columns)), FP32), Grid(E4M3, (1, int(columns)), FP32))
+    return identify(QuantSpec(E4M3, (int(rows), int(columns)), FP32), QuantSpec(E4M3, (1, int(columns)), FP32))
 
 
 def is_block_fp8(scheme: Scheme) -> bool:
@@ -28,14 +35,14 @@ def is_block_fp8(scheme: Scheme) -> bool:
     return is_blocked(scheme) and scheme == with_scale_format(usual, scale_format([scheme]))
 
 
-class Fp8(Dialect):
+class Fp8(CheckpointFormat):
     name = quant_method = "fp8"
     summary = "fp8-tensor, and FP8 blocks with dynamic activations"
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         return scheme in (PER_TENSOR, PER_TENSOR.with_static_activations()) or is_block_fp8(scheme)
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         if scheme.weights == MXFP4:
             return Field(".weight", "U8", "codes"), floats(".weight_scale", "scales", E8M0).or_named(".scale")
         if not scheme.weights.per_tensor:  # FP32 even for powers of two: engines would take exponents for numbers
@@ -45,24 +52,24 @@ class Fp8(Dialect):
         inputs = floats(".input_scale", "input_scale", FP32, SCALAR).or_named(".activation_scale")
         return CODES, scales, *[inputs] * scheme.static
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        config, codes = stored.quantization, stored.tensors.get(f"{module}.weight")
-        if codes is None or not stored.has(module, ".weight_scale_inv", ".weight_scale", ".scale"):
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        config, codes = metadata.quantization, metadata.tensors.get(f"{module}.weight")
+        if codes is None or not metadata.has(module, ".weight_scale_inv", ".weight_scale", ".scale"):
             return None
         if codes.dtype in ("I8", "U8"):
             return FP4_EXPERTS
         block = config.get("weight_block_size", (128, 128))
-        if block and not stored.has(module, ".weight_scale"):
+        if block and not metadata.has(module, ".weight_scale"):
             return with_scale_format(in_blocks(*block), config)
         return identify(FP8_PER_TENSOR, replace(FP8_PER_TENSOR, static=config.get("activation_scheme") == "static"))
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
-        schemes = contents.schemes
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+        schemes = manifest.schemes
         config: Json = {"quant_method": "fp8", "activation_scheme": "static" if schemes[0].static else "dynamic"}
         if not schemes[0].weights.per_tensor:
             blocked = next(filter(is_blocked, schemes), SCHEMES["fp8-block-ue8m0"])
             config |= {"weight_block_size": list(blocked.weights.block), **scale_format([blocked])}
-        return {"quantization_config": config | {"modules_to_not_convert": unquantized(contents), **self.kv_cache}}
+        return {"quantization_config": config | {"modules_to_not_convert": unquantized(manifest), **self.kv_cache}}
 
 
 class DeepSeekV4(Fp8):
@@ -72,25 +79,25 @@ class DeepSeekV4(Fp8):
     model_types = ("deepseek_v4", "deepseek_v41")
     summary = "mxfp4-a8, and FP8 blocks with dynamic activations"
 
-    def recognises(self, stored: Stored) -> bool:
-        return super().recognises(stored) and any(name.endswith(".experts.0.w2.scale") for name in stored.tensors)
+    def recognises(self, metadata: CheckpointMetadata) -> bool:
+        return super().recognises(metadata) and any(name.endswith(".experts.0.w2.scale") for name in metadata.tensors)
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         return FP4_EXPERTS if scheme == SCHEMES[FP4_EXPERTS.name] else scheme
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         return scheme == FP4_EXPERTS or is_block_fp8(scheme)
 
-    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return linear in experts or (FP4_EXPERTS in experts and is_block_fp8(linear) and linear.weights.scale == E8M0)
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         fp4 = scheme.weights == MXFP4
         codes = Field(".weight", "I8", "codes") if fp4 else CODES
-        if fp4 or (slot == LINEAR and scheme.weights.scale == E8M0):
+        if fp4 or (weight_name == LINEAR and scheme.weights.scale == E8M0):
             return codes, Field(".scale", "F8_E8M0", "scales", (Narrow(E8M0),))
         return codes, floats(".scale", "scales", FP32)
 
-    def model_keys(self, contents: Contents) -> Json:
-        bits = {scheme.weights.element.bits for scheme in contents.blocks}
+    def model_keys(self, manifest: OutputManifest) -> Json:
+        bits = {scheme.weights.element.bits for scheme in manifest.blocks}
         return {"expert_dtype": f"fp{min(bits)}"} if bits else {}

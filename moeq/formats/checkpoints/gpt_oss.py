@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
 from moeq.formats.checkpoints.unquantized import unquantized
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.elements import E8M0
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.base import Like
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import STORAGES, Slot, Storage
+from moeq.formats.naming import NAMINGS, ExpertNaming, WeightName
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
 
-SCHEME, STORAGE = SCHEMES["mxfp4"], STORAGES["gpt-oss"]
+SCHEME, NAMING = SCHEMES["mxfp4"], NAMINGS["gpt-oss"]
 
 
 @dataclass(frozen=True)
@@ -32,34 +32,38 @@ class Blocks:
         return array.reshape(like.shape)
 
 
-class GptOss(Dialect):
+class GptOss(CheckpointFormat):
     name = quant_method = "mxfp4"
     model_types = ("gpt_oss",)
     summary = "mxfp4, whose activations each engine chooses"
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         return scheme == SCHEME
 
-    def refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+    def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         if not scheme.quantized:
             return "engines take all of its layers for MXFP4, so none can stay unquantized"
-        return super().refusal(scheme, shape) or (None if shape.gated and shape.bias else "it needs gates and biases")
+        return super().unsupported_reason(scheme, shape) or (
+            None if shape.gated and shape.bias else "it needs gates and biases"
+        )
 
-    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return False
 
-    def slots(self, storage: Storage) -> tuple[Slot, ...]:
-        return STORAGE.slots
+    def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:
+        return NAMING.weight_names
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         return Field("_blocks", "U8", "codes", (Blocks(),)), floats("_scales", "scales", E8M0)
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        return SCHEME if stored.has(module, "_blocks") else None
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        return SCHEME if metadata.has(module, "_blocks") else None
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
-        config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized(contents), **self.kv_cache}
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+        config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized(manifest), **self.kv_cache}
         return {"quantization_config": config}
 
-    def read_layer(self, stored: Stored, block: str, storage: Storage, count: int | None) -> ExpertCodec | None:
-        return super().read_layer(stored, block, STORAGE, count)
+    def read_layer(
+        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+    ) -> ExpertCodec | None:
+        return super().read_layer(metadata, block, NAMING, count)

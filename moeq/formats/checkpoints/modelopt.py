@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored, is_blocked, scale_format, with_scale_format
+from moeq.formats.checkpoints.base import (
+    CheckpointFormat,
+    CheckpointMetadata,
+    OutputManifest,
+    is_blocked,
+    scale_format,
+    with_scale_format,
+)
 from moeq.formats.checkpoints.unquantized import unquantized
 from moeq.formats.elements import E2M1, E4M3, FP32, INT8
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import Slot
+from moeq.formats.naming import WeightName
 from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
 
@@ -53,64 +60,64 @@ def _entry(scheme: Scheme) -> Json | None:
     return next((entry for entry in entries if _scheme(entry, scale_format([scheme])) == scheme), None)
 
 
-class ModelOpt(Dialect):
+class ModelOpt(CheckpointFormat):
     name = quant_method = "modelopt"
     side_files = (SIDE_FILE,)
     mixes_schemes = one_scale_format = True
     kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
     summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
 
-    def recognises(self, stored: Stored) -> bool:
-        method = stored.quantization.get("quant_method")
-        return SIDE_FILE in stored.documents if method is None else str(method).startswith("modelopt")
+    def recognises(self, metadata: CheckpointMetadata) -> bool:
+        method = metadata.quantization.get("quant_method")
+        return SIDE_FILE in metadata.documents if method is None else str(method).startswith("modelopt")
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         return ALGORITHMS["W4A8_MXFP4_MXFP8"] if scheme == SCHEMES["mxfp4-a8"] else scheme
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         return _entry(scheme) is not None
 
-    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         """Outside the experts, engines disagree on the name and shape of the scales of FP8 blocks."""
-        return not is_blocked(linear) and super().holds_beside(linear, experts)
+        return not is_blocked(linear) and super().supports_linear(linear, experts)
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
-        grid = scheme.weights
-        assert grid.scale is not None
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        spec = scheme.weights
+        assert spec.scale is not None
         if is_blocked(scheme):  # ModelOpt exports the second name, but the engines' MoE loaders want the first
             scales = floats(".weight_scale_inv", "scales", FP32).or_named(".weight_scale")
-        elif grid.block[1] == WHOLE:
-            scales = floats(".weight_scale", "scales", FP32, SCALAR if grid.per_tensor else FLAT)
+        elif spec.block[1] == WHOLE:
+            scales = floats(".weight_scale", "scales", FP32, SCALAR if spec.per_tensor else FLAT)
         else:
-            scales = floats(".weight_scale", "scales", FP32 if grid.element.is_integer else grid.scale)
-        outer = [floats(".weight_scale_2", "outer", FP32, SCALAR)] * grid.outer
+            scales = floats(".weight_scale", "scales", FP32 if spec.element.is_integer else spec.scale)
+        global_scale = [floats(".weight_scale_2", "global_scale", FP32, SCALAR)] * spec.has_global_scale
         inputs = [floats(".input_scale", "input_scale", FP32, SCALAR)] * scheme.static
-        return Field(".weight", DTYPES[grid.element], "codes"), scales, *outer, *inputs
+        return Field(".weight", DTYPES[spec.element], "codes"), scales, *global_scale, *inputs
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        if not stored.has(module, ".weight_scale", ".weight_scale_inv"):
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        if not metadata.has(module, ".weight_scale", ".weight_scale_inv"):
             return None
-        inline = stored.quantization
-        config = stored.documents.get(SIDE_FILE, inline).get("quantization", inline)
+        inline = metadata.quantization
+        config = metadata.documents.get(SIDE_FILE, inline).get("quantization", inline)
         if str(config["quant_algo"]).upper() != MIXED:
             return _scheme(config, inline)
         parts, entries = module.split("."), config["quantized_layers"]
         names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
         return next((_scheme(entries[name], inline) for name in names if name in entries), None)
 
-    def read_kv_cache(self, stored: Stored) -> Json:
-        declaration = super().read_kv_cache(stored)
-        side = stored.documents.get(SIDE_FILE, stored.quantization).get("quantization") or {}
+    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
+        declaration = super().read_kv_cache(metadata)
+        side = metadata.documents.get(SIDE_FILE, metadata.quantization).get("quantization") or {}
         declaration |= {key: value for key, value in side.items() if key.startswith("kv_cache") and value}
         return declaration
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
-        schemes, excluded = contents.schemes, unquantized(contents)
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+        schemes, excluded = manifest.schemes, unquantized(manifest)
         shared = _entry(schemes[0]) or {}
         if len(schemes) > 1:
-            experts = {f"{block}.experts": scheme for scheme, blocks in contents.blocks.items() for block in blocks}
+            experts = {f"{block}.experts": scheme for scheme, blocks in manifest.blocks.items() for block in blocks}
             entries = {scheme: _entry(scheme) for scheme in schemes}
-            named = sorted((experts | dict(contents.linears)).items())
+            named = sorted((experts | dict(manifest.linears)).items())
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
         inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_format(schemes)}

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
 from moeq.formats.elements import FP32, INT8
 from moeq.formats.fields import Field, Matrix, floats, scale_factor
 from moeq.formats.layouts.ascend import ASCEND_INT4_PACK, ascend_scale_bias
 from moeq.formats.layouts.values import Narrow
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import LINEAR, Slot
+from moeq.formats.naming import LINEAR, WeightName
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
 
@@ -66,51 +66,56 @@ PER_GROUP = (
 """Read, but not written: vllm-ascend has dropped it."""
 
 
-class ModelSlim(Dialect):
+class ModelSlim(CheckpointFormat):
     name, quant_method = "modelslim", "ascend"
     side_files = (SIDE_FILE,)
     mixes_schemes = True
     summary = "w8a8 and w4a8, with one scale per row and dynamic activations"
 
-    def recognises(self, stored: Stored) -> bool:
-        return SIDE_FILE in stored.documents and stored.quantization.get("quant_method") in (None, self.quant_method)
+    def recognises(self, metadata: CheckpointMetadata) -> bool:
+        return SIDE_FILE in metadata.documents and metadata.quantization.get("quant_method") in (
+            None,
+            self.quant_method,
+        )
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         return scheme.with_group(WHOLE) if scheme.name in (W8A8.name, W4A8.name) else scheme
 
-    def holds(self, scheme: Scheme) -> bool:
+    def supports(self, scheme: Scheme) -> bool:
         return scheme in TYPES
 
     def unit(self, scheme: Scheme) -> int:
         return DOWN_CHUNKS if scheme == W4A8 else 1
 
-    def holds_beside(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return linear == W8A8
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         if scheme.weights.element == INT8:
             return Field(".weight", "I8", "codes"), *PER_ROW
         scales = PER_ROW if scheme.weights.block[1] == WHOLE else PER_GROUP
-        bias = Field(".scale_bias", "F32", ScaleBias(DOWN_CHUNKS if "down" in slot.projections else 1))
+        bias = Field(".scale_bias", "F32", ScaleBias(DOWN_CHUNKS if "down" in weight_name.projections else 1))
         return Field(".weight", "I8", "codes", (ASCEND_INT4_PACK,)), *scales, bias
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        description = stored.documents[SIDE_FILE]
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        description = metadata.documents[SIDE_FILE]
         kind = description.get(f"{module}.weight", "FLOAT")
         if kind == "FLOAT":
             return None
         if kind == TYPES[W8A8]:
             return W8A8
         if kind == TYPES[W4A8] and description.get("version") == VERSION:
-            return W4A8.with_group(int(description["group_size"]) if stored.has(module, PER_GROUP[0].suffix) else WHOLE)
+            return W4A8.with_group(
+                int(description["group_size"]) if metadata.has(module, PER_GROUP[0].suffix) else WHOLE
+            )
         raise MoeqError(
             f"{SIDE_FILE} gives {module} the type {kind}, version {description.get('version')}, which moeq cannot "
             "read. Start from the unquantized model."
         )
 
-    def read_kv_cache(self, stored: Stored) -> Json:
+    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
         """Returns also the types that the side file gives to the cache's scales and offsets."""
-        description = stored.documents[SIDE_FILE]
+        description = metadata.documents[SIDE_FILE]
         declaration = {key: description[key] for key in KV_CACHE_KEYS if description.get(key)}
         if declaration:
             declaration |= {
@@ -118,14 +123,14 @@ class ModelSlim(Dialect):
             }
         return declaration
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
         """Every tensor is listed, and so is a tied `lm_head`: the engine looks up each linear module's weight."""
-        types = dict.fromkeys([*contents.tensors, "lm_head.weight"], "FLOAT")
-        for block, codec in contents.layers.items():
+        types = dict.fromkeys([*manifest.tensors, "lm_head.weight"], "FLOAT")
+        for block, codec in manifest.layers.items():
             if codec.scheme.quantized:
                 names = (name for name in codec.tensors(block) if not name.endswith(".bias"))
                 types |= dict.fromkeys(names, TYPES[codec.scheme])
-        for module, scheme in contents.linears.items():
+        for module, scheme in manifest.linears.items():
             types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme, LINEAR)}
-        header = {"version": VERSION, "model_quant_type": TYPES[contents.schemes[0]], "group_size": 0}
+        header = {"version": VERSION, "model_quant_type": TYPES[manifest.schemes[0]], "group_size": 0}
         return {SIDE_FILE: header | dict(sorted(types.items())) | dict(self.kv_cache)}

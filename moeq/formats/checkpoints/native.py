@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import DTYPE_OF
-from moeq.formats.elements import FP32, INT8, NUMBERS
+from moeq.formats.elements import ELEMENT_TYPES, FP32, INT8
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape, rank_channels
-from moeq.formats.naming import GATE_UP, STORAGES, Slot, Storage
+from moeq.formats.naming import GATE_UP, NAMINGS, ExpertNaming, WeightName
 from moeq.formats.schemes import Scheme
-from moeq.formats.targets import TARGETS, Site, Target
+from moeq.formats.targets import TARGETS, MatrixInfo, Target
 from moeq.json_types import Json
 
 FORMAT_VERSION = 1
@@ -21,20 +21,20 @@ FORMAT_VERSION = 1
 
 def plain_fields(scheme: Scheme, prefix: str) -> dict[str, Field]:
     """Each part of a matrix in its natural type and order, by the part's name."""
-    grid = scheme.weights
-    dtype = DTYPE_OF.get(grid.element, "I8" if grid.element == INT8 else "U8")
+    spec = scheme.weights
+    dtype = DTYPE_OF.get(spec.element, "I8" if spec.element == INT8 else "U8")
     fields = {"codes": Field(f"{prefix}weight", dtype, "codes")}
-    if grid.scale is not None:
-        fields["scales"] = floats(f"{prefix}weight_scale", "scales", grid.scale, *[SCALAR] * grid.per_tensor)
-    if grid.outer:
-        fields["outer"] = floats(f"{prefix}weight_scale_2", "outer", FP32, SCALAR)
+    if spec.scale is not None:
+        fields["scales"] = floats(f"{prefix}weight_scale", "scales", spec.scale, *[SCALAR] * spec.per_tensor)
+    if spec.has_global_scale:
+        fields["global_scale"] = floats(f"{prefix}weight_scale_2", "global_scale", FP32, SCALAR)
     if scheme.static:
         fields["input_scale"] = floats(f"{prefix}input_scale", "input_scale", FP32, SCALAR)
     return fields
 
 
 @dataclass(frozen=True)
-class Native(Dialect):
+class Native(CheckpointFormat):
     """Reading takes the target and the tensor-parallel size from the config, not from this instance."""
 
     target: Target | None = None
@@ -48,21 +48,21 @@ class Native(Dialect):
         assert self.target is not None
         return self.target.adapt(scheme, shape, self.tp)
 
-    def refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+    def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         assert self.target is not None
-        return self.target.refusal(scheme, shape)
+        return self.target.unsupported_reason(scheme, shape)
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         """Only for modules outside the experts, which no target rearranges."""
         return tuple(plain_fields(scheme, ".").values())
 
     def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return any(scheme.quantized for scheme in experts)
 
-    def codec(self, scheme: Scheme, shape: ExpertShape, storage: Storage) -> ExpertCodec:
+    def codec(self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming) -> ExpertCodec:
         assert self.target is not None
         adapted = self.adapt(scheme, shape)
-        if refusal := self.refusal(scheme, shape):
+        if refusal := self.unsupported_reason(scheme, shape):
             raise MoeqError(f"These experts cannot be laid out: {refusal}.")
         if (adapted.weights, adapted.down_rotation) != (scheme.weights, scheme.down_rotation):
             raise MoeqError(
@@ -76,22 +76,25 @@ class Native(Dialect):
         if shape.bias is not None:
             fields["bias"] = floats("_bias", "bias", shape.bias)
         prefix = "experts." if self.tp == 1 else "experts.rank{rank}."
-        sizes = ExpertCodec(scheme, shape, storage, (), self.tp, multiples).padded
-        slots = []
-        for slot in Slot(prefix + "w13", GATE_UP if shape.gated else ("up",)), Slot(prefix + "w2", ("down",)):
-            arranged = kernel.arrange(fields, Site(scheme, slot.projections, *sizes))
-            slots.append((slot, tuple(one.then(FLAT) if one.part == "bias" else one for one in arranged)))
-        # Quantized experts forget a stacked origin, as in every other dialect, so that all routes give one config.
-        storage = storage.per_expert if scheme.quantized else storage
-        return ExpertCodec(scheme, shape, storage, tuple(slots), self.tp, multiples)
+        sizes = ExpertCodec(scheme, shape, naming, (), self.tp, multiples).padded
+        weight_names = []
+        for weight_name in (
+            WeightName(prefix + "w13", GATE_UP if shape.gated else ("up",)),
+            WeightName(prefix + "w2", ("down",)),
+        ):
+            arranged = kernel.arrange(fields, MatrixInfo(scheme, weight_name.projections, *sizes))
+            weight_names.append((weight_name, tuple(one.then(FLAT) if one.part == "bias" else one for one in arranged)))
+        # Quantized experts forget a stacked origin, as in every other format, so that all routes give one config.
+        naming = naming.per_expert if scheme.quantized else naming
+        return ExpertCodec(scheme, shape, naming, tuple(weight_names), self.tp, multiples)
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
         assert self.target is not None
         layers: dict[ExpertCodec, list[str]] = {}
         linears: dict[Scheme, list[str]] = {}
-        for block, codec in contents.layers.items():
+        for block, codec in manifest.layers.items():
             layers.setdefault(codec, []).append(block)
-        for module, scheme in contents.linears.items():
+        for module, scheme in manifest.linears.items():
             linears.setdefault(scheme, []).append(module)
         config = {
             "quant_method": self.quant_method,
@@ -103,12 +106,14 @@ class Native(Dialect):
         }
         return {"quantization_config": config}
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        groups = stored.quantization["linears"]
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        groups = metadata.quantization["linears"]
         return next((Scheme.from_json(group["scheme"]) for group in groups if module in group["modules"]), None)
 
-    def read_layer(self, stored: Stored, block: str, storage: Storage, count: int | None) -> ExpertCodec | None:
-        config = stored.quantization
+    def read_layer(
+        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+    ) -> ExpertCodec | None:
+        config = metadata.quantization
         if config.get("format_version") != FORMAT_VERSION:
             raise MoeqError(
                 f"config.json has moeq format version {config.get('format_version')!r}, and this moeq reads "
@@ -119,14 +124,16 @@ class Native(Dialect):
             return None
         saved = group["shape"]
         count, hidden, intermediate = sizes = [int(saved[key]) for key in ("count", "hidden", "intermediate")]
-        shape = ExpertShape(count, hidden, intermediate, bool(saved["gated"]), saved["bias"] and NUMBERS[saved["bias"]])
-        held = sum(tensor.nbytes for name, tensor in stored.tensors.items() if name.startswith(f"{block}.experts."))
+        shape = ExpertShape(
+            count, hidden, intermediate, bool(saved["gated"]), saved["bias"] and ELEMENT_TYPES[saved["bias"]]
+        )
+        held = sum(tensor.nbytes for name, tensor in metadata.tensors.items() if name.startswith(f"{block}.experts."))
         if min(sizes) < 1 or not 1 <= config["tp"] <= shape.intermediate or shape.count * shape.weights_each > 4 * held:
             raise MoeqError(f"The tensors of {block} cannot hold what config.json describes. Fetch the model again.")
         if config["target"] not in TARGETS:
             raise MoeqError(f"config.json has target {config['target']!r}, which this moeq lacks. Upgrade moeq.")
         writer = Native(TARGETS[config["target"]], config["tp"])
-        codec = writer.codec(Scheme.from_json(group["scheme"]), shape, STORAGES[group["storage"]])
+        codec = writer.codec(Scheme.from_json(group["scheme"]), shape, NAMINGS[group["storage"]])
         if _describe(codec) | {"blocks": group["blocks"]} != group:
             raise MoeqError(
                 f"config.json gives {block} layouts that are not those of target {config['target']}. "
@@ -141,10 +148,10 @@ def _describe(codec: ExpertCodec) -> Json:
         "scheme": codec.scheme.to_json(),
         "shape": asdict(codec.shape) | {"bias": bias and bias.name},
         "padded_shape": dict(zip(("hidden", "intermediate_per_rank"), codec.padded, strict=True)),
-        "storage": codec.storage.name,
+        "storage": codec.naming.name,
         "layouts": {
-            slot.stem.rpartition(".")[2] + field.suffix: [layout.name for layout in field.chain]
-            for slot, fields in codec.slots
+            weight_name.stem.rpartition(".")[2] + field.suffix: [layout.name for layout in field.chain]
+            for weight_name, fields in codec.weight_names
             for field in fields
         },
     }

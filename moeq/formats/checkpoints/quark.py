@@ -6,15 +6,22 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import Contents, Dialect, Stored, is_blocked, scale_format, with_scale_format
+from moeq.formats.checkpoints.base import (
+    CheckpointFormat,
+    CheckpointMetadata,
+    OutputManifest,
+    is_blocked,
+    scale_format,
+    with_scale_format,
+)
 from moeq.formats.checkpoints.unquantized import EXPERTS, unquantized_experts, unquantized_modules
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
 from moeq.formats.fields import Field, Matrix, floats, scale_factor
 from moeq.formats.layouts.rocm import QUARK_INT4_PACK
 from moeq.formats.layouts.values import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import Slot
-from moeq.formats.schemes import FP8_PER_ROW, FP8_PER_TENSOR, SCHEMES, WHOLE, Grid, Scheme, identify
+from moeq.formats.naming import WeightName
+from moeq.formats.schemes import FP8_PER_ROW, FP8_PER_TENSOR, SCHEMES, WHOLE, QuantSpec, Scheme, identify
 from moeq.json_types import Json
 
 ELEMENTS = {"fp8_e4m3": E4M3, "fp4": E2M1, "int8": INT8, "int4": INT4}
@@ -24,7 +31,7 @@ W4A8 = SCHEMES["w4a8-fp8"].with_group(WHOLE)
 """Quark rounds in two stages, to FP8 per tensor and then to int4 per row. Their scales multiply."""
 
 
-class Quark(Dialect):
+class Quark(CheckpointFormat):
     name = quant_method = "quark"
     mixes_schemes = one_scale_format = True
     kv_cache_keys = ("kv_cache_quant_config", "softmax_quant_spec")
@@ -33,61 +40,61 @@ class Quark(Dialect):
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         return scheme.with_group(WHOLE) if scheme.name == W4A8.name else scheme
 
-    def holds(self, scheme: Scheme) -> bool:
-        grid = scheme.weights
-        if grid.element.is_integer:
-            per_row = grid.block == (1, WHOLE) and scheme.activations is not None
-            return per_row and (grid.element == INT8 or scheme in (W4A8, W4A8.with_static_activations()))
-        return not grid.outer
+    def supports(self, scheme: Scheme) -> bool:
+        spec = scheme.weights
+        if spec.element.is_integer:
+            per_row = spec.block == (1, WHOLE) and scheme.activations is not None
+            return per_row and (spec.element == INT8 or scheme in (W4A8, W4A8.with_static_activations()))
+        return not spec.has_global_scale
 
-    def fields(self, scheme: Scheme, slot: Slot) -> tuple[Field, ...]:
-        grid = scheme.weights
+    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        spec = scheme.weights
         inputs = [floats(".input_scale", "input_scale", FP32, SCALAR)] * scheme.static
-        if grid.element == INT4:
+        if spec.element == INT4:
             codes = Field(".weight", "I32", "codes", (QUARK_INT4_PACK,))
             first = scale_factor(".weight_scale", _one, SCALAR)
             return codes, first, floats(".weight_scale_2", "scales", FP32, FLAT), *inputs
-        if grid.block[1] == WHOLE:
-            scales = floats(".weight_scale", "scales", FP32, SCALAR if grid.per_tensor else FLAT)
+        if spec.block[1] == WHOLE:
+            scales = floats(".weight_scale", "scales", FP32, SCALAR if spec.per_tensor else FLAT)
         else:
             scales = floats(".weight_scale", "scales", FP32 if is_blocked(scheme) else E8M0)
         zeros = []
-        if grid.element == INT8:
+        if spec.element == INT8:
             zeros = [Field(".weight_zero_point", "I8", _zero_per_row)]
             zeros += [Field(".input_zero_point", "I8", _zero)] * scheme.static
-        return Field(".weight", DTYPES[grid.element], "codes"), scales.or_named(".weight_scale_inv"), *inputs, *zeros
+        return Field(".weight", DTYPES[spec.element], "codes"), scales.or_named(".weight_scale_inv"), *inputs, *zeros
 
-    def declared(self, stored: Stored, module: str) -> Scheme | None:
-        if not stored.has(module, ".weight_scale", ".weight_scale_inv"):
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        if not metadata.has(module, ".weight_scale", ".weight_scale_inv"):
             return None
-        config = stored.quantization
+        config = metadata.quantization
         special = (config.get("layer_quant_config") or {}).items()
         layer = next((layer for glob, layer in special if fnmatchcase(module, glob)), config["global_quant_config"])
-        weights = [replace(grid, static=False) for grid in _stages(layer["weight"])]
+        weights = [replace(spec, static=False) for spec in _stages(layer["weight"])]
         inputs = _stages(layer.get("input_tensors"))
-        if weights[0] == FP8_PER_TENSOR and weights[1:] == [Grid(INT4, (1, WHOLE), FP32)] and len(inputs) == 1:
+        if weights[0] == FP8_PER_TENSOR and weights[1:] == [QuantSpec(INT4, (1, WHOLE), FP32)] and len(inputs) == 1:
             if config["export"].get("pack_method") == "reorder":
                 return identify(weights[1], inputs[0] if inputs[0].static else FP8_PER_ROW)
         elif len(weights) == 1 and len(inputs) <= 1 and weights[0].element != INT4:
             return with_scale_format(identify(weights[0], inputs[0] if inputs else None), config)
         raise _unreadable(f"{module} in a packing or in stages")
 
-    def read_kv_cache(self, stored: Stored) -> Json:
+    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
         """Returns also the entries of the projections whose outputs are quantized, which is how Quark says it."""
-        config, declaration = stored.quantization, super().read_kv_cache(stored)
+        config, declaration = metadata.quantization, super().read_kv_cache(metadata)
         if group := (config.get("export") or {}).get("kv_cache_group"):
             layers = (config.get("layer_quant_config") or {}).items()
             declaration["kv_cache_group"] = group
             declaration["layer_quant_config"] = {glob: layer for glob, layer in layers if layer.get("output_tensors")}
         return declaration
 
-    def describe(self, contents: Contents) -> dict[str, Json]:
-        first = contents.schemes[0]
-        special = {f"{block}.experts*": scheme for scheme, blocks in contents.blocks.items() for block in blocks}
-        for module, scheme in sorted(contents.linears.items()):
+    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+        first = manifest.schemes[0]
+        special = {f"{block}.experts*": scheme for scheme, blocks in manifest.blocks.items() for block in blocks}
+        for module, scheme in sorted(manifest.linears.items()):
             special[f"{match[0]}*" if (match := EXPERTS.match(module)) else module] = scheme
         # vLLM and ATOM ask for the layer's experts by name, and Quark for each of their matrices.
-        experts = [name + end for name in unquantized_experts(contents) for end in ("", ".*")]
+        experts = [name + end for name in unquantized_experts(manifest) for end in ("", ".*")]
         kv_cache = dict(self.kv_cache)
         kv_group, kv_layers = kv_cache.pop("kv_cache_group", []), kv_cache.pop("layer_quant_config", {})
         layers = {glob: _layer(scheme) for glob, scheme in special.items() if scheme != first}
@@ -98,11 +105,11 @@ class Quark(Dialect):
             "global_quant_config": _layer(first),
             "layer_quant_config": kv_layers | layers,
             "layer_type_quant_config": {},
-            "exclude": [*unquantized_modules(contents), *experts],
+            "exclude": [*unquantized_modules(manifest), *experts],
             "export": {"kv_cache_group": kv_group, "pack_method": "reorder", "weight_format": "real_quantized"},
             **kv_cache,
         }
-        return {"quantization_config": config | scale_format(contents.schemes)}
+        return {"quantization_config": config | scale_format(manifest.schemes)}
 
 
 def _one(matrix: Matrix) -> np.ndarray:
@@ -121,7 +128,7 @@ def _layer(scheme: Scheme) -> Json:
     weights: Json | list[Json] = _specification(scheme.weights, dynamic=False, row_axis=0)
     inputs = scheme.activations
     if scheme.weights.element == INT4:
-        weights = [_specification(grid, dynamic=False, row_axis=0) for grid in (FP8_PER_TENSOR, scheme.weights)]
+        weights = [_specification(spec, dynamic=False, row_axis=0) for spec in (FP8_PER_TENSOR, scheme.weights)]
         inputs = inputs if scheme.static else FP8_PER_TENSOR  # Quark's own spelling; its kernel scales per token
     return {
         "weight": weights,
@@ -131,13 +138,13 @@ def _layer(scheme: Scheme) -> Json:
     }
 
 
-def _specification(grid: Grid, dynamic: bool, row_axis: int) -> Json:
-    rows, columns = grid.block
+def _specification(spec: QuantSpec, dynamic: bool, row_axis: int) -> Json:
+    rows, columns = spec.block
     kind = "per_block" if rows > 1 else "per_group" if columns else "per_channel" if rows else "per_tensor"
-    mx = grid.scale == E8M0 and grid.block == (1, 32)
+    mx = spec.scale == E8M0 and spec.block == (1, 32)
     observers = {"per_block": "PerBlock2D", "per_group": "PerGroup", "per_channel": "PerChannel"}
     return {
-        "dtype": NAMES[grid.element],
+        "dtype": NAMES[spec.element],
         "is_dynamic": dynamic,
         "qscheme": kind,
         "ch_axis": {"per_group": -1, "per_channel": row_axis}.get(kind),
@@ -152,18 +159,18 @@ def _specification(grid: Grid, dynamic: bool, row_axis: int) -> Json:
     }
 
 
-def _stages(specifications: Json | list[Json] | None) -> list[Grid]:
-    return [_grid(one) for one in ([specifications] if isinstance(specifications, dict) else specifications or [])]
+def _stages(specifications: Json | list[Json] | None) -> list[QuantSpec]:
+    return [_spec(one) for one in ([specifications] if isinstance(specifications, dict) else specifications or [])]
 
 
-def _grid(specification: Json) -> Grid:
+def _spec(specification: Json) -> QuantSpec:
     element, kind = ELEMENTS.get(specification["dtype"]), specification["qscheme"]
     if element is None or (element.is_integer and not specification.get("symmetric")):
         raise _unreadable(f"{specification['dtype']} numbers of a kind")
     block = {"per_tensor": (WHOLE, WHOLE), "per_channel": (1, WHOLE)}.get(kind)
     rows, columns = block or (specification["block_size"] if kind == "per_block" else (1, specification["group_size"]))
     mx = specification.get("scale_format") == "e8m0" or specification.get("scale_type") == "float8_e8m0fnu"
-    return Grid(element, (int(rows), int(columns)), E8M0 if mx else FP32, static=not specification["is_dynamic"])
+    return QuantSpec(element, (int(rows), int(columns)), E8M0 if mx else FP32, static=not specification["is_dynamic"])
 
 
 def _unreadable(what: str) -> MoeqError:

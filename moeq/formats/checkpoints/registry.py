@@ -1,7 +1,7 @@
-"""Every dialect, by the name that `--format` takes."""
+"""Every format, by the name that `--format` takes."""
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import Dialect, Stored
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
 from moeq.formats.checkpoints.compressed_tensors import CompressedTensors
 from moeq.formats.checkpoints.fp8 import DeepSeekV4, Fp8
 from moeq.formats.checkpoints.gpt_oss import GptOss
@@ -11,10 +11,10 @@ from moeq.formats.checkpoints.native import Native
 from moeq.formats.checkpoints.quark import Quark
 from moeq.formats.checkpoints.w4afp8 import W4AFp8
 
-UNQUANTIZED = Dialect()
-DIALECTS: dict[str, Dialect] = {
-    dialect.name: dialect
-    for dialect in (
+UNQUANTIZED = CheckpointFormat()
+FORMATS: dict[str, CheckpointFormat] = {
+    format.name: format
+    for format in (
         GptOss(),
         DeepSeekV4(),
         Fp8(),
@@ -28,16 +28,16 @@ DIALECTS: dict[str, Dialect] = {
     )
 }
 """The first that recognises a checkpoint reads it."""
-STANDARD = (DIALECTS["fp8"], DIALECTS["compressed-tensors"])
+STANDARD = (FORMATS["fp8"], FORMATS["compressed-tensors"])
 """Those that no flag need ask for, as no vendor owns them."""
-SIDE_FILES = tuple(name for dialect in DIALECTS.values() for name in dialect.side_files)
+SIDE_FILES = tuple(name for format in FORMATS.values() for name in format.side_files)
 
 
-def dialect_of(stored: Stored) -> Dialect:
-    for dialect in DIALECTS.values():
-        if dialect.recognises(stored):
-            return dialect
+def format_of(metadata: CheckpointMetadata) -> CheckpointFormat:
+    for format in FORMATS.values():
+        if format.recognises(metadata):
+            return format
     raise MoeqError(
-        f"config.json has quant_method {stored.quantization.get('quant_method')!r}, which moeq cannot read. "
+        f"config.json has quant_method {metadata.quantization.get('quant_method')!r}, which moeq cannot read. "
         "Start from the unquantized model."
     )

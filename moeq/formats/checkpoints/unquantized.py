@@ -2,7 +2,7 @@
 
 import re
 
-from moeq.formats.checkpoints.base import Contents
+from moeq.formats.checkpoints.base import OutputManifest
 
 EXPERTS = re.compile(r".*\.experts(?=\.|$)")
 FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
@@ -11,24 +11,24 @@ MAMBA, MIXER = ".mamba.", ".mixer."
 """vLLM and SGLang look up Granite's Mamba modules under the second name, and would take their weights for codes."""
 
 
-def unquantized_experts(contents: Contents) -> list[str]:
+def unquantized_experts(manifest: OutputManifest) -> list[str]:
     """`<block>.experts` for layers left alone, and for the experts of prediction layers and towers."""
-    names = {f"{block}.experts" for block, codec in contents.layers.items() if not codec.scheme.quantized}
-    return sorted(names | {match[0] for module in contents.plain if (match := EXPERTS.match(module))})
+    names = {f"{block}.experts" for block, codec in manifest.layers.items() if not codec.scheme.quantized}
+    return sorted(names | {match[0] for module in manifest.plain if (match := EXPERTS.match(module))})
 
 
-def unquantized_modules(contents: Contents) -> list[str]:
+def unquantized_modules(manifest: OutputManifest) -> list[str]:
     """Full names, the one spelling that every engine matches.
 
     Some engines take a name to cover all below it, so a module that holds a quantized one is left out.
     """
-    quantized = [*(f"{block}.experts" for block in contents.layers), *contents.linears]
+    quantized = [*(f"{block}.experts" for block in manifest.layers), *manifest.linears]
     parents = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
-    names = {module for module in contents.plain if not EXPERTS.match(module)} - parents
+    names = {module for module in manifest.plain if not EXPERTS.match(module)} - parents
     names |= {name.replace(MAMBA, MIXER) for name in names}
     split = [name.rpartition(".") for name in names]
     return sorted(names | {f"{parent}.{FUSED[last]}" for parent, _, last in split if last in FUSED})
 
 
-def unquantized(contents: Contents) -> list[str]:
-    return [*unquantized_modules(contents), *unquantized_experts(contents)]
+def unquantized(manifest: OutputManifest) -> list[str]:
+    return [*unquantized_modules(manifest), *unquantized_experts(manifest)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32, Number
+from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32, ElementType
 from moeq.formats.layouts.base import Like
 from moeq.formats.layouts.transpose import transpose
 
@@ -20,49 +20,49 @@ def _e4m3_values() -> np.ndarray:
 VALUES_BY_BYTE = {E4M3: _e4m3_values(), E8M0: np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)}
 
 
-def widen(bits: np.ndarray, number: Number) -> np.ndarray:
-    """The bits of floats of type `number`, to float32."""
-    if number == BF16:
+def widen(bits: np.ndarray, element: ElementType) -> np.ndarray:
+    """The bits of floats of type `element`, to float32."""
+    if element == BF16:
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-    if number.bits == 8:
-        return VALUES_BY_BYTE[number].take(bits)
-    return bits.view(np.float16 if number == FP16 else np.float32).astype(np.float32, copy=False)
+    if element.bits == 8:
+        return VALUES_BY_BYTE[element].take(bits)
+    return bits.view(np.float16 if element == FP16 else np.float32).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)
 class Narrow:
     """float32 to the bits of a narrower float type. It never rounds: a value that does not fit is refused."""
 
-    number: Number
+    element: ElementType
 
     @property
     def name(self) -> str:
-        return f"as_{self.number.name}"
+        return f"as_{self.element.name}"
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        if self.number == FP32:
+        if self.element == FP32:
             return array
-        if self.number == FP16:
+        if self.element == FP16:
             with np.errstate(over="ignore"):
                 bits = array.astype(np.float16).view(np.uint16)
             exact = np.array_equal(widen(bits, FP16), array)
         else:
             # Rebiased like this, the narrow type's bits are the top bits of a float32, subnormals included.
-            words = (array * np.float32(2.0**-120) if self.number == E4M3 else array).view(np.uint32)
-            shift = {BF16: 16, E4M3: 20, E8M0: 23}[self.number]
-            bits = (words >> shift).astype(f"u{self.number.bits // 8}")
+            words = (array * np.float32(2.0**-120) if self.element == E4M3 else array).view(np.uint32)
+            shift = {BF16: 16, E4M3: 20, E8M0: 23}[self.element]
+            bits = (words >> shift).astype(f"u{self.element.bits // 8}")
             # E8M0's byte 0 is 2^-127, which float32 holds as a subnormal.
-            exact = not (words & ((1 << shift) - 1)).any() or np.array_equal(widen(bits, self.number), array)
-            exact = exact and (self.number == BF16 or 0 <= array.min() <= array.max() <= self.number.high)
+            exact = not (words & ((1 << shift) - 1)).any() or np.array_equal(widen(bits, self.element), array)
+            exact = exact and (self.element == BF16 or 0 <= array.min() <= array.max() <= self.element.max)
         if not exact:
             raise MoeqError(
-                f"its values do not fit {self.number.name} exactly, and storing them would round again. "
+                f"its values do not fit {self.element.name} exactly, and storing them would round again. "
                 "Use `moeq quantize` to make this output from the original model."
             )
         return bits
 
     def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
-        return widen(array, self.number)
+        return widen(array, self.element)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class FlipBits:
 
 @dataclass(frozen=True)
 class Reciprocal:
-    """Exact for powers of two, as moeq's outer scales are; another writer's can move by one float32 step."""
+    """Exact for powers of two, as moeq's global scales are; another writer's can move by one float32 step."""
 
     name = "reciprocal"
 

@@ -5,12 +5,12 @@ Checkpoints are read back through these tables, so a released row never changes:
 
 from moeq.errors import look_up
 from moeq.formats.targets.ascend import ASCEND
-from moeq.formats.targets.base import Site, Target
+from moeq.formats.targets.base import MatrixInfo, Target
 from moeq.formats.targets.nvidia import BLACKWELL, BLACKWELL_TRTLLM, HOPPER
 from moeq.formats.targets.paddle import PADDLE
 from moeq.formats.targets.rocm import MI300, MI355
 
-__all__ = ["ALIASES", "TARGETS", "Site", "Target", "target_named"]
+__all__ = ["ALIASES", "TARGETS", "MatrixInfo", "Target", "target_named"]
 
 TARGETS = {target.name: target for target in (MI355, MI300, HOPPER, BLACKWELL, BLACKWELL_TRTLLM, ASCEND, PADDLE)}
 ALIASES = {"mi355": "rocm", "mi300": "rocm-mi300", "cuda": "hopper", "h100": "hopper"}

@@ -11,7 +11,7 @@ from moeq.formats.schemes import MXFP8, SCHEMES, Scheme
 
 
 @dataclass(frozen=True)
-class Site:
+class MatrixInfo:
     """The matrix being laid out: w13 (gate and up, or up alone) or w2 (down). Sizes are padded, and per rank."""
 
     scheme: Scheme
@@ -34,16 +34,16 @@ class Site:
 
 Fields = Mapping[str, Field]
 """A matrix's tensors by part: codes, scales, outer, input_scale and bias, as far as it has them, then derived ones."""
-Step = Callable[[Fields, Site], Fields]
+Step = Callable[[Fields, MatrixInfo], Fields]
 Variant = Callable[[Scheme, ExpertShape, int], Scheme]
 """From a scheme, the experts' shape and the tensor-parallel size. A second application changes nothing."""
 
 
-def lay(**layouts: Layout | Callable[[Site], Layout | None]) -> Step:
+def with_layout(**layouts: Layout | Callable[[MatrixInfo], Layout | None]) -> Step:
     """Add a layout to the chain of each named part."""
 
-    def step(fields: Fields, site: Site) -> Fields:
-        chosen = {part: layout(site) if callable(layout) else layout for part, layout in layouts.items()}
+    def step(fields: Fields, info: MatrixInfo) -> Fields:
+        chosen = {part: layout(info) if callable(layout) else layout for part, layout in layouts.items()}
         return {part: field.then(layout) if (layout := chosen.get(part)) else field for part, field in fields.items()}
 
     return step
@@ -63,7 +63,7 @@ def mxfp8_activations(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelLayout:
     """What one of a vendor's kernels reads."""
 
     steps: tuple[Step, ...] = ()
@@ -81,9 +81,9 @@ class Kernel:
         hidden, intermediate = self.multiples(share) if callable(self.multiples) else self.multiples
         return math.lcm(hidden, *blocks), math.lcm(intermediate, *blocks)
 
-    def arrange(self, fields: Fields, site: Site) -> tuple[Field, ...]:
+    def arrange(self, fields: Fields, info: MatrixInfo) -> tuple[Field, ...]:
         for step in self.steps:
-            fields = step(fields, site)
+            fields = step(fields, info)
         return tuple(fields.values())
 
 
@@ -91,15 +91,15 @@ class Kernel:
 class Target:
     name: str
     chips: str
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, KernelLayout]
     """By the scheme's name. That of bf16 takes all unquantized experts."""
 
-    def kernel(self, scheme: Scheme) -> Kernel:
+    def kernel(self, scheme: Scheme) -> KernelLayout:
         return self.kernels[scheme.name if scheme.quantized else "bf16"]
 
     def adapt(self, scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
         """The variant of `scheme` that the kernel takes. Adapting twice changes nothing."""
-        if not scheme.quantized or self.refusal(scheme, shape):
+        if not scheme.quantized or self.unsupported_reason(scheme, shape):
             return scheme
         kernel = self.kernel(scheme)
         blocks = [(1, group) for group in kernel.groups] or [SCHEMES[scheme.name].weights.block]
@@ -107,7 +107,7 @@ class Target:
             scheme = replace(scheme, weights=replace(scheme.weights, block=blocks[0]))
         return kernel.variant(scheme if kernel.rotates else replace(scheme, down_rotation=0), shape, tp)
 
-    def refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+    def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         if scheme.quantized and scheme.name not in self.kernels:
             known = ", ".join(name for name in SCHEMES if name in self.kernels)
             return f"target {self.name} has no kernel for {scheme.name}; it has {known}"

@@ -9,18 +9,18 @@ from moeq.formats.layouts.steps import Pad
 from moeq.formats.layouts.values import FlipBits
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, Scheme
-from moeq.formats.targets.base import Kernel, Site, Target, as_fp32, label, lay, mxfp8_activations
+from moeq.formats.targets.base import KernelLayout, MatrixInfo, Target, as_fp32, label, mxfp8_activations, with_layout
 
-PLAIN = Kernel((as_fp32("scales"),))
+PLAIN = KernelLayout((as_fp32("scales"),))
 ON_EVERY_CARD = {
     **dict.fromkeys(["bf16", "fp8-tensor", "fp8-channel", "w8a8", "w8a16"], PLAIN),
-    "w4a16": Kernel((lay(codes=FlipBits(0x88)),), groups=(128, 64, 32)),
+    "w4a16": KernelLayout((with_layout(codes=FlipBits(0x88)),), groups=(128, 64, 32)),
 }
 
 
-def _w4a8_scale(site: Site) -> Layout:
+def _w4a8_scale(info: MatrixInfo) -> Layout:
     """SGLang's rule. TensorRT-LLM's has a factor of 2 as well."""
-    return nvidia.hopper_w4a8_scale(factor=1 if site.columns % 512 else 4)
+    return nvidia.hopper_w4a8_scale(factor=1 if info.columns % 512 else 4)
 
 
 HOPPER = Target(
@@ -29,11 +29,13 @@ HOPPER = Target(
     {
         **ON_EVERY_CARD,
         **dict.fromkeys(["fp8-block", "fp8-block-ue8m0"], PLAIN),
-        "w4a8-fp8": Kernel((lay(scales=_w4a8_scale),)),
-        "mxfp4": Kernel(
+        "w4a8-fp8": KernelLayout((with_layout(scales=_w4a8_scale),)),
+        "mxfp4": KernelLayout(
             (
                 as_fp32("bias"),
-                lay(codes=nvidia.TRITON_HOPPER_VALUE, scales=nvidia.triton_hopper_scale(num_warps=8, col_align=4)),
+                with_layout(
+                    codes=nvidia.TRITON_HOPPER_VALUE, scales=nvidia.triton_hopper_scale(num_warps=8, col_align=4)
+                ),
             ),
             multiples=(64, 64),
         ),
@@ -46,10 +48,10 @@ def _power_of_two_scales(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
     return replace(wanted, activations=scheme.activations) if scheme.static else wanted
 
 
-SWIZZLE = lay(scales=nvidia.NV_SCALE_128X4)
-CUTLASS_MX = Kernel((as_fp32("bias"), SWIZZLE), multiples=(128, 128))
-DEEPGEMM = Kernel(
-    (lay(scales=nvidia.SCALE_PER_ROW), lay(scales=nvidia.DEEPGEMM_UE8M0), label("scales", "I32")),
+SWIZZLE = with_layout(scales=nvidia.NV_SCALE_128X4)
+CUTLASS_MX = KernelLayout((as_fp32("bias"), SWIZZLE), multiples=(128, 128))
+DEEPGEMM = KernelLayout(
+    (with_layout(scales=nvidia.SCALE_PER_ROW), with_layout(scales=nvidia.DEEPGEMM_UE8M0), label("scales", "I32")),
     variant=_power_of_two_scales,
 )
 
@@ -62,29 +64,33 @@ BLACKWELL = Target(
         **dict.fromkeys(["mxfp8", "mxfp4-a4"], CUTLASS_MX),
         "mxfp4-a8": replace(CUTLASS_MX, variant=mxfp8_activations),
         # CUTLASS has no 16-bit activations here. triton_kernels has, and reads the same tiles in pairs.
-        "mxfp4": replace(CUTLASS_MX, steps=(lay(scales=Pad(columns=8)), *CUTLASS_MX.steps)),
-        **dict.fromkeys(["nvfp4", "nvfp4-a16"], Kernel((SWIZZLE,), multiples=(32, 32))),
+        "mxfp4": replace(CUTLASS_MX, steps=(with_layout(scales=Pad(columns=8)), *CUTLASS_MX.steps)),
+        **dict.fromkeys(["nvfp4", "nvfp4-a16"], KernelLayout((SWIZZLE,), multiples=(32, 32))),
     },
 )
 
 
-def _up_first(site: Site) -> Layout | None:
-    return UP_GATE_SWAP if site.gated else None
+def _up_first(info: MatrixInfo) -> Layout | None:
+    return UP_GATE_SWAP if info.gated else None
 
 
-def _rows(site: Site) -> Layout:
-    return nvidia.trtllm_rows(tile_m=128, gated=site.gated)
+def _rows(info: MatrixInfo) -> Layout:
+    return nvidia.trtllm_rows(tile_m=128, gated=info.gated)
 
 
-ROWS = lay(codes=_up_first, bias=_up_first), lay(codes=_rows, bias=_rows)
-ROWS_AND_SCALES = (*ROWS, lay(scales=_up_first), lay(scales=lambda site: nvidia.trtllm_scale(site.gated)))
-TRTLLM_MX = Kernel((as_fp32("bias"), *ROWS_AND_SCALES), multiples=(256, 128))
-TRTLLM_NVFP4 = Kernel(ROWS_AND_SCALES, multiples=lambda share: (256, 64 if share.gated else 128))
-TRTLLM_BLOCKS = Kernel(
+ROWS = with_layout(codes=_up_first, bias=_up_first), with_layout(codes=_rows, bias=_rows)
+ROWS_AND_SCALES = (
+    *ROWS,
+    with_layout(scales=_up_first),
+    with_layout(scales=lambda info: nvidia.trtllm_scale(info.gated)),
+)
+TRTLLM_MX = KernelLayout((as_fp32("bias"), *ROWS_AND_SCALES), multiples=(256, 128))
+TRTLLM_NVFP4 = KernelLayout(ROWS_AND_SCALES, multiples=lambda share: (256, 64 if share.gated else 128))
+TRTLLM_BLOCKS = KernelLayout(
     (
         as_fp32("scales"),
-        lay(codes=_up_first, scales=_up_first, bias=_up_first),
-        lay(codes=nvidia.TRTLLM_BLOCK_MAJOR_K, bias=nvidia.trtllm_rows(tile_m=64, gated=False)),
+        with_layout(codes=_up_first, scales=_up_first, bias=_up_first),
+        with_layout(codes=nvidia.TRTLLM_BLOCK_MAJOR_K, bias=nvidia.trtllm_rows(tile_m=64, gated=False)),
     )
 )
 
@@ -92,8 +98,8 @@ BLACKWELL_TRTLLM = Target(
     "blackwell-trtllm",
     "B200, GB200 (SM100)",
     {
-        "bf16": Kernel((*ROWS, lay(codes=nvidia.BLOCK_MAJOR_K)), multiples=(128, 128)),
-        "fp8-tensor": Kernel(ROWS, multiples=lambda share: (32, 16 if share.gated else 128)),
+        "bf16": KernelLayout((*ROWS, with_layout(codes=nvidia.BLOCK_MAJOR_K)), multiples=(128, 128)),
+        "fp8-tensor": KernelLayout(ROWS, multiples=lambda share: (32, 16 if share.gated else 128)),
         **dict.fromkeys(["fp8-block", "fp8-block-ue8m0"], TRTLLM_BLOCKS),
         **dict.fromkeys(["mxfp8", "mxfp4"], TRTLLM_MX),
         "mxfp4-a8": replace(TRTLLM_MX, variant=mxfp8_activations),

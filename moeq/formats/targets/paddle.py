@@ -6,13 +6,13 @@ from functools import cache, partial
 
 import numpy as np
 
-from moeq.formats.elements import E4M3, INT4_BALANCED, INT8, Number
+from moeq.formats.elements import E4M3, INT4_BALANCED, INT8, ElementType
 from moeq.formats.fields import Field, Matrix
 from moeq.formats.layouts import paddle
 from moeq.formats.layouts.values import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape, rank_channels
 from moeq.formats.schemes import WHOLE, Scheme
-from moeq.formats.targets.base import Fields, Kernel, Site, Step, Target, lay
+from moeq.formats.targets.base import Fields, KernelLayout, MatrixInfo, Step, Target, with_layout
 
 LARGEST_ROTATION = 128
 """FastDeploy's default `hadamard_block_size`."""
@@ -24,37 +24,37 @@ AS_SUBNORMAL = 2.0**-9
 
 @dataclass(frozen=True)
 class Folding:
-    """The kernel multiplies inputs by `inputs.high` over their peak, and its sums by one scale that undoes it all.
+    """The kernel multiplies inputs by `inputs.max` over their peak, and its sums by one scale that undoes it all.
 
     Dividing by these factors rounds, so the results are stored beside the plain scales.
     """
 
-    inputs: Number
+    inputs: ElementType
     code_gain: float
     rotation_gain: float
     """The kernel's Hadamard matrix is not normalised, so its inputs are this much larger than ours."""
 
-    def peak(self, matrix: Matrix) -> np.ndarray | float:
+    def amax(self, matrix: Matrix) -> np.ndarray | float:
         """Without static scales, the peak is known only at run time and is left out."""
         if matrix.input_scale is None:
             return 1.0
-        return matrix.input_scale.astype(np.float64) * self.inputs.high * self.rotation_gain
+        return matrix.input_scale.astype(np.float64) * self.inputs.max * self.rotation_gain
 
     def weight_scale(self, matrix: Matrix) -> np.ndarray:
-        factor = self.peak(matrix) / (self.inputs.high * self.code_gain * self.rotation_gain)
+        factor = self.amax(matrix) / (self.inputs.max * self.code_gain * self.rotation_gain)
         return (matrix.parts["scales"].astype(np.float64) * factor).astype(np.float32)
 
     def activation_scale(self, matrix: Matrix) -> np.ndarray:
-        return np.asarray(1 / self.peak(matrix), np.float32)
+        return np.asarray(1 / self.amax(matrix), np.float32)
 
 
-def _folded(inputs: Number, code_gain: float) -> Step:
+def _folded(inputs: ElementType, code_gain: float) -> Step:
     folding_for = cache(partial(Folding, inputs, code_gain))  # methods are equal only on one instance
 
-    def step(fields: Fields, site: Site) -> Fields:
-        folding = folding_for(math.sqrt(site.scheme.down_rotation) if site.down else 1.0)
+    def step(fields: Fields, info: MatrixInfo) -> Fields:
+        folding = folding_for(math.sqrt(info.scheme.down_rotation) if info.down else 1.0)
         derived = {"folded_scale": Field("_folded_scale", "F32", folding.weight_scale)}
-        if site.scheme.static:
+        if info.scheme.static:
             derived["activation_scale"] = Field("_activation_scale", "F32", folding.activation_scale, (SCALAR,))
         return {**fields, **derived}
 
@@ -75,27 +75,27 @@ def _w4afp8(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
     return _rotated(replace(scheme, weights=weights), shape, tp)
 
 
-PER_ROW = Kernel(multiples=(64, 64), groups=(WHOLE,))
+PER_ROW = KernelLayout(multiples=(64, 64), groups=(WHOLE,))
 
 PADDLE = Target(
     "paddle",
     "A100, H100 (SM80, SM90)",
     {
-        "bf16": Kernel(),
-        "w8a16": replace(PER_ROW, steps=(lay(codes=paddle.PADDLE_WINT8),)),
-        "w4a16": replace(PER_ROW, steps=(lay(codes=paddle.PADDLE_WINT4),)),
+        "bf16": KernelLayout(),
+        "w8a16": replace(PER_ROW, steps=(with_layout(codes=paddle.PADDLE_WINT8),)),
+        "w4a16": replace(PER_ROW, steps=(with_layout(codes=paddle.PADDLE_WINT4),)),
         "w4a8": replace(
             PER_ROW,
-            steps=(_folded(INT8, IN_HIGH_NIBBLE), lay(codes=paddle.PADDLE_W4A8, folded_scale=FLAT)),
+            steps=(_folded(INT8, IN_HIGH_NIBBLE), with_layout(codes=paddle.PADDLE_W4A8, folded_scale=FLAT)),
             variant=_rotated,
             rotates=True,
         ),
-        "w4a8-fp8": Kernel(
+        "w4a8-fp8": KernelLayout(
             (
                 _folded(E4M3, AS_SUBNORMAL),
-                lay(
+                with_layout(
                     codes=paddle.FASTDEPLOY_W4AFP8_WEIGHT,
-                    folded_scale=lambda site: paddle.fastdeploy_w4afp8_scale(grouped=not site.scheme.static),
+                    folded_scale=lambda info: paddle.fastdeploy_w4afp8_scale(grouped=not info.scheme.static),
                 ),
             ),
             multiples=(64, 64),

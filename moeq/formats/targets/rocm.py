@@ -4,26 +4,28 @@ from dataclasses import replace
 
 from moeq.formats.layouts import rocm
 from moeq.formats.schemes import WHOLE
-from moeq.formats.targets.base import Kernel, Target, as_fp32, label, lay, mxfp8_activations
+from moeq.formats.targets.base import KernelLayout, Target, as_fp32, label, mxfp8_activations, with_layout
 
-TILED = Kernel((as_fp32("scales"), lay(codes=rocm.AITER_TILE16)), multiples=(32, 32))
+TILED = KernelLayout((as_fp32("scales"), with_layout(codes=rocm.AITER_TILE16)), multiples=(32, 32))
 # The 16-bit kernel works in tiles of 64 channels on narrow experts, and of 128 on the rest.
 UNQUANTIZED = replace(TILED, multiples=lambda share: (32, 64 if share.intermediate <= 192 else 128))
 FP8 = ("fp8-tensor", "fp8-channel", "fp8-block", "fp8-block-ue8m0")
-W4A8 = Kernel((as_fp32("scales"), lay(codes=rocm.AITER_INT4_W4A8)), multiples=(256, 256), groups=(WHOLE,))
+W4A8 = KernelLayout((as_fp32("scales"), with_layout(codes=rocm.AITER_INT4_W4A8)), multiples=(256, 256), groups=(WHOLE,))
 
 # AITER cannot see the order of gate and up in the bytes: its caller passes gate_mode INTERLEAVE or SEPARATED.
-MX_INTERLEAVED = Kernel(
+MX_INTERLEAVED = KernelLayout(
     (
         as_fp32("bias"),
-        lay(
-            codes=lambda site: rocm.aiter_a16w4_weight(site.gated),
-            scales=lambda site: rocm.aiter_a16w4_scale(site.gated),
+        with_layout(
+            codes=lambda info: rocm.aiter_a16w4_weight(info.gated),
+            scales=lambda info: rocm.aiter_a16w4_scale(info.gated),
         ),
     ),
     multiples=(256, 256),
 )
-MX_SEPARATED = Kernel((as_fp32("bias"), lay(codes=rocm.AITER_TILE16, scales=rocm.AITER_E8M0)), multiples=(256, 256))
+MX_SEPARATED = KernelLayout(
+    (as_fp32("bias"), with_layout(codes=rocm.AITER_TILE16, scales=rocm.AITER_E8M0)), multiples=(256, 256)
+)
 
 MI355 = Target(
     "rocm",
@@ -42,11 +44,11 @@ MI355 = Target(
 # The codes are labelled U8 because a safetensors reader that does not know e4m3fnuz refuses the whole file.
 FNUZ = (
     as_fp32("scales"),
-    lay(codes=rocm.FP8_FN_TO_FNUZ, scales=rocm.FNUZ_SCALE, input_scale=rocm.FNUZ_SCALE),
-    lay(codes=rocm.AITER_TILE16),
+    with_layout(codes=rocm.FP8_FN_TO_FNUZ, scales=rocm.FNUZ_SCALE, input_scale=rocm.FNUZ_SCALE),
+    with_layout(codes=rocm.AITER_TILE16),
     label("codes", "U8"),
 )
-FNUZ_INPUTS = lay(input_scale=rocm.FNUZ_SCALE)
+FNUZ_INPUTS = with_layout(input_scale=rocm.FNUZ_SCALE)
 
 MI300 = Target(
     "rocm-mi300",
@@ -55,11 +57,11 @@ MI300 = Target(
         "bf16": UNQUANTIZED,
         "w8a8": TILED,
         **dict.fromkeys(FP8, replace(TILED, steps=FNUZ)),
-        **dict.fromkeys(["mxfp4", "mxfp4-a4"], Kernel((as_fp32("bias"),), multiples=(256, 256))),
-        "mxfp4-a8": Kernel((as_fp32("bias"), FNUZ_INPUTS), multiples=(256, 256)),
+        **dict.fromkeys(["mxfp4", "mxfp4-a4"], KernelLayout((as_fp32("bias"),), multiples=(256, 256))),
+        "mxfp4-a8": KernelLayout((as_fp32("bias"), FNUZ_INPUTS), multiples=(256, 256)),
         "w4a8-fp8": replace(W4A8, steps=(*W4A8.steps, FNUZ_INPUTS)),
-        "w4a16": Kernel(
-            (lay(codes=rocm.AITER_INT4_W4A16_WEIGHT, scales=rocm.AITER_INT4_W4A16_SCALE),),
+        "w4a16": KernelLayout(
+            (with_layout(codes=rocm.AITER_INT4_W4A16_WEIGHT, scales=rocm.AITER_INT4_W4A16_SCALE),),
             multiples=(64, 64),
             groups=(32,),
         ),

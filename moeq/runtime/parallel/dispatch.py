@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moeq.formats.schemes import Grid
+from moeq.formats.schemes import QuantSpec
 from moeq.runtime.gradients import refuse_backward
 from moeq.runtime.parallel.placement import ExpertMap, Split
 from moeq.runtime.parallel.wire import Parcel
@@ -14,12 +14,12 @@ from moeq.runtime.parallel.wire import Parcel
 
 @dataclass(frozen=True)
 class Link:
-    """What a rank knows of its group. `grid` is the one on which tokens may travel."""
+    """What a rank knows of its group. `spec` is the one on which tokens may travel."""
 
     split: Split
     rank: int
     group: dist.ProcessGroup | None = None
-    grid: Grid | None = None
+    spec: QuantSpec | None = None
     capacity: int = 0
 
 
@@ -87,7 +87,7 @@ class AllToAll(Dispatch):
         tokens, counts = wanted.T.nonzero()[:, 1], wanted.sum(0)
         sent, received = counts.tolist(), self._exchanged(counts).tolist()
         input_scale = None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32)
-        parcel = Parcel(x, physical, weights, self.link.grid, input_scale, self._common_peak(x), self.map.unheld)
+        parcel = Parcel(x, physical, weights, self.link.spec, input_scale, self._common_amax(x), self.map.unheld)
         arrived = torch.cat([self._exchanged(parcel.rows[tokens], sent, received), parcel.rows[-1:]])
         results = self._exchanged(self._share(*parcel.opened(arrived))[:-1], received, sent)
         out = torch.zeros_like(x, dtype=torch.float32)
@@ -95,14 +95,14 @@ class AllToAll(Dispatch):
             out[rows] += part  # rank by rank, since atomic adds would come in another order on each run
         return out.to(x.dtype)
 
-    def _common_peak(self, x: Tensor) -> Tensor | None:
+    def _common_amax(self, x: Tensor) -> Tensor | None:
         """Where one dynamic scale covers all tokens, a filler row of their peak gives every rank that scale."""
-        grid = self.link.grid
-        if grid is None or grid.static or not (grid.per_tensor or grid.outer):
+        spec = self.link.spec
+        if spec is None or spec.static or not (spec.per_tensor or spec.has_global_scale):
             return None
-        peak = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
-        dist.all_reduce(peak, dist.ReduceOp.MAX, self.link.group)
-        return peak
+        amax = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
+        dist.all_reduce(amax, dist.ReduceOp.MAX, self.link.group)
+        return amax
 
 
 class Masked(Dispatch):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from moeq.formats.casts import decode, dequantize, encode, to_blocks
-from moeq.formats.elements import E8M0, Number
-from moeq.formats.schemes import Grid
+from moeq.formats.elements import E8M0, ElementType
+from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers.rtn import choose_scales, quantize_with, scales_for
 
@@ -26,35 +26,35 @@ class Parcel:
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
-        grid: Grid | None = None,
+        spec: QuantSpec | None = None,
         input_scale: Tensor | None = None,
         fill: Tensor | None = None,
         fill_id: int = -1,
     ) -> None:
-        self.grid, self.dtype, self.outer = grid, x.dtype, None
+        self.spec, self.dtype, self.global_scale = spec, x.dtype, None
         filler = x.new_zeros(1, x.shape[1])
         x = torch.cat([x, filler if fill is None else filler + fill.to(x.dtype)])
         parts = [_with_row(ids.int(), fill_id), _with_row(weights.float(), 0)]
-        if grid is None:
+        if spec is None:
             parts.append(x)
         else:
-            assert grid.scale is not None
-            matrix = _quantized(x.float(), grid, input_scale)
+            assert spec.scale is not None
+            matrix = _quantized(x.float(), spec, input_scale)
             assert matrix.scales is not None
-            parts += [matrix.codes, _narrowed(matrix.scales.expand(len(x), -1), grid.scale)]
-            self.outer = matrix.outer  # the same on every rank
+            parts += [matrix.codes, _narrowed(matrix.scales.expand(len(x), -1), spec.scale)]
+            self.global_scale = matrix.global_scale  # the same on every rank
         parts = [part.contiguous().view(torch.uint8) for part in parts]
         self.widths, self.rows = [part.shape[1] for part in parts], torch.cat(parts, 1)
 
     def opened(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rows of this or any other rank's parcel, to x, ids and weights."""
         ids, weights, values, *scales = (_aligned(part) for part in rows.split(self.widths, 1))
-        if self.grid is None:
+        if self.spec is None:
             x = values.view(self.dtype)
         else:
-            assert self.grid.scale is not None
-            by_row = replace(self.grid, block=(1, self.grid.block[1]))
-            matrix = QuantizedTensor(by_row, values, _widened(scales[0], self.grid.scale), self.outer)
+            assert self.spec.scale is not None
+            by_row = replace(self.spec, block=(1, self.spec.block[1]))
+            matrix = QuantizedTensor(by_row, values, _widened(scales[0], self.spec.scale), self.global_scale)
             x = dequantize(matrix).to(self.dtype).contiguous()
         return x, ids.view(torch.int32), weights.view(torch.float32)
 
@@ -68,22 +68,22 @@ def _aligned(part: Tensor) -> Tensor:
     return part.new_empty(part.shape).copy_(part)
 
 
-def _quantized(x: Tensor, grid: Grid, input_scale: Tensor | None) -> QuantizedTensor[Tensor]:
-    if not grid.static:
-        return quantize_with(x, grid, *choose_scales(x, grid))
+def _quantized(x: Tensor, spec: QuantSpec, input_scale: Tensor | None) -> QuantizedTensor[Tensor]:
+    if not spec.static:
+        return quantize_with(x, spec, *choose_scales(x, spec))
     assert input_scale is not None
     stored = input_scale.reshape(1, 1)
-    if not grid.outer:
-        return quantize_with(x, grid, stored, None)
-    blocks = to_blocks(x, grid)
-    return quantize_with(x, grid, scales_for(blocks.amin((-3, -1)), blocks.amax((-3, -1)), grid, stored), stored)
+    if not spec.has_global_scale:
+        return quantize_with(x, spec, stored, None)
+    blocks = to_blocks(x, spec)
+    return quantize_with(x, spec, scales_for(blocks.amin((-3, -1)), blocks.amax((-3, -1)), spec, stored), stored)
 
 
-def _narrowed(scales: Tensor, number: Number) -> Tensor:
-    if number == E8M0:
+def _narrowed(scales: Tensor, element: ElementType) -> Tensor:
+    if element == E8M0:
         return (scales.view(torch.int32) >> FP32_MANTISSA_BITS).to(torch.uint8)
-    return encode(scales, number)
+    return encode(scales, element)
 
 
-def _widened(codes: Tensor, number: Number) -> Tensor:
-    return (codes.int() << FP32_MANTISSA_BITS).view(torch.float32) if number == E8M0 else decode(codes, number)
+def _widened(codes: Tensor, element: ElementType) -> Tensor:
+    return (codes.int() << FP32_MANTISSA_BITS).view(torch.float32) if element == E8M0 else decode(codes, element)

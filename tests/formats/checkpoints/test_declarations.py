@@ -43,7 +43,7 @@ def matches(patterns, name):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dialect", "key"),
+    ("scheme", "format", "key"),
     [
         ("fp8-block", "fp8", "modules_to_not_convert"),
         ("w4a8-fp8", "w4afp8", "modules_to_not_convert"),
@@ -51,8 +51,8 @@ def matches(patterns, name):
         ("mxfp4", "quark", "exclude"),
     ],
 )
-def test_lists_hold_exact_names_and_nothing_that_covers_quantized_experts(source, tmp_path, scheme, dialect, key):
-    names = config_of(source, tmp_path, scheme, format=dialect)[key]
+def test_lists_hold_exact_names_and_nothing_that_covers_quantized_experts(source, tmp_path, scheme, format, key):
+    names = config_of(source, tmp_path, scheme, format=format)[key]
     assert {*LINEARS, *BF16_EXPERTS, "model.layers.1.self_attn.qkv_proj"} <= set(names)
     for experts in QUANTIZED:
         assert not any(matches(names, one) for one in ancestors(f"{experts}.0.up_proj"))

@@ -33,8 +33,8 @@ def add_scales(folder, *names):
     (folder / "moeq.json").unlink(missing_ok=True)
 
 
-def with_cache(source, folder, scheme="fp8-channel", dialect="compressed-tensors", **declaration):
-    write(source, folder, scheme, format=dialect)
+def with_cache(source, folder, scheme="fp8-channel", format="compressed-tensors", **declaration):
+    write(source, folder, scheme, format=format)
     add_scales(folder, "k_scale", "v_scale")
     declaration = declaration or {"kv_cache_scheme": FP8_CACHE}
     update(folder / "config.json", lambda config: config["quantization_config"].update(declaration))
@@ -51,11 +51,11 @@ def test_compressed_tensors_keeps_it_through_convert_and_quantize(source, tmp_pa
         assert moeq.verify(tmp_path / name, against=start, quick=True)["passed"]
 
 
-@pytest.mark.parametrize(("scheme", "dialect"), [("fp8-block", "fp8"), ("w4a8-fp8", "w4afp8"), ("mxfp4", "mxfp4")])
-def test_the_publishers_own_formats_keep_it(source, tmp_path, scheme, dialect):
-    if dialect == "mxfp4":
+@pytest.mark.parametrize(("scheme", "format"), [("fp8-block", "fp8"), ("w4a8-fp8", "w4afp8"), ("mxfp4", "mxfp4")])
+def test_the_publishers_own_formats_keep_it(source, tmp_path, scheme, format):
+    if format == "mxfp4":
         tiny_model("gpt_oss", source := tmp_path / "gpt-oss", hidden=128, intermediate=128, experts=4, layers=1)
-    moeq.convert(with_cache(source, tmp_path / "in", scheme, dialect, kv_cache_quant_algo="FP8"), tmp_path / "out")
+    moeq.convert(with_cache(source, tmp_path / "in", scheme, format, kv_cache_quant_algo="FP8"), tmp_path / "out")
     assert quantization_config(tmp_path / "out")["kv_cache_quant_algo"] == "FP8"
 
 

@@ -12,7 +12,7 @@ from moeq.formats.layouts.rocm import AITER_TILE16
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from moeq.formats.targets.base import lay
+from moeq.formats.targets.base import with_layout
 from tests.support import layout_formulas as f
 from tests.support.random_experts import BLOCK, PAIRS, codec_of, write
 
@@ -40,7 +40,7 @@ class Recipe:
     scales: tuple = ()
     bias: tuple = (bf16,)
     input_scale: tuple = ()
-    outer: tuple = ()
+    global_scale: tuple = ()
     gateless: int = 1
 
 
@@ -116,7 +116,7 @@ RECIPES = {
 SUFFIXES = {
     "codes": "weight",
     "scales": "weight_scale",
-    "outer": "weight_scale_2",
+    "global_scale": "weight_scale_2",
     "input_scale": "input_scale",
     "bias": "bias",
 }
@@ -124,11 +124,11 @@ SUFFIXES = {
 
 def plain_parts(expert, down, channels, hidden, intermediate):
     """One rank's w13 or w2: sliced, padded with zeros, and joined."""
-    grid, pieces = expert.up.grid, {}
+    spec, pieces = expert.up.spec, {}
     for matrix in [expert.down] if down else filter(None, [expert.gate, expert.up]):
         for key, part in matrix.parts.items():
             # The rows and columns of the matrix that each item covers; 0 for all.
-            covers = {"codes": (1, 8 / grid.element.bits), "scales": grid.block, "bias": (1, 0)}.get(key, (0, 0))
+            covers = {"codes": (1, 8 / spec.element.bits), "scales": spec.block, "bias": (1, 0)}.get(key, (0, 0))
             if step := covers[down]:
                 cut = slice(int(channels.start // step), math.ceil(channels.stop / step))
                 part = part[:, cut] if down else part[cut]
@@ -174,7 +174,7 @@ def test_static_fp8_inputs_double_their_scale_on_mi300(name):
 
 def test_a_recipe_catches_a_fault_that_a_round_trip_cannot(monkeypatch):
     kernel = TARGETS["rocm"].kernels["mxfp4"]
-    shuffled_twice = replace(kernel, steps=(*kernel.steps, lay(codes=AITER_TILE16)))
+    shuffled_twice = replace(kernel, steps=(*kernel.steps, with_layout(codes=AITER_TILE16)))
     monkeypatch.setitem(TARGETS["rocm"].kernels, "mxfp4", shuffled_twice)
     with pytest.raises(AssertionError, match="w13"):
         check_bytes("rocm", SCHEMES["mxfp4"], ExpertShape(1, 64, 64), [range(64)])

@@ -6,10 +6,10 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints.native import Native
 from moeq.formats.elements import BF16, FP16, FP32, INT4_BALANCED
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import STORAGES
+from moeq.formats.naming import NAMINGS
 from moeq.formats.schemes import MXFP8, PLAIN, SCHEMES, WHOLE
 from moeq.formats.targets import TARGETS, target_named
-from tests.support.random_experts import PAIRS, codec_of, contents, read, write
+from tests.support.random_experts import PAIRS, codec_of, manifest, read, write
 
 SHAPE = ExpertShape(2, 2048, 1024)
 # No tile divides these sizes, and at four ranks the last share is short.
@@ -23,7 +23,7 @@ AWKWARD = [
 def assert_round_trip(target, scheme, shape, tp):
     experts, stored, data = write(target, scheme, shape, tp)
     for index, expert in enumerate(experts):
-        assert contents(read(stored, data, index)) == contents(expert)
+        assert manifest(read(stored, data, index)) == manifest(expert)
 
 
 @pytest.mark.parametrize(("target", "name"), PAIRS)
@@ -37,16 +37,16 @@ def test_awkward_experts_come_back_byte_for_byte(target, name):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_unquantized_layers_keep_their_type(target):
-    for number in (FP16, FP32):
-        assert_round_trip(target, PLAIN[number], *AWKWARD[0])
+    for element in (FP16, FP32):
+        assert_round_trip(target, PLAIN[element], *AWKWARD[0])
 
 
 @pytest.mark.parametrize(("target", "name"), PAIRS)
 def test_adapting_twice_changes_nothing_and_layers_share_one_codec(target, name):
-    dialect = Native(TARGETS[target], 4)
-    scheme = dialect.adapt(SCHEMES[name], SHAPE)
-    assert dialect.adapt(scheme, SHAPE) == scheme
-    assert len({dialect.codec(scheme, SHAPE, STORAGES["fused"]) for _ in range(2)}) == 1
+    format = Native(TARGETS[target], 4)
+    scheme = format.adapt(SCHEMES[name], SHAPE)
+    assert format.adapt(scheme, SHAPE) == scheme
+    assert len({format.codec(scheme, SHAPE, NAMINGS["fused"]) for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,16 @@ def test_the_rotation_divides_each_rank(intermediate, tp, size):
 
 @pytest.mark.parametrize(("tp", "padded"), [(1, 768), (2, 384), (4, 192), (8, 128)])
 def test_aiter_pads_16_bit_experts_to_its_tile(tp, padded):
-    codec = Native(TARGETS["rocm"], tp).codec(SCHEMES["bf16"], replace(SHAPE, intermediate=704), STORAGES["fused"])
+    codec = Native(TARGETS["rocm"], tp).codec(SCHEMES["bf16"], replace(SHAPE, intermediate=704), NAMINGS["fused"])
     assert codec.padded == (2048, padded)
 
 
 def test_a_scheme_without_a_kernel_is_refused_with_those_that_have_one():
-    assert TARGETS["ascend"].refusal(SCHEMES["nvfp4"], SHAPE).endswith("no kernel for nvfp4; it has w8a8, w4a8, bf16")
+    assert (
+        TARGETS["ascend"]
+        .unsupported_reason(SCHEMES["nvfp4"], SHAPE)
+        .endswith("no kernel for nvfp4; it has w8a8, w4a8, bf16")
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,7 @@ def test_a_scheme_without_a_kernel_is_refused_with_those_that_have_one():
 )
 def test_weights_of_another_variant_are_never_laid_out(target, scheme):
     with pytest.raises(MoeqError, match="another variant"):
-        Native(TARGETS[target]).codec(scheme, SHAPE, STORAGES["fused"])
+        Native(TARGETS[target]).codec(scheme, SHAPE, NAMINGS["fused"])
 
 
 @pytest.mark.parametrize(

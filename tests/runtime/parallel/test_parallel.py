@@ -238,17 +238,17 @@ GRIDS |= {SCHEMES[name].with_static_activations().activations: f"static {name}" 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("grid", GRIDS, ids=GRIDS.values())
-def test_sent_tokens_round_to_what_unsent_ones_do(grid, dtype):
+@pytest.mark.parametrize("spec", GRIDS, ids=GRIDS.values())
+def test_sent_tokens_round_to_what_unsent_ones_do(spec, dtype):
     generator = torch.Generator().manual_seed(0)
     x = (torch.randn(200, 320, generator=generator) * torch.randn(200, 1, generator=generator).exp()).to(dtype)
     ids, weights = torch.randint(-1, 9, (200, 3), generator=generator), torch.rand(200, 3, generator=generator)
     scale = torch.tensor(0.037)
-    parcel = Parcel(x, ids, weights, grid, scale)
+    parcel = Parcel(x, ids, weights, spec, scale)
     arrived, *routing = parcel.opened(parcel.rows[:-1])
-    assert torch.equal(round_activations(arrived, grid, scale), round_activations(x, grid, scale))
+    assert torch.equal(round_activations(arrived, spec, scale), round_activations(x, spec, scale))
     assert torch.equal(routing[0], ids.int()) and torch.equal(routing[1], weights)
-    assert sum(parcel.widths[2:]) <= 320 * (grid.element.bits + 0.5) / 8
+    assert sum(parcel.widths[2:]) <= 320 * (spec.element.bits + 0.5) / 8
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from torch import Tensor
 from moeq.errors import MoeqError
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT8
 from moeq.formats.moe import Activation
-from moeq.formats.schemes import WHOLE, Grid
+from moeq.formats.schemes import WHOLE, QuantSpec
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.runtime.backends.base import Backend, PackedWeights
 from moeq.runtime.backends.triton import packing
-from moeq.runtime.backends.triton.launch import MODEL_TYPES, Call, Spec
+from moeq.runtime.backends.triton.launch import MODEL_TYPES, Call, LayerInfo
 from moeq.runtime.backends.triton.packing import Form, Packed, group_of, operand_of, padded, static_scale
 from moeq.runtime.backends.triton.primitives import INTERPRETED
 from moeq.runtime.backends.triton.restore import remainders, restore
@@ -32,7 +32,7 @@ OPERANDS = [f"{matmul}.{part}" for matmul in ("first", "second") for part in (*P
 
 def supports(experts: Experts) -> tuple[bool, str]:
     """Whether the kernels can run these experts on their device, and if not, why."""
-    weights, activations = experts.weights.up.grid, experts.scheme.activations
+    weights, activations = experts.weights.up.spec, experts.scheme.activations
     operand, caps = operand_of(activations), _caps(experts.device)
     if caps is None:
         return False, "it needs the weights on an NVIDIA GPU"
@@ -40,7 +40,7 @@ def supports(experts: Experts) -> tuple[bool, str]:
         return False, "it needs compute capability 8.0, or 8.9 for FP8"
     if experts.activation.function not in FUNCTIONS:
         return False, f"it has no {experts.activation.function} activation"
-    if weights.element == FP32 or len({matrix.grid for matrix in experts.weights.projections.values()}) > 1:
+    if weights.element == FP32 or len({matrix.spec for matrix in experts.weights.projections.values()}) > 1:
         return False, "it takes no float32 weights, and no mix of types"
     if activations is not None and not _has_arithmetic(weights, activations):
         return False, f"it has no arithmetic for this variant of {experts.scheme.name}"
@@ -55,38 +55,42 @@ def _caps(device: torch.device) -> DeviceCaps | None:
     return H100 if INTERPRETED else device_caps(device)
 
 
-def _has_arithmetic(weights: Grid, activations: Grid) -> bool:
+def _has_arithmetic(weights: QuantSpec, activations: QuantSpec) -> bool:
     element, (rows, group) = activations.element, activations.block
     if element == E2M1:
-        scales = (E4M3, True, True) if activations.outer else (E8M0, False, False)
-        return group in (16, 32) and rows == 1 and scales == (activations.scale, activations.outer, activations.static)
+        scales = (E4M3, True, True) if activations.has_global_scale else (E8M0, False, False)
+        return (
+            group in (16, 32)
+            and rows == 1
+            and scales == (activations.scale, activations.has_global_scale, activations.static)
+        )
     blocks = activations.per_tensor or (rows == 1 and (group == WHOLE or (group >= 32 and group.bit_count() == 1)))
     scales_known = activations.scale == FP32 or (activations.scale, element) == (E8M0, E4M3)
     pair = weights.element == element or (weights.element.bits == 4 and (weights.element, element) != (E2M1, INT8))
-    return element in (E4M3, INT8) and blocks and scales_known and pair and not activations.outer
+    return element in (E4M3, INT8) and blocks and scales_known and pair and not activations.has_global_scale
 
 
 def pack(experts: Experts) -> PackedWeights:
-    """The experts in the order of `kernels/packing.py`. The layout is the kernels' `Spec` and the operands' types."""
-    grid = experts.scheme.activations
-    rounding = None if grid is None else Rounding.of(grid)
+    """The experts in the order of `packing.py`. The layout is the kernels' `LayerInfo` and the operands' types."""
+    spec = experts.scheme.activations
+    rounding = None if spec is None else Rounding.of(spec)
     x_group = rounding.group if rounding and not rounding.emulated else 0
     operands: list[Tensor | None] = []
     tensors: dict[str, Tensor] = {}
     matmuls = []
     for named in _by_matmul(experts):
         matrices = list(named.values())
-        form, packed = packing.pack(matrices, grid)
-        operands += [*packed, static_scale(matrices[-1], grid)]
-        (rows, columns), bits = matrices[0].shape, matrices[0].grid.element.bits
-        matmuls.append(Matmul(form, operand_of(grid), x_group, bits, padded(rows) * len(matrices), padded(columns)))
+        form, packed = packing.pack(matrices, spec)
+        operands += [*packed, static_scale(matrices[-1], spec)]
+        (rows, columns), bits = matrices[0].shape, matrices[0].spec.element.bits
+        matmuls.append(Matmul(form, operand_of(spec), x_group, bits, padded(rows) * len(matrices), padded(columns)))
         for name, remainder in zip(named, remainders(matrices, form, packed), strict=True):
             tensors |= {f"{name}.{key}": part for key, part in remainder.items()}
 
     for name, operand in zip(OPERANDS, operands, strict=True):
         if operand is not None:
             tensors[name] = torch.atleast_1d(operand).contiguous().view(torch.uint8)
-    spec = Spec(
+    info = LayerInfo(
         first=matmuls[0],
         second=matmuls[1],
         experts=experts.count,
@@ -96,16 +100,16 @@ def pack(experts: Experts) -> PackedWeights:
         rotation=experts.scheme.down_rotation,
     )
     dtypes = [None if operand is None else str(operand.dtype).removeprefix("torch.") for operand in operands]
-    return PackedWeights(experts.on_meta(), tensors, json.dumps([asdict(spec), dtypes]))
+    return PackedWeights(experts.on_meta(), tensors, json.dumps([asdict(info), dtypes]))
 
 
 def unpack(packed: PackedWeights) -> Experts:
     """The experts as they were before `pack`, in new memory wherever packing moved them."""
-    spec, dtypes = read_layout(packed.layout)
+    info, dtypes = read_layout(packed.layout)
     first, second, _ = typed(operands_of(packed), dtypes)
     matrices: dict[str, QuantizedTensor[Tensor]] = {}
     for named, matmul, weights in zip(
-        _by_matmul(packed.template), (spec.first, spec.second), (first, second), strict=True
+        _by_matmul(packed.template), (info.first, info.second), (first, second), strict=True
     ):
         kept = [_under(f"{name}.", packed.tensors) for name in named]
         matrices.update(zip(named, restore(list(named.values()), matmul.form, weights, kept), strict=True))
@@ -156,9 +160,9 @@ def _launch(
         raise MoeqError("This layer was built for a GPU. Build it on the CPU, or with backend='torch'.")
     if not ids.numel():
         return x.new_zeros(x.shape)
-    spec, dtypes = read_layout(layout)
-    plan = plan_for(spec.first, spec.second, spec.experts, ids.numel(), caps)
-    call = Call(spec, plan, x.contiguous(), Choice(ids.contiguous(), expert_map), weights.contiguous(), weight_on_input)
+    info, dtypes = read_layout(layout)
+    plan = plan_for(info.first, info.second, info.experts, ids.numel(), caps)
+    call = Call(info, plan, x.contiguous(), Choice(ids.contiguous(), expert_map), weights.contiguous(), weight_on_input)
     with torch.cuda.device_of(x):
         return call.run(*typed(operands, dtypes))
 
@@ -168,7 +172,7 @@ _launch_as_op.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 
 @cache
-def read_layout(layout: str) -> tuple[Spec, list[torch.dtype | None]]:
+def read_layout(layout: str) -> tuple[LayerInfo, list[torch.dtype | None]]:
     """The spec, and the type of each of `OPERANDS`, from the layout that `pack` wrote."""
     fields, dtypes = json.loads(layout)
     for name in ("first", "second"):
@@ -176,7 +180,7 @@ def read_layout(layout: str) -> tuple[Spec, list[torch.dtype | None]]:
     fields["activation"] = Activation(**fields["activation"])
     if fields["rounding"] is not None:
         fields["rounding"] = Rounding(**fields["rounding"])
-    return Spec(**fields), [None if name is None else getattr(torch, name) for name in dtypes]
+    return LayerInfo(**fields), [None if name is None else getattr(torch, name) for name in dtypes]
 
 
 def operands_of(packed: PackedWeights) -> list[Tensor | None]:

@@ -25,7 +25,7 @@ for kernel in (count_slots, sort_slots, grouped_matmul, prepare_rows, combine):
 
 
 @dataclass(frozen=True)
-class Spec:
+class LayerInfo:
     """All that the kernels know of a layer, but for its tensors."""
 
     first: Matmul
@@ -41,7 +41,7 @@ class Spec:
 class Call:
     """x [T, H] through the experts that `choice` names, with weights [T, k]."""
 
-    spec: Spec
+    info: LayerInfo
     plan: Plan
     x: Tensor
     choice: Choice
@@ -50,40 +50,40 @@ class Call:
 
     def __post_init__(self) -> None:
         self.slots, self.top_k = self.weights.numel(), self.weights.shape[1]
-        self.known = self.spec.experts if self.choice.expert_map is None else len(self.choice.expert_map)
+        self.known = self.info.experts if self.choice.expert_map is None else len(self.choice.expert_map)
         self.order: Tensor | None = None
         self.tiles: Any = (None, None)
 
     def run(self, first: Packed, second: Packed, static_scales: tuple[Tensor | None, Tensor | None]) -> Tensor:
-        spec, plan, x = self.spec, self.plan, self.x
+        info, plan, x = self.info, self.plan, self.x
         if plan.sort:
             heights = plan.first.tokens, plan.second.tokens
-            self.order, self.tiles = sort(self.choice, self.known, spec.experts, heights, plan.overlap)
+            self.order, self.tiles = sort(self.choice, self.known, info.experts, heights, plan.overlap)
         tokens = Rows(x, None, None, x.shape[1])
-        if spec.rounding is not None or self.weight_on_input:
-            tokens = self._rows(self.slots if self.weight_on_input else len(x), spec.first.columns, static_scales[0])
+        if info.rounding is not None or self.weight_on_input:
+            tokens = self._rows(self.slots if self.weight_on_input else len(x), info.first.columns, static_scales[0])
             self._prepare(x, tokens, hidden=False)
         hidden = self._hidden(tokens, first, static_scales[1])
 
-        split, width = plan.second.split, spec.second.channels
+        split, width = plan.second.split, info.second.channels
         results = x.new_empty(split * self.slots, width, dtype=torch.float32 if split > 1 else x.dtype)
         self._matmul(hidden, second, Rows(results, None, None, width), first=False, early=True)
         return self._combine(results)
 
     def _hidden(self, tokens: Rows, weights: Packed, static_scale: Tensor | None) -> Rows:
         """The input of down. The matmul's own epilogue makes it whenever a tile holds all that this needs."""
-        spec, tile, rounding = self.spec, self.plan.first, self.spec.rounding
-        hidden = self._rows(self.slots, spec.second.columns, static_scale)
+        info, tile, rounding = self.info, self.plan.first, self.info.rounding
+        hidden = self._rows(self.slots, info.second.columns, static_scale)
         early = tokens.data is not self.x
-        activating = {"activation": spec.activation, "gated": spec.gated}
-        local = rounding is None or rounding.scale == "static" or 0 < rounding.group <= tile.channels >> spec.gated
-        if tile.split == 1 and local and not spec.rotation:
+        activating = {"activation": info.activation, "gated": info.gated}
+        local = rounding is None or rounding.scale == "static" or 0 < rounding.group <= tile.channels >> info.gated
+        if tile.split == 1 and local and not info.rotation:
             self._matmul(tokens, weights, hidden, True, early, **activating, rounding=rounding)
             return hidden
         # The rows of absent slots are never written, and must not count towards a scale for the whole tensor.
         new = self.x.new_zeros if rounding is not None and rounding.scale == "tensor" else self.x.new_empty
         if tile.split > 1:
-            sums, activating = new(tile.split * self.slots, spec.first.channels, dtype=torch.float32), {}
+            sums, activating = new(tile.split * self.slots, info.first.channels, dtype=torch.float32), {}
         else:
             sums = new(self.slots, hidden.width)
         self._matmul(tokens, weights, Rows(sums, None, None, sums.shape[1]), True, early, **activating)
@@ -91,18 +91,18 @@ class Call:
         return hidden
 
     def _rows(self, count: int, width: int, static_scale: Tensor | None) -> Rows:
-        rounding, x = self.spec.rounding, self.x
+        rounding, x = self.info.rounding, self.x
         if rounding is None:
             return Rows(x.new_empty(count, width), None, None, width)
         scales = None
         if not rounding.emulated and rounding.scale != "static":
             scales = x.new_empty(count, triton.cdiv(width, rounding.group or width), dtype=torch.float32)
         whole = x.new_zeros(1, dtype=torch.float32) if rounding.scale == "tensor" else static_scale
-        return Rows(x.new_empty(count, width, dtype=OPERANDS[self.spec.first.operand]), scales, whole, width)
+        return Rows(x.new_empty(count, width, dtype=OPERANDS[self.info.first.operand]), scales, whole, width)
 
     def _prepare(self, source: Tensor, out: Rows, hidden: bool) -> None:
-        spec, rounding, count, overlap = self.spec, self.spec.rounding, len(out.data), self.plan.overlap
-        rotation, width = spec.rotation * hidden, triton.next_power_of_2(out.width)
+        info, rounding, count, overlap = self.info, self.info.rounding, len(out.data), self.plan.overlap
+        rotation, width = info.rotation * hidden, triton.next_power_of_2(out.width)
         per_tensor = rounding is not None and rounding.scale == "tensor"
         if rounding is None or rounding.group or per_tensor or rounding.scale == "static":
             width = min(width, max(1024, rotation, rounding.group if rounding else 0))
@@ -115,21 +115,21 @@ class Call:
             prepare_rows[triton.cdiv(count, height), triton.cdiv(out.width, width)](
                 *(source, out, self.choice if weighted else None, self.weights if weighted else None, topk_ids),
                 *(count, source.shape[1], self.top_k, self.known, MODEL_TYPES[self.x.dtype]),
-                *((split, spec.activation, spec.gated) if split > 1 else (1, None, False)),
+                *((split, info.activation, info.gated) if split > 1 else (1, None, False)),
                 *(rotation, rounding, peak_only, height, width, hidden, overlap),
                 num_warps=warps,
                 launch_pdl=overlap,
             )
 
     def _matmul(self, x: Rows, weights: Packed, out: Rows, first: bool, early: bool, **epilogue: Any) -> None:
-        spec, overlap = self.spec, self.plan.overlap
-        matmul, tile = (spec.first, self.plan.first) if first else (spec.second, self.plan.second)
+        info, overlap = self.info, self.plan.overlap
+        matmul, tile = (info.first, self.plan.first) if first else (info.second, self.plan.second)
         ragged = x.width != matmul.columns or matmul.columns % tile.depth != 0
         slots_per_row = self.top_k if first and not self.weight_on_input else 1
         job = Job(first, matmul.x_group, ragged, early, overlap, dtype=MODEL_TYPES[self.x.dtype], **epilogue)
         x_tma = _descriptor(x.data, tile.tokens, tile) if not first else None
         w_tma = _descriptor(weights.codes, tile.channels, tile) if matmul.form.codec == "plain" else None
-        tiles = most_tiles(self.slots, spec.experts, tile.tokens) if self.plan.sort else self.slots
+        tiles = most_tiles(self.slots, info.experts, tile.tokens) if self.plan.sort else self.slots
         specialised = replace(tile, split=min(tile.split, 2), span=min(tile.span, 2))  # only whether, not how many
         grouped_matmul[tiles * triton.cdiv(matmul.channels, tile.channels * tile.span), tile.split](
             *(x, x_tma, weights, w_tma, out, None if self.plan.sort else self.choice),
@@ -143,7 +143,7 @@ class Call:
         )
 
     def _columns_to_prefetch(self, first: bool) -> int | None:
-        plan, matmul = self.plan, self.spec.first if first else self.spec.second
+        plan, matmul = self.plan, self.info.first if first else self.info.second
         tile, mebibytes = (plan.first, plan.prefetch_first) if first else (plan.second, plan.prefetch_second)
         if plan.sort or not plan.overlap:
             return None

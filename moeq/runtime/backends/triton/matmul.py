@@ -223,7 +223,9 @@ def _sums(
                 wait_for_dots()
         elif not TILE.rescale:
             x_scale, w_scale = _group_scales(x, w, source, present, expert, n, k, N, K, FORM, TILE, JOB)
-            total += dot(left, right, tl.zeros(shape, exact)).to(tl.float32) * _outer(x_scale, w_scale, FORM, TILE, JOB)
+            total += dot(left, right, tl.zeros(shape, exact)).to(tl.float32) * _global_scale(
+                x_scale, w_scale, FORM, TILE, JOB
+            )
         else:
             total = dot(left, right, total)
             k = k0 + tl.minimum(step + 1, steps - 1) * TILE.depth
@@ -233,10 +235,10 @@ def _sums(
             x_ratio, w_ratio, x_unit, w_unit = x_unit / x_scale, w_unit / w_scale, x_scale, w_scale
             # Under an `if`, the wait for the tensor cores comes last, and the rest of the step runs beside them.
             if FORM.codec != "plain" or TILE.span > 1 or step + 1 < steps:
-                total *= _outer(x_ratio, w_ratio, FORM, TILE, JOB)
+                total *= _global_scale(x_ratio, w_ratio, FORM, TILE, JOB)
 
     if grouped and TILE.rescale:
-        total *= _outer(x_unit, w_unit, FORM, TILE, JOB)
+        total *= _global_scale(x_unit, w_unit, FORM, TILE, JOB)
     return (total if TILE.tokens_left else total.T).to(tl.float32)
 
 
@@ -252,7 +254,7 @@ def _group_scales(x, w, source, present, expert, n, k, N, K, FORM: tl.constexpr,
 
 
 @triton.jit
-def _outer(x_scale, w_scale, FORM: tl.constexpr, TILE: tl.constexpr, JOB: tl.constexpr):
+def _global_scale(x_scale, w_scale, FORM: tl.constexpr, TILE: tl.constexpr, JOB: tl.constexpr):
     """The product of what `_group_scales` gives, shaped like the sums."""
     token_axis: tl.constexpr = 0 if TILE.tokens_left else 1
     if JOB.x_group > 0:

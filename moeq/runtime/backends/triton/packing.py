@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from moeq.formats.casts import DTYPES, EXPONENT_BITS
 from moeq.formats.elements import E2M1, E4M3
-from moeq.formats.schemes import SMALLEST_SCALE, WHOLE, Grid
+from moeq.formats.schemes import SMALLEST_SCALE, WHOLE, QuantSpec
 from moeq.formats.tensor import QuantizedTensor
 
 PADDING = 64
@@ -78,17 +78,17 @@ SELECTOR_PLACES = [(*range(4 * k, 4 * k + 3), 8 * (k % 4) + (3 if k // 4 else 7)
 """e2m1-e5m2 looks magnitudes up by nibble, and keeps each sign at, or four bits under, the top of its byte."""
 
 
-def operand_of(activations: Grid | None) -> str:
+def operand_of(activations: QuantSpec | None) -> str:
     """The type that the tensor cores multiply in. FP4 activations times their scales are exact in bf16."""
     return "bf16" if activations is None or activations.element.bits == 4 else activations.element.name
 
 
-def group_of(grid: Grid, columns: int) -> int:
+def group_of(spec: QuantSpec, columns: int) -> int:
     """The largest power of two of columns that never straddles two scales; 0 if a row has just one."""
     return (
         0
-        if grid.scale is None or grid.block[1] == WHOLE or grid.block[1] >= columns
-        else grid.block[1] & -grid.block[1]
+        if spec.scale is None or spec.block[1] == WHOLE or spec.block[1] >= columns
+        else spec.block[1] & -spec.block[1]
     )
 
 
@@ -96,12 +96,12 @@ def padded(size: int) -> int:
     return size + -size % PADDING
 
 
-def pack(matrices: Sequence[QuantizedTensor[Tensor]], activations: Grid | None) -> tuple[Form, Packed]:
+def pack(matrices: Sequence[QuantizedTensor[Tensor]], activations: QuantSpec | None) -> tuple[Form, Packed]:
     """One stack of matrices [E, N, K], or gate and up, for inputs that are rounded to `activations`."""
     form = _form(matrices, activations)
     first = matrices[0]
     factors, scales = zip(*(_scales(matrix, form) for matrix in matrices), strict=True)
-    if first.grid.scale is not None:
+    if first.spec.scale is not None:
         unit = CODECS[form.codec].unit if form.codec in CODECS else 1.0
         input_scale = static_scale(matrices[-1], activations)
         factors = tuple(factor * (unit if input_scale is None else unit * input_scale) for factor in factors)
@@ -112,12 +112,12 @@ def pack(matrices: Sequence[QuantizedTensor[Tensor]], activations: Grid | None) 
     return form, Packed(
         _codes(matrices, form),
         _stored_scales(scales, form) if form.group else None,
-        None if first.grid.scale is None else _stored_factors(factors),
+        None if first.spec.scale is None else _stored_factors(factors),
         bias,
     )
 
 
-def static_scale(matrix: QuantizedTensor[Tensor], activations: Grid | None) -> Tensor | None:
+def static_scale(matrix: QuantizedTensor[Tensor], activations: QuantSpec | None) -> Tensor | None:
     """Engines keep only the largest of the experts' input scales."""
     if activations is None or not activations.static:
         return None
@@ -125,25 +125,25 @@ def static_scale(matrix: QuantizedTensor[Tensor], activations: Grid | None) -> T
     return matrix.input_scale.max()
 
 
-def _form(matrices: Sequence[QuantizedTensor[Tensor]], activations: Grid | None) -> Form:
-    grid, operand = matrices[0].grid, operand_of(activations)
-    group = group_of(grid, matrices[0].shape[1])
+def _form(matrices: Sequence[QuantizedTensor[Tensor]], activations: QuantSpec | None) -> Form:
+    spec, operand = matrices[0].spec, operand_of(activations)
+    group = group_of(spec, matrices[0].shape[1])
     codec = "plain"
-    if grid.element.bits == 4:
-        codec = f"int4-{operand}" if grid.element != E2M1 else "e2m1-bf16" if operand == "bf16" else "e2m1-e5m2"
+    if spec.element.bits == 4:
+        codec = f"int4-{operand}" if spec.element != E2M1 else "e2m1-bf16" if operand == "bf16" else "e2m1-e5m2"
     if not group:
         return Form(codec)
     # A checkpoint may hold finer scales than its scheme names, so the values decide how narrow they can be.
     narrow, powers = _mantissas_fit(matrices, 7), _mantissas_fit(matrices, 0)
     if codec == "e2m1-bf16" and narrow:
-        kind = "e8m0" if powers else "e5m3" if grid.scale == E4M3 and _mantissas_fit(matrices, 3) else "bf16"
+        kind = "e8m0" if powers else "e5m3" if spec.scale == E4M3 and _mantissas_fit(matrices, 3) else "bf16"
         return Form(codec, kind if group <= 32 else "bf16", group, folded=True)
-    if codec == "e2m1-e5m2" and powers and grid.block == (1, 32):
+    if codec == "e2m1-e5m2" and powers and spec.block == (1, 32):
         assert activations is not None
         if activations.block[1] != 32 and all(map(_fits_e5m2, matrices)):
             return Form(codec, "e8m0", group, folded=True)
-    if grid.block[0] >= 16 and grid.block[0].bit_count() == 1 and codec == "plain":
-        return Form(codec, "block", group, block_rows=grid.block[0] * len(matrices))
+    if spec.block[0] >= 16 and spec.block[0].bit_count() == 1 and codec == "plain":
+        return Form(codec, "block", group, block_rows=spec.block[0] * len(matrices))
     return Form(codec, "bf16" if narrow else "fp32", group, folded=narrow and codec == "int4-bf16")
 
 
@@ -165,10 +165,14 @@ def _fits_e5m2(matrix: QuantizedTensor[Tensor]) -> bool:
 def _scales(matrix: QuantizedTensor[Tensor], form: Form) -> tuple[Tensor, Tensor]:
     """The factors [E, 1 or N, 1] of whole rows, and the scales [E, N or blocks, groups] under them."""
     one = torch.ones(len(matrix.codes), 1, 1, device=matrix.codes.device)
-    factors, scales, (rows, columns) = one if matrix.outer is None else matrix.outer, matrix.scales, matrix.shape
+    factors, scales, (rows, columns) = (
+        one if matrix.global_scale is None else matrix.global_scale,
+        matrix.scales,
+        matrix.shape,
+    )
     if scales is None:
         return one, one
-    height, width = matrix.grid.block_shape(rows, columns)
+    height, width = matrix.spec.block_shape(rows, columns)
     if form.scales != "block" and (form.group or height < rows):
         scales = scales.repeat_interleave(height, dim=1)[:, :rows]
     if not form.group:
@@ -228,7 +232,7 @@ def _stored_scales(parts: Sequence[Tensor], form: Form) -> Tensor:
 
 
 def _codes(matrices: Sequence[QuantizedTensor[Tensor]], form: Form) -> Tensor:
-    element, columns = matrices[0].grid.element, matrices[0].shape[1]
+    element, columns = matrices[0].spec.element, matrices[0].shape[1]
     extra = -columns % PADDING * element.bits // 8
     codes = _slabs([pad(matrix.codes, (0, extra)) if extra else matrix.codes for matrix in matrices]).flatten(0, 1)
     if form.codec == "plain":

@@ -49,7 +49,7 @@ def restore(
     matrices = []
     for template, codes, remainder in zip(templates, _codes(templates, form, packed), kept, strict=True):
         floats = {name: remainder[name].view(torch.float32) for name in template.parts if name in remainder}
-        matrices.append(QuantizedTensor(template.grid, codes, **floats))
+        matrices.append(QuantizedTensor(template.spec, codes, **floats))
     if _has_row_groups(form):
         tops = [remainder["top"].view(torch.float32) for remainder in kept]
         for index, read in enumerate(_scales(templates, form, packed, tops)):
@@ -80,7 +80,7 @@ def _scales(
     """Each matrix's scales in their own shape, as far as the packed ones tell."""
     assert packed.scales is not None
     by_row = _from_slabs(_stored_values(packed.scales, form).permute(0, 3, 2, 1), templates)
-    height, width = templates[0].grid.block_shape(*templates[0].shape)
+    height, width = templates[0].spec.block_shape(*templates[0].shape)
     scales = [
         part[:, ::height, :: width // form.group][..., : templates[0].parts["scales"].shape[-1]] for part in by_row
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from moeq.formats.schemes import Grid
+from moeq.formats.schemes import QuantSpec
 from moeq.runtime.backends.triton.primitives import (
     divide,
     narrow,
@@ -27,7 +27,7 @@ KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 class Rounding:
     """A grid of activations, in the plain numbers that a kernel is specialised on."""
 
-    high: float
+    max: float
     largest_scale: float
     emulated: bool
     """FP4: the values are stored times their scales, as bf16."""
@@ -37,10 +37,10 @@ class Rounding:
     """0 for a whole row."""
 
     @classmethod
-    def of(cls, grid: Grid) -> "Rounding":
-        assert grid.scale is not None
-        scale = grid.scale.name if not grid.per_tensor else "static" if grid.static else "tensor"
-        return cls(grid.element.high, grid.largest_scale, grid.element.bits == 4, scale, grid.block[1])
+    def of(cls, spec: QuantSpec) -> "Rounding":
+        assert spec.scale is not None
+        scale = spec.scale.name if not spec.per_tensor else "static" if spec.static else "tensor"
+        return cls(spec.element.max, spec.largest_scale, spec.element.bits == 4, scale, spec.block[1])
 
 
 @triton.jit
@@ -108,16 +108,16 @@ def _peak(x, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _scale_for(peak, outer, ROUNDING: tl.constexpr):
+def _scale_for(peak, global_scale, ROUNDING: tl.constexpr):
     """As `nearest.scales_for`."""
     if ROUNDING.scale == "e8m0":
         exponent = ((peak.to(tl.int32, bitcast=True) + (1 << 21)) >> 23) - (2 if ROUNDING.emulated else 8)
         scale = tl.minimum((tl.maximum(exponent, 1) << 23).to(tl.float32, bitcast=True), ROUNDING.largest_scale)
     else:
-        scale = tl.div_rn(peak, tl.full(peak.shape, ROUNDING.high, tl.float32))
+        scale = tl.div_rn(peak, tl.full(peak.shape, ROUNDING.max, tl.float32))
         scale = tl.clamp(scale, 2.0**-126, ROUNDING.largest_scale, KEEP_NAN)
         if ROUNDING.scale == "e4m3":
-            scale = tl.maximum(round_mantissa(tl.minimum(tl.div_rn(scale, outer), 448.0), 3, 2.0**-6), 2.0**-9)
+            scale = tl.maximum(round_mantissa(tl.minimum(tl.div_rn(scale, global_scale), 448.0), 3, 2.0**-6), 2.0**-9)
     return scale
 
 
