@@ -71,7 +71,7 @@ def main():
         if options.peer:
             script = Path(__file__).with_name("gptq_peer.py")
             timed("llm-compressor, GPTQ", [options.peer, script, model, scratch / "peer", text, options.tokens])
-            if not any(layer.codec.scheme.quantized for layer in Checkpoint.open(scratch / "peer").layers):
+            if not any(layer.scheme.quantized for layer in Checkpoint.open(scratch / "peer").layers):
                 sys.exit("llm-compressor left the experts unquantized, so its time means nothing.")
 
 

@@ -68,7 +68,7 @@ def _open_if_ours(model: str, options: dict[str, Any]) -> Checkpoint | None:
         with hub_errors(model):
             snapshot_download(model, allow_patterns=wanted, **hub)
     checkpoint = Checkpoint.open(config.parent)
-    return checkpoint if quantization or any(layer.codec.scheme.quantized for layer in checkpoint.layers) else None
+    return checkpoint if quantization or any(layer.scheme.quantized for layer in checkpoint.layers) else None
 
 
 PreTrainedModel.from_pretrained = classmethod(_from_pretrained)

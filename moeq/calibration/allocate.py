@@ -29,7 +29,7 @@ def allocate_bits(
 ) -> dict[int, Scheme]:
     """By decoder layer. `candidates` go from narrow to wide, and `bits` a weight, scales included, is never passed."""
     sizes = {layer.index: [layer_bits(layer, scheme) for scheme in candidates] for layer in source.layers}
-    weights = sum(layer.codec.shape.count * layer.codec.shape.weights_each for layer in source.layers)
+    weights = sum(layer.shape.count * layer.shape.weights_each for layer in source.layers)
     if (least := sum(row[0] for row in sizes.values())) > bits * weights:
         raise MoeqError(
             f"{candidates[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
@@ -50,7 +50,7 @@ def allocate_bits(
 
 def layer_bits(layer: Layer, scheme: Scheme) -> int:
     """Codes and block scales, without any padding."""
-    shape, spec = layer.codec.shape, scheme.weights
+    shape, spec = layer.shape, scheme.weights
     matrices = [(shape.intermediate, shape.hidden)] * (1 + shape.gated) + [(shape.hidden, shape.intermediate)]
     scales = sum(rows * columns for rows, columns in (spec.scales_shape(*matrix) for matrix in matrices))
     return shape.count * (shape.weights_each * spec.element.bits + (scales * spec.scale.bits if spec.scale else 0))

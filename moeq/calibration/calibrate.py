@@ -138,7 +138,7 @@ class LayerCalibration:
     def write(self, store: Store) -> None:
         """Batches are cut by index alone, so that an expert has the same company whichever ones are wanted."""
         layer, everyone = self.step.layer, range(len(self.visits))
-        wanted, shape = set(store.wanted(layer)), layer.codec.shape
+        wanted, shape = set(store.wanted(layer)), layer.shape
         size = batch_size(shape.hidden, shape.intermediate, self.step.x.device) if self.method == "gptq" else 1
         batches = [batch for start in everyone[::size] if wanted.intersection(batch := everyone[start : start + size])]
         scales = self._input_scales()
@@ -158,7 +158,7 @@ class LayerCalibration:
         return {name: static_scale(amaxes[int(name == "down")], spec) for name in PROJECTIONS}
 
     def _round(self, batch: Sequence[int]) -> list[dict[str, Matrix]]:
-        old, experts, groups = self.step.layer.codec.scheme, {}, {}
+        old, experts, groups = self.step.layer.scheme, {}, {}
         # The rotation is its own inverse, so it is applied when exactly one side has it.
         scheme = replace(self.scheme, down_rotation=old.down_rotation ^ self.scheme.down_rotation)
         for index in batch:

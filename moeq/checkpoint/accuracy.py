@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from moeq.checkpoint.documents import json_bytes, read_json
-from moeq.checkpoint.loader_files import loader_files
+from moeq.checkpoint.inference_files import inference_files
 from moeq.checkpoint.record import ACCURACY, Record, crc32_of
 from moeq.errors import MoeqError
 
@@ -116,7 +116,7 @@ class Accuracy:
 def file_checksums(folder: Path) -> dict[str, str]:
     """Return the CRC-32 of each file that a loader reads, the shards aside."""
     try:
-        return {name: crc32_of(folder / name) for name in loader_files(folder)}
+        return {name: crc32_of(folder / name) for name in inference_files(folder)}
     except OSError as error:
         raise MoeqError(f"Cannot read {error.filename}: {error.strerror}.") from None
 

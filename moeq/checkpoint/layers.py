@@ -9,6 +9,7 @@ from moeq.families import Family, expert_count, language_config
 from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.fields import MatrixCodec, check_stored, fields_as_found, linear_codec, logical_shape
+from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import LINEAR, NAMINGS, ExpertNaming
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
@@ -32,6 +33,14 @@ class Layer:
     name: str
     index: int
     codec: ExpertCodec
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.codec.scheme
+
+    @property
+    def shape(self) -> ExpertShape:
+        return self.codec.shape
 
     def describe(self, expert: int, projection: str) -> str:
         """Names one matrix of one expert for the user, by the tensor that holds it."""

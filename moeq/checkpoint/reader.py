@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from moeq.checkpoint.consistency import loading_problems
 from moeq.checkpoint.documents import read_json
+from moeq.checkpoint.index import find_weights
 from moeq.checkpoint.layers import Layer, find_layers, find_linears
-from moeq.checkpoint.loadable import loading_problems
 from moeq.checkpoint.location import Location, locate
-from moeq.checkpoint.shards import find_weights
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
 from moeq.families import family_of

@@ -55,7 +55,7 @@ def load_experts(
     checkpoint: Checkpoint, layer: Layer, indexes: Sequence[int] | None = None, device: torch.device | str = "cpu"
 ) -> Expert[Tensor]:
     """Returns the experts `indexes`, or all of them, stacked [E, ...] and still packed."""
-    indexes = range(layer.codec.shape.count) if indexes is None else indexes
+    indexes = range(layer.shape.count) if indexes is None else indexes
     return stack_experts(partial(checkpoint.read_expert, layer), indexes, device)
 
 

@@ -77,7 +77,7 @@ class _Config(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return {
             "quant_method": METHOD,
-            "schemes": sorted({layer.codec.scheme.name for layer in self.checkpoint.layers}),
+            "schemes": sorted({layer.scheme.name for layer in self.checkpoint.layers}),
         }
 
 

@@ -39,14 +39,14 @@ def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> R
     family, rule, found = checkpoint.family, routing_of(checkpoint, layer), checkpoint.layer(layer)
     if family is None or rule is None:
         return None
-    count, kind = found.codec.shape.count, ROUTERS[rule.variant]
+    count, kind = found.shape.count, ROUTERS[rule.variant]
     check_rules(rule, Activation(), count)
     name = tensor_name(found.name, family.router)
     weight = _load_part(checkpoint, name)
     # Only the config says whether rows past the routed experts belong there.
     settings = settings_of(checkpoint.config, layer)
     extra = settings.integer("n_shared_experts" if rule.variant == "with-shared" else "zero_expert_num", 0)
-    check_shape(name, weight, count + extra, weight.shape[-1] if family.before else found.codec.shape.hidden)
+    check_shape(name, weight, count + extra, weight.shape[-1] if family.before else found.shape.hidden)
     parts = {}
     for key, relative in family.router_parts.items():
         name = tensor_name(found.name, relative)
@@ -76,7 +76,7 @@ def load_block_parts(checkpoint: Checkpoint, layer: int, device: Device = "cpu")
 
 def load_routed(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Experts:
     found = checkpoint.layer(layer)
-    return Experts(load_experts(checkpoint, found, device=device), found.codec.scheme, activation_of(checkpoint, layer))
+    return Experts(load_experts(checkpoint, found, device=device), found.scheme, activation_of(checkpoint, layer))
 
 
 def load_moe(

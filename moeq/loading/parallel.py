@@ -40,7 +40,7 @@ def load_share(checkpoint: Checkpoint, layer: int, split: Split, rank: int, devi
         return rank_share(checkpoint.read_expert(found, index), tp_rank, split.channels[tp_rank])
 
     weights = stack_experts(read, split.held[rank // split.tp], device)
-    return Experts(weights, found.codec.scheme, activation_of(checkpoint, layer))
+    return Experts(weights, found.scheme, activation_of(checkpoint, layer))
 
 
 def load_parallel(

@@ -36,7 +36,7 @@ class RoutedExperts(nn.Module):
     def __init__(self, layer: Layer, weight_on_input: bool, identities: bool) -> None:
         super().__init__()
         self.layer, self.weight_on_input, self.identities = layer, weight_on_input, identities
-        self.num_experts = layer.codec.shape.count
+        self.num_experts = layer.shape.count
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states.flatten(0, -2)
@@ -147,7 +147,7 @@ def packed_experts(
 ) -> PackedExperts:
     """FusedMoE on the checkpoint's experts of `layer`, or else on the stacked `weights` of `scheme`."""
     weights = weights or load_experts(checkpoint, layer, device=device)
-    scheme = scheme or layer.codec.scheme
+    scheme = scheme or layer.scheme
     if weights_only:
         scheme = replace(scheme, activations=None)
     return PackedExperts(Experts(weights, scheme, activation_of(checkpoint, layer.index)), weight_on_input)

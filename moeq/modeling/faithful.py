@@ -45,16 +45,16 @@ def rounding_bound(layer: Layer) -> float:
 
     A sum of n terms, in any order, is off by at most n half-epsilons. Each side sums H terms, and then I.
     """
-    return (layer.codec.shape.hidden + layer.codec.shape.intermediate) * torch.finfo(torch.float32).eps
+    return (layer.shape.hidden + layer.shape.intermediate) * torch.finfo(torch.float32).eps
 
 
 def relative_error(checkpoint: Checkpoint, block: Block, loader: adapter.WeightLoader) -> float:
     """How far FusedMoE's first expert is from the model's own, at the gain where that is farthest."""
     layer = block.layer
     stacked = load_experts(checkpoint, layer, [0])
-    weights, biases = float_weights(stacked.map(lambda part: part[0]), layer.codec.scheme)
+    weights, biases = float_weights(stacked.map(lambda part: part[0]), layer.scheme)
     _set_weights(block.experts, weights, {name: bias[:, 0] for name, bias in biases.items()})
-    if not layer.codec.scheme.quantized and not any(key in checkpoint.config for key in QUANTIZATION_KEYS):
+    if not layer.scheme.quantized and not any(key in checkpoint.config for key in QUANTIZATION_KEYS):
         loader.load(_stored_first_expert(checkpoint, layer))  # transformers' own reading replaces ours
 
     x, ids, topk_weights = _probe(weights["up"])
@@ -84,7 +84,7 @@ def _stored_first_expert(checkpoint: Checkpoint, layer: Layer) -> dict[str, Tens
     for name, stored in layer.codec.tensors(layer.name).items():
         number = EXPERT_NUMBER.search(name)
         if number is None or int(number[1]) == 0:
-            experts_held = 1 if number else layer.codec.shape.count
+            experts_held = 1 if number else layer.shape.count
             data = as_tensor(checkpoint.read(name, length=stored.nbytes // experts_held))
             tensors[name] = data.view(TORCH_DTYPES[stored.dtype]).view(-1, *stored.shape[1:])
     return tensors

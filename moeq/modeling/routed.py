@@ -35,7 +35,7 @@ class Visits(NamedTuple):
 
 def visits_by_expert(step: Step) -> list[Visits]:
     ids, k = step.ids.flatten().long(), step.ids.shape[1]
-    counts = (ids + 1).bincount(minlength=step.layer.codec.shape.count + 1).tolist()
+    counts = (ids + 1).bincount(minlength=step.layer.shape.count + 1).tolist()
     return [Visits(places // k, places % k) for places in ids.argsort(stable=True).split(counts)[1:]]
 
 
@@ -74,7 +74,7 @@ class Mlp:
     @classmethod
     def read(cls, source: Checkpoint, layer: Layer, index: int, device: torch.device | str) -> "Mlp":
         expert = read_finite(source, layer, index).map(lambda part: as_tensor(part).to(device))
-        return cls(*float_weights(expert, layer.codec.scheme), activation_of(source, layer.index))
+        return cls(*float_weights(expert, layer.scheme), activation_of(source, layer.index))
 
     def hidden(self, rows: Tensor) -> Tensor:
         gate = self.project("gate", rows) if "gate" in self.weights else None

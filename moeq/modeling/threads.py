@@ -19,7 +19,7 @@ WEIGHTS_IN_FLIGHT = 1 << 26
 def map_experts(layer: Layer, device: torch.device, function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
     """In order. On a CPU, a thread for each expert is faster than all threads meeting after each small operation."""
     cores, before = cpu_threads(), torch.get_num_threads()
-    threads = min(cores, len(items), WEIGHTS_IN_FLIGHT // layer.codec.shape.weights_each)
+    threads = min(cores, len(items), WEIGHTS_IN_FLIGHT // layer.shape.weights_each)
     if threads <= 1 or device.type != "cpu":
         yield from map(function, items)
         return

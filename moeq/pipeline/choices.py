@@ -27,7 +27,7 @@ def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lo
     """Returns the format and the schemes that the recipe's flags lead to."""
     request = Request(
         source.model_type,
-        layers=[(scheme, layer.codec.shape) for scheme, layer in zip(schemes, source.layers, strict=True)],
+        layers=[(scheme, layer.shape) for scheme, layer in zip(schemes, source.layers, strict=True)],
         linears=list(dict.fromkeys(linear.scheme for linear in source.linears.values())),
         target=recipe.target,
         engine=recipe.engine,
@@ -74,7 +74,7 @@ def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
     """Returns whether the chosen engine would misread the shared experts, unless they get their layers' schemes."""
     if choice.engine is None or not _shared_expert_differs(source, choice.schemes):
         return False
-    layers = [(scheme, layer.codec.shape) for scheme, layer in zip(choice.schemes, source.layers, strict=True)]
+    layers = [(scheme, layer.shape) for scheme, layer in zip(choice.schemes, source.layers, strict=True)]
     traits, engine = CheckpointTraits(source.model_type, choice.format.name, layers), ENGINES[choice.engine]
     differing = replace(traits, shared_expert_differs=True, shared_expert_quantized=_shared_expert_quantized(source))
     return engine.bugs(differing) != engine.bugs(traits)
@@ -87,19 +87,19 @@ def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
     if recipe.static_activations and not any(scheme.static for scheme in asked):
         raise MoeqError(f"{recipe.scheme} leaves activations in 16 bits. Leave out --static-activations.")
     for layer, scheme in zip(source.layers, asked, strict=True):
-        if scheme.weights.element.bits == 4 and (layer.codec.shape.hidden % 2 or layer.codec.shape.intermediate % 2):
+        if scheme.weights.element.bits == 4 and (layer.shape.hidden % 2 or layer.shape.intermediate % 2):
             raise MoeqError(f"The experts of {layer.name} have an odd size, which 4-bit codes cannot pack. Use 8 bits.")
     choice = choose_for(source, recipe, asked)
     for layer, scheme in zip(source.layers, choice.schemes, strict=True):
-        rotation_between(layer.codec.scheme, scheme)
+        rotation_between(layer.scheme, scheme)
     return choice
 
 
 def choose_for_converting(source: Checkpoint, recipe: Recipe) -> Choice:
-    schemes = [_usual_activations(layer.codec.scheme) for layer in source.layers]
+    schemes = [_usual_activations(layer.scheme) for layer in source.layers]
     choice = choose_for(source, recipe, schemes, lossless=True)
     for layer, new in zip(source.layers, choice.schemes, strict=True):
-        old = layer.codec.scheme
+        old = layer.scheme
         if (old.weights, old.down_rotation) != (new.weights, new.down_rotation) or (new.static and not old.static):
             raise MoeqError(
                 f"{layer.name} holds {old}, and that output needs {new}. `convert` never rounds again: "
@@ -176,7 +176,7 @@ def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[
             match = module.startswith(inside) and SHARED_EXPERT.fullmatch(module)
             if not match or len(shape) != 2 or not scheme.quantized:
                 continue
-            sizes = replace(layer.codec.shape, hidden=shape[0], intermediate=shape[1])
+            sizes = replace(layer.shape, hidden=shape[0], intermediate=shape[1])
             if (
                 scheme.static
                 or not choice.format.keeps(scheme, choice.schemes)

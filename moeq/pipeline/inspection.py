@@ -42,11 +42,11 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
             {
                 "name": layer.name,
                 "index": layer.index,
-                "experts": layer.codec.shape.count,
-                "hidden_size": layer.codec.shape.hidden,
-                "intermediate_size": layer.codec.shape.intermediate,
+                "experts": layer.shape.count,
+                "hidden_size": layer.shape.hidden,
+                "intermediate_size": layer.shape.intermediate,
                 "storage": layer.codec.naming.name,
-                "scheme": str(layer.codec.scheme),
+                "scheme": str(layer.scheme),
             }
             for layer in checkpoint.layers
         ],

@@ -11,9 +11,9 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
 
+from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import ACCURACY, RECORD, Record, crc32_of, read_record
-from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import FORMATS, SIDE_FILES
 from moeq.pipeline.disk import files_under, sync_folder

@@ -8,10 +8,10 @@ from statistics import mode
 
 from moeq.checkpoint.documents import json_bytes
 from moeq.checkpoint.header import build_header
+from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.layers import Layer, Linear, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
-from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.engines import edit_config
 from moeq.formats.checkpoints.base import CheckpointFormat, OutputManifest
 from moeq.formats.checkpoints.registry import SIDE_FILES
@@ -112,7 +112,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
 
     layers = {}
     for layer, scheme in zip(source.layers, choice.schemes, strict=True):
-        layers[layer.name] = codec = codec_for(scheme, layer.codec.shape, _home_naming(source, layer))
+        layers[layer.name] = codec = codec_for(scheme, layer.shape, _home_naming(source, layer))
         tensors |= codec.tensors(layer.name)
         tasks += [ExpertTask(layer, index, codec, layer.codec.expert_bytes) for index in range(codec.shape.count)]
 
@@ -144,9 +144,7 @@ def _modules_with_a_matrix(tensors: Mapping[str, TensorType]) -> list[str]:
 def _home_naming(source: Checkpoint, layer: Layer) -> ExpertNaming:
     """The form in which the family keeps unquantized experts. Quantizing unstacks them, so it is looked up."""
     found, family = layer.codec.naming, source.family
-    if family is None or (
-        found.name in family.namings and not any(one.codec.scheme.quantized for one in source.layers)
-    ):
+    if family is None or (found.name in family.namings and not any(one.scheme.quantized for one in source.layers)):
         return found
     return NAMINGS[family.namings[0]]
 

@@ -94,7 +94,7 @@ class ExpertTask:
             for name, matrix in expert.projections.items():
                 if matrix.bias is not None and not np.isfinite(matrix.bias).all():
                     raise NotFinite(name)
-            expert = Expert.of(context.recode(expert.projections, self.layer.codec.scheme, self.codec.scheme))
+            expert = Expert.of(context.recode(expert.projections, self.layer.scheme, self.codec.scheme))
         except NotFinite as error:
             raise NotFinite(self.layer.describe(self.index, error.name)) from None
         return self.pieces(expert)

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.record import ACCURACY, RECORD, Record
-from moeq.checkpoint.shards import INDEX
 from moeq.errors import MoeqError, RunError
 from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.publish.manifest import UploadManifest

@@ -12,11 +12,11 @@ from zlib_ng import zlib_ng
 
 from moeq.checkpoint.accuracy import Accuracy
 from moeq.checkpoint.documents import json_bytes, parse_object, read_json
-from moeq.checkpoint.loader_files import loader_files
+from moeq.checkpoint.index import INDEX
+from moeq.checkpoint.inference_files import inference_files
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record, crc32_of
 from moeq.checkpoint.shard_file import ShardFile
-from moeq.checkpoint.shards import INDEX
 from moeq.errors import MoeqError
 from moeq.pipeline.inspection import describe_checkpoint
 from moeq.pipeline.recipe import DEFAULT_TEXT, recipe_yaml
@@ -78,7 +78,7 @@ def build_manifest(
         log.warning("The model card will name no licence: there is no `license` at the top of %s.", folder / CARD)
 
     if accuracy.measurement or accuracy.failures:
-        checksums = {name: _crc32(files[name]) for name in loader_files(folder) if name in files}
+        checksums = {name: _crc32(files[name]) for name in inference_files(folder) if name in files}
         files[ACCURACY] = replace(accuracy, files=checksums).to_bytes()
     public = _public_record(record, source, files)
     card = model_card(repo, public, describe_checkpoint(checkpoint), inherited, accuracy)

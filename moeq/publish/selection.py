@@ -12,9 +12,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from moeq.checkpoint.documents import read_bytes, read_json
+from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
-from moeq.checkpoint.shards import INDEX
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.publish.source import Source

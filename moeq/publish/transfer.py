@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import RECORD
-from moeq.checkpoint.shards import INDEX
 from moeq.errors import RunError
 from moeq.publish.client import hub_call, retried
 from moeq.publish.destination import stale_files

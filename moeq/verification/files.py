@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moeq.checkpoint.documents import read_json
-from moeq.checkpoint.loader_files import is_loader_file, loader_files
+from moeq.checkpoint.inference_files import inference_files, is_inference_file
 from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import Record, crc32_of
@@ -26,7 +26,7 @@ TOKENIZER_SAMPLE = "Each token goes to a few experts.\n\tdef f(x): return x ** 2
 
 def unreadable_files(checkpoint: Checkpoint) -> Iterator[str]:
     """Yield a message for each of the loader's files that is empty, or is not the JSON that its name promises."""
-    for name in loader_files(checkpoint.folder):
+    for name in inference_files(checkpoint.folder):
         path = checkpoint.folder / name
         if path.stat().st_size == 0 and not name.endswith(MAY_BE_EMPTY):
             yield f"{name} is empty. Restore the source's."
@@ -50,7 +50,7 @@ def changed_since_written(checkpoint: Checkpoint, record: Record) -> Iterator[st
             yield f"{name} was written, and is missing."
         elif crc32_of(path) != crc32:
             yield f"{name} has changed since it was written."
-    for name in loader_files(checkpoint.folder):
+    for name in inference_files(checkpoint.folder):
         if name not in record.files:
             yield f"{name} was added after the checkpoint was written, and a loader would read it."
 
@@ -59,7 +59,7 @@ def _is_loaded(name: str, checkpoint: Checkpoint) -> bool:
     """Return whether a loader may read this side file: also another model's weights, and code that the config runs."""
     if name.endswith(".py") and "auto_map" in checkpoint.config:
         return True
-    return is_loader_file(name) or name.endswith(".safetensors")
+    return is_inference_file(name) or name.endswith(".safetensors")
 
 
 @dataclass
@@ -79,14 +79,14 @@ class FileComparison:
         _, changed, missing = filecmp.cmpfiles(self.source.folder, self.checkpoint.folder, copied, shallow=False)
         if self.record is None:
             harmless = changed + missing
-            if any(map(is_loader_file, harmless)):
+            if any(map(is_inference_file, harmless)):
                 self.problems += _tokenizer_problems(self.checkpoint, self.source)
         else:
             self._compare_json(CONFIG, self.checkpoint.config, self.source.config, FORMAT_KEYS | ORIGIN_KEYS)
             harmless = [name for name in changed if not _is_loaded(name, self.source)]
             harmless += [name for name in missing if not self._is_needed(name)]
             self._compare_copies([name for name in changed + missing if name not in harmless])
-            for name in filter(_is_copied, loader_files(self.checkpoint.folder)):
+            for name in filter(_is_copied, inference_files(self.checkpoint.folder)):
                 if not (self.source.folder / name).exists():
                     self.problems.append(f"{name} is not in the source, and a loader would read it.")
         if harmless:
@@ -96,7 +96,7 @@ class FileComparison:
         """Return whether a file of the source must be there. An upload may hold back scripts and subfolders."""
         if self.record is not None and name in (self.record.files or ()):
             return _is_loaded(name, self.source)
-        return name in loader_files(self.source.folder) and not name.endswith(".py")
+        return name in inference_files(self.source.folder) and not name.endswith(".py")
 
     def _compare_copies(self, names: list[str]) -> None:
         for name in names:

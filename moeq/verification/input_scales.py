@@ -24,7 +24,7 @@ MARGIN = 4
 
 def input_scale_problems(checkpoint: Checkpoint, layer: Layer, scales: Mapping[str, list[float]]) -> Iterator[str]:
     """Yield a message for each projection whose input scales, listed by expert, would clip nearly every activation."""
-    spec = layer.codec.scheme.activations
+    spec = layer.scheme.activations
     if spec is None or not scales:
         return
     largest_code = spec.element.max * E4M3.max if spec.has_global_scale else spec.element.max
@@ -45,7 +45,7 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
     Experts read a normalised token times a norm's gain. Which of the layer's norms that is, and whether its gain is
     the weight or one more, depends on the family, so the least of all these is taken.
     """
-    shape, weights = layer.codec.shape, list(_norm_weights(checkpoint, layer))
+    shape, weights = layer.shape, list(_norm_weights(checkpoint, layer))
     if not weights:
         return {}
     gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
@@ -73,6 +73,6 @@ def _norm_weights(checkpoint: Checkpoint, layer: Layer) -> Iterator[Tensor]:
         return
     prefix = layer.name[: number.end(1)] + "."
     for name in checkpoint.others:
-        is_as_wide = tuple(checkpoint.tensors[name].shape) == (layer.codec.shape.hidden,)
+        is_as_wide = tuple(checkpoint.tensors[name].shape) == (layer.shape.hidden,)
         if is_as_wide and name.startswith(prefix) and NORM_WEIGHT.search(name):
             yield load_tensor(checkpoint, name).float()

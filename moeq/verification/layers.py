@@ -52,12 +52,12 @@ class LayerComparison:
     def run(self) -> list[LayerResult]:
         """Return one row for each layer."""
         pairs = list(zip(self.stored.checkpoint.layers, self.source.layers, strict=True))
-        total = sum(original.codec.shape.count * original.codec.expert_bytes for _, original in pairs)
+        total = sum(original.shape.count * original.codec.expert_bytes for _, original in pairs)
         with Progress("Verifying", total) as progress:
             return [self._compare_layer(layer, original, progress) for layer, original in pairs]
 
     def _compare_layer(self, layer: Layer, original: Layer, progress: Progress) -> LayerResult:
-        shape = layer.codec.shape
+        shape = layer.shape
         size = max(WEIGHTS_PER_BATCH[self.device.type] // shape.weights_each, 1)
         batches = [range(start, min(start + size, shape.count)) for start in range(0, shape.count, size)]
         outcomes: list[Outcome] = []
@@ -72,14 +72,14 @@ class LayerComparison:
         if ill_suited := [index for index, outcome in enumerate(outcomes) if outcome.is_ill_suited]:
             index = max(ill_suited, key=lambda index: errors[index].relative)
             probe = Probe(self.source, original, batches[index // size], self.device)
-            remedy = _better_scheme(probe, index % size, layer.codec.scheme, errors[index].relative)
+            remedy = _better_scheme(probe, index % size, layer.scheme, errors[index].relative)
             self.warnings.append(_ill_suited_warning(layer, index, errors[index], len(ill_suited) - 1, remedy))
         self.backends.update(error.backend for error in errors)
         return _layer_result(layer, errors)
 
     def _compare_batch(self, layer: Layer, original: Layer, indexes: range) -> list[Outcome]:
         """Return the outcomes of some experts. An output past its bound is a fault unless a fresh RTN is as far off."""
-        probe, scheme = Probe(self.source, original, indexes, self.device), layer.codec.scheme
+        probe, scheme = Probe(self.source, original, indexes, self.device), layer.scheme
         weights = stack_experts(partial(self.stored.read_expert, layer), indexes, self.device)
         errors = probe.measure(weights, scheme, self.rounded_nearest)
         if all(error.relative <= error.bound for error in errors):
@@ -103,7 +103,7 @@ def _layer_result(layer: Layer, errors: list[ExpertError]) -> LayerResult:
     return {
         "name": layer.name,
         "index": layer.index,
-        "scheme": str(layer.codec.scheme),
+        "scheme": str(layer.scheme),
         "relative_error": relative_error(error_energy, signal_energy),
         "worst_expert": worst,
         "bound": errors[worst].bound,
@@ -131,7 +131,7 @@ def _ill_suited_warning(
     layer: Layer, index: int, error: ExpertError, others: int, remedy: tuple[str, float] | None
 ) -> str:
     text = (
-        f"{_expert_name(layer, index)} is stored rightly, but {layer.codec.scheme} suits its weights badly: "
+        f"{_expert_name(layer, index)} is stored rightly, but {layer.scheme} suits its weights badly: "
         f"its output is off by {error.relative:.3g}, where up to {error.bound:.3g} is usual."
     )
     if remedy is not None:
@@ -150,14 +150,14 @@ def real_text_problems(layer: Layer, row: LayerResult, weights_only: bool) -> It
 
     Its median expert must be too, since one attention sink among the sampled tokens can outweigh all the others.
     """
-    static_scales = layer.codec.scheme.static and not weights_only
+    static_scales = layer.scheme.static and not weights_only
     bound = real_text_bound(max(row["bound"], row["relative_error"]), static_scales)
     visited = [error for error in row["real_experts"] if error is not None]
     if visited and min(row["real_error"], median(visited)) > bound:
         if static_scales:
             cause = "Its static input scales do not fit the activations. Calibrate again, or use dynamic ones."
         else:
-            cause = f"{layer.codec.scheme} does not suit this model's activations. Use a wider scheme."
+            cause = f"{layer.scheme} does not suit this model's activations. Use a wider scheme."
         yield (
             f"Layer {layer.index} ({layer.name}) is off by {row['real_error']:.3g} on the text, "
             f"where {bound:.3g} is allowed. {cause}"

@@ -41,7 +41,7 @@ class Module:
 def modules_of(checkpoint: Checkpoint, with_head: bool) -> list[Module]:
     """Every module that is quantized, or that an engine would build quantized if the config let it."""
     modules = [
-        Module(f"{layer.name}.experts", layer.codec.scheme if layer.codec.scheme.quantized else None, layer)
+        Module(f"{layer.name}.experts", layer.scheme if layer.scheme.quantized else None, layer)
         for layer in checkpoint.layers
     ]
     modules += [Module(name, linear.scheme) for name, linear in checkpoint.linears.items() if ".experts." not in name]
@@ -68,16 +68,14 @@ def every_matrix(layer: Layer) -> list[str]:
     """The name of each projection of each expert."""
     weight_names = layer.codec.naming.per_expert.weight_names
     return [
-        weight_name.module(layer.name, expert)
-        for expert in range(layer.codec.shape.count)
-        for weight_name in weight_names
+        weight_name.module(layer.name, expert) for expert in range(layer.shape.count) for weight_name in weight_names
     ]
 
 
 def first_expert(layer: Layer) -> list[str]:
     """The names of expert 0's projections. A missing gate is asked for as `None`."""
     names = [weight_name.module(layer.name) for weight_name in layer.codec.naming.per_expert.weight_names]
-    return names if layer.codec.shape.gated else [*names, f"{layer.name}.experts.0.None"]
+    return names if layer.shape.gated else [*names, f"{layer.name}.experts.0.None"]
 
 
 def first_expert_as_proj(layer: Layer) -> list[str]:

@@ -48,8 +48,8 @@ class Probe:
     """The experts `indexes` of one of the source's layers, each with its own random tokens."""
 
     def __init__(self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device) -> None:
-        self.shape, self.count = layer.codec.shape, len(indexes)
-        scheme = replace(layer.codec.scheme, activations=None)
+        self.shape, self.count = layer.shape, len(indexes)
+        scheme = replace(layer.scheme, activations=None)
         self.source = Experts(load_experts(source, layer, indexes, device), scheme, activation_of(source, layer.index))
         generator = torch.Generator().manual_seed(indexes[0])
         x = torch.randn(self.count * TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)

@@ -24,7 +24,7 @@ def layer_inputs(layer: Layer, device: str) -> tuple[Tensor, Tensor, Tensor]:
 
     Each token takes two experts from opposite halves, so that every expert runs and ranks' outputs are summed.
     """
-    shape, generator = layer.codec.shape, torch.Generator().manual_seed(layer.index)
+    shape, generator = layer.shape, torch.Generator().manual_seed(layer.index)
     first = torch.arange(shape.count).repeat(TOKENS_PER_EXPERT)
     topk_ids = torch.stack([first, (first + shape.count // 2) % shape.count], 1)
     x = torch.randn(len(topk_ids), shape.hidden, generator=generator).bfloat16()

@@ -93,7 +93,7 @@ class Verification:
             self._fail([str(error)], Checks())
             return None
         checkpoint.fetch()
-        self.result["scheme"] = ", ".join(dict.fromkeys(str(layer.codec.scheme) for layer in checkpoint.layers))
+        self.result["scheme"] = ", ".join(dict.fromkeys(str(layer.scheme) for layer in checkpoint.layers))
         self.result["format"] = checkpoint.format.name
         return checkpoint
 
@@ -214,7 +214,7 @@ class Verification:
         for layer, row, real in zip(checkpoint.layers, result["layers"], figures.pop("layers"), strict=True):
             row["real_error"], row["real_experts"] = real["relative_error"], real["experts"]
             row["routing_changed"] = real["routing_changed"]
-            self._fail(real_text_problems(layer, row, options.weights_only), checks, of_files=layer.codec.scheme.static)
+            self._fail(real_text_problems(layer, row, options.weights_only), checks, of_files=layer.scheme.static)
         result.update(cast(VerifyResult, figures))
         result["text"] = Path(options.text).name if options.text else DEFAULT_TEXT_NAME
         result["weights_only"] = bool(options.weights_only)
@@ -306,7 +306,7 @@ class Verification:
             loss = verdict.measured_loss(self.result, _is_quantized(self.source))
             if self.on_calibration_text:
                 loss += " The text calibrated the checkpoint, which flatters it."
-        schemes = [layer.codec.scheme.name for layer in self.checkpoint.layers] if self.checkpoint else []
+        schemes = [layer.scheme.name for layer in self.checkpoint.layers] if self.checkpoint else []
         return f"{loss} {verdict.usual_loss(schemes, self.record.method if self.record else 'nearest')}".strip()
 
     def _local_paths(self) -> list[Path]:
@@ -323,4 +323,4 @@ def _origin(model: str, revision: str | None) -> tuple[str, str | None]:
 
 def _is_quantized(model: Checkpoint) -> bool:
     """Return whether a model's experts have been rounded: an output of moeq may hold such values as bf16."""
-    return any(layer.codec.scheme.quantized for layer in model.layers) or (model.folder / RECORD).exists()
+    return any(layer.scheme.quantized for layer in model.layers) or (model.folder / RECORD).exists()

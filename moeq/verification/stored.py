@@ -35,7 +35,7 @@ class StoredValues:
         """Yield the problems of every expert and quantized linear, reading those that were not read yet."""
         for layer in self.checkpoint.layers:
             input_scales: dict[str, list[float]] = {}
-            for index in range(layer.codec.shape.count):
+            for index in range(layer.shape.count):
                 if (layer.name, index) not in self._problems:
                     self.read_expert(layer, index)
                 yield from self._problems[layer.name, index]

@@ -36,7 +36,7 @@ def layer_mismatches(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
 
 
 def _shape_text(layer: Layer) -> str:
-    shape = layer.codec.shape
+    shape = layer.shape
     text = f"{shape.count} experts of {shape.hidden} by {shape.intermediate}"
     if not shape.gated:
         text += " with no gate"

@@ -78,7 +78,7 @@ def routing_changed(ids: Tensor, source_ids: Tensor) -> float:
 
 
 def _check_alike(checkpoint: Checkpoint, source: Checkpoint) -> None:
-    ours, theirs = ([(layer.index, layer.codec.shape.count) for layer in c.layers] for c in (checkpoint, source))
+    ours, theirs = ([(layer.index, layer.shape.count) for layer in c.layers] for c in (checkpoint, source))
     if ours != theirs:
         raise MoeqError(
             f"{checkpoint.location.model} and {source.location.model} differ in their layers or numbers of experts. "
@@ -96,7 +96,7 @@ class _Sample:
     """Pairs of a token and one of its experts, each run alone so that the experts' errors can be told apart."""
 
     def __init__(self, step: Step) -> None:
-        self.step, self.count = step, step.layer.codec.shape.count
+        self.step, self.count = step, step.layer.shape.count
         order = torch.randperm(len(step.ids), generator=torch.Generator().manual_seed(0)).to(step.ids.device)
         ids = step.ids[order].long()
         self.rank, slot = (ids >= 0).nonzero(as_tuple=True)

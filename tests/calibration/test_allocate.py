@@ -70,7 +70,7 @@ def test_the_best_choice_that_fits_is_found_at_every_budget():
 
 def test_the_bits_go_to_the_sensitive_layer_and_into_the_recipe(lopsided, tmp_path):
     result = moeq.quantize(lopsided, tmp_path / "out", bits=6, calibration_tokens=256)
-    written = [layer.codec.scheme.name for layer in Checkpoint.open(tmp_path / "out").layers]
+    written = [layer.scheme.name for layer in Checkpoint.open(tmp_path / "out").layers]
     assert written == ["mxfp4", "w8a16", "mxfp4"]
     assert 5 < result["bits_per_weight"] <= 6
     assert moeq.inspect(tmp_path / "out")["record"]["recipe"]["layers"] == {"1": "w8a16"}

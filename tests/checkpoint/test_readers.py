@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import moeq
 from moeq.checkpoint.header import build_header, parse_header
-from moeq.checkpoint.shards import INDEX
+from moeq.checkpoint.index import INDEX
 from moeq.errors import MoeqError
 from moeq.formats.dtypes import TensorType
 

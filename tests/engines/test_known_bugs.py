@@ -50,7 +50,7 @@ def commands(folder, engine):
 def test_a_shared_expert_that_sglang_fuses_gets_its_layer_s_scheme(sources, tmp_path, model_type, flags):
     folder = write(sources(model_type), tmp_path / "out", engine="sglang", **flags)
     written = Checkpoint.open(folder)
-    assert [linear.scheme for linear in written.linears.values()] == [written.layers[0].codec.scheme] * 3
+    assert [linear.scheme for linear in written.linears.values()] == [written.layers[0].scheme] * 3
     assert commands(folder, "sglang") and not any(NO_FUSION in command for command in commands(folder, "sglang"))
     assert moeq.verify(folder, quick=True)["passed"]
 

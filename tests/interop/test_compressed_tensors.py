@@ -123,7 +123,7 @@ def test_we_read_what_it_compresses_attention_included(tmp_path, preset, packing
     declared = QuantizationConfig(config_groups={"group_0": scheme}, format=scheme.format, ignore=ignore)
     folder = save_checkpoint(tmp_path / "in", tensors, config | {"quantization_config": declared.model_dump()})
 
-    assert Checkpoint.open(folder).layers[0].codec.scheme.name == ours
+    assert Checkpoint.open(folder).layers[0].scheme.name == ours
     theirs, found = their_weights(folder), our_weights(folder)
     assert theirs.keys() == found.keys() and "model.layers.0.self_attn.q_proj" in found
     for module, weight in theirs.items():

@@ -97,7 +97,7 @@ def test_we_read_what_it_packs_attention_included(tmp_path, algorithm, group, ou
     folder = save_checkpoint(tmp_path / "in", tensors, config)
     (folder / "hf_quant_config.json").write_text(json.dumps(side))
 
-    assert Checkpoint.open(folder).layers[0].codec.scheme.name == ours
+    assert Checkpoint.open(folder).layers[0].scheme.name == ours
     torch.testing.assert_close(our_weights(folder), values, rtol=0, atol=0)
     assert declaration_problems(Checkpoint.open(folder)) == []
 

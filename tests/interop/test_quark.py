@@ -94,7 +94,7 @@ def test_the_comparison_sees_nibbles_in_another_order(source, tmp_path):
 def test_we_read_what_it_exports_attention_included(source, tmp_path, preset, ours):
     config = LLMTemplate.get("qwen3_moe").get_config(preset, exclude_layers=["*.gate", "*embed_tokens", "lm_head"])
     ModelQuantizer(config).direct_quantize_checkpoint(str(source), str(tmp_path / "out"), device="cpu")
-    assert Checkpoint.open(tmp_path / "out").layers[0].codec.scheme.name == ours
+    assert Checkpoint.open(tmp_path / "out").layers[0].scheme.name == ours
     found = our_weights(tmp_path / "out")
     assert "model.layers.0.self_attn.q_proj" in found
     torch.testing.assert_close(their_weights(tmp_path / "out", source), found, rtol=2.0**-7, atol=0, check_dtype=False)

@@ -122,7 +122,7 @@ def compare(model, folder):
         x, wanted, bound = reference(checkpoint, layer.index)
         error = relative_error(model.get_submodule(name.partition(".experts")[0])(x), wanted)
         kernel = type(getattr(method.moe_kernel, "fused_experts", None)).__name__
-        print(f"{layer.codec.scheme}: {type(method).__name__} with {kernel} is off by {error:.4f} of {bound:.4f}")
+        print(f"{layer.scheme}: {type(method).__name__} with {kernel} is off by {error:.4f} of {bound:.4f}")
         shares.append(error / bound)
     return torch.tensor(shares).max().item()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import moeq
-from moeq.checkpoint.shards import INDEX
+from moeq.checkpoint.index import INDEX
 from tests.support.command import run_moeq
 from tests.support.tiny import load_all, save_checkpoint, tiny_tensors
 

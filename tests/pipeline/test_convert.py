@@ -33,7 +33,7 @@ def source(tmp_path_factory):
 def holders(folder):
     """The flags of every output that takes these experts as they are."""
     checkpoint = Checkpoint.open(folder)
-    layers = [(layer.codec.scheme, layer.codec.shape) for layer in checkpoint.layers]
+    layers = [(layer.scheme, layer.shape) for layer in checkpoint.layers]
     for flags in OUTPUTS:
         try:
             schemes = choose(Request(checkpoint.model_type, layers, **flags)).schemes

@@ -70,8 +70,8 @@ def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme,
     source = sources(MODEL_OF.get(format, "granitemoe" if row.models else "qwen3_moe"))
     summary = moeq.quantize(source, tmp_path / "out", engine=engine, format=format, **flags_of(scheme, static, group))
     written = Checkpoint.open(tmp_path / "out")
-    assert (written.format.name, written.layers[0].codec.scheme.name) == (format, scheme)
-    assert written.layers[0].codec.scheme.static == (static or SCHEMES[scheme].static)
+    assert (written.format.name, written.layers[0].scheme.name) == (format, scheme)
+    assert written.layers[0].scheme.static == (static or SCHEMES[scheme].static)
     assert engine in {loader["engine"] for loader in summary["loads_in"]}
     assert_verified(tmp_path / "out")
 

@@ -54,7 +54,7 @@ def _make_static(folder, spec):
 def _expert_modules(checkpoint):
     for layer in checkpoint.layers:
         for weight_name in layer.codec.naming.per_expert.weight_names:
-            for index in range(layer.codec.shape.count):
+            for index in range(layer.shape.count):
                 yield weight_name.module(layer.name, index), weight_name.projections[0]
 
 

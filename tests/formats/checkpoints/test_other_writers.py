@@ -14,7 +14,7 @@ from tests.support.tiny import load_all
 
 
 def assert_read(folder, values, scheme):
-    assert Checkpoint.open(folder).layers[0].codec.scheme.name == scheme
+    assert Checkpoint.open(folder).layers[0].scheme.name == scheme
     torch.testing.assert_close(our_weights(folder), values, rtol=0, atol=0)
 
 

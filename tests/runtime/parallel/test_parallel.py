@@ -167,7 +167,7 @@ def test_static_scales_are_the_largest_of_all_ranks(ranks, made, tmp_path, dispa
     for name in [name for name in tensors if name.endswith("weight_scale")]:  # all but expert 5's would clip
         tensors[name.replace("weight_scale", "input_scale")] = torch.tensor(0.07 if ".5." in name else 0.001)
     folder, x = save_checkpoint(tmp_path / "static", tensors, config), X.bfloat16()
-    assert Checkpoint.open(folder).layers[0].codec.scheme.static
+    assert Checkpoint.open(folder).layers[0].scheme.static
     assert error(in_parallel(ranks, folder, [x], 2, 2, dispatch)["out"], single(folder)(x)) < BF16
 
 

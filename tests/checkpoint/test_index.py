@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save, save_file
 
 import moeq
+from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.shards import INDEX, SINGLE_FILE
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.errors import MoeqError, RunError
 from tests.support.models import tiny_model

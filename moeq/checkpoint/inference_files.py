@@ -15,13 +15,13 @@ CODE_FILES = ("modeling*.py", "configuration*.py", "tokenization*.py", "*process
 PATTERNS = (*MODEL_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES, *CODE_FILES)
 
 
-def is_loader_file(name: str) -> bool:
+def is_inference_file(name: str) -> bool:
     """Return whether a loader reads the file at this relative path. Logs, cards and licences are not such files."""
     return any(fnmatchcase(Path(name).name, pattern) for pattern in PATTERNS)
 
 
-def loader_files(folder: Path) -> list[str]:
+def inference_files(folder: Path) -> list[str]:
     """Return the paths of the loader's files at the top of `folder`, and of its additional chat templates."""
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    return sorted(filter(is_loader_file, names))
+    return sorted(filter(is_inference_file, names))

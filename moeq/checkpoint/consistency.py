@@ -119,13 +119,13 @@ def _missing_vocabulary(config: Json, shapes: Shapes) -> Iterator[str]:
 
 
 def _too_few_experts(config: Json, layer: Layer) -> Iterator[str]:
-    top_k, experts = config.get("num_experts_per_tok"), layer.codec.shape.count
+    top_k, experts = config.get("num_experts_per_tok"), layer.shape.count
     if type(top_k) is int and top_k > experts:
         yield f"num_experts_per_tok is {top_k}, but {layer.name} has only {experts} experts"
 
 
 def _wrong_experts(settings: Settings, family: Family, layer: Layer) -> Iterator[str]:
-    shape, hidden, width = layer.codec.shape, settings.get("hidden_size"), settings.get("moe_intermediate_size")
+    shape, hidden, width = layer.shape, settings.get("hidden_size"), settings.get("moe_intermediate_size")
     if type(hidden) is int and shape.hidden != hidden and not family.before:  # which may project to a latent size
         yield f"the experts of {layer.name} take {shape.hidden} inputs, but hidden_size is {hidden}"
     if type(width) is int and shape.intermediate not in (width, settings.get("intermediate_size")):
@@ -134,7 +134,7 @@ def _wrong_experts(settings: Settings, family: Family, layer: Layer) -> Iterator
 
 def _wrong_router(settings: Settings, family: Family, layer: Layer, shapes: Shapes) -> Iterator[str]:
     """Checks that a router has a row for each expert. Some families also score identity experts or shared ones."""
-    experts, router = layer.codec.shape.count, tensor_name(layer.name, family.router)
+    experts, router = layer.shape.count, tensor_name(layer.name, family.router)
     if router not in shapes:
         return
     rows = experts + settings.integer("zero_expert_num", 0)
