@@ -1,6 +1,7 @@
-"""One function for each command. Keywords are the flags, and each returns what `--json` prints.
+"""The public functions, one for each command.
 
-Each imports what it needs when it is called, so that `import moeq` and `moeq --help` are quick.
+Keywords are the flags, and each returns what `--json` prints. Each imports what it needs when it is called, so that
+`import moeq` and `moeq --help` are quick.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 
 def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
-    """What a folder or a Hub model holds, and what each scheme would make of it. Only headers are read."""
+    """Return what a folder or a Hub model holds, and its size in each scheme, from its headers alone."""
     from moeq.checkpoint.reader import Checkpoint
     from moeq.pipeline.inspection import describe_checkpoint
 

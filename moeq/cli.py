@@ -13,10 +13,10 @@ from typer.core import TyperCommand, TyperOption
 
 from moeq import api
 from moeq.console import fail, printable, set_up_streams, started_by_torchrun
-from moeq.display.checkpoint import inspection, written
+from moeq.display.checkpoint import inspection_text, summary_text
 from moeq.display.text import table
-from moeq.display.upload import uploaded
-from moeq.display.verification import verification
+from moeq.display.upload import upload_text
+from moeq.display.verification import verification_text
 from moeq.errors import MoeqError, is_out_of_memory
 from moeq.formats.schemes import SCHEMES
 from moeq.version import __version__
@@ -78,14 +78,14 @@ def _show(result: Any, view: Callable[[Any], str], as_json: bool) -> None:
 
 
 def _write(job: Callable[..., Any], distributed: bool | None, as_json: bool) -> None:
-    """Run a quantize or convert job. Where ranks share it, only the first speaks."""
+    """Run a quantize or convert job, and print its summary on the first rank alone."""
     if distributed is None:
         distributed = started_by_torchrun()
     if distributed and os.environ.get("RANK", "0") != "0":
         logging.getLogger("moeq").setLevel(logging.ERROR)
         job(distributed=True)
     else:
-        _show(job(distributed=distributed), written, as_json)
+        _show(job(distributed=distributed), summary_text, as_json)
 
 
 class _Command(TyperCommand):
@@ -116,7 +116,7 @@ def _options(
 @app.command(cls=_Command)
 def inspect(model: Model, revision: Revision = None, as_json: AsJson = False) -> None:
     """Show a model's experts and sizes, from its headers alone."""
-    _show(api.inspect(model, revision=revision), inspection, as_json)
+    _show(api.inspect(model, revision=revision), inspection_text, as_json)
 
 
 @app.command(cls=_Command)
@@ -243,7 +243,7 @@ def verify(
         device=device,
         revision=revision,
     )
-    _show(result, verification, as_json)
+    _show(result, verification_text, as_json)
     if not result["passed"]:
         raise typer.Exit(1)
 
@@ -288,7 +288,7 @@ def upload(
         force=force,
         dry_run=dry_run,
     )
-    _show(result, uploaded, as_json)
+    _show(result, upload_text, as_json)
 
 
 @app.command("list")

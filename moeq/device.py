@@ -1,4 +1,4 @@
-"""Which device and how many threads do the work."""
+"""The choice of the device, and of the number of threads, that do the work."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,10 @@ DEVICES = {name: name for name in ("auto", "cpu", "cuda")}
 
 
 def choose_device(requested: str, worth_a_gpu: bool = True) -> str:
-    """A torch device's name. Under torchrun, each local rank takes a GPU of its own."""
+    """Return the name of the torch device for a `--device` flag.
+
+    Under torchrun, each local rank takes a GPU of its own.
+    """
     kind = look_up("device", requested, DEVICES, {"gpu": "cuda"})
     if kind == "cpu" or (kind == "auto" and not worth_a_gpu):
         return "cpu"
@@ -18,12 +21,12 @@ def choose_device(requested: str, worth_a_gpu: bool = True) -> str:
     if torch.cuda.is_available():
         return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     if kind == "cuda":
-        raise MoeqError("--device cuda was given, but torch sees no GPU. Use --device cpu: the output is the same.")
+        raise MoeqError("--device cuda was given, but torch sees no GPU. Use --device cpu.")
     return "cpu"
 
 
 def cpu_threads() -> int:
-    """This process's share of the cores that it may run on, unless MOEQ_THREADS says otherwise."""
+    """Return this process's share of the cores that it may run on, unless MOEQ_THREADS says otherwise."""
     if typed := os.environ.get("MOEQ_THREADS"):
         if not typed.isdecimal() or int(typed) < 1:
             raise MoeqError(f"MOEQ_THREADS is {typed!r}. Set it to a whole number from 1 up, or unset it.")

@@ -13,23 +13,26 @@ OUT_OF_MEMORY = re.compile(
     r"|DefaultCPUAllocator|ALLOC_FAILED|MemoryError",
     re.IGNORECASE,
 )
-"""How torch's allocators, C++, threads and the dynamic loader say so. They share no exception class."""
+"""The words in which torch, C++, threads and the dynamic loader report a failed allocation, with no common class."""
 
 
 class MoeqError(Exception):
-    """The input or the flags were refused. The message names the cause and the way out."""
+    """A refusal of the input or the flags, whose message names the cause and the way out."""
 
     exit_code = 2
 
 
 class RunError(MoeqError):
-    """The input was accepted, but the run could not finish."""
+    """A failure of a run whose input was accepted."""
 
     exit_code = 1
 
 
 class NotFinite(MoeqError):
-    """A matrix holds NaN or infinity. Whoever knows the tensor's full name raises it again with that."""
+    """A refusal of a tensor that holds NaN or infinity.
+
+    A caller that knows the tensor's full name raises it again with that.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} holds NaN or infinite values. The model is damaged: fetch or export it again.")
@@ -44,14 +47,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def suggestion(typed: str, choices: Iterable[str]) -> str:
-    """The end of a message about a name that is not among `choices`."""
+    """Return the sentences that offer `choices`, and the closest of them, for a name that is not among them."""
     choices = list(choices)
     close = difflib.get_close_matches(typed, choices, n=1)
-    return (f"Did you mean {close[0]}? " if close else "") + f"Choose from: {', '.join(choices)}."
+    offer = f"Choose from: {', '.join(choices)}."
+    return f"Did you mean {close[0]}? {offer}" if close else offer
 
 
 def look_up(kind: str, typed: str, table: Mapping[str, T], aliases: Mapping[str, str] | None = None) -> T:
-    """The row of `table` that `typed` names, in any letter case and with `_` for `-`."""
+    """Return the row of `table` that `typed` names, in any letter case and with `_` for `-`."""
     name = str(typed).strip().lower().replace("_", "-")
     name = (aliases or {}).get(name, name)
     if name not in table:

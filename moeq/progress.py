@@ -1,53 +1,29 @@
-"""Progress on stderr, shown when the "moeq" logger is at INFO: a bar on a terminal, plain lines elsewhere."""
+"""Progress of long jobs: a bar on a terminal, and lines in the "moeq" logger elsewhere."""
 
+import io
 import logging
 import sys
-import threading
-import time
+from typing import Any
 
 from tqdm import tqdm
 
 log = logging.getLogger("moeq")
 
 SECONDS_BETWEEN_LINES = 10
+LINE = "{desc}: {percentage:.0f}% of {total_fmt}B, {rate_fmt}, ETA {remaining}"
 
 
-class Progress:
-    """Counts bytes. Threads may share it."""
+class _LoggedBar(tqdm):
+    """A progress bar that is written to the log as whole lines, once it has moved."""
 
-    def __init__(self, label: str, total: int, done: int = 0) -> None:
-        self._label, self._total, self._initial, self.done = label, total, done, done
-        self._began = self._last_line = time.monotonic()
-        self._lock = threading.Lock()
-        shown = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
-        self._bar = tqdm(desc=label, total=total, initial=done, unit="B", unit_scale=True) if shown else None
-
-    def advance(self, count: int) -> None:
-        with self._lock:
-            self.done += count
-            if self._bar is not None:
-                self._bar.update(count)
-            elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
-                self._print_line()
-
-    def _print_line(self) -> None:
-        self._last_line = time.monotonic()
-        rate = (self.done - self._initial) / max(self._last_line - self._began, 1e-9)
-        left = tqdm.format_interval((self._total - self.done) / rate) if rate else "unknown"
-        share = self.done / max(self._total, 1)
-        log.info(f"{self._label}: {share:.0%} of {size_text(self._total)}, {size_text(rate)}/s, ETA {left}")
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        elif self.done > self._initial:
-            self._print_line()
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.n > self.initial:
+            log.info(str(self))
 
 
-def size_text(count: float) -> str:
-    """In decimal units, as the Hub counts."""
-    unit = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**unit:.{2 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+def progress_bar(label: str, total: int, done: int = 0) -> tqdm:
+    """Return a bar that counts bytes, and shows only when the "moeq" logger is at INFO."""
+    counts: dict[str, Any] = {"desc": label, "total": total, "initial": done, "unit": "B", "unit_scale": True}
+    if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
+        return tqdm(**counts)
+    return _LoggedBar(**counts, file=io.StringIO(), bar_format=LINE, mininterval=SECONDS_BETWEEN_LINES, miniters=1)

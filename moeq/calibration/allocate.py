@@ -14,7 +14,7 @@ from moeq.modeling.experts import stored_bytes
 from moeq.modeling.layerwise import LayerwiseModel
 from moeq.modeling.text import Source, read_excerpt
 from moeq.modeling.tokenizer import load_tokenizer
-from moeq.progress import Progress
+from moeq.progress import progress_bar
 
 log = logging.getLogger("moeq")
 
@@ -41,10 +41,10 @@ def allocate_bits(
     log.info(f"Measuring on {windows.numel():,} tokens, spread over the first {read:,} of the text.")
     # 16 bits count as exact, which saves running them.
     measured, costs = [scheme for scheme in candidates if scheme.quantized], {}
-    with Progress("Measuring", sum(map(stored_bytes, source.layers))) as progress:
+    with progress_bar("Measuring", sum(map(stored_bytes, source.layers))) as progress:
         for index, row in sensitivities(LayerwiseModel(source, device), windows, measured):
             costs[index] = row + [0.0] * (len(candidates) - len(measured))
-            progress.advance(stored_bytes(source.layer(index)))
+            progress.update(stored_bytes(source.layer(index)))
     return {index: candidates[choice] for index, choice in spend(bits * weights, sizes, costs).items()}
 
 

@@ -1,27 +1,30 @@
-"""The results of `inspect`, `quantize` and `convert`."""
+"""The results of `inspect`, `quantize` and `convert`, as text."""
 
 import shlex
 from collections.abc import Mapping
 
-from moeq.display.text import Result, counted, fields
-from moeq.progress import size_text
+from moeq.display.text import Result, counted, labelled_lines, size_text
 
 
 def experts_text(result: Result) -> str:
+    """Return the experts' schemes, and their mean bits per weight."""
     schemes = ", ".join(f"{scheme} in {counted(count, 'layer')}" for scheme, count in result["schemes"].items())
     return f"{schemes}; {result['bits_per_weight']:.2f} bits per weight"
 
 
 def format_text(result: Result) -> str:
+    """Return the name of a checkpoint's format, or its target if it is kernel-ready."""
     return f"kernel-ready for {result['target']} at TP {result['tp']}" if result["target"] else result["format"]
 
 
 def convert_command(checkpoint: str, name: str, flags: Mapping[str, str]) -> str:
+    """Return the shell command that converts a kernel-ready checkpoint for an engine, into `<name>-<engine>`."""
     options = (word for flag, value in flags.items() for word in (f"--{flag}", value))
     return shlex.join(["moeq", "convert", checkpoint, "-o", f"{name}-{flags['engine']}", *options])
 
 
 def loaders_text(result: Result, checkpoint: str) -> str:
+    """Return the engines that load a checkpoint, with its cautions and any `convert` that it needs first."""
     lines = ["Loads in:", "  moeq.FusedMoE, and transformers after `import moeq.hf`"]
     for loader in result["loads_in"]:
         sizes = f", TP {'/'.join(map(str, loader['tp']))}" if loader["tp"] else ""
@@ -35,46 +38,58 @@ def loaders_text(result: Result, checkpoint: str) -> str:
     return "\n".join([*lines, *(f"Caution: {caution}" for caution in result["cautions"])])
 
 
-def inspection(result: Result) -> str:
+def inspection_text(result: Result) -> str:
+    """Return what `moeq inspect` prints."""
     shapes = [
-        f"{one['experts']} of {one['hidden_size']} x {one['intermediate_size']} a layer, stored {one['naming']}"
-        for one in result["layers"]
+        "{experts} of {hidden_size} x {intermediate_size} a layer, stored {storage}".format_map(layer)
+        for layer in result["layers"]
     ]
-    by_size: dict[str, list[str]] = {}
-    for scheme, size in sorted(result["estimated_bytes"].items(), key=lambda item: item[1]):
-        by_size.setdefault(size_text(size), []).append(scheme)
-    share, record = result["expert_bytes"] / result["bytes"], result["record"]
-    head = fields(
-        model=result["model"],
-        family=f"{result['family'] or 'not listed'} (model_type {result['model_type']})",
-        size=f"{size_text(result['bytes'])} in {counted(result['shards'], 'shard')}; experts are {share:.0%} of it",
-        experts="; ".join(dict.fromkeys(shapes)),
-        scheme=experts_text(result),
-        format=format_text(result),
-        others=result["other_quantized_modules"] and counted(result["other_quantized_modules"], "quantized module"),
-        source=record
-        and f"{record['source'] or 'a local folder'}, by {record['method']}, moeq {record['moeq_version']}",
-    )
-    if result["format"] != "plain":
-        return f"{head}\n{loaders_text(result, result['model'])}"
-    return "\n".join(
-        [head, "Size by scheme:", *(f"  {size:>9}  {', '.join(names)}" for size, names in by_size.items())]
-    )
+    share = result["expert_bytes"] / result["bytes"]
+    facts = {
+        "Model": result["model"],
+        "Family": f"{result['family'] or 'not listed'} (model_type {result['model_type']})",
+        "Size": f"{size_text(result['bytes'])} in {counted(result['shards'], 'shard')}; experts are {share:.0%} of it",
+        "Experts": "; ".join(dict.fromkeys(shapes)),
+        "Scheme": experts_text(result),
+        "Format": format_text(result),
+    }
+    if others := result["other_quantized_modules"]:
+        facts["Others"] = counted(others, "quantized module")
+    if record := result["record"]:
+        source = record["source"] or "a local folder"
+        facts["Source"] = f"{source}, by {record['method']}, moeq {record['moeq_version']}"
+    if result["format"] == "plain":
+        return f"{labelled_lines(facts)}\n{_sizes_text(result['estimated_bytes'])}"
+    return f"{labelled_lines(facts)}\n{loaders_text(result, result['model'])}"
 
 
-def written(result: Result) -> str:
-    before, after = result["source_bytes"], result["output_bytes"]
-    seconds, coverage = result.get("seconds"), result.get("coverage")
+def _sizes_text(estimated_bytes: Mapping[str, int]) -> str:
+    """Return a line for each output size, smallest first, with the schemes that give it."""
+    schemes_by_size: dict[str, list[str]] = {}
+    for scheme, nbytes in sorted(estimated_bytes.items(), key=lambda item: item[1]):
+        schemes_by_size.setdefault(size_text(nbytes), []).append(scheme)
+    lines = [f"  {size:>9}  {', '.join(schemes)}" for size, schemes in schemes_by_size.items()]
+    return "\n".join(["Size by scheme:", *lines])
+
+
+def summary_text(result: Result) -> str:
+    """Return what `moeq quantize` and `moeq convert` print at their end."""
+    before, after, output = result["source_bytes"], result["output_bytes"], result["output"]
     shards = counted(result["shards"], "shard")
-    head = fields(
-        experts=experts_text(result) + (f"; by {result['method']}" if result["method"] else ""),
-        format=format_text(result),
-        size=f"{size_text(before)} to {size_text(after)} ({after / before:.0%}) in {shards}",
-        widened=result["widened_modules"] and f"{counted(result['widened_modules'], 'quantized module')}, to bf16",
-        coverage=coverage and ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in coverage.items()),
-        time=seconds and f"{seconds:.1f} s ({size_text(before / seconds)}/s) on {result['device']}",
-    )
+    facts = {
+        "Experts": experts_text(result),
+        "Format": format_text(result),
+        "Size": f"{size_text(before)} to {size_text(after)} ({after / before:.0%}) in {shards}",
+    }
+    if method := result["method"]:
+        facts["Experts"] += f"; by {method}"
+    if widened := result["widened_modules"]:
+        facts["Widened"] = f"{counted(widened, 'quantized module')}, to bf16"
+    if coverage := result.get("coverage"):
+        facts["Coverage"] = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in coverage.items())
+    if seconds := result.get("seconds"):
+        facts["Time"] = f"{seconds:.1f} s ({size_text(before / seconds)}/s) on {result['device']}"
+    body = f"{labelled_lines(facts)}\n{loaders_text(result, output)}"
     if result["dry_run"]:
-        return f"Would write {result['output']}\n{head}\n{loaders_text(result, result['output'])}"
-    check = shlex.join(["moeq", "verify", result["output"]])
-    return f"Wrote {result['output']}\n{head}\n{loaders_text(result, result['output'])}\nCheck it with: {check}"
+        return f"Would write {output}\n{body}"
+    return f"Wrote {output}\n{body}\nCheck it with: {shlex.join(['moeq', 'verify', output])}"

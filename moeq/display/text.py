@@ -1,23 +1,46 @@
-"""Tables, labelled lines and counts."""
+"""Tables, labelled lines, sizes and counts as plain text."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.filesize import decimal
+
 Result = Mapping[str, Any]
+"""The dictionary that a command returns, or a row of it."""
+
+UNWRAPPED = 10_000
+"""A console width at which no cell of a table is wrapped."""
 
 
 def table(rows: Sequence[Result]) -> str:
-    def cell(value: Any) -> str:
-        return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    """Return the rows in aligned columns, under their keys."""
+    from rich.console import Console
+    from rich.table import Table
 
-    lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    columns = Table(*rows[0], box=None, pad_edge=False)
+    for row in rows:
+        columns.add_row(*map(_cell, row.values()))
+    text = io.StringIO()
+    console = Console(file=text, width=UNWRAPPED, markup=False, emoji=False, color_system=None, force_jupyter=False)
+    console.print(columns)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def fields(**values: str | None) -> str:
-    return "\n".join(f"{name.capitalize():<9} {value}" for name, value in values.items() if value)
+def _cell(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def labelled_lines(values: Mapping[str, str | None]) -> str:
+    """Return a line for each value that is not empty, with its label in a column of its own."""
+    return "\n".join(f"{label:<9} {value}" for label, value in values.items() if value)
+
+
+def size_text(nbytes: float) -> str:
+    """Return a size in decimal units, as the Hub counts."""
+    return decimal(int(nbytes), precision=2)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 shard" or "2 shards"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

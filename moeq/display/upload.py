@@ -1,14 +1,16 @@
-"""The result of `upload`."""
+"""The result of `upload`, as text."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from moeq.display.text import Result, counted
-from moeq.progress import size_text
+from moeq.display.text import Result, counted, size_text
 
 
-def uploaded(result: Result) -> str:
-    """Return what was sent, what was not, and who can see it. A dry run also shows each file and the card."""
+def upload_text(result: Result) -> str:
+    """Return what `moeq upload` prints: what was sent, what was not, and who can see it.
+
+    A dry run also shows each file and the card.
+    """
     dry_run = result["dry_run"]
     total = f"{counted(len(result['files']), 'file')}, {size_text(result['bytes'])}"
     lines = [

@@ -1,23 +1,23 @@
 """The result of `verify`, as text."""
 
-from moeq.display.text import Result, fields, table
+from moeq.display.text import Result, labelled_lines, table
 
 MESSAGES_SHOWN = 20
 
 
-def verification(result: Result) -> str:
-    """Return the layers' table, the figures, the messages and, last, the verdict."""
-    facts = {key: one_line(result[key] or "") for key in ("source", "scheme", "backend")}
+def verification_text(result: Result) -> str:
+    """Return what `moeq verify` prints: the layers' table, the figures, the messages and, last, the verdict."""
+    facts = {key.capitalize(): one_line(result[key] or "") for key in ("source", "scheme", "backend")}
     verdict = {key: one_line(text) for key, text in result["verdict"].items()}
     lines = [
         table([_layer_row(layer) for layer in result["layers"]]) if result["layers"] else "",
-        fields(**facts),
+        labelled_lines(facts),
         *_figures(result),
         *_messages("Note", result["notes"]),
         *_messages("Warning", result["warnings"]),
         *_messages("Problem", result["problems"]),
         verdict["headline"],
-        fields(files=verdict["files"], loss=verdict["loss"]),
+        labelled_lines({"Files": verdict["files"], "Loss": verdict["loss"]}),
     ]
     return "\n".join(filter(None, lines))
 

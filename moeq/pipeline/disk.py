@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
-from moeq.progress import size_text
 
 NOT_SUPPORTED = {errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.ESPIPE}
 MOUNTS = Path("/proc/self/mounts")

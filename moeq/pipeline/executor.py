@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from moeq.checkpoint.layers import Layer
 from moeq.device import cpu_threads
@@ -17,7 +18,7 @@ from moeq.pipeline.plan import Plan
 from moeq.pipeline.ranks import Ranks
 from moeq.pipeline.tasks import ExpertTask, TaskContext
 from moeq.pipeline.writer import Writer
-from moeq.progress import Progress
+from moeq.progress import progress_bar
 
 COMMIT_SECONDS = 0.2
 """Committing often keeps the disk busy while the cores work, and leaves little to redo after a crash."""
@@ -55,7 +56,7 @@ class Execution:
             elif number not in self.finished:
                 direct.append(number)
         total, done = sum(task.nbytes for task in tasks), sum(tasks[number].nbytes for number in self.finished)
-        with Progress("Converting" if self.plan.lossless else "Quantizing", total, done) as progress:
+        with progress_bar("Converting" if self.plan.lossless else "Quantizing", total, done) as progress:
             self._run_on_threads(direct, progress)
             if all(number in self.finished for layer in by_layer.values() for number in layer.values()):
                 return None
@@ -66,7 +67,7 @@ class Execution:
             text, tokens = self.plan.calibration_text, recipe.calibration_tokens
             return calibrate(self.plan.source, schemes, recipe.chosen_method, text, tokens, self.device, store)
 
-    def _run_on_threads(self, numbers: Sequence[int], progress: Progress) -> None:
+    def _run_on_threads(self, numbers: Sequence[int], progress: tqdm) -> None:
         plan, stop = self.plan, threading.Event()
         context = TaskContext(plan.source, None) if plan.lossless else TaskContext.on(self.device, plan.source)
         queue = iter(self.ranks.share(numbers))
@@ -76,7 +77,7 @@ class Execution:
             while not stop.is_set() and (number := next(queue, None)) is not None:
                 self.writer.write(number, plan.tasks[number].run(context))
                 done_here.append(plan.tasks[number].nbytes)
-                progress.advance(plan.tasks[number].nbytes)
+                progress.update(plan.tasks[number].nbytes)
 
         def step() -> tuple[bool, int]:
             ended, running = wait(workers, COMMIT_SECONDS, FIRST_EXCEPTION)
@@ -94,7 +95,7 @@ class Execution:
                     states = self.ranks.run_on_all(step)
                     busy = any(running for running, _ in states)
                     others = sum(count for rank, (_, count) in enumerate(states) if rank != self.ranks.rank)
-                    progress.advance(others - elsewhere)
+                    progress.update(others - elsewhere)
                     elsewhere = others
             finally:
                 stop.set()
@@ -107,7 +108,7 @@ class _Store:
     execution: Execution
     numbers: dict[str, dict[int, int]]
     """Each layer's task numbers, by expert."""
-    progress: Progress
+    progress: tqdm
 
     def _task(self, layer: Layer, index: int) -> ExpertTask:
         task = self.execution.plan.tasks[self.numbers[layer.name][index]]
@@ -130,4 +131,4 @@ class _Store:
                 self.execution.writer.commit()
 
         self.execution.ranks.run_on_all(commit)
-        self.progress.advance(len(self._pending(layer)) * layer.codec.expert_bytes)
+        self.progress.update(len(self._pending(layer)) * layer.codec.expert_bytes)

@@ -11,6 +11,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECIPE, RECORD, Record, crc32_of
 from moeq.device import choose_device, cpu_threads
 from moeq.display.checkpoint import experts_text, format_text, loaders_text
+from moeq.display.text import size_text
 from moeq.errors import MoeqError
 from moeq.json_types import Json
 from moeq.pipeline.choices import wider_schemes
@@ -25,7 +26,6 @@ from moeq.pipeline.recording import record_of
 from moeq.pipeline.staging import Staging
 from moeq.pipeline.summary import summarize
 from moeq.pipeline.writer import Writer, create_shards, read_journals, shard_checksums
-from moeq.progress import size_text
 
 log = logging.getLogger("moeq")
 

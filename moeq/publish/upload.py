@@ -14,10 +14,10 @@ from moeq.checkpoint.accuracy import Accuracy, read_accuracy
 from moeq.checkpoint.location import expanded, parse_address
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
+from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.output import is_unfinished
-from moeq.progress import size_text
 from moeq.publish.client import QUOTA, hub_call, optional_check, retried
 from moeq.publish.destination import Visibility, check_losses, choose_visibility, recheck, stale_files
 from moeq.publish.manifest import UploadManifest, build_manifest

@@ -8,13 +8,14 @@ from statistics import median
 from typing import NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import stack_experts
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.modeling.threads import map_experts
-from moeq.progress import Progress
+from moeq.progress import progress_bar
 from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
 from moeq.verification.probe import ExpertError, Probe
 from moeq.verification.result import LayerResult
@@ -53,17 +54,17 @@ class LayerComparison:
         """Return one row for each layer."""
         pairs = list(zip(self.stored.checkpoint.layers, self.source.layers, strict=True))
         total = sum(original.shape.count * original.codec.expert_bytes for _, original in pairs)
-        with Progress("Verifying", total) as progress:
+        with progress_bar("Verifying", total) as progress:
             return [self._compare_layer(layer, original, progress) for layer, original in pairs]
 
-    def _compare_layer(self, layer: Layer, original: Layer, progress: Progress) -> LayerResult:
+    def _compare_layer(self, layer: Layer, original: Layer, progress: tqdm) -> LayerResult:
         shape = layer.shape
         size = max(WEIGHTS_PER_BATCH[self.device.type] // shape.weights_each, 1)
         batches = [range(start, min(start + size, shape.count)) for start in range(0, shape.count, size)]
         outcomes: list[Outcome] = []
         for batch in map_experts(layer, self.device, partial(self._compare_batch, layer, original), batches):
             outcomes += batch
-            progress.advance(len(batch) * original.codec.expert_bytes)
+            progress.update(len(batch) * original.codec.expert_bytes)
 
         for index, outcome in enumerate(outcomes):
             if outcome.faults:

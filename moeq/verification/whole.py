@@ -16,7 +16,7 @@ from moeq.modeling.skeleton import quiet
 from moeq.modeling.text import VERIFY_TEXT, Source, token_windows
 from moeq.modeling.threads import map_experts
 from moeq.modeling.tokenizer import load_tokenizer
-from moeq.progress import Progress
+from moeq.progress import progress_bar
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def compare_models(
     model, original = LayerwiseModel(checkpoint, device), LayerwiseModel(source, device)
     layers: list[dict[str, Any]] = []
     backends = set()
-    progress = Progress("Running both models", sum(map(stored_bytes, source.layers)))
+    progress = progress_bar("Running both models", sum(map(stored_bytes, source.layers)))
     together = partial(map_experts, source.layers[0], model.device)
     # `quiet` is process-wide, so the two passes' threads must not be the ones to turn it on and off.
     with quiet(), model.start(windows) as run, original.start(windows) as source_run, progress:
@@ -62,7 +62,7 @@ def compare_models(
             backends.add(backend)
             changed = {"routing_changed": routing_changed(step.ids, reference.ids)}
             layers.append({"name": step.layer.name} | changed | sample.errors(found, expected))
-            progress.advance(stored_bytes(reference.layer))
+            progress.update(stored_bytes(reference.layer))
         figures = _compare_logits(_in_pairs(together, run.logits(), source_run.logits()), run.windows)
     return figures | {
         "routing_changed": sum(layer["routing_changed"] for layer in layers) / len(layers),

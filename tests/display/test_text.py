@@ -1,0 +1,8 @@
+from moeq.display.text import table
+
+
+def test_a_table_keeps_a_checkpoints_names_as_text_and_wraps_none(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    name = "[bold]a[/bold] :smile: " + "x" * 200
+    assert table([{"layer": name, "tp": [1, 2]}]).splitlines() == [f"{'layer':<{len(name)}}  tp", f"{name}  1, 2"]
