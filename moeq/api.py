@@ -116,14 +116,15 @@ def verify(
     revision: str | None = None,
 ) -> dict[str, Any]:
     """Check a checkpoint against its source. A failed check raises nothing: see `passed` and `problems`."""
-    from moeq.verification import run
-    from moeq.verification.report_file import report_path, write_report
+    from moeq.verification.options import Options
+    from moeq.verification.report.output_file import report_path, write_report
+    from moeq.verification.verify import verify_checkpoint
 
     page = None if report is None else report_path(report)
-    options = run.Options(against, quick, text, tokens, max_kl, weights_only, tp, ep, device)
-    result = run.verify(checkpoint, revision, options)
+    options = Options(against, quick, text, tokens, max_kl, weights_only, tp, ep, device)
+    result = verify_checkpoint(checkpoint, revision, options)
     if page is not None:
-        from moeq.verification.report import render_report
+        from moeq.verification.report.page import render_report
 
         write_report(page, render_report(result))
     return dict(result)

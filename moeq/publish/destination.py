@@ -10,7 +10,7 @@ from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.publish.manifest import UploadManifest
 from moeq.publish.repository import Repository, fetch_repository
 from moeq.publish.selection import is_known
-from moeq.publish.source import Source
+from moeq.publish.source_repo import SourceRepo
 
 SHARD = re.compile(r"model(?:(?:\.safetensors)?-\d+-of-\d+)?\.safetensors", re.ASCII)
 SOURCE_ACCESS = {
@@ -32,7 +32,7 @@ class Visibility:
 
 
 def choose_visibility(
-    existing: Repository | None, source: Source, record: Record, *, private: bool, public: bool
+    existing: Repository | None, source: SourceRepo, record: Record, *, private: bool, public: bool
 ) -> Visibility:
     """Return a new repository's visibility, or check an existing one's, which moeq never changes."""
     if existing is None:
@@ -56,7 +56,7 @@ def choose_visibility(
     return Visibility(existing.private, "the repository already is")
 
 
-def _holds_model(repository: Repository, source: Source, record: Record) -> bool:
+def _holds_model(repository: Repository, source: SourceRepo, record: Record) -> bool:
     """Return whether the repository has these very shards, or others made from the same commit of a Hub source."""
     there = repository.record
     is_same_source = bool(source.id) and (there.get("source"), there.get("revision")) == (source.id, source.revision)

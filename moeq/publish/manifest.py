@@ -21,10 +21,10 @@ from moeq.errors import MoeqError
 from moeq.pipeline.inspection import describe_checkpoint
 from moeq.pipeline.recipe import DEFAULT_TEXT, recipe_yaml
 from moeq.publish.card import LOCAL_TEXT, model_card
-from moeq.publish.configs import public_config
-from moeq.publish.metadata import inherited_metadata
+from moeq.publish.card_metadata import inherited_metadata
+from moeq.publish.public_config import public_config
 from moeq.publish.selection import CARD, is_config, select_files
-from moeq.publish.source import Source, is_listed_dataset
+from moeq.publish.source_repo import SourceRepo, is_listed_dataset
 
 log = logging.getLogger("moeq")
 
@@ -68,7 +68,7 @@ class UploadManifest:
 
 
 def build_manifest(
-    checkpoint: Checkpoint, record: Record, accuracy: Accuracy, source: Source, repo: str, include: Sequence[str]
+    checkpoint: Checkpoint, record: Record, accuracy: Accuracy, source: SourceRepo, repo: str, include: Sequence[str]
 ) -> UploadManifest:
     """Gather an upload to `repo`. `source` is what its readers may learn of the source."""
     folder = checkpoint.folder
@@ -94,7 +94,7 @@ def build_manifest(
 
 
 def _side_files(
-    folder: Path, record: Record, source: Source, include: Sequence[str]
+    folder: Path, record: Record, source: SourceRepo, include: Sequence[str]
 ) -> tuple[dict[str, Content], list[str]]:
     """Return the folder's files as they are sent, and the names of those that are held back."""
     selection, local_paths = select_files(folder, record, source, include), _local_paths(folder, record)
@@ -162,7 +162,7 @@ def _secret_in(content: Content, local_paths: Collection[str]) -> str | None:
     return None
 
 
-def _public_record(record: Record, source: Source, sent: Collection[str]) -> Record:
+def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) -> Record:
     """Return the record to publish, field by field, so that a field added later stays private until it is named."""
     recipe = dict(record.recipe)
     if (text := str(recipe.get("calibration", DEFAULT_TEXT))) != DEFAULT_TEXT:

@@ -15,7 +15,7 @@ from huggingface_hub.utils import disable_progress_bars
 from moeq.checkpoint.hub import FIRST_CONTACT_SECONDS
 from moeq.checkpoint.record import RECORD
 from moeq.json_types import Json
-from moeq.publish.client import hub_call, optional_check, retried
+from moeq.publish.hub_calls import hub_call, optional_check, retried
 
 
 @dataclass(frozen=True)

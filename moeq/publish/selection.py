@@ -17,7 +17,7 @@ from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import SIDE_FILES
-from moeq.publish.source import Source
+from moeq.publish.source_repo import SourceRepo
 
 CARD = "README.md"
 GENERATED = (CARD, RECORD, RECIPE, ACCURACY)
@@ -72,7 +72,7 @@ def is_config(name: str) -> bool:
     return _matches(PurePosixPath(name).name, CONFIGS)
 
 
-def select_files(folder: Path, record: Record, source: Source, include: Sequence[str]) -> Selection:
+def select_files(folder: Path, record: Record, source: SourceRepo, include: Sequence[str]) -> Selection:
     """Sort the folder's files. A needed file that came through a link out of its folder is refused."""
     patterns = [include] if isinstance(include, str) else include
     included = {name for pattern in patterns for name in _glob(folder, str(pattern))}
@@ -169,7 +169,7 @@ def _imported_files(folder: Path, name: str) -> Iterator[str]:
                 yield os.path.normpath(f"{module}/__init__.py")
 
 
-def _is_source_file(name: str, folder: Path, source: Source) -> bool:
+def _is_source_file(name: str, folder: Path, source: SourceRepo) -> bool:
     """Return whether a file is the Hub source's own. Its card, and the Hub's .gitattributes, are not for copying."""
     return name.lower() != CARD.lower() and not name.startswith(".") and source.holds(name, folder / name)
 

@@ -11,8 +11,8 @@ from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import RECORD
 from moeq.errors import RunError
-from moeq.publish.client import hub_call, retried
 from moeq.publish.destination import stale_files
+from moeq.publish.hub_calls import hub_call, retried
 from moeq.publish.manifest import UploadManifest
 from moeq.publish.repository import Repository, list_files
 

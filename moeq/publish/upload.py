@@ -18,11 +18,11 @@ from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.output import is_unfinished
-from moeq.publish.client import QUOTA, hub_call, optional_check, retried
 from moeq.publish.destination import Visibility, check_losses, choose_visibility, recheck, stale_files
+from moeq.publish.hub_calls import QUOTA, hub_call, optional_check, retried
 from moeq.publish.manifest import UploadManifest, build_manifest
 from moeq.publish.repository import Repository, check_access, create_repository
-from moeq.publish.source import Source, fetch_source, recorded_source
+from moeq.publish.source_repo import SourceRepo, fetch_source, recorded_source
 from moeq.publish.transfer import check_arrival, commit_files, store_files
 
 log = logging.getLogger("moeq")
@@ -62,7 +62,7 @@ def upload(
     source = fetch_source(record, opened.location) if has_token else recorded_source(record)
     visibility = choose_visibility(existing, source, record, private=private, public=public)
     if source.access == "private" and not visibility.private:
-        source = Source()  # its name, and its files beyond the model's, are private too
+        source = SourceRepo()  # its name, and its files beyond the model's, are private too
 
     opened.fetch()
     manifest = build_manifest(opened, record, accuracy, source, repo, include)
@@ -154,7 +154,7 @@ def _check_card(card: str) -> None:
         retried(ModelCard(card).validate)()
 
 
-def _warn_of_limits(repo: str, visibility: Visibility, source: Source, size: int) -> None:
+def _warn_of_limits(repo: str, visibility: Visibility, source: SourceRepo, size: int) -> None:
     if visibility.private and size > FREE_PRIVATE_BYTES:
         log.warning("%s is private and will hold %s. %s", repo, size_text(size), QUOTA)
     if not visibility.private and source.access == "gated":

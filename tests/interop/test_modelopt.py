@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.checkpoints.modelopt import ALGORITHMS
-from moeq.verification.declaration import declaration_problems
+from moeq.verification.declaration.check import declaration_problems
 from tests.support.declarations import is_faulted
 from tests.support.interop import assert_same_weights, our_weights, quantization_config, tensors_of, write
 from tests.support.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors

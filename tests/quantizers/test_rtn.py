@@ -8,7 +8,7 @@ from moeq.formats.elements import BF16
 from moeq.formats.schemes import SCHEMES
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import quantize, quantize_mlp, round_activations
-from moeq.verification.weights import deviations
+from moeq.verification.layers.weight_error import deviations
 from tests.support.quantizer_cases import VARIANTS, hard_expert, hard_matrix
 
 GRIDS = {name: scheme.weights for name, scheme in VARIANTS.items() if scheme.quantized}

@@ -3,7 +3,7 @@
 import json
 
 from moeq.checkpoint.reader import Checkpoint
-from moeq.verification.declaration import declaration_problems
+from moeq.verification.declaration.check import declaration_problems
 
 
 def is_faulted(folder, quantization_config, engine):

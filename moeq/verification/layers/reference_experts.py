@@ -21,7 +21,7 @@ from moeq.runtime.backends.registry import get_backend
 from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE
 from moeq.verification.bounds import activation_bound, output_bound, relative_error
-from moeq.verification.weights import deviations
+from moeq.verification.layers.weight_error import deviations
 
 TOKENS_PER_EXPERT = 16
 

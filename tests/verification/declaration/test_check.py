@@ -13,7 +13,7 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import FORMATS
-from moeq.verification.declaration import CHECKS, declaration_problems
+from moeq.verification.declaration.check import CHECKS, declaration_problems
 from tests.support.interop import with_fp8_attention, write
 from tests.support.models import MODEL_TYPES, tiny_model
 from tests.support.publishers import BLOCK_FP8, blocks, deepseek_v4, kimi, kimi_config, publish
@@ -200,7 +200,7 @@ def test_layers_of_their_own_schemes_pass_beside_fp8_attention(tmp_path, format)
 
 @pytest.mark.parametrize("name", ["source", "standard", "kernel-ready"])
 def test_released_checkpoints_pass(name):
-    assert problems_of(Path(__file__).parent.parent / "data" / "v1" / name) == []
+    assert problems_of(Path(__file__).parents[2] / "data" / "v1" / name) == []
 
 
 def test_published_checkpoints_pass(tmp_path):

@@ -15,19 +15,20 @@ from moeq.checkpoint.record import RECORD, damaged_shards, read_record
 from moeq.device import choose_device
 from moeq.display.verification import one_line
 from moeq.errors import MoeqError, RunError
-from moeq.verification import files, structure, verdict
-from moeq.verification.declaration import declaration_problems
-from moeq.verification.layers import LayerComparison, real_text_problems
+from moeq.verification import verdict
+from moeq.verification.declaration.check import declaration_problems
+from moeq.verification.layers.compare_experts import LayerComparison, real_text_problems
 from moeq.verification.options import Options
 from moeq.verification.result import VerifyResult, empty_result, without_infinities, without_paths
-from moeq.verification.stored import StoredValues
+from moeq.verification.structure import side_files, tensors
+from moeq.verification.structure.stored_values import StoredValues
 
 log = logging.getLogger("moeq")
 
 DEFAULT_TEXT_NAME = "moeq's model-written default text"
 
 
-def verify(model: str | Path, revision: str | None, options: Options) -> VerifyResult:
+def verify_checkpoint(model: str | Path, revision: str | None, options: Options) -> VerifyResult:
     """Check a checkpoint, and leave the outcome beside it for `upload`."""
     verification = Verification(locate(model, revision), options)
     verification.check()
@@ -142,43 +143,43 @@ class Verification:
         differences = [] if self.source is None else self._compare(stored, self.source, device)
         self._fail(stored.problems(), Checks())
         self._fail(differences, Checks(with_source=True))
-        self._fail(structure.loading_problems(checkpoint), Checks())
+        self._fail(tensors.loading_problems(checkpoint), Checks())
         self._fail(declaration_problems(checkpoint), Checks())
-        self._fail(files.unreadable_files(checkpoint), Checks())
+        self._fail(side_files.unreadable_files(checkpoint), Checks())
         if self.record is not None:
             self._fail(damaged_shards(checkpoint.folder, self.record, checkpoint.shards), Checks())
             if self.source is None:
-                self._fail(files.changed_since_written(checkpoint, self.record), Checks())
+                self._fail(side_files.changed_since_written(checkpoint, self.record), Checks())
 
     def _compare(self, stored: StoredValues, source: Checkpoint, device: torch.device) -> list[str]:
         """Compare every tensor and file with the source's, and return the problems."""
         checkpoint, result = stored.checkpoint, self.result
         result["source"] = source.location.model
         self.has_true_source |= self._has_recorded_source
-        if mismatches := structure.layer_mismatches(checkpoint, source):
+        if mismatches := tensors.layer_mismatches(checkpoint, source):
             return mismatches
         is_rtn = self.record is not None and self.record.method == "nearest" and self._has_recorded_source
         layers = LayerComparison(stored, source, device, rounded_nearest=is_rtn)
         result["layers"] = layers.run()
         result["backend"] = ", ".join(sorted(layers.backends))
-        side_files = files.FileComparison(checkpoint, source, self.record)
-        side_files.run()
-        result["warnings"] += layers.warnings + side_files.warnings
-        result["notes"] += side_files.notes
+        copies = side_files.FileComparison(checkpoint, source, self.record)
+        copies.run()
+        result["warnings"] += layers.warnings + copies.warnings
+        result["notes"] += copies.notes
         if checkpoint.family is None:
             result["notes"].append(f"model_type {checkpoint.model_type!r} is not listed, so its router was not run.")
         problems = [
-            *structure.linear_problems(checkpoint, source, device),
+            *tensors.linear_problems(checkpoint, source, device),
             *layers.problems,
-            *structure.copy_problems(checkpoint, source),
-            *side_files.problems,
+            *tensors.copy_problems(checkpoint, source),
+            *copies.problems,
         ]
         if not problems and not _is_quantized(source):
             self.has_true_source = True
         return problems
 
     def _check_parallel(self, checkpoint: Checkpoint, device: str) -> None:
-        from moeq.verification.parallel import check_parallel
+        from moeq.verification.parallel.compare_ranks import check_parallel
 
         tp, ep = self.options.tp, self.options.ep
         self._fail(check_parallel(checkpoint, tp, ep, device), Checks(tp=tp, ep=ep))
@@ -186,8 +187,8 @@ class Verification:
 
     def _run_whole_model(self, checkpoint: Checkpoint, source: Checkpoint, device: str) -> None:
         from moeq.modeling.failures import UnfaithfulExperts, UnsupportedModel
-        from moeq.verification.overlap import repeats_calibration
-        from moeq.verification.whole import compare_models
+        from moeq.verification.whole_model.calibration_overlap import repeats_calibration
+        from moeq.verification.whole_model.compare_models import compare_models
 
         options, result = self.options, self.result
         log.info("Running both models on the text, one layer at a time.")

@@ -11,7 +11,7 @@ from moeq.families import language_config
 from moeq.families.family import tensor_name
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
-from moeq.verification.name_matching import NameList, Rule
+from moeq.verification.declaration.name_matching import NameList, Rule
 
 NEVER_QUANTIZED = re.compile(
     r"emb|norm|router|(^|\.)(wte|gate|shared_expert_gate|weights_proj)$|\.compressor\.|(^|[._])(mtp|nextn)([._]|$)"

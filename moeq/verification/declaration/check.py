@@ -14,9 +14,9 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints import modelopt, modelslim
 from moeq.formats.schemes import WHOLE
 from moeq.json_types import Json
-from moeq.verification import declared_schemes
-from moeq.verification.declared_schemes import Declaration, declarations_of
-from moeq.verification.loaders import (
+from moeq.verification.declaration import declared_schemes
+from moeq.verification.declaration.declared_schemes import Declaration, declarations_of
+from moeq.verification.declaration.engine_lookup import (
     ANY_VALUE,
     Loader,
     Module,
@@ -25,7 +25,7 @@ from moeq.verification.loaders import (
     first_expert_as_proj,
     modules_of,
 )
-from moeq.verification.name_matching import NameList
+from moeq.verification.declaration.name_matching import NameList
 
 WAY_OUT = "Restore the file that came with these weights."
 

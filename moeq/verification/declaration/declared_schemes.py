@@ -10,8 +10,8 @@ from moeq.formats.checkpoints.base import CheckpointMetadata, is_blocked
 from moeq.formats.elements import E8M0
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
-from moeq.verification.loaders import Module
-from moeq.verification.name_matching import REGEX, ancestors
+from moeq.verification.declaration.engine_lookup import Module
+from moeq.verification.declaration.name_matching import REGEX, ancestors
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.finite import is_finite
 from moeq.formats.tensor import Expert, QuantizedTensor
-from moeq.verification.input_scales import input_scale_problems
+from moeq.verification.structure.input_scales import input_scale_problems
 
 
 class StoredValues:

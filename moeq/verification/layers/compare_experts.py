@@ -17,9 +17,9 @@ from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
 from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
-from moeq.verification.probe import ExpertError, Probe
+from moeq.verification.layers.reference_experts import ExpertError, Probe
 from moeq.verification.result import LayerResult
-from moeq.verification.stored import StoredValues
+from moeq.verification.structure.stored_values import StoredValues
 
 WEIGHTS_PER_BATCH = {"cpu": 1 << 22, "cuda": 1 << 28}
 

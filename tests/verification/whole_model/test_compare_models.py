@@ -9,8 +9,9 @@ import transformers
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
-from moeq.verification import whole
-from moeq.verification.whole import compare_models
+from moeq.modeling.text import token_windows
+from moeq.modeling.tokenizer import load_tokenizer
+from moeq.verification.whole_model.compare_models import compare_models
 from tests.support.models import tiny_model
 
 TEXT = "Each token goes to a few of many small networks, and a router decides which of them. Is that all? No: 42!"
@@ -61,10 +62,10 @@ def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text
             weight = layer.mlp.experts.gate_up_proj
             weight += 0.03 * torch.randn(weight.shape, generator=generator)
 
-    monkeypatch.setattr(whole, "SAMPLED_TOKENS", 1024)
+    monkeypatch.setattr("moeq.verification.whole_model.compare_models.SAMPLED_TOKENS", 1024)
     changed = changed_copy(source, tmp_path, add_noise)
     result = compare(tmp_path, text, tokens=1100)
-    ids = whole.token_windows(text, whole.load_tokenizer(Checkpoint.open(tmp_path / "source")), 1100)
+    ids = token_windows(text, load_tokenizer(Checkpoint.open(tmp_path / "source")), 1100)
     (p, source_loss, source_inputs), (q, loss, inputs) = traced(source, ids), traced(changed, ids)
     kl = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(1)
     expected = {
@@ -102,7 +103,7 @@ def test_a_dtype_inside_text_config_does_not_change_the_figures(model_type, tmp_
         kind = type(tiny_model(model_type, tmp_path / name, hidden=96, intermediate=64, tokenizer=True, seed=seed))
         edit_config(tmp_path / name, dtype="bfloat16")
     result = compare(tmp_path, text)
-    ids = whole.token_windows(text, whole.load_tokenizer(Checkpoint.open(tmp_path / "source")), 100)
+    ids = token_windows(text, load_tokenizer(Checkpoint.open(tmp_path / "source")), 100)
     models = [kind.from_pretrained(tmp_path / name, dtype=torch.float32) for name in ("source", "changed")]
     p, q = (model(input_ids=ids, use_cache=False).logits[0].double().log_softmax(1) for model in models)
     assert result["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-5)
@@ -140,7 +141,7 @@ def test_a_model_does_not_differ_from_itself(source, tmp_path, text):
 
 
 def test_one_damaged_expert_is_singled_out_even_if_few_tokens_come_to_it(source, tmp_path, text, monkeypatch):
-    monkeypatch.setattr(whole, "SAMPLED_TOKENS", 1)
+    monkeypatch.setattr("moeq.verification.whole_model.compare_models.SAMPLED_TOKENS", 1)
     changed_copy(source, tmp_path, lambda model: model.model.layers[1].mlp.experts.down_proj[5].mul_(1.5))
     first, second = compare(tmp_path, text)["layers"]
     assert second["experts"].pop(5) == pytest.approx(0.5)

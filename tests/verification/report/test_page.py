@@ -16,8 +16,8 @@ from matplotlib.image import imread
 
 import moeq
 from moeq.display.verification import verification
-from moeq.verification.charts import MARKS
-from moeq.verification.report import render_report
+from moeq.verification.report.charts import MARKS
+from moeq.verification.report.page import render_report
 from tests.support.models import tiny_model
 
 VOID = {"meta", "img"}
@@ -173,5 +173,5 @@ def test_users_text_stays_text_and_nothing_is_fetched():
 
 
 def test_matplotlib_is_imported_only_for_a_report():
-    code = "import sys, moeq.cli, moeq.verification.run; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, moeq.cli, moeq.verification.verify; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

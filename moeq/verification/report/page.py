@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moeq.checkpoint.location import cached_origin
 from moeq.json_types import Json
-from moeq.verification import charts
+from moeq.verification.report import charts
 from moeq.verification.result import Figures
 from moeq.version import __version__
 
@@ -39,7 +39,7 @@ def render_report(result: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"percent": percent, "significant": significant}
-    return templates.get_template("report.html").render(page, layers=layers, on_text=on_text, version=__version__)
+    return templates.get_template("page.html.jinja").render(page, layers=layers, on_text=on_text, version=__version__)
 
 
 def _model_name(model: str) -> str:

@@ -11,7 +11,7 @@ from moeq.checkpoint.to_torch import has_tensor, load_tensor
 from moeq.errors import MoeqError
 from moeq.formats.elements import BF16
 from moeq.formats.schemes import QuantSpec
-from moeq.verification.weights import deviation
+from moeq.verification.layers.weight_error import deviation
 
 PIECE_BYTES = 1 << 24
 

@@ -12,7 +12,7 @@ from huggingface_hub.utils.sha import git_hash, sha_fileobj
 from moeq.checkpoint.hub import status_of
 from moeq.checkpoint.location import Location, cached_origin
 from moeq.checkpoint.record import Record
-from moeq.publish.client import hub_call, retried
+from moeq.publish.hub_calls import hub_call, retried
 from moeq.publish.repository import list_files
 
 Access = Literal["public", "gated", "private", "local", "unchecked"]
@@ -20,7 +20,7 @@ DATASET_PREFIX = "hf://datasets/"
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceRepo:
     """The model that a checkpoint was made from. A local folder has no id."""
 
     id: str = ""
@@ -39,13 +39,13 @@ class Source:
             return git_hash(file.read()) == entry.blob_id
 
 
-def recorded_source(record: Record) -> Source:
+def recorded_source(record: Record) -> SourceRepo:
     """Return the source as far as the record tells. A folder in the Hub cache counts as its repository."""
     origin = (record.source, record.revision) if record.revision else cached_origin(record.source)
-    return Source(*origin, access="unchecked") if origin else Source()
+    return SourceRepo(*origin, access="unchecked") if origin else SourceRepo()
 
 
-def fetch_source(record: Record, checkpoint: Location) -> Source:
+def fetch_source(record: Record, checkpoint: Location) -> SourceRepo:
     """Return the source with its access and files. A checkpoint that is itself restricted on the Hub restricts it."""
     source = recorded_source(record)
     if not source.id:

@@ -1,4 +1,4 @@
-"""The ranks of the parallel check, as a program: `python -m moeq.verification.ranks CKPT WORK DEVICE TP EP`.
+"""The ranks of the parallel check, as a program: `python -m moeq.verification.parallel.worker CKPT WORK DEVICE TP EP`.
 
 It is a process of its own, since multiprocessing would otherwise rerun the caller's script or fork its CUDA state.
 """

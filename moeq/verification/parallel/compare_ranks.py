@@ -22,8 +22,8 @@ from moeq.runtime.experts import Experts
 from moeq.runtime.layer import FusedMoE
 from moeq.runtime.parallel.placement import Split
 from moeq.runtime.router import Router
-from moeq.verification import ranks
-from moeq.verification.ranks import layer_inputs, output_file
+from moeq.verification.parallel import worker
+from moeq.verification.parallel.worker import layer_inputs, output_file
 
 MOST_RANKS = 64
 """The limit on local processes, each of which can take some 300 MB."""
@@ -58,7 +58,7 @@ def _run_ranks(checkpoint: Checkpoint, tp: int, ep: int, device: str, work: str)
         "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // (tp * ep))),
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
     }
-    command = [sys.executable, "-P", "-m", ranks.__name__, str(checkpoint.folder), work, device, str(tp), str(ep)]
+    command = [sys.executable, "-P", "-m", worker.__name__, str(checkpoint.folder), work, device, str(tp), str(ep)]
     done = subprocess.run(command, env=environment, capture_output=True, errors="replace", check=False)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"Its launcher ended with status {done.returncode}."
