@@ -12,7 +12,7 @@ from typing import Any
 def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
     """Return what a folder or a Hub model holds, and its size in each scheme, from its headers alone."""
     from moeq.checkpoint.reader import Checkpoint
-    from moeq.pipeline.inspection import describe_checkpoint
+    from moeq.inspection import describe_checkpoint
 
     return describe_checkpoint(Checkpoint.open(model, revision, weights=False))
 
@@ -43,9 +43,9 @@ def quantize(
 ) -> dict[str, Any]:
     """Quantize the experts of `model` into the folder `output`. A keyword that is not None overrides the recipe."""
     from moeq.checkpoint.reader import Checkpoint
+    from moeq.pipeline.driver import run
     from moeq.pipeline.plan import make_plan
     from moeq.pipeline.recipe import load_recipe
-    from moeq.pipeline.run import run
 
     settings = load_recipe(
         recipe,
@@ -88,9 +88,9 @@ def convert(
     """Write the same codes and scales in another layout or format. It refuses rather than round again."""
     from moeq.checkpoint.reader import Checkpoint
     from moeq.checkpoint.record import read_record
+    from moeq.pipeline.driver import run
     from moeq.pipeline.plan import make_plan
     from moeq.pipeline.recipe import load_recipe
-    from moeq.pipeline.run import run
 
     source = Checkpoint.open(checkpoint, revision, weights=False)
     source.check_loadable()

@@ -19,6 +19,7 @@ from moeq.display.upload import upload_text
 from moeq.display.verification import verification_text
 from moeq.errors import MoeqError, is_out_of_memory
 from moeq.formats.schemes import SCHEMES
+from moeq.listing import LISTS, list_rows, names_in
 from moeq.version import __version__
 
 app = typer.Typer(
@@ -34,15 +35,12 @@ OUT_OF_MEMORY = (
     "Out of memory. Free some, set MOEQ_THREADS=1, or use fewer tokens of text; "
     "an unfinished quantize or convert will resume."
 )
-LISTS = ("schemes", "targets", "engines", "families", "recipes")
 
 
 def _completing(choices: Iterable[str] | str) -> Callable[[str], list[str]]:
     """A string names one of the tables that `moeq list` shows, which is loaded only when Tab is pressed."""
 
     def complete(incomplete: str) -> list[str]:
-        from moeq.pipeline.inspection import names_in
-
         return [
             name for name in (names_in(choices) if isinstance(choices, str) else choices) if name.startswith(incomplete)
         ]
@@ -297,8 +295,6 @@ def list_table(
     as_json: AsJson = False,
 ) -> None:
     """Show the schemes, targets, engines, families or recipes."""
-    from moeq.pipeline.inspection import list_rows
-
     _show(list_rows(what), table, as_json)
 
 

@@ -12,8 +12,9 @@ ROOT = Path(moeq.__file__).parents[1]
 ORDER = {
     "moeq": [
         *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats", "families"),
-        *("quantizers", "runtime", "checkpoint", "loading", "engines", "modeling", "calibration", "pipeline"),
-        *("verification", "publish", "listing", "integrations", "api", "hf", "console", "cli", "__main__"),
+        *("quantizers", "runtime", "checkpoint", "loading", "engines", "inspection", "modeling", "calibration"),
+        *("pipeline", "verification", "publish", "listing", "integrations"),
+        *("api", "hf", "console", "cli", "__main__"),
     ],
     "moeq.formats": [
         *("elements", "schemes", "tensor", "casts", "dtypes", "moe", "naming", "layouts", "finite", "fields"),

@@ -60,7 +60,7 @@ class Execution:
             self._run_on_threads(direct, progress)
             if all(number in self.finished for layer in by_layer.values() for number in layer.values()):
                 return None
-            from moeq.calibration.calibrate import calibrate
+            from moeq.calibration.observers import calibrate
 
             recipe, store = self.plan.recipe, _Store(self, by_layer, progress)
             schemes = {block: self.plan.manifest.layers[block].scheme for block in self.plan.calibrated}
@@ -103,7 +103,7 @@ class Execution:
 
 @dataclass
 class _Store:
-    """Where calibration puts its experts: the `Store` of `moeq.calibration.calibrate`."""
+    """Where calibration puts its experts: the `Store` of `moeq.calibration.observers`."""
 
     execution: Execution
     numbers: dict[str, dict[int, int]]

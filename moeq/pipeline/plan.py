@@ -18,7 +18,7 @@ from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.json_types import Json
-from moeq.pipeline.choices import choose_for_converting, choose_for_quantizing, choose_linears
+from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing, choose_linears
 from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
 from moeq.pipeline.tasks import CopyTask, ExpertTask, LinearsTask, Task
 

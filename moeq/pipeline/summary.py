@@ -1,39 +1,13 @@
-"""What a plan will write or has written."""
+"""The summary that `quantize` and `convert` return: what a plan will write or has written."""
 
 import json
-from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 
 from moeq.checkpoint.reader import CONFIG
-from moeq.engines import CheckpointTraits, cautions, loaders, serving_flags
-from moeq.formats.checkpoints.base import CheckpointFormat, OutputManifest
 from moeq.formats.checkpoints.native import Native
+from moeq.inspection import describe_experts
 from moeq.json_types import Json
 from moeq.pipeline.plan import Plan
-
-
-def describe_experts(
-    config: Json, format: CheckpointFormat, manifest: OutputManifest, target: str | None, tp: int
-) -> Json:
-    """Returns the part that `inspect` and a run's summary have in common. `tp` is the size that it was made for."""
-    traits = CheckpointTraits.of(str(config.get("model_type")), format.name, manifest)
-    codecs = manifest.layers.values()
-    weights = sum(codec.shape.count * codec.shape.weights_each for codec in codecs)
-    stored = sum(codec.shape.count * codec.expert_bytes for codec in codecs)
-    return {
-        "format": format.name,
-        "target": target,
-        "tp": max(codec.tp for codec in codecs),
-        "schemes": dict(Counter(str(codec.scheme) for codec in codecs)),
-        "moe_layers": len(codecs),
-        "expert_weights": weights,
-        "expert_bytes": stored,
-        "bits_per_weight": round(8 * stored / weights, 3),
-        "loads_in": [asdict(one) | {"tp": list(one.tp)} for one in loaders(traits, config, manifest.engine, tp)],
-        "convert_with": target and serving_flags(traits, target),
-        "cautions": cautions(traits, config, manifest.engine),
-    }
 
 
 def summarize(plan: Plan, output: Path) -> Json:

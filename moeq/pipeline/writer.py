@@ -12,8 +12,8 @@ from zlib_ng import zlib_ng
 from moeq.errors import RunError
 from moeq.pipeline.disk import sync_folder
 from moeq.pipeline.plan import Plan
-from moeq.pipeline.staging import Staging
 from moeq.pipeline.tasks import Piece
+from moeq.pipeline.work_folder import Staging
 
 Written = tuple[int, int, int, int]
 """A shard's number, an offset, a length, and the CRC-32 of those bytes."""

@@ -18,7 +18,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record, crc32_of
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
-from moeq.pipeline.inspection import describe_checkpoint
+from moeq.inspection import describe_checkpoint
 from moeq.pipeline.recipe import DEFAULT_TEXT, recipe_yaml
 from moeq.publish.card import LOCAL_TEXT, model_card
 from moeq.publish.card_metadata import inherited_metadata

@@ -17,7 +17,7 @@ from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
 from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
-from moeq.pipeline.output import is_unfinished
+from moeq.pipeline.output_folder import is_unfinished
 from moeq.publish.destination import Visibility, check_losses, choose_visibility, recheck, stale_files
 from moeq.publish.hub_calls import QUOTA, hub_call, optional_check, retried
 from moeq.publish.manifest import UploadManifest, build_manifest

@@ -8,7 +8,7 @@ from moeq.families.table import BY_MODEL_TYPE
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from moeq.pipeline.inspection import list_rows
+from moeq.listing import list_rows
 from scripts.support_page import PAGE, current
 from tests.support.interop import COMPARED_ON, compared_rows
 from tests.support.models import MODEL_TYPES, WITHOUT_FORWARD

@@ -16,7 +16,7 @@ import pytest
 
 import moeq
 from moeq.errors import MoeqError, RunError
-from moeq.pipeline import executor, run, staging, writer
+from moeq.pipeline import driver, executor, work_folder, writer
 from tests.support.models import tiny_model
 from tests.support.tiny import file_bytes, tiny_checkpoint
 
@@ -96,7 +96,7 @@ def test_a_lost_machine_loses_only_what_was_never_synced(tiny, unbroken, tmp_pat
     interrupt(50, Killed(), tiny, tmp_path / "out", **JOB)
     (journal,) = tmp_path.glob("*/journal-*")
     os.truncate(journal, journal.stat().st_size - 3)
-    vouched = [piece for task in writer.read_journals(staging.Staging(tmp_path / "out")).values() for piece in task]
+    vouched = [piece for task in writer.read_journals(work_folder.Staging(tmp_path / "out")).values() for piece in task]
     for number, shard in enumerate(sorted(tmp_path.glob("*/out/*.safetensors"))):
         data = shard.read_bytes()
         kept = [(0, 8 + int.from_bytes(data[:8], "little")), *(piece[1:3] for piece in vouched if piece[0] == number)]
@@ -158,12 +158,12 @@ def test_an_overwrite_that_is_cut_short_leaves_no_mixture_and_loses_nothing(next
 
 
 def test_a_file_put_in_the_way_during_a_run_costs_no_work(tiny, unbroken, tmp_path):
-    def intrude(*arguments, original=run._write_small_files):
+    def intrude(*arguments, original=driver._write_small_files):
         original(*arguments)
         (out / "config.json").write_text("mine")
 
     (out := tmp_path / "out").mkdir()
-    with patch.object(run, "_write_small_files", intrude), pytest.raises(MoeqError, match="did not write"):
+    with patch.object(driver, "_write_small_files", intrude), pytest.raises(MoeqError, match="did not write"):
         moeq.quantize(tiny, out, **JOB)
     assert (out / "config.json").read_text() == "mine"
     (out / "config.json").unlink()

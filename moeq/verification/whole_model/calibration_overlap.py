@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from moeq.calibration.calibrate import TOKENS
+from moeq.calibration.observers import TOKENS
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError

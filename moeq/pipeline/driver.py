@@ -14,17 +14,17 @@ from moeq.display.checkpoint import experts_text, format_text, loaders_text
 from moeq.display.text import size_text
 from moeq.errors import MoeqError
 from moeq.json_types import Json
-from moeq.pipeline.choices import wider_schemes
 from moeq.pipeline.disk import check_free_space, copy_durably, disk_errors, write_durably
 from moeq.pipeline.executor import Execution
-from moeq.pipeline.identity import identify_job
-from moeq.pipeline.output import work_folders
+from moeq.pipeline.fingerprint import identify_job
+from moeq.pipeline.layer_schemes import wider_schemes
+from moeq.pipeline.output_folder import work_folders
 from moeq.pipeline.plan import Plan, make_plan
+from moeq.pipeline.provenance import record_of
 from moeq.pipeline.ranks import Ranks, join_ranks
 from moeq.pipeline.recipe import Recipe, load_recipe, recipe_yaml
-from moeq.pipeline.recording import record_of
-from moeq.pipeline.staging import Staging
 from moeq.pipeline.summary import summarize
+from moeq.pipeline.work_folder import Staging
 from moeq.pipeline.writer import Writer, create_shards, read_journals, shard_checksums
 
 log = logging.getLogger("moeq")
@@ -131,7 +131,7 @@ def _allocate_bits(plan: Plan, staging: Staging, device: str) -> Recipe:
     source, recipe = plan.source, plan.recipe
     assert recipe.bits is not None
     if (layers := staging.state.get("layers")) is None:
-        from moeq.calibration.allocate import allocate_bits
+        from moeq.calibration.bit_allocation import allocate_bits
 
         log.info(f"Measuring each layer's sensitivity, to spend {recipe.bits:g} bits per weight.")
         candidates, text = wider_schemes(source, recipe), plan.calibration_text

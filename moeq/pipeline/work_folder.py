@@ -11,7 +11,7 @@ from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.disk import WRITE_ELSEWHERE, check_file_system, files_under, sync_folder, write_durably
-from moeq.pipeline.output import files_to_replace, move_files, remove_empty_folders, remove_output, work_folders
+from moeq.pipeline.output_folder import files_to_replace, move_files, remove_empty_folders, remove_output, work_folders
 
 STATE, NEXT_STATE, LOCK = "moeq-job.json", "moeq-job.tmp", "moeq-job.lock"
 JOURNAL = re.compile(r"journal-[0-9a-f]{32}")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moeq
-from moeq.calibration.allocate import allocate_bits, spend
+from moeq.calibration.bit_allocation import allocate_bits, spend
 from moeq.calibration.sensitivity import sensitivities
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError

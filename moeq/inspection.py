@@ -1,0 +1,96 @@
+"""The description that `moeq inspect` gives of a checkpoint, from its headers alone."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.record import Record, read_record
+from moeq.engines import ENGINES, CheckpointTraits, cautions, loaders, serving_flags
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.native import Native
+from moeq.formats.schemes import SCHEMES, QuantSpec
+from moeq.json_types import Json
+
+
+def describe_checkpoint(checkpoint: Checkpoint) -> Json:
+    """Return what a checkpoint holds, who loads it, and how large each scheme would make it."""
+    codecs = {layer.name: layer.codec for layer in checkpoint.layers}
+    linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
+    declared = CheckpointMetadata(checkpoint.documents, checkpoint.tensors).quantization
+    target = declared.get("target") if isinstance(checkpoint.format, Native) else None
+    record = read_record(checkpoint.folder)
+    engine, tp = _made_for(record)
+    manifest = OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine)
+    experts = describe_experts(checkpoint.config, checkpoint.format, manifest, target, tp)
+    rest = checkpoint.nbytes - experts["expert_bytes"]
+    return {
+        "model": checkpoint.location.model,
+        "revision": checkpoint.location.revision,
+        "model_type": checkpoint.model_type,
+        "family": checkpoint.family.name if checkpoint.family else None,
+        "bytes": checkpoint.nbytes,
+        "shards": len(checkpoint.shards),
+        "tensors": len(checkpoint.tensors),
+        **experts,
+        "other_quantized_modules": len(linears),
+        "layers": [
+            {
+                "name": layer.name,
+                "index": layer.index,
+                "experts": layer.shape.count,
+                "hidden_size": layer.shape.hidden,
+                "intermediate_size": layer.shape.intermediate,
+                "storage": layer.codec.naming.name,
+                "scheme": str(layer.scheme),
+            }
+            for layer in checkpoint.layers
+        ],
+        "estimated_bytes": {
+            name: rest + round(experts["expert_weights"] * _bits_per_weight(scheme.weights) / 8)
+            for name, scheme in SCHEMES.items()
+        },
+        "record": {key: value for key, value in asdict(record).items() if key != "shards"} if record else None,
+    }
+
+
+def describe_experts(
+    config: Json, format: CheckpointFormat, manifest: OutputManifest, target: str | None, tp: int
+) -> Json:
+    """Return the experts' schemes and sizes, and the engines that load them, for `inspect` and for a run's summary.
+
+    `tp` is the tensor-parallel size that the checkpoint was made for.
+    """
+    traits = CheckpointTraits.of(str(config.get("model_type")), format.name, manifest)
+    codecs = manifest.layers.values()
+    weights = sum(codec.shape.count * codec.shape.weights_each for codec in codecs)
+    stored = sum(codec.shape.count * codec.expert_bytes for codec in codecs)
+    return {
+        "format": format.name,
+        "target": target,
+        "tp": max(codec.tp for codec in codecs),
+        "schemes": dict(Counter(str(codec.scheme) for codec in codecs)),
+        "moe_layers": len(codecs),
+        "expert_weights": weights,
+        "expert_bytes": stored,
+        "bits_per_weight": round(8 * stored / weights, 3),
+        "loads_in": [
+            asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(traits, config, manifest.engine, tp)
+        ],
+        "convert_with": serving_flags(traits, target) if target else None,
+        "cautions": cautions(traits, config, manifest.engine),
+    }
+
+
+def _made_for(record: Record | None) -> tuple[str | None, int]:
+    """Return the engine and the tensor-parallel size that the recorded recipe names."""
+    recipe = record.recipe if record else {}
+    engine, tp = str(recipe.get("engine")), recipe.get("tp")
+    if not isinstance(tp, int) or tp < 1:
+        tp = 1
+    return (engine if engine in ENGINES else None), tp
+
+
+def _bits_per_weight(spec: QuantSpec) -> float:
+    """Return the bits of a code and its share of a scale. A whole row's or matrix's scale is too small to count."""
+    block = spec.block[0] * spec.block[1]
+    return spec.element.bits + (spec.scale.bits / block if spec.scale and block else 0)
