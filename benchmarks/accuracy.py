@@ -19,8 +19,8 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.formats.schemes import SCHEMES
 from moeq.modeling.layerwise import LayerwiseModel, run_in_pieces
-from moeq.modeling.text import token_windows
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import token_windows
 from moeq.verification.whole_model.compare_models import standard_error, token_kl
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -48,7 +48,9 @@ def logits(checkpoint, windows, device, scheme=None):
     model = LayerwiseModel(checkpoint, device)
     with torch.no_grad(), model.start(windows) as run:
         for step in run:
-            step.output = run_in_pieces(model.experts(step.layer, scheme=scheme), step.x, step.ids, step.weights)
+            step.output = run_in_pieces(
+                model.packed_experts(step.layer, scheme=scheme), step.x, step.topk_ids, step.topk_weights
+            )
         yield from run.logits()
 
 

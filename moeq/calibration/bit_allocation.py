@@ -10,10 +10,11 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
-from moeq.modeling.experts import stored_bytes
 from moeq.modeling.layerwise import LayerwiseModel
-from moeq.modeling.text import Source, read_excerpt
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.replace_experts import stored_bytes
+from moeq.modeling.text.files import TextPath
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import read_excerpt
 from moeq.progress import progress_bar
 
 log = logging.getLogger("moeq")
@@ -25,7 +26,7 @@ WINDOW = 256
 
 
 def allocate_bits(
-    source: Checkpoint, candidates: Sequence[Scheme], bits: float, text: Source, tokens: int | None, device: str
+    source: Checkpoint, candidates: Sequence[Scheme], bits: float, text: TextPath, tokens: int | None, device: str
 ) -> dict[int, Scheme]:
     """By decoder layer. `candidates` go from narrow to wide, and `bits` a weight, scales included, is never passed."""
     sizes = {layer.index: [layer_bits(layer, scheme) for scheme in candidates] for layer in source.layers}

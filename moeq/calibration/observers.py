@@ -20,11 +20,12 @@ from moeq.errors import MoeqError
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import QuantSpec, Scheme
 from moeq.formats.tensor import PROJECTIONS, Expert
-from moeq.modeling.layerwise import LayerwiseModel, Step
-from moeq.modeling.routed import read_finite, rows_and_gains, run_source_experts, visits_by_expert
-from moeq.modeling.text import CALIBRATION_TEXT, Source, read_excerpt
+from moeq.modeling.layerwise import LayerActivations, LayerwiseModel
+from moeq.modeling.source_experts import gather_inputs, read_finite, run_source_experts, tokens_by_expert
+from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import read_excerpt
 from moeq.modeling.threads import map_experts
-from moeq.modeling.tokenizer import load_tokenizer
 from moeq.quantizers.already_quantized import already_quantized
 from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
@@ -53,7 +54,7 @@ def calibrate(
     source: Checkpoint,
     schemes: Mapping[str, Scheme],
     method: str,
-    text: Source,
+    text: TextPath,
     tokens: int | None,
     device: str,
     store: Store,
@@ -79,7 +80,7 @@ def calibrate(
     )
 
 
-def _read_windows(source: Checkpoint, text: Source, tokens: int | None) -> Tensor:
+def _read_windows(source: Checkpoint, text: TextPath, tokens: int | None) -> Tensor:
     """The windows to calibrate on. A cut in the user's text that they did not ask for is a warning."""
     excerpt = read_excerpt(text, load_tokenizer(source), tokens or TOKENS)
     if text != CALIBRATION_TEXT:
@@ -116,7 +117,7 @@ class LayerCalibration:
     """First `watch` sees all the experts, since they share static scales. Then `write` rounds the wanted ones."""
 
     source: Checkpoint
-    step: Step
+    step: LayerActivations
     scheme: Scheme
     method: str
     hidden: dict[int, Tensor] = field(default_factory=dict)
@@ -125,14 +126,14 @@ class LayerCalibration:
     """The largest magnitudes of each visited expert's input, and of its `down`'s."""
 
     def __post_init__(self) -> None:
-        self.visits = visits_by_expert(self.step)
+        self.visits = tokens_by_expert(self.step)
 
     def watch(self, index: int, hidden: Tensor) -> None:
         hidden = rotate(hidden, self.scheme.down_rotation)
         if self.method != "nearest":
             self.hidden[index] = hidden.bfloat16()
         if self.scheme.static and len(hidden):
-            rows, _ = rows_and_gains(self.step, self.visits[index])
+            rows, _ = gather_inputs(self.step, self.visits[index])
             self.amaxes.append(torch.stack([rows.abs().max(), hidden.abs().max()]))
 
     def write(self, store: Store) -> None:
@@ -178,6 +179,6 @@ class LayerCalibration:
     def _groups(self, index: int, matrices: Mapping[str, Matrix], rotation: int) -> tuple[Group, Group]:
         weights = {name: dequantize(matrix) for name, matrix in matrices.items()}
         down = {"down": rotate(weights.pop("down"), rotation)}
-        rows, gains = rows_and_gains(self.step, self.visits[index])
+        rows, gains = gather_inputs(self.step, self.visits[index])
         first, second = expert_inputs(rows, self.hidden[index].float(), gains[:, 0])
         return Group(weights, first), Group(down, second)

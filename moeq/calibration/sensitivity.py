@@ -17,8 +17,8 @@ from moeq.errors import RunError
 from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.modeling.failures import unsupported_on_failure
-from moeq.modeling.layerwise import LayerwiseModel, Saved, Step
-from moeq.modeling.routed import Mlp, rows_and_gains, run_source_experts, visits_by_expert
+from moeq.modeling.layerwise import HiddenStates, LayerActivations, LayerwiseModel
+from moeq.modeling.source_experts import Mlp, gather_inputs, run_source_experts, tokens_by_expert
 from moeq.modeling.threads import map_experts
 from moeq.quantizers.rtn import quantize_mlp
 
@@ -31,17 +31,17 @@ def sensitivities(
     with model.start(windows) as run:
         for step in run:
             step.output = run_source_experts(source, step)
-            visited.append((step.saved, step.output))
-        later = _as_leaves(run.saved)
+            visited.append((step.hidden_states, step.output))
+        later = _as_leaves(run.hidden_states)
     _probe_logits(model, windows, later)
 
     while visited:
         saved, output = visited.pop()
         saved = _as_leaves(saved)
-        with model.start(windows, saved, until=later.depth, gradients=True) as run, torch.enable_grad():
+        with model.start(windows, saved, until=later.layer_index, gradients=True) as run, torch.enable_grad():
             for step in run:
                 step.output = output.requires_grad_()
-            ends = _floats(run.saved)
+            ends = _floats(run.hidden_states)
         flows = [(end, leaf.grad) for end, leaf in zip(ends, _floats(later), strict=True)]
         _backward(source, flows, [output], keep=True)
         assert output.grad is not None
@@ -51,12 +51,12 @@ def sensitivities(
         later = saved
 
 
-def _as_leaves(saved: Saved) -> Saved:
+def _as_leaves(saved: HiddenStates) -> HiddenStates:
     outputs = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), saved.outputs)
     return replace(saved, outputs=outputs)
 
 
-def _floats(saved: Saved) -> list[Tensor]:
+def _floats(saved: HiddenStates) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(saved.outputs) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
@@ -71,7 +71,7 @@ def _backward(
             torch.autograd.backward(tensors, gradients, retain_graph=keep, inputs=leaves)
 
 
-def _probe_logits(model: LayerwiseModel, windows: Tensor, last: Saved) -> None:
+def _probe_logits(model: LayerwiseModel, windows: Tensor, last: HiddenStates) -> None:
     generator = torch.Generator().manual_seed(0)
     with model.start(windows, last, gradients=True) as run, torch.enable_grad():
         for chunk in run.logits():
@@ -83,17 +83,19 @@ def _probe_logits(model: LayerwiseModel, windows: Tensor, last: Saved) -> None:
 
 
 def _through_experts(
-    source: Checkpoint, step: Step, gradient: Tensor, schemes: Sequence[Scheme]
+    source: Checkpoint, step: LayerActivations, gradient: Tensor, schemes: Sequence[Scheme]
 ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
     """Each scheme's sum of (g · e)², and the gradients of the step's inputs. Only one expert's graph is ever held."""
-    visits = visits_by_expert(step)
+    visits = tokens_by_expert(step)
 
     def run(index: int) -> tuple[Tensor, ...]:
         mlp, wanted = Mlp.read(source, step.layer, index, gradient.device), gradient[visits[index].tokens]
-        x, weights = step.x.detach()[visits[index].tokens], step.weights.detach()[visits[index]][:, None]
+        x, weights = step.x.detach()[visits[index].tokens], step.topk_weights.detach()[visits[index]][:, None]
         with torch.enable_grad():
-            own = replace(step, x=x.requires_grad_(), weights=weights.requires_grad_(), ids=torch.zeros_like(weights))
-            rows, gains = rows_and_gains(own, visits_by_expert(own)[0])
+            own = replace(
+                step, x=x.requires_grad_(), topk_weights=weights.requires_grad_(), topk_ids=torch.zeros_like(weights)
+            )
+            rows, gains = gather_inputs(own, tokens_by_expert(own)[0])
             output = mlp(rows)
             inputs = torch.autograd.grad(output * gains, (x, weights), wanted)
         rows, output, wanted = rows.detach(), output.detach(), wanted * gains.detach()
@@ -101,13 +103,13 @@ def _through_experts(
         return torch.stack(effects).double().square().sum(1), *inputs
 
     costs = gradient.new_zeros(len(schemes), dtype=torch.float64)
-    by_x, by_weight = torch.zeros_like(step.x), torch.zeros_like(step.weights)
+    by_x, by_weight = torch.zeros_like(step.x), torch.zeros_like(step.topk_weights)
     results = map_experts(step.layer, gradient.device, run, range(len(visits)))
     for visit, (cost, x, weights) in zip(visits, results, strict=True):
         costs += cost
         by_x.index_add_(0, visit.tokens, x)
         by_weight[visit] = weights[:, 0]
-    return costs, [(step.x, by_x), (step.weights, by_weight)]
+    return costs, [(step.x, by_x), (step.topk_weights, by_weight)]
 
 
 def _rounded_output(mlp: Mlp, rows: Tensor, scheme: Scheme) -> Tensor:

@@ -13,11 +13,13 @@ from transformers import TextIteratorStreamer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.integrations.transformers_loader import load_pretrained
-from moeq.modeling.chat import Chat, TemplateFailed, render
+from moeq.modeling.adapter import quiet
+from moeq.modeling.config import model_class, plain_config
 from moeq.modeling.failures import unsupported_on_failure
-from moeq.modeling.skeleton import check_tokens, model_class, plain_config, quiet
-from moeq.modeling.text import encode
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.meta_model import check_tokens
+from moeq.modeling.text.chat import Chat, TemplateFailed, render
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import encode
 
 
 def generate(

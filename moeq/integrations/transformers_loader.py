@@ -14,9 +14,10 @@ from moeq.checkpoint.to_torch import load_tensor
 from moeq.engines import TRANSFORMERS_GUARD
 from moeq.errors import MoeqError
 from moeq.modeling.adapter import QuantizationConfigMixin
-from moeq.modeling.experts import RoutedExperts, packed_experts, replace_experts, stored_bytes
-from moeq.modeling.faithful import check_experts
-from moeq.modeling.skeleton import QUANTIZATION_KEYS, check_loaded, stored_names
+from moeq.modeling.config import QUANTIZATION_KEYS
+from moeq.modeling.experts_check import check_experts
+from moeq.modeling.meta_model import check_loaded, stored_names
+from moeq.modeling.replace_experts import RoutedExperts, packed_experts, replace_experts, stored_bytes
 
 METHOD = "moeq"
 GENERATION_CONFIG = "generation_config.json"

@@ -4,7 +4,8 @@ pyproject.toml bounds transformers to the releases that this file works with. `m
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,20 @@ from transformers.utils.quantization_config import QuantizationConfigMixin as Qu
 
 stock_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
 """transformers' own `from_pretrained`, as a function that takes the class first. `moeq.hf` wraps it."""
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' progress bars and advice, on every thread."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    # `disable_progress_bar` would also change the Hub client's setting.
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
 
 
 def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:

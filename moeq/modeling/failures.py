@@ -16,7 +16,7 @@ class UnsupportedModel(MoeqError):
     """transformers has no class for this model. No other failure is of this kind, since verify passes over it."""
 
 
-class UnfaithfulExperts(MoeqError):
+class ExpertsMismatch(MoeqError):
     """FusedMoE does not compute what the model's own experts do, so whatever ran through it would be another model."""
 
 

@@ -3,7 +3,7 @@
     model = LayerwiseModel(checkpoint)
     with model.start(windows) as run:
         for step in run:
-            step.output = my_experts(step.x, step.ids, step.weights)
+            step.output = my_experts(step.x, step.topk_ids, step.topk_weights)
         for chunk in run.logits():
             ...
 
@@ -25,14 +25,23 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
+from moeq.modeling.adapter import quiet
 from moeq.modeling.coroutine import Coroutine, pause
-from moeq.modeling.experts import PackedExperts, RoutedExperts, RunExperts, packed_experts
+from moeq.modeling.experts_check import check_experts
 from moeq.modeling.failures import WITHOUT_THE_MODEL, UnsupportedModel, raise_if_out_of_memory, unsupported_on_failure
-from moeq.modeling.faithful import check_experts
 from moeq.modeling.matmul import FastLinear
-from moeq.modeling.skeleton import Skeleton, check_tokens, quiet
+from moeq.modeling.meta_model import MetaModel, check_tokens
+from moeq.modeling.replace_experts import PackedExperts, RoutedExperts, RunExperts, packed_experts
 
-__all__ = ["LayerwiseModel", "Logits", "Pass", "RunExperts", "Saved", "Step", "UnsupportedModel"]
+__all__ = [
+    "ForwardPass",
+    "HiddenStates",
+    "LayerActivations",
+    "LayerwiseModel",
+    "Logits",
+    "RunExperts",
+    "UnsupportedModel",
+]
 
 BATCH_TOKENS = 2048
 MAX_BATCHES = 32
@@ -42,27 +51,27 @@ LOGIT_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Saved:
+class HiddenStates:
     """The hidden states at the entrance of decoder layer `depth`: for each batch, what the layer before returned."""
 
-    depth: int
+    layer_index: int
     outputs: list[Any]
 
 
 @dataclass
-class Step:
+class LayerActivations:
     """One MoE layer's activations: all the tokens at its routed experts, in the order of `windows.flatten()`."""
 
     layer: Layer
     x: Tensor
     """The experts' input [T, H]."""
-    ids: Tensor
+    topk_ids: Tensor
     """The top-k ids [T, k], with -1 for an expert that has no weights."""
-    weights: Tensor
+    topk_weights: Tensor
     """The top-k weights [T, k]."""
     weight_on_input: bool
     """Whether the top-k weights scale what the experts read, and not what they return."""
-    saved: Saved
+    hidden_states: HiddenStates
     """The hidden states from which another pass can start at this layer."""
     output: Tensor | None = None
     """The experts' weighted sum [T, H], for the caller to set. Left unset, the checkpoint's own experts run."""
@@ -131,29 +140,29 @@ class LayerwiseModel:
     ) -> None:
         """Raises `UnsupportedModel` if transformers has no class for the model."""
         self.checkpoint, self.device = checkpoint, torch.device(device)
-        self.skeleton = Skeleton(checkpoint, self.device, dtype)
+        self.meta_model = MetaModel(checkpoint, self.device, dtype)
         check_experts(checkpoint)
-        self.skeleton.load(None)
+        self.meta_model.load(None)
         self._held: int | None = None
-        self._experts = {experts.layer.name: experts for experts in self.skeleton.experts.values()}
+        self._experts = {experts.layer.name: experts for experts in self.meta_model.experts.values()}
         for experts in self._experts.values():
             experts.run = partial(_paused_experts, experts)
-        for depth, layer in enumerate(self.skeleton.layers):
+        for depth, layer in enumerate(self.meta_model.layers):
             layer.forward = partial(_paused_layer, depth, layer.forward)
-        self.skeleton.decoder.forward = partial(_paused_decoder, self.skeleton.decoder.forward)
+        self.meta_model.decoder.forward = partial(_paused_decoder, self.meta_model.decoder.forward)
 
     def start(
-        self, windows: Tensor, saved: Saved | None = None, until: int | None = None, gradients: bool = False
-    ) -> "Pass":
+        self, windows: Tensor, saved: HiddenStates | None = None, until: int | None = None, gradients: bool = False
+    ) -> "ForwardPass":
         """A pass over token ids [windows, length], from the start or from a step of a pass over the same windows.
 
         It stops at the entrance of decoder layer `until`. With `gradients`, autograd follows whatever requires them
-        in `saved.outputs` or a `Step.output`, and so keeps each layer that it runs in memory.
+        in `saved.outputs` or a step's `output`, and so keeps each layer that it runs in memory.
         """
-        check_tokens(self.checkpoint, self.skeleton.model, windows)
-        return Pass(self, windows.to(self.device), saved, until, gradients)
+        check_tokens(self.checkpoint, self.meta_model.model, windows)
+        return ForwardPass(self, windows.to(self.device), saved, until, gradients)
 
-    def experts(
+    def packed_experts(
         self,
         layer: Layer,
         weights: Expert[Tensor] | None = None,
@@ -169,26 +178,26 @@ class LayerwiseModel:
         if depth == self._held:
             return
         if self._held is not None:
-            self.skeleton.unload(self._held)
+            self.meta_model.unload(self._held)
             self._held = None
-        self.skeleton.load(depth)
+        self.meta_model.load(depth)
         self._held = depth
 
 
-class Pass:
+class ForwardPass:
     """One run of a model over some windows of tokens.
 
-    Use it in a `with` block, inside which running out of memory raises MemoryError. Iterate over it for a `Step` at
-    each MoE layer, then take `logits`.
+    Use it in a `with` block, inside which running out of memory raises MemoryError. Iterate over it for the
+    `LayerActivations` of each MoE layer, then take `logits`.
     """
 
     def __init__(
-        self, model: LayerwiseModel, windows: Tensor, saved: Saved | None, until: int | None, gradients: bool
+        self, model: LayerwiseModel, windows: Tensor, saved: HiddenStates | None, until: int | None, gradients: bool
     ) -> None:
         self.model, self.windows, self.until, self.gradients = model, windows, until, gradients
         size = max(BATCH_TOKENS // windows.shape[1], -(-len(windows) // MAX_BATCHES))
         self._batches = windows.split(size)
-        self.saved = saved or Saved(0, [])
+        self.hidden_states = saved or HiddenStates(0, [])
         """The hidden states after the last layer that has run."""
         self._decoder_outputs: list[Any] = []
         self._steps = self._run()
@@ -200,7 +209,7 @@ class Pass:
         self._steps.close()
         raise_if_out_of_memory(error)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[LayerActivations]:
         return self._steps
 
     def logits(self, chunk_tokens: int = LOGIT_TOKENS) -> Iterator[Logits]:
@@ -232,7 +241,7 @@ class Pass:
 
         def logits() -> Tensor:
             with torch.set_grad_enabled(self.gradients), FastLinear():
-                return self.model.skeleton.model(input_ids=batch, use_cache=False, logits_to_keep=positions).logits
+                return self.model.meta_model.model(input_ids=batch, use_cache=False, logits_to_keep=positions).logits
 
         return Coroutine(logits)
 
@@ -243,7 +252,7 @@ class Pass:
         with quiet(), unsupported_on_failure(self.model.checkpoint, "run", RunError):
             return [forward.resume(reply) for forward, reply in zip(forwards, replies, strict=True)]
 
-    def _run(self) -> Generator[Step, None, None]:
+    def _run(self) -> Generator[LayerActivations, None, None]:
         forwards = [self._forward(batch, batch.new_zeros(1)) for batch in self._batches]
         try:
             requests = self._skip_to_saved(forwards)
@@ -251,7 +260,7 @@ class Pass:
                 depth = requests[0].depth
                 if depth == self.until:
                     return
-                if depth < self.saved.depth:
+                if depth < self.hidden_states.layer_index:
                     raise self._runs_twice(depth)
                 self.model.hold(depth)
                 requests = self._resume(forwards)
@@ -264,7 +273,7 @@ class Pass:
                     del step, outputs
                 if not isinstance(requests[0], _After):
                     raise self._runs_twice(depth)
-                self.saved = Saved(depth + 1, [request.output for request in requests])
+                self.hidden_states = HiddenStates(depth + 1, [request.output for request in requests])
                 requests = self._resume(forwards)
             self._decoder_outputs = [request.output for request in requests]
         finally:
@@ -272,19 +281,19 @@ class Pass:
                 forward.close()
 
     def _skip_to_saved(self, forwards: list[Coroutine]) -> list[Any]:
-        """Start the forwards and take them to layer `saved.depth`, running no layer. Returns their requests there.
+        """Start the forwards and take them to the saved layer, running no layer. Returns their requests there.
 
         Only the last layer's output was saved. The layers before it give NaN, which shows if the model reads them.
         """
         self._resume(forwards)
         requests = self._resume(forwards)
-        if self.saved.depth == 0:
+        if self.hidden_states.layer_index == 0:
             return requests
-        unknown = tree_map_only(Tensor, _nan_like, self.saved.outputs)
-        for _ in range(self.saved.depth - 1):
+        unknown = tree_map_only(Tensor, _nan_like, self.hidden_states.outputs)
+        for _ in range(self.hidden_states.layer_index - 1):
             self._resume(forwards, unknown)
-        requests = self._resume(forwards, self.saved.outputs)
-        if _has_nan(requests) and not _has_nan(self.saved.outputs):
+        requests = self._resume(forwards, self.hidden_states.outputs)
+        if _has_nan(requests) and not _has_nan(self.hidden_states.outputs):
             raise MoeqError(
                 f"The layers of {self.model.checkpoint.location.model} read the outputs of several layers before them, "
                 "so moeq cannot measure one layer alone. Leave out --bits, and name each layer's scheme in a recipe."
@@ -297,16 +306,16 @@ class Pass:
             f"each layer once. {WITHOUT_THE_MODEL}"
         )
 
-    def _step(self, requests: list[_AtExperts]) -> Step:
+    def _step(self, requests: list[_AtExperts]) -> LayerActivations:
         experts = requests[0].experts
         x, ids, weights = map(torch.cat, zip(*(request.inputs for request in requests), strict=True))
-        return Step(experts.layer, x, ids, weights, experts.weight_on_input, self.saved)
+        return LayerActivations(experts.layer, x, ids, weights, experts.weight_on_input, self.hidden_states)
 
-    def _output(self, step: Step) -> Tensor:
+    def _output(self, step: LayerActivations) -> Tensor:
         if step.output is not None:
             return step.output.to(step.x.dtype)
         with torch.set_grad_enabled(self.gradients):
-            return run_in_pieces(self.model.experts(step.layer), step.x, step.ids, step.weights)
+            return run_in_pieces(self.model.packed_experts(step.layer), step.x, step.topk_ids, step.topk_weights)
 
 
 def _nan_like(tensor: Tensor) -> Tensor:

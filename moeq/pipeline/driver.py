@@ -44,7 +44,7 @@ def run(plan: Plan, output: str | Path, device: str, overwrite: bool, dry_run: b
     _check_side_files(plan)
     job = identify_job(plan)
     if plan.reads_text:
-        from moeq.modeling.tokenizer import load_tokenizer
+        from moeq.modeling.text.tokenizer import load_tokenizer
 
         load_tokenizer(plan.source)
     _warn_of_source(plan.source)

@@ -74,7 +74,7 @@ class Plan:
 
     @property
     def calibration_text(self) -> str | Path:
-        from moeq.modeling.text import CALIBRATION_TEXT
+        from moeq.modeling.text.files import CALIBRATION_TEXT
 
         return CALIBRATION_TEXT if self.recipe.calibration in (None, DEFAULT_TEXT) else str(self.recipe.calibration)
 
@@ -83,7 +83,7 @@ class Plan:
         """The digest of the calibration text, if the plan reads one."""
         if not self.reads_text:
             return None
-        from moeq.modeling.text import text_digest
+        from moeq.modeling.text.digest import text_digest
 
         return text_digest(self.calibration_text)
 

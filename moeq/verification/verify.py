@@ -100,7 +100,8 @@ class Verification:
 
     def _check_text(self) -> None:
         """Read the text before the long checks, so that a bad one is refused at once."""
-        from moeq.modeling.text import VERIFY_TEXT, text_digest
+        from moeq.modeling.text.digest import text_digest
+        from moeq.modeling.text.files import VERIFY_TEXT
 
         self.text_sha256 = text_digest(self.options.text or VERIFY_TEXT)
         if self.record is not None and self.record.calibration_sha256 == self.text_sha256:
@@ -186,7 +187,7 @@ class Verification:
         self.result["notes"].append(f"Every layer was also run on {tp} tensor-parallel by {ep} expert-parallel ranks.")
 
     def _run_whole_model(self, checkpoint: Checkpoint, source: Checkpoint, device: str) -> None:
-        from moeq.modeling.failures import UnfaithfulExperts, UnsupportedModel
+        from moeq.modeling.failures import ExpertsMismatch, UnsupportedModel
         from moeq.verification.whole_model.calibration_overlap import repeats_calibration
         from moeq.verification.whole_model.compare_models import compare_models
 
@@ -198,7 +199,7 @@ class Verification:
             self.why_unmeasured = "transformers has no class for this model or its tokenizer"
             result["notes"].append(f"Only the quick checks were made. {error}")
             return
-        except UnfaithfulExperts as error:  # it says nothing against the checkpoint, so `upload` is not told
+        except ExpertsMismatch as error:  # it says nothing against the checkpoint, so `upload` is not told
             self.why_unmeasured = "moeq cannot run this model's experts"
             self._fail([str(error)], None, of_files=False)
             return

@@ -11,7 +11,7 @@ from moeq.errors import MoeqError
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import SCHEMES
 from moeq.modeling.layerwise import LayerwiseModel
-from moeq.modeling.text import CALIBRATION_TEXT
+from moeq.modeling.text.files import CALIBRATION_TEXT
 from moeq.quantizers.rtn import quantize
 from tests.support.models import tiny_model
 from tests.support.quantizer_samples import DEVICES

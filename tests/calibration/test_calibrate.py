@@ -17,9 +17,10 @@ from moeq.formats.schemes import SCHEMES
 from moeq.formats.tensor import stack
 from moeq.modeling import layerwise
 from moeq.modeling.layerwise import LayerwiseModel
-from moeq.modeling.routed import run_source_experts
-from moeq.modeling.text import CALIBRATION_TEXT, token_windows
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.source_experts import run_source_experts
+from moeq.modeling.text.files import CALIBRATION_TEXT
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import token_windows
 from moeq.quantizers.rtn import quantize_expert
 from tests.support.models import tiny_model
 from tests.support.quantizer_samples import DEVICES
@@ -94,12 +95,12 @@ def test_each_method_beats_the_one_before_on_later_text(model_type, scheme, devi
     model = LayerwiseModel(source)
     with model.start(windows_of(source, 2 * TOKENS)[1:]) as run:
         step = next(iter(run))
-    expected, errors = model.experts(step.layer)(step.x, step.ids, step.weights), []
+    expected, errors = model.packed_experts(step.layer)(step.x, step.topk_ids, step.topk_weights), []
     torch.testing.assert_close(run_source_experts(source, step), expected)
     for method in ("nearest", "search", "gptq"):
         experts = calibrated(source, scheme, method, Memory(range(4)), TOKENS, device).experts
-        found = model.experts(step.layer, stack(list(experts.values()), torch.stack), scheme)
-        errors.append(float((found(step.x, step.ids, step.weights) - expected).norm() / expected.norm()))
+        found = model.packed_experts(step.layer, stack(list(experts.values()), torch.stack), scheme)
+        errors.append(float((found(step.x, step.topk_ids, step.topk_weights) - expected).norm() / expected.norm()))
     assert errors[2] < 0.85 * errors[1] < 0.85 * errors[0] < 0.25
 
 

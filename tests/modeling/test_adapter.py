@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 import moeq
 
 PACKAGE = Path(moeq.__file__).parent
-ADAPTER = PACKAGE / "model" / "adapter.py"
+ADAPTER = PACKAGE / "modeling" / "adapter.py"
 PUBLIC_MODULES = ("transformers", "transformers.quantizers")
 """The second is where transformers' guide to new quantization methods imports from."""
 OWNERS = (transformers.PreTrainedModel, transformers.PreTrainedConfig, transformers.PreTrainedTokenizerBase)

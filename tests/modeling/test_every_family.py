@@ -3,8 +3,8 @@ import torch
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.integrations.transformers_loader import load_pretrained
+from moeq.modeling.config import model_class, plain_config
 from moeq.modeling.layerwise import LayerwiseModel
-from moeq.modeling.skeleton import model_class, plain_config
 from tests.support.models import MODEL_TYPES, tiny_model
 
 WINDOWS = torch.randint(3, 250, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -24,7 +24,7 @@ def test_logits_equal_those_of_the_model_that_was_saved(model_type, tmp_path):
     for chunk in chunks:
         torch.testing.assert_close(chunk.values, expected.flatten(0, 1)[chunk.tokens], **FLOAT32)
 
-    with model.start(WINDOWS, run.saved) as restarted:
+    with model.start(WINDOWS, run.hidden_states) as restarted:
         assert torch.equal(next(restarted.logits(chunk_tokens=12)).values, chunks[0].values)
 
     kind, config = model_class(plain_config(checkpoint))

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
-from moeq.modeling import adapter, layerwise, skeleton
-from moeq.modeling.layerwise import LayerwiseModel, Saved, UnsupportedModel, run_in_pieces
+from moeq.modeling import adapter, layerwise, meta_model
+from moeq.modeling.layerwise import HiddenStates, LayerwiseModel, UnsupportedModel, run_in_pieces
 from tests.support.models import tiny_model
 
 WINDOWS = torch.randint(250, (5, 12), generator=torch.Generator().manual_seed(0))
@@ -49,8 +49,8 @@ def test_a_step_holds_all_tokens_and_only_its_layer_is_in_memory(loaded, tmp_pat
     model = open_model(tmp_path)
     with model.start(WINDOWS) as run:
         for depth, (step, inputs) in enumerate(zip(run, seen, strict=True)):
-            torch.testing.assert_close((step.x, step.ids, step.weights), inputs, **FLOAT32)
-            held = [any(not p.is_meta for p in layer.parameters()) for layer in model.skeleton.layers]
+            torch.testing.assert_close((step.x, step.topk_ids, step.topk_weights), inputs, **FLOAT32)
+            held = [any(not p.is_meta for p in layer.parameters()) for layer in model.meta_model.layers]
             assert held == [other == depth for other in range(3)]
 
 
@@ -61,7 +61,7 @@ def test_passes_take_turns_and_restart_with_one_layer_changed(loaded, tmp_path):
     assert (changed - plain).abs().max() > 0.1
     model = open_model(tmp_path)
     with model.start(WINDOWS) as first, model.start(WINDOWS) as second:
-        saved = [step.saved for step, _ in zip(first, second, strict=True)]
+        saved = [step.hidden_states for step, _ in zip(first, second, strict=True)]
         torch.testing.assert_close(all_logits(first), plain, **FLOAT32)
         torch.testing.assert_close(all_logits(second), plain, **FLOAT32)
     with model.start(WINDOWS, saved[1]) as run:
@@ -77,18 +77,18 @@ def test_gradients_taken_layer_by_layer_equal_autograd_on_the_whole_model(loaded
     (expected,) = torch.autograd.grad(loaded(WINDOWS).logits.sin().sum(), kept)
 
     def leaves(saved):
-        return Saved(saved.depth, [output.detach().requires_grad_() for output in saved.outputs])
+        return HiddenStates(saved.layer_index, [output.detach().requires_grad_() for output in saved.outputs])
 
     model = open_model(tmp_path)
     with model.start(WINDOWS) as run:
-        entrances = [leaves(step.saved) for step in run if step.layer.index] + [leaves(run.saved)]
+        entrances = [leaves(step.hidden_states) for step in run if step.layer.index] + [leaves(run.hidden_states)]
     with model.start(WINDOWS, entrances[-1], gradients=True) as run:
         for chunk in run.logits():
             chunk.values.sin().sum().backward(retain_graph=True)
     for before, after in [entrances[1:], entrances[:2]]:
-        with model.start(WINDOWS, before, until=after.depth, gradients=True) as run:
+        with model.start(WINDOWS, before, until=after.layer_index, gradients=True) as run:
             assert len(list(run)) == 1
-            torch.autograd.backward(run.saved.outputs, [output.grad for output in after.outputs])
+            torch.autograd.backward(run.hidden_states.outputs, [output.grad for output in after.outputs])
     torch.testing.assert_close(torch.cat([output.grad for output in entrances[0].outputs]), expected, atol=1e-3, rtol=0)
 
 
@@ -142,7 +142,7 @@ def test_a_config_that_transformers_cannot_follow_is_an_error(loaded, tmp_path):
 
 def test_a_failure_in_the_forward_is_a_run_error(loaded, tmp_path):
     model = open_model(tmp_path)
-    model.skeleton.layers[1].self_attn.forward = lambda **_: {}["mask"]
+    model.meta_model.layers[1].self_attn.forward = lambda **_: {}["mask"]
     with pytest.raises(RunError, match=r"cannot run .*KeyError: 'mask'"), model.start(WINDOWS) as run:
         list(run)
 
@@ -163,7 +163,7 @@ def start_one_thread_too_many(*_, **__):
 @pytest.mark.parametrize("where", ["loading", "converting", "attention", "experts"])
 def test_running_out_of_memory_is_a_memory_error(where, allocate, loaded, tmp_path, monkeypatch):
     owner, name = {
-        "loading": (skeleton, "load_tensor"),
+        "loading": (meta_model, "load_tensor"),
         "converting": (torch, "stack"),
         "attention": (type(loaded.model.layers[0].self_attn), "forward"),
         "experts": (layerwise, "packed_experts"),
@@ -178,7 +178,7 @@ def test_running_out_of_memory_is_a_memory_error(where, allocate, loaded, tmp_pa
 @pytest.mark.parametrize("twice", ["layer", "experts"])
 def test_a_model_that_loops_is_refused(twice, loaded, tmp_path):
     model = open_model(tmp_path)
-    layers = model.skeleton.layers
+    layers = model.meta_model.layers
     if twice == "layer":
         layers[2] = layers[1]
     else:
@@ -197,7 +197,10 @@ def test_layers_that_read_all_earlier_outputs_give_the_right_logits_and_cannot_r
         steps, chunks = list(run), list(run.logits())
     order = torch.cat([chunk.tokens for chunk in chunks]).argsort()
     torch.testing.assert_close(torch.cat([chunk.values for chunk in chunks])[order], expected, **FLOAT32)
-    with pytest.raises(MoeqError, match="outputs of several layers"), model.start(WINDOWS, steps[2].saved) as run:
+    with (
+        pytest.raises(MoeqError, match="outputs of several layers"),
+        model.start(WINDOWS, steps[2].hidden_states) as run,
+    ):
         list(run)
 
 

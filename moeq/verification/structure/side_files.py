@@ -159,7 +159,7 @@ def _has_separator(text: str) -> bool:
 
 def _tokenizer_problems(checkpoint: Checkpoint, source: Checkpoint) -> list[str]:
     """Return a message if a tokenizer that another tool saved does not load, or gives other ids than the source's."""
-    from moeq.modeling.tokenizer import load_tokenizer
+    from moeq.modeling.text.tokenizer import load_tokenizer
 
     try:
         expected = load_tokenizer(source)

@@ -8,8 +8,10 @@ from moeq.calibration.observers import TOKENS
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError
-from moeq.modeling.text import CALIBRATION_TEXT, VERIFY_TEXT, read_excerpt, text_digest
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.text.digest import text_digest
+from moeq.modeling.text.files import CALIBRATION_TEXT, VERIFY_TEXT
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import read_excerpt
 from moeq.pipeline.recipe import DEFAULT_TEXT
 from moeq.verification.options import Options
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.modeling.experts import stored_bytes
-from moeq.modeling.layerwise import LayerwiseModel, Logits, Step, run_in_pieces
-from moeq.modeling.skeleton import quiet
-from moeq.modeling.text import VERIFY_TEXT, Source, token_windows
+from moeq.modeling.adapter import quiet
+from moeq.modeling.layerwise import LayerActivations, LayerwiseModel, Logits, run_in_pieces
+from moeq.modeling.replace_experts import stored_bytes
+from moeq.modeling.text.files import VERIFY_TEXT, TextPath
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import token_windows
 from moeq.modeling.threads import map_experts
-from moeq.modeling.tokenizer import load_tokenizer
 from moeq.progress import progress_bar
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ LEAST = torch.finfo(torch.float32).min
 def compare_models(
     checkpoint: Checkpoint,
     source: Checkpoint,
-    text: Source | None,
+    text: TextPath | None,
     tokens: int,
     device: torch.device | str,
     weights_only: bool = False,
@@ -60,7 +61,7 @@ def compare_models(
             sides = [(model, step, weights_only), (original, reference, True)]
             (found, backend), (expected, _) = together(sample.run_with, sides)
             backends.add(backend)
-            changed = {"routing_changed": routing_changed(step.ids, reference.ids)}
+            changed = {"routing_changed": routing_changed(step.topk_ids, reference.topk_ids)}
             layers.append({"name": step.layer.name} | changed | sample.errors(found, expected))
             progress.update(stored_bytes(reference.layer))
         figures = _compare_logits(_in_pairs(together, run.logits(), source_run.logits()), run.windows)
@@ -95,10 +96,10 @@ def _in_pairs(together: Callable[..., Iterator[Any]], ours: Iterator[T], theirs:
 class _Sample:
     """Pairs of a token and one of its experts, each run alone so that the experts' errors can be told apart."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: LayerActivations) -> None:
         self.step, self.count = step, step.layer.shape.count
-        order = torch.randperm(len(step.ids), generator=torch.Generator().manual_seed(0)).to(step.ids.device)
-        ids = step.ids[order].long()
+        order = torch.randperm(len(step.topk_ids), generator=torch.Generator().manual_seed(0)).to(step.topk_ids.device)
+        ids = step.topk_ids[order].long()
         self.rank, slot = (ids >= 0).nonzero(as_tuple=True)
         experts, by_expert = ids[self.rank, slot].sort(stable=True)
         arrival = torch.arange(len(experts), device=ids.device) - torch.searchsorted(experts, experts)
@@ -106,14 +107,14 @@ class _Sample:
         self.rank, self.slot = self.rank[kept], slot[kept]
         self.token = order[self.rank]
 
-    def run_with(self, side: tuple[LayerwiseModel, Step, bool]) -> tuple[Tensor, str]:
+    def run_with(self, side: tuple[LayerwiseModel, LayerActivations, bool]) -> tuple[Tensor, str]:
         """Run a model's experts for its own step, then for the sample [pairs, H]. Also names the backend.
 
         They are loaded for this call alone, since a source's can be tens of gigabytes.
         """
         model, step, weights_only = side
-        experts = model.experts(step.layer, weights_only=weights_only)
-        step.output = run_in_pieces(experts, step.x, step.ids, step.weights)
+        experts = model.packed_experts(step.layer, weights_only=weights_only)
+        step.output = run_in_pieces(experts, step.x, step.topk_ids, step.topk_weights)
         source, pair = self.step, (self.token, self.slot, None)
         return run_in_pieces(experts, source.x[self.token], source.ids[pair], source.weights[pair]), experts.moe.backend
 
@@ -121,7 +122,7 @@ class _Sample:
         both = torch.stack([found - expected, expected], 1).double()
         whole = self.rank < SAMPLED_TOKENS
         summed = both.new_zeros(SAMPLED_TOKENS, *both.shape[1:]).index_add(0, self.rank[whole], both[whole])
-        ids = self.step.ids[self.token, self.slot].long()
+        ids = self.step.topk_ids[self.token, self.slot].long()
         energies = both.new_zeros(self.count, 2).index_add(0, ids, both.square().sum(2)).tolist()
         visited = set(ids.tolist())
         return {

@@ -9,8 +9,8 @@ import transformers
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
-from moeq.modeling.text import token_windows
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import token_windows
 from moeq.verification.whole_model.compare_models import compare_models
 from tests.support.models import tiny_model
 

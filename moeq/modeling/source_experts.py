@@ -17,31 +17,31 @@ from moeq.formats.moe import Activation
 from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import Expert
 from moeq.loading.block import activation_of
-from moeq.modeling.experts import float_weights
-from moeq.modeling.layerwise import Step
+from moeq.modeling.layerwise import LayerActivations
 from moeq.modeling.matmul import linear
+from moeq.modeling.replace_experts import float_weights
 from moeq.modeling.threads import map_experts
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import round_activations
 from moeq.runtime.activations import activate
 
 
-class Visits(NamedTuple):
+class RoutedTokens(NamedTuple):
     """The [n] places in a step's `ids` that name one expert."""
 
     tokens: Tensor
     slots: Tensor
 
 
-def visits_by_expert(step: Step) -> list[Visits]:
-    ids, k = step.ids.flatten().long(), step.ids.shape[1]
+def tokens_by_expert(step: LayerActivations) -> list[RoutedTokens]:
+    ids, k = step.topk_ids.flatten().long(), step.topk_ids.shape[1]
     counts = (ids + 1).bincount(minlength=step.layer.shape.count + 1).tolist()
-    return [Visits(places // k, places % k) for places in ids.argsort(stable=True).split(counts)[1:]]
+    return [RoutedTokens(places // k, places % k) for places in ids.argsort(stable=True).split(counts)[1:]]
 
 
-def rows_and_gains(step: Step, visits: Visits) -> tuple[Tensor, Tensor]:
+def gather_inputs(step: LayerActivations, visits: RoutedTokens) -> tuple[Tensor, Tensor]:
     """What an expert reads [n, H], and what multiplies its output [n, 1]."""
-    rows, weights = step.x.index_select(0, visits.tokens).float(), step.weights[visits][:, None].float()
+    rows, weights = step.x.index_select(0, visits.tokens).float(), step.topk_weights[visits][:, None].float()
     return (rows * weights, torch.ones_like(weights)) if step.weight_on_input else (rows, weights)
 
 
@@ -90,12 +90,14 @@ class Mlp:
         return self.project("down", round_activations(hidden, spec))
 
 
-def run_source_experts(source: Checkpoint, step: Step, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
+def run_source_experts(
+    source: Checkpoint, step: LayerActivations, watch: Callable[[int, Tensor], None] | None = None
+) -> Tensor:
     """The step's output [T, H], with activations not rounded. `watch` sees each expert's input of `down` [n, I]."""
-    visits = visits_by_expert(step)
+    visits = tokens_by_expert(step)
 
     def run(index: int) -> Tensor:
-        mlp, (rows, gains) = Mlp.read(source, step.layer, index, step.x.device), rows_and_gains(step, visits[index])
+        mlp, (rows, gains) = Mlp.read(source, step.layer, index, step.x.device), gather_inputs(step, visits[index])
         hidden = mlp.hidden(rows)
         if watch:
             watch(index, hidden)

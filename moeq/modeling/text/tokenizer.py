@@ -9,8 +9,9 @@ from tokenizers import Tokenizer
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
+from moeq.modeling.adapter import quiet
+from moeq.modeling.config import plain_config
 from moeq.modeling.failures import WITHOUT_THE_MODEL, UnsupportedModel
-from moeq.modeling.skeleton import plain_config, quiet
 
 VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")

@@ -13,9 +13,11 @@ from moeq.checkpoint.layers import EXPERT_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts
 from moeq.modeling import adapter
-from moeq.modeling.experts import Block, find_blocks, float_weights, packed_experts
-from moeq.modeling.failures import WITHOUT_THE_MODEL, UnfaithfulExperts, unsupported_on_failure
-from moeq.modeling.skeleton import QUANTIZATION_KEYS, model_class, plain_config, quiet, set_tensor
+from moeq.modeling.adapter import quiet
+from moeq.modeling.config import QUANTIZATION_KEYS, model_class, plain_config
+from moeq.modeling.failures import WITHOUT_THE_MODEL, ExpertsMismatch, unsupported_on_failure
+from moeq.modeling.meta_model import set_tensor
+from moeq.modeling.replace_experts import TransformersBlock, find_blocks, float_weights, packed_experts
 
 GAINS = (0.25, 1.0, 4.0, 16.0, 64.0)
 """The root mean square of `up`'s output, for each group of probe tokens."""
@@ -31,7 +33,7 @@ def check_experts(checkpoint: Checkpoint) -> None:
         for block in find_blocks(model, checkpoint):
             error = relative_error(checkpoint, block, loader)
             if error > rounding_bound(block.layer):
-                raise UnfaithfulExperts(
+                raise ExpertsMismatch(
                     f"moeq's experts at {block.layer.name} are {error:,.3%} off the model's own "
                     f"{type(block.experts).__name__}, so it would run another model. It has the activation or the "
                     f"order of gate and up wrong for model_type {checkpoint.model_type!r}: docs/families.md says how "
@@ -48,7 +50,7 @@ def rounding_bound(layer: Layer) -> float:
     return (layer.shape.hidden + layer.shape.intermediate) * torch.finfo(torch.float32).eps
 
 
-def relative_error(checkpoint: Checkpoint, block: Block, loader: adapter.WeightLoader) -> float:
+def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: adapter.WeightLoader) -> float:
     """How far FusedMoE's first expert is from the model's own, at the gain where that is farthest."""
     layer = block.layer
     stacked = load_experts(checkpoint, layer, [0])
@@ -72,9 +74,7 @@ def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[st
     parameters = adapter.expert_parameters(experts, weights, biases)
     for name in experts.state_dict():
         if name not in parameters:
-            raise UnfaithfulExperts(
-                f"{type(experts).__name__} has a {name}, and FusedMoE has none. {WITHOUT_THE_MODEL}"
-            )
+            raise ExpertsMismatch(f"{type(experts).__name__} has a {name}, and FusedMoE has none. {WITHOUT_THE_MODEL}")
         set_tensor(experts, name, parameters[name].contiguous())
 
 

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeq.errors import MoeqError
-from moeq.modeling.chat import Chat, TemplateFailed, render
-from moeq.modeling.text_files import Document, PlainText, Source, read_documents
+from moeq.modeling.text.chat import Chat, TemplateFailed, render
+from moeq.modeling.text.files import CALIBRATION_TEXT, VERIFY_TEXT, PlainText, TextPath, read_documents
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger("moeq")
-
-# Both are model-written, and they share no passage.
-CALIBRATION_TEXT = Path(__file__).parent / "texts" / "calibration.jsonl"
-VERIFY_TEXT = Path(__file__).parent / "texts" / "verify.jsonl"
 
 TEMPLATE_DATE = datetime(2025, 1, 1)
 """The date that chat templates print. With today's, a run's bytes would depend on the day."""
@@ -53,19 +45,7 @@ class Excerpt:
         return message
 
 
-def text_digest(source: Source) -> str:
-    """A SHA-256 of all the documents, whatever the file's name, line ends or compression.
-
-    Records hold it, so what it covers must not change: each text, and each chat's `plain_messages`, as JSON.
-    """
-    digest = hashlib.sha256()
-    for document in read_documents(source):
-        for piece in _as_json(document):
-            digest.update(piece.encode())
-    return digest.hexdigest()
-
-
-def token_windows(source: Source, tokenizer: Any, tokens: int | None, window: int = 512) -> torch.Tensor:
+def token_windows(source: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> torch.Tensor:
     """The windows of `read_excerpt`, after logging how much of the text they hold."""
     excerpt = read_excerpt(source, tokenizer, tokens, window)
     if source not in (CALIBRATION_TEXT, VERIFY_TEXT):
@@ -73,7 +53,7 @@ def token_windows(source: Source, tokenizer: Any, tokens: int | None, window: in
     return excerpt.windows
 
 
-def read_excerpt(source: Source, tokenizer: Any, tokens: int | None, window: int = 512) -> Excerpt:
+def read_excerpt(source: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> Excerpt:
     """The first `tokens` tokens of `source` (None for all), in windows.
 
     Tokens past the last whole window are dropped; fewer than `window` in all give one short window.
@@ -102,17 +82,7 @@ def encode(text: str, tokenizer: Any, templated: bool) -> list[int]:
     return ids[len(start) :] if ids[: 2 * len(start)] == start + start else ids
 
 
-def _as_json(document: Document) -> Iterator[str]:
-    if isinstance(document, Chat):
-        yield json.dumps(document.plain_messages(), ensure_ascii=False)
-        return
-    yield '"'
-    for piece in document:
-        yield json.dumps(piece, ensure_ascii=False)[1:-1]
-    yield '"'
-
-
-def _read_ids(source: Source, tokenizer: Any, wanted: int | None) -> list[int]:
+def _read_ids(source: TextPath, tokenizer: Any, wanted: int | None) -> list[int]:
     """The first `wanted` tokens of the documents. The end-of-text token follows each one that no template closed."""
     ids: list[int] = []
     separator: list[int] = []

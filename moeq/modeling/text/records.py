@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moeq.json_types import Json
-from moeq.modeling.chat import Chat, text_of_parts
+from moeq.modeling.text.chat import Chat, text_of_parts
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 """ShareGPT's and Gemini's names for the speakers."""

@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub.errors import DryRunError
 
 from moeq.errors import MoeqError
-from moeq.modeling import text_files
-from moeq.modeling.text_files import read_documents
+from moeq.modeling.text import files
+from moeq.modeling.text.files import read_documents
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_hub_cache_serves_when_offline(hub):
 
 
 def test_refusals_download_nothing(hub):
-    hub.size = text_files.MAX_TEXT_SIZE + 1
+    hub.size = files.MAX_TEXT_SIZE + 1
     for source, cause in [("own/set/a.parquet", "Export"), ("own/set/a.txt", "limit"), ("a.txt", "Cannot fetch")]:
         with pytest.raises(MoeqError, match=cause):
             next(read_documents(f"hf://datasets/{source}"))

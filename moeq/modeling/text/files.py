@@ -14,13 +14,18 @@ import fsspec
 
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError
-from moeq.modeling.chat import Chat
-from moeq.modeling.text_records import is_conversation, read_record
+from moeq.modeling.text.chat import Chat
+from moeq.modeling.text.records import is_conversation, read_record
 
-Source = str | os.PathLike[str]
+TextPath = str | os.PathLike[str]
 PlainText = Iterable[str]
 """A text in consecutive pieces, so that a long one need not be in memory. It can be read once."""
 Document = PlainText | Chat
+
+CALIBRATION_TEXT = Path(__file__).with_name("calibration.jsonl")
+"""The default text for calibration, which is model-written."""
+VERIFY_TEXT = Path(__file__).with_name("verify.jsonl")
+"""The default text for verify, which is model-written and shares no passage with `CALIBRATION_TEXT`."""
 
 MAX_TEXT_SIZE = 256_000_000
 """Bytes on disk, and characters once decompressed."""
@@ -35,7 +40,7 @@ CHUNK_SIZE = 1 << 20
 _RECORD_FORMS = 'Write one record a line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
-def read_documents(source: Source) -> Iterator[Document]:
+def read_documents(source: TextPath) -> Iterator[Document]:
     """The documents of a .txt, .jsonl or .json file, which may be gzipped or lie in a dataset on the Hub.
 
     A .txt is one document, less any blank space at its end. Blank documents are left out.

@@ -11,9 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from moeq.errors import MoeqError
-from moeq.modeling import text_files
-from moeq.modeling.chat import Chat
-from moeq.modeling.text import CALIBRATION_TEXT, VERIFY_TEXT, read_excerpt, text_digest, token_windows
+from moeq.modeling.text import files
+from moeq.modeling.text.chat import Chat
+from moeq.modeling.text.digest import text_digest
+from moeq.modeling.text.files import CALIBRATION_TEXT, VERIFY_TEXT
+from moeq.modeling.text.windows import read_excerpt, token_windows
 
 PROSE = "The quick grey otter naps, and the café shuts at nine.\n"
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -41,9 +43,7 @@ def save(tmp_path):
 
 
 def read_documents(source):
-    return [
-        one.plain_messages() if isinstance(one, Chat) else "".join(one) for one in text_files.read_documents(source)
-    ]
+    return [one.plain_messages() if isinstance(one, Chat) else "".join(one) for one in files.read_documents(source)]
 
 
 def lines(*records):
@@ -97,7 +97,7 @@ def test_digest_ignores_how_the_file_was_saved(save, suffix, resave):
 def test_a_txt_read_in_chunks_is_the_whole_less_its_trailing_space(tmp_path_factory, content, chunk):
     (path := tmp_path_factory.getbasetemp() / "chunks.txt").write_text(content, "utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "CHUNK_SIZE", chunk)
+        patch.setattr(files, "CHUNK_SIZE", chunk)
         assert (
             text_digest(path) == hashlib.sha256(json.dumps(content.rstrip(), ensure_ascii=False).encode()).hexdigest()
         )
@@ -162,21 +162,21 @@ def test_bad_path_is_refused(tmp_path):
     ],
 )
 def test_limits(save, monkeypatch, suffix, pack, limit, name, content, message):
-    monkeypatch.setattr(text_files, limit, 1000)
+    monkeypatch.setattr(files, limit, 1000)
     assert len(read_documents(save(name + suffix, pack(content(1000).encode())))) == 1
     with pytest.raises(MoeqError, match=message):
         read_documents(save(name + suffix, pack(content(1001).encode())))
 
 
 def test_a_gzip_of_empty_records_is_refused_before_any_is_parsed(save, monkeypatch):
-    monkeypatch.setattr(text_files, "read_record", None)
+    monkeypatch.setattr(files, "read_record", None)
     with pytest.raises(MoeqError, match="1,000,000 lines"):
         text_digest(save("a.jsonl.gz", gzip.compress(b'""\n' * 1_000_001)))
 
 
 @pytest.mark.parametrize(("name", "data"), [("a.txt", PROSE * 50), ("a.jsonl", lines(PROSE * 50))], ids=["1", "n"])
 def test_a_long_text_is_never_in_memory_whole(save, tokenizer, monkeypatch, name, data):
-    monkeypatch.setattr(text_files, "CHUNK_SIZE", 10_000)
+    monkeypatch.setattr(files, "CHUNK_SIZE", 10_000)
     token_windows(save(name, data), tokenizer, 512)  # imports are not counted
     path = save(name, data * 1500)
     tracemalloc.start()

@@ -59,7 +59,7 @@ WEIGHTED_INPUT_BLOCKS = {"Llama4TextMoe": _llama4_forward}
 """A forward that routes, for each block class that would give every expert every token, scaled by its score."""
 
 
-class Block(NamedTuple):
+class TransformersBlock(NamedTuple):
     """An MoE block as transformers built it, with the checkpoint's layer that belongs in it."""
 
     name: str
@@ -72,7 +72,7 @@ class Block(NamedTuple):
         return type(self.module).__name__ in WEIGHTED_INPUT_BLOCKS
 
 
-def find_blocks(model: nn.Module, checkpoint: Checkpoint) -> list[Block]:
+def find_blocks(model: nn.Module, checkpoint: Checkpoint) -> list[TransformersBlock]:
     """The MoE blocks of `model`, in order. Raises if FusedMoE cannot stand in for their experts."""
     found = [
         (name.removesuffix(".experts"), int(number[1]), module)
@@ -96,7 +96,7 @@ def find_blocks(model: nn.Module, checkpoint: Checkpoint) -> list[Block]:
                 f"{type(model).__name__} calls its experts one by one, so FusedMoE cannot stand in for them. "
                 "If that is the checkpoint's own code, leave out trust_remote_code."
             )
-        blocks.append(Block(name, model.get_submodule(name), experts, layer))
+        blocks.append(TransformersBlock(name, model.get_submodule(name), experts, layer))
     return blocks
 
 

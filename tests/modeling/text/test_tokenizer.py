@@ -5,7 +5,7 @@ import pytest
 
 from moeq.errors import MoeqError
 from moeq.modeling.failures import UnsupportedModel
-from moeq.modeling.tokenizer import load_tokenizer
+from moeq.modeling.text.tokenizer import load_tokenizer
 from tests.support.models import tiny_model
 
 
