@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
-from moeq.families import Family, Settings, language_config, settings_of
+from moeq.families import Family, LayerConfig, language_config, layer_config
 from moeq.families.family import tensor_name
 from moeq.json_types import Json
 
@@ -46,7 +46,7 @@ def loading_problems(config: Json, family: Family | None, layers: Sequence[Layer
     yield from _wrong_vocabulary(text_config, layers[0], shapes)
     yield from _missing_vocabulary(config, shapes)
     for layer in layers:
-        settings = settings_of(config, layer.index)
+        settings = layer_config(config, layer.index)
         yield from _wrong_experts(settings, family, layer)
         yield from _wrong_router(settings, family, layer, shapes)
         yield from _too_few_experts(text_config, layer)
@@ -124,7 +124,7 @@ def _too_few_experts(config: Json, layer: Layer) -> Iterator[str]:
         yield f"num_experts_per_tok is {top_k}, but {layer.name} has only {experts} experts"
 
 
-def _wrong_experts(settings: Settings, family: Family, layer: Layer) -> Iterator[str]:
+def _wrong_experts(settings: LayerConfig, family: Family, layer: Layer) -> Iterator[str]:
     shape, hidden, width = layer.shape, settings.get("hidden_size"), settings.get("moe_intermediate_size")
     if type(hidden) is int and shape.hidden != hidden and not family.before:  # which may project to a latent size
         yield f"the experts of {layer.name} take {shape.hidden} inputs, but hidden_size is {hidden}"
@@ -132,14 +132,12 @@ def _wrong_experts(settings: Settings, family: Family, layer: Layer) -> Iterator
         yield f"the experts of {layer.name} are {shape.intermediate} wide, but moe_intermediate_size is {width}"
 
 
-def _wrong_router(settings: Settings, family: Family, layer: Layer, shapes: Shapes) -> Iterator[str]:
+def _wrong_router(settings: LayerConfig, family: Family, layer: Layer, shapes: Shapes) -> Iterator[str]:
     """Checks that a router has a row for each expert. Some families also score identity experts or shared ones."""
     experts, router = layer.shape.count, tensor_name(layer.name, family.router)
     if router not in shapes:
         return
-    rows = experts + settings.integer("zero_expert_num", 0)
-    if shapes[router][:1] > (rows,) and family.routing(settings).variant == "with-shared":
-        rows += settings.integer("n_shared_experts", 0)
+    rows = family.router_rows(settings, experts)
     if len(shapes[router]) != 2 or shapes[router][0] != rows:
         yield f"the router {router} is {list(shapes[router])}, but the layer's {experts} experts need {rows} rows"
     for part in ("bias", "correction_bias"):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from moeq.formats.checkpoints.base import SHARED_EXPERT, OutputManifest
+from moeq.families import shared_expert_differs, shared_expert_module
+from moeq.formats.checkpoints.base import OutputManifest
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme
@@ -59,8 +60,10 @@ class CheckpointTraits:
         for module, scheme in manifest.linears.items():
             weight = manifest.tensors.get(f"{module}.weight")
             linears[scheme, weight.shape if weight else ()] = None
-        shared_quantized = any(map(SHARED_EXPERT.match, manifest.linears))
-        return cls(model_type, format, list(layers), list(linears), manifest.shared_expert_differs, shared_quantized)
+        routed = {block: codec.scheme for block, codec in manifest.layers.items()}
+        shared_differs = shared_expert_differs(routed, manifest.linears, manifest.tensors)
+        shared_quantized = any(map(shared_expert_module, manifest.linears))
+        return cls(model_type, format, list(layers), list(linears), shared_differs, shared_quantized)
 
     @property
     def family(self) -> str:

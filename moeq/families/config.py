@@ -1,12 +1,12 @@
-"""config.json as the families spell and nest it."""
+"""Reading values from config.json, however a family spells and nests its keys."""
 
 from typing import Any
 
 from moeq.errors import MoeqError
 from moeq.json_types import Json
 
-NESTS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
-"""Outermost first."""
+NESTED_CONFIGS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
+"""The keys under which a family may nest its language model's config, outermost first."""
 
 SPELLINGS = {
     "num_local_experts": ("num_experts", "n_routed_experts", "moe_num_experts"),
@@ -20,29 +20,37 @@ SPELLINGS = {
     "swiglu_limits": ("expert_swiglu_limit_list",),
     "swiglu_limits_shared": ("share_expert_swiglu_limit_list",),
 }
-"""The other names of a key."""
+"""The other names under which families store each config key that moeq reads."""
 
 REQUIRED: Any = object()
+"""The default that marks a config key as one that must have a value."""
 
 
 def language_config(config: Json) -> Json:
-    """The keys of the language model, wherever the family nests them."""
-    for key in NESTS:
+    """Return a config.json with its language model's keys lifted to the top level, wherever they were nested."""
+    for key in NESTED_CONFIGS:
         if isinstance(config.get(key), dict):
             config = config | config[key]
     return config
 
 
-class Settings:
-    """What the language model's config says of one layer. Where a value is a list, it has an entry for each layer."""
+class LayerConfig:
+    """The values that a language model's config gives to one decoder layer.
+
+    A value that is a list has one entry for each layer. `defaults` stand in for the keys that the config leaves out.
+    """
 
     def __init__(self, config: Json, layer: int, defaults: Json) -> None:
-        self.config, self.layer, self.defaults = config, layer, defaults
+        self.config = config
+        self.layer = layer
+        self.defaults = defaults
 
     def get(self, key: str) -> Any:
-        """The value of `key` in any spelling. It is None if null, or if absent with no default."""
-        given = self._given(key)
-        value = next((value for value in given if value is not None), None if given else self.defaults.get(key))
+        """Return the value of `key` in any spelling, or None if it is null, or absent with no default."""
+        if given := self._given(key):
+            value = next((value for value in given if value is not None), None)
+        else:
+            value = self.defaults.get(key)
         if isinstance(value, list):
             return value[self.layer] if self.layer < len(value) else None
         return value
@@ -54,13 +62,16 @@ class Settings:
         return float(self._of_type(key, default, int, float))
 
     def flag(self, key: str, default: bool = REQUIRED) -> bool:
-        """The value of a switch. Null is false, as it is in the models' own `if`."""
-        return bool(self._of_type(key, False if self._given(key) else default, bool, int))
+        """Return the value of a boolean key. Null counts as false, as it does in the models' own `if`."""
+        if self._given(key):
+            default = False
+        return bool(self._of_type(key, default, bool, int))
 
     def text(self, key: str, default: str = REQUIRED) -> str:
         return str(self._of_type(key, default, str))
 
     def _given(self, key: str) -> list[Any]:
+        """Return the values that the config has under all the spellings of `key`."""
         return [self.config[name] for name in (key, *SPELLINGS.get(key, ())) if name in self.config]
 
     def _of_type(self, key: str, default: Any, *types: type) -> Any:
@@ -77,6 +88,6 @@ class Settings:
 
 
 def expert_count(config: Json, layer: int) -> int | None:
-    """`config` is the language model's."""
-    count = Settings(config, layer, {}).get("num_local_experts")
+    """Return how many routed experts a language model's config gives a layer, or None if it does not say."""
+    count = LayerConfig(config, layer, {}).get("num_local_experts")
     return count if type(count) is int and count > 0 else None

@@ -1,47 +1,84 @@
-"""What a family is. Tensor names are relative to the MoE block; one that starts with `../` lies beside it."""
+"""The types that the family table is written in.
+
+Tensor names are relative to the MoE block. A name that starts with `../` lies beside the block, in its decoder layer.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
-from moeq.families.config import Settings
-from moeq.families.conventions import named
+from moeq.families.activation_rules import hidden_act
+from moeq.families.config import LayerConfig
 from moeq.formats.moe import Activation, Routing
 from moeq.formats.naming import WeightName
 
 
 @dataclass(frozen=True)
-class Shared:
-    """The experts that every token passes through."""
+class SharedExpertSpec:
+    """How a family stores and runs its shared experts, which every token passes through."""
 
     weight_names: tuple[WeightName, ...]
-    """The last is `down`."""
+    """The names of the shared experts' matrices, with the down projection last."""
     gate: str | None = None
-    """A weight [1, H]; the sigmoid of its product with the token multiplies the output."""
-    activation: Callable[[Settings], Activation] | None = None
-    """Where it is not that of the routed experts."""
-    weight: Callable[[Settings], float] = lambda _: 1.0
+    """The name of a weight [1, H] that gates the output by the sigmoid of its product with the token."""
+    activation: Callable[[LayerConfig], Activation] | None = None
+    """The rule for the shared experts' activation, if it is not that of the routed experts."""
+    weight: Callable[[LayerConfig], float] = lambda _: 1.0
+    """The rule for the factor by which the shared experts' output is multiplied."""
+    fuse: bool = True
+    """Whether the shared experts may run among the routed experts, as extra ones."""
 
 
 @dataclass(frozen=True)
 class Family:
+    """A row of the family table: the model types whose MoE blocks have the same tensors and the same arithmetic."""
+
     name: str
     model_types: tuple[str, ...]
+    _: KW_ONLY
     namings: tuple[str, ...]
-    """Keys of `NAMINGS`. The first is the form that transformers loads unquantized."""
-    router: str
-    """The router's weight."""
-    routing: Callable[[Settings], Routing]
+    """The keys in `NAMINGS` of the ways its experts are stored. The first is what transformers loads unquantized."""
+    routing: Callable[[LayerConfig], Routing]
+    """The rule that reads a layer's routing from the config."""
+    activation: Callable[[LayerConfig], Activation] = hidden_act
+    """The rule that reads the routed experts' activation from the config."""
+    router: str = "gate.weight"
+    """The name of the router's weight."""
     router_parts: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """The router's other tensors, by the names under which `runtime.router` takes them."""
-    shared: Shared | None = None
-    activation: Callable[[Settings], Activation] = named
+    """The names of the router's other tensors, each under the keyword by which a `Router` takes it."""
+    extra_router_rows: str | None = None
+    """The config key that counts the router's rows past the routed experts, such as those of identity experts."""
+    shared: SharedExpertSpec | None = None
     before: tuple[str, ...] = ()
-    """Modules between the block's input and the routed experts: linear ones, or RMS norms."""
+    """The names of the linear modules and RMS norms between the block's input and the routed experts."""
     after: tuple[str, ...] = ()
-    """Likewise, after their weighted sum."""
+    """The names of the linear modules and RMS norms that follow the weighted sum of the routed experts."""
     optional: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """Parts that only some models have ("shared", or a name above), each with the config key that promises it."""
+    """The parts that only some of the family's models have, each with the config key that promises it.
+
+    A part is "shared", or a name from `router_parts`, `before` or `after`.
+    """
+    transformers_types: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The model types that transformers knows only by another name, each with that name."""
+
+    @property
+    def takes_token_ids(self) -> bool:
+        """Whether some of the family's layers route by token id, from a table."""
+        return "table" in self.router_parts
+
+    def router_rows(self, config: LayerConfig, num_experts: int) -> int:
+        """Return how many rows the router's weight must have in a layer of `num_experts` routed experts."""
+        if self.extra_router_rows is None:
+            return num_experts
+        return num_experts + config.integer(self.extra_router_rows, 0)
+
+    def promises(self, part: str, config: LayerConfig) -> bool:
+        """Return whether a layer must have `part`, because all the family's models do or because the config says so."""
+        return part not in self.optional or bool(config.get(self.optional[part]))
 
 
 def tensor_name(block: str, relative: str) -> str:
-    return f"{block.rpartition('.')[0]}.{relative[3:]}" if relative.startswith("../") else f"{block}.{relative}"
+    """Return the full name of a tensor that the family table names relative to the MoE block `block`."""
+    if relative.startswith("../"):
+        decoder_layer = block.rpartition(".")[0]
+        return f"{decoder_layer}.{relative.removeprefix('../')}"
+    return f"{block}.{relative}"

@@ -1,40 +1,35 @@
-"""Every family that moeq knows by name. docs/families.md says how to add a row."""
+"""The table of model families that moeq knows by name. docs/families.md says how to add a row."""
 
 from dataclasses import replace
 from typing import Any
 
-from moeq.families import conventions as rule
-from moeq.families.config import Settings, language_config
-from moeq.families.defaults import DEFAULTS
-from moeq.families.family import Family, Shared
+from moeq.families import activation_rules, routing_rules
+from moeq.families.family import Family, SharedExpertSpec
 from moeq.formats.naming import GATE_UP, WeightName
-from moeq.json_types import Json
 
-PER_EXPERT, W123 = ("per-expert",), ("per-expert-w123",)
+PER_EXPERT = ("per-expert",)
+W123 = ("per-expert-w123",)
 FUSED = ("fused", "per-expert")
-GATE = "gate.weight"
-CORRECTION = "gate.e_score_correction_bias"
+CORRECTION_BIAS = "gate.e_score_correction_bias"
 IF_SHARED = {"shared": "n_shared_experts"}
 
 
-def _mlp(module: str, **stems: str) -> Shared:
+def _mlp(module: str, **stems: str) -> SharedExpertSpec:
+    """Return shared experts that are one MLP under `module`. `stems` name its projections, if they are not as usual."""
     stems = stems or {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-    return Shared(tuple(WeightName(f"{module}.{stem}", (projection,)) for projection, stem in stems.items()))
-
-
-def _corrected(name: str) -> dict[str, str]:
-    return {"correction_bias": name}
+    return SharedExpertSpec(tuple(WeightName(f"{module}.{stem}", (projection,)) for projection, stem in stems.items()))
 
 
 def _like(family: Family, name: str, *model_types: str, **changes: Any) -> Family:
+    """Return a new family that is `family` but for its name, its model types and `changes`."""
     return replace(family, name=name, model_types=model_types, **changes)
 
 
 SHARED = _mlp("shared_experts")
 SHARED_W123 = _mlp("shared_experts", gate="w1", up="w3", down="w2")
 
-MIXTRAL = Family("Mixtral", ("mixtral",), W123, GATE, rule.softmax)
-QWEN3 = Family("Qwen3-MoE", ("qwen3_moe",), PER_EXPERT, GATE, rule.optional_softmax)
+MIXTRAL = Family("Mixtral", ("mixtral",), namings=W123, routing=routing_rules.softmax)
+QWEN3 = Family("Qwen3-MoE", ("qwen3_moe",), namings=PER_EXPERT, routing=routing_rules.optional_softmax)
 QWEN2 = _like(
     QWEN3,
     "Qwen2-MoE",
@@ -46,34 +41,40 @@ QWEN3_NEXT = _like(QWEN2, "Qwen3-Next", "qwen3_next")
 DEEPSEEK_V3 = Family(
     "DeepSeek-V3",
     ("deepseek_v3", "deepseek_v32"),
-    PER_EXPERT,
-    GATE,
-    rule.grouped,
-    _corrected(CORRECTION),
-    SHARED,
+    namings=PER_EXPERT,
+    routing=routing_rules.grouped,
+    router_parts={"correction_bias": CORRECTION_BIAS},
+    shared=SHARED,
     optional=IF_SHARED,
 )
 DEEPSEEK_V4 = Family(
     "DeepSeek-V4",
     ("deepseek_v4",),
-    W123,
-    GATE,
-    rule.deepseek_v4,
-    _corrected("gate.bias") | {"table": "gate.tid2eid"},
-    SHARED_W123,
-    rule.clamped,
+    namings=W123,
+    routing=routing_rules.deepseek_v4,
+    activation=activation_rules.clamped,
+    router_parts={"correction_bias": "gate.bias", "table": "gate.tid2eid"},
+    shared=replace(SHARED_W123, fuse=False),
 )
-GLM5_FLASH = _like(DEEPSEEK_V3, "GLM-5.3-Flash", "glm5_next", activation=rule.clamped)
-MINIMAX_M2 = Family("MiniMax-M2", ("minimax_m2",), W123, GATE, rule.sigmoid, _corrected("e_score_correction_bias"))
-GRANITE = Family("GraniteMoE", ("granitemoe",), ("granite",), "router.layer.weight", rule.softmax)
+GLM5_FLASH = _like(DEEPSEEK_V3, "GLM-5.3-Flash", "glm5_next", activation=activation_rules.clamped)
+MINIMAX_M2 = Family(
+    "MiniMax-M2",
+    ("minimax_m2",),
+    namings=W123,
+    routing=routing_rules.sigmoid,
+    router_parts={"correction_bias": "e_score_correction_bias"},
+)
+GRANITE = Family(
+    "GraniteMoE", ("granitemoe",), namings=("granite",), routing=routing_rules.softmax, router="router.layer.weight"
+)
 HUNYUAN3 = Family(
     "Hunyuan 3",
     ("hy_v3",),
-    PER_EXPERT,
-    "router.gate.weight",
-    rule.sigmoid,
-    _corrected("expert_bias"),
-    _mlp("shared_mlp"),
+    namings=PER_EXPERT,
+    routing=routing_rules.sigmoid,
+    router="router.gate.weight",
+    router_parts={"correction_bias": "expert_bias"},
+    shared=_mlp("shared_mlp"),
     optional=IF_SHARED,
 )
 
@@ -82,21 +83,21 @@ FAMILIES = (
     QWEN2,
     QWEN3,
     QWEN3_NEXT,
-    _like(QWEN2, "Qwen3.5-MoE", "qwen3_5_moe", namings=FUSED, routing=rule.softmax),
+    _like(QWEN2, "Qwen3.5-MoE", "qwen3_5_moe", namings=FUSED, routing=routing_rules.softmax),
     _like(QWEN3_NEXT, "Qwen4", "qwen4_exp", "qwen4_moe", namings=FUSED),
-    _like(QWEN3, "Qwen3-VL-MoE", "qwen3_vl_moe", namings=("fused-transposed", "fused"), routing=rule.softmax),
+    _like(QWEN3, "Qwen3-VL-MoE", "qwen3_vl_moe", namings=("fused-transposed", "fused"), routing=routing_rules.softmax),
     _like(QWEN3, "Qwen3-Omni-MoE", "qwen3_omni_moe"),
     _like(
         DEEPSEEK_V3,
         "DeepSeek-V2",
         "deepseek_v2",
-        routing=rule.deepseek_v2,
-        optional=IF_SHARED | {CORRECTION: "use_expert_bias"},
+        routing=routing_rules.deepseek_v2,
+        optional=IF_SHARED | {CORRECTION_BIAS: "use_expert_bias"},
     ),
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     _like(DEEPSEEK_V4, "DeepSeek-V4.1", "deepseek_v41"),
-    _like(DEEPSEEK_V3, "Kimi-K2", "kimi_k2", "kimi_k25"),
+    _like(DEEPSEEK_V3, "Kimi-K2", "kimi_k2", "kimi_k25", transformers_types={"kimi_k2": "deepseek_v3"}),
     _like(
         DEEPSEEK_V3,
         "Kimi-Linear and K3",
@@ -105,49 +106,68 @@ FAMILIES = (
         namings=W123,
         before=("routed_expert_down_proj",),
         after=("routed_expert_norm", "routed_expert_up_proj"),
-        optional=IF_SHARED
-        | dict.fromkeys(("routed_expert_down_proj", "routed_expert_up_proj"), "routed_expert_hidden_size")
-        | {"routed_expert_norm": "latent_moe_use_norm"},
+        optional={
+            **IF_SHARED,
+            "routed_expert_down_proj": "routed_expert_hidden_size",
+            "routed_expert_up_proj": "routed_expert_hidden_size",
+            "routed_expert_norm": "latent_moe_use_norm",
+        },
     ),
     _like(DEEPSEEK_V3, "GLM-4.5 to 5", "glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"),
     GLM5_FLASH,
     MINIMAX_M2,
-    _like(MINIMAX_M2, "MiniMax-M3", "minimax_m3_vl", shared=SHARED, activation=rule.clamped_with_offset),
+    _like(MINIMAX_M2, "MiniMax-M3", "minimax_m3_vl", shared=SHARED, activation=activation_rules.clamped_with_offset),
     Family(
         "gpt-oss",
         ("gpt_oss",),
-        ("gpt-oss",),
-        "router.weight",
-        rule.softmax,
-        {"bias": "router.bias"},
-        activation=rule.clamped_with_offset,
+        namings=("gpt-oss",),
+        routing=routing_rules.softmax,
+        activation=activation_rules.clamped_with_offset,
+        router="router.weight",
+        router_parts={"bias": "router.bias"},
     ),
-    Family("Llama-4", ("llama4",), ("fused-transposed",), "router.weight", rule.llama4, {}, _mlp("shared_expert")),
+    Family(
+        "Llama-4",
+        ("llama4",),
+        namings=("fused-transposed",),
+        routing=routing_rules.llama4,
+        router="router.weight",
+        shared=_mlp("shared_expert"),
+    ),
     GRANITE,
     _like(
         GRANITE,
         "Granite shared and hybrid",
         "granitemoeshared",
         "granitemoehybrid",
-        shared=Shared(
+        shared=SharedExpertSpec(
             (WeightName("../shared_mlp.input_linear", GATE_UP), WeightName("../shared_mlp.output_linear", ("down",)))
         ),
         optional={"shared": "shared_intermediate_size"},
     ),
     _like(QWEN3, "OLMoE", "olmoe", "flex_olmo"),
-    _like(MIXTRAL, "Phi-MoE", "phimoe", routing=rule.phi),
+    _like(MIXTRAL, "Phi-MoE", "phimoe", routing=routing_rules.phi),
     _like(
         DEEPSEEK_V3,
         "ERNIE-4.5",
         "ernie4_5_moe",
-        routing=rule.softmax,
-        router_parts=_corrected("moe_statics.e_score_correction_bias"),
+        routing=routing_rules.softmax,
+        router_parts={"correction_bias": "moe_statics.e_score_correction_bias"},
     ),
-    Family("Hunyuan-A13B", ("hunyuan_v1_moe",), PER_EXPERT, "gate.wg.weight", rule.softmax, {}, _mlp("shared_mlp")),
+    Family(
+        "Hunyuan-A13B",
+        ("hunyuan_v1_moe",),
+        namings=PER_EXPERT,
+        routing=routing_rules.softmax,
+        router="gate.wg.weight",
+        shared=_mlp("shared_mlp"),
+    ),
     HUNYUAN3,
-    _like(GLM5_FLASH, "Hunyuan 4", "hy_v4", namings=FUSED, shared=replace(SHARED, activation=rule.named)),
-    Family("Jamba", ("jamba",), PER_EXPERT, "router.weight", rule.raw_softmax),
-    Family("DBRX", ("dbrx",), ("dbrx",), "router.layer.weight", rule.dbrx),
+    _like(
+        GLM5_FLASH, "Hunyuan 4", "hy_v4", namings=FUSED, shared=replace(SHARED, activation=activation_rules.hidden_act)
+    ),
+    Family("Jamba", ("jamba",), namings=PER_EXPERT, routing=routing_rules.raw_softmax, router="router.weight"),
+    Family("DBRX", ("dbrx",), namings=("dbrx",), routing=routing_rules.dbrx, router="router.layer.weight"),
     _like(
         DEEPSEEK_V3,
         "Nemotron-H",
@@ -156,57 +176,58 @@ FAMILIES = (
         shared=_mlp("shared_experts", up="up_proj", down="down_proj"),
         before=("fc1_latent_proj",),
         after=("fc2_latent_proj",),
-        optional=dict.fromkeys(("fc1_latent_proj", "fc2_latent_proj"), "moe_latent_size"),
+        optional={"fc1_latent_proj": "moe_latent_size", "fc2_latent_proj": "moe_latent_size"},
     ),
     Family(
         "Gemma-4",
         ("gemma4",),
-        ("fused",),
-        "router.proj.weight",
-        rule.gemma,
-        {"input_scale": "router.scale", "weight_scale": "router.per_expert_scale"},
+        namings=("fused",),
+        routing=routing_rules.gemma,
+        router="router.proj.weight",
+        router_parts={"input_scale": "router.scale", "weight_scale": "router.per_expert_scale"},
         before=("pre_feedforward_layernorm_2",),
         after=("post_feedforward_layernorm_2",),
     ),
     Family(
         "Step",
         ("step3p5", "step3p7"),
-        ("stacked",),
-        GATE,
-        rule.sigmoid,
-        _corrected("router_bias"),
-        replace(_mlp("../share_expert"), activation=rule.shared_clamped_after),
-        rule.clamped_after,
+        namings=("stacked",),
+        routing=routing_rules.sigmoid,
+        activation=activation_rules.clamped_after,
+        router_parts={"correction_bias": "router_bias"},
+        shared=replace(_mlp("../share_expert"), activation=activation_rules.shared_clamped_after),
     ),
-    Family("Mistral Large 4", ("mistral_large4",), W123, GATE, rule.grouped_softmax, {}, SHARED_W123),
+    Family(
+        "Mistral Large 4", ("mistral_large4",), namings=W123, routing=routing_rules.grouped_softmax, shared=SHARED_W123
+    ),
     Family(
         "LongCat-Flash",
         ("longcat_flash",),
-        PER_EXPERT,
-        "router.classifier.weight",
-        rule.longcat,
-        _corrected("router.e_score_correction_bias"),
+        namings=PER_EXPERT,
+        routing=routing_rules.longcat,
+        router="router.classifier.weight",
+        router_parts={"correction_bias": "router.e_score_correction_bias"},
+        extra_router_rows="zero_expert_num",
     ),
     Family(
         "LFM2-MoE",
         ("lfm2_moe",),
-        W123,
-        GATE,
-        rule.optional_sigmoid,
-        _corrected("expert_bias"),
+        namings=W123,
+        routing=routing_rules.optional_sigmoid,
+        router_parts={"correction_bias": "expert_bias"},
         optional={"expert_bias": "use_expert_bias"},
     ),
     Family(
         "Inkling",
         ("inkling_mm_model", "inkling"),
-        ("fused-interleaved",),
-        GATE,
-        rule.inkling,
-        _corrected("gate.bias") | {"weight_scale": "gate.global_scale"},
-        Shared(
+        namings=("fused-interleaved",),
+        routing=routing_rules.inkling,
+        router_parts={"correction_bias": "gate.bias", "weight_scale": "gate.global_scale"},
+        extra_router_rows="n_shared_experts",
+        shared=SharedExpertSpec(
             (
-                WeightName("shared_experts.shared_w13_weight", GATE_UP, "", interleaved=True),
-                WeightName("shared_experts.shared_w2_weight", ("down",), ""),
+                WeightName("shared_experts.shared_w13_weight", GATE_UP, weight="", interleaved=True),
+                WeightName("shared_experts.shared_w2_weight", ("down",), weight=""),
             )
         ),
     ),
@@ -215,42 +236,21 @@ FAMILIES = (
         DEEPSEEK_V3,
         "Ling",
         "bailing_hybrid",
-        router_parts=_corrected("gate.expert_bias"),
-        shared=replace(SHARED, activation=rule.shared_clamped_after),
-        activation=rule.clamped_after,
+        activation=activation_rules.clamped_after,
+        router_parts={"correction_bias": "gate.expert_bias"},
+        shared=replace(SHARED, activation=activation_rules.shared_clamped_after),
     ),
     _like(
         QWEN3,
         "Cohere2-MoE",
         "cohere2_moe",
-        routing=rule.cohere,
-        shared=replace(SHARED, weight=rule.cohere_shared_weight),
+        routing=routing_rules.cohere,
+        shared=replace(SHARED, weight=routing_rules.cohere_shared_weight),
         optional=IF_SHARED,
     ),
     _like(DEEPSEEK_V3, "dots.llm1", "dots1"),
-    _like(DEEPSEEK_V3, "EXAONE-MoE", "exaone_moe", router_parts=_corrected("e_score_correction_bias")),
+    _like(DEEPSEEK_V3, "EXAONE-MoE", "exaone_moe", router_parts={"correction_bias": "e_score_correction_bias"}),
     _like(DEEPSEEK_V3, "MiMo-V2-Flash", "mimo_v2_flash", shared=None),
     _like(DEEPSEEK_V3, "Solar Open", "solar_open"),
 )
-BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
-
-
-def family_of(config: Json) -> Family | None:
-    """The family of a config.json, or None for an unlisted model."""
-    name = _listed_type(config)
-    return None if name is None else BY_MODEL_TYPE[name]
-
-
-def settings_of(config: Json, layer: int) -> Settings:
-    """What a config.json says of one layer, with its model type's defaults for the keys that it leaves out."""
-    name = _listed_type(config)
-    return Settings(language_config(config), layer, {} if name is None else DEFAULTS[name])
-
-
-def _listed_type(config: Json) -> str | None:
-    """The config's model type, as the table spells it.
-
-    A multimodal model's language model, saved alone or wrapped anew, has its type with `_text` added.
-    """
-    types = [str(part.get("model_type")).removesuffix("_text") for part in (config, language_config(config))]
-    return next((name for name in types if name in BY_MODEL_TYPE), None)
+BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}

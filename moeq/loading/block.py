@@ -7,7 +7,7 @@ import torch
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_experts, load_tensor
 from moeq.errors import NotFinite
-from moeq.families import conventions, settings_of
+from moeq.families import activation_rules, layer_config
 from moeq.families.family import tensor_name
 from moeq.formats.moe import Activation, Routing
 from moeq.loading.shared_experts import load_shared
@@ -27,12 +27,12 @@ def opened(source: Source, revision: str | None = None) -> Checkpoint:
 
 def activation_of(checkpoint: Checkpoint, layer: int) -> Activation:
     """Of the routed experts. An unlisted model's comes from hidden_act and swiglu_limit."""
-    read = checkpoint.family.activation if checkpoint.family else conventions.clamped
-    return read(settings_of(checkpoint.config, layer))
+    read = checkpoint.family.activation if checkpoint.family else activation_rules.clamped
+    return read(layer_config(checkpoint.config, layer))
 
 
 def routing_of(checkpoint: Checkpoint, layer: int) -> Routing | None:
-    return checkpoint.family.routing(settings_of(checkpoint.config, layer)) if checkpoint.family else None
+    return checkpoint.family.routing(layer_config(checkpoint.config, layer)) if checkpoint.family else None
 
 
 def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Router | None:
@@ -44,7 +44,7 @@ def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> R
     name = tensor_name(found.name, family.router)
     weight = _load_part(checkpoint, name)
     # Only the config says whether rows past the routed experts belong there.
-    settings = settings_of(checkpoint.config, layer)
+    settings = layer_config(checkpoint.config, layer)
     extra = settings.integer("n_shared_experts" if rule.variant == "with-shared" else "zero_expert_num", 0)
     check_shape(name, weight, count + extra, weight.shape[-1] if family.before else found.shape.hidden)
     parts = {}
@@ -57,7 +57,7 @@ def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> R
 
 def load_block_parts(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> MoEBlockParts:
     family, block = checkpoint.family, checkpoint.layer(layer).name
-    settings = settings_of(checkpoint.config, layer)
+    settings = layer_config(checkpoint.config, layer)
     if family is None:
         return MoEBlockParts()
     router = load_router(checkpoint, layer, device)
@@ -108,11 +108,11 @@ def _has(checkpoint: Checkpoint, layer: int, part: str, tensor: str) -> bool:
     """Whether to load a part. One that the family or the config promises is loaded, and so reported if missing."""
     assert checkpoint.family is not None
     key = checkpoint.family.optional.get(part)
-    return key is None or bool(settings_of(checkpoint.config, layer).get(key)) or has_tensor(checkpoint, tensor)
+    return key is None or bool(layer_config(checkpoint.config, layer).get(key)) or has_tensor(checkpoint, tensor)
 
 
 def _stages(checkpoint: Checkpoint, layer: int, modules: tuple[str, ...], device: Device) -> list[Stage]:
-    stages, epsilon = [], settings_of(checkpoint.config, layer).number("rms_norm_eps", 1e-6)
+    stages, epsilon = [], layer_config(checkpoint.config, layer).number("rms_norm_eps", 1e-6)
     for relative in modules:
         module = tensor_name(checkpoint.layer(layer).name, relative)
         if _has(checkpoint, layer, relative, f"{module}.weight"):

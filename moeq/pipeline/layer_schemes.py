@@ -9,7 +9,8 @@ from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, Choice, Request, choose
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import SHARED_EXPERT, CheckpointFormat, CheckpointMetadata, shared_expert_differs
+from moeq.families import shared_expert_differs, shared_expert_module
+from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
 from moeq.formats.elements import BF16, E8M0
 from moeq.formats.fields import linear_codec, plain_weight
 from moeq.formats.naming import LINEAR
@@ -19,8 +20,6 @@ from moeq.pipeline.recipe import Recipe
 from moeq.pipeline.tasks import rotation_between
 
 log = logging.getLogger("moeq")
-
-SHARED_DOWNS = ("down_proj", "w2", "output_linear")
 
 
 def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lossless: bool = False) -> Choice:
@@ -67,7 +66,7 @@ def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> boo
 
 
 def _shared_expert_quantized(source: Checkpoint) -> bool:
-    return any(map(SHARED_EXPERT.match, source.linears))
+    return any(map(shared_expert_module, source.linears))
 
 
 def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
@@ -173,8 +172,8 @@ def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[
         scheme, inside = replace(scheme, down_rotation=0), f"{layer.name.rpartition('.')[0]}."
         inside = inside if inside.endswith(f"{layer.index}.") else f"{layer.name}."
         for module, shape in shapes.items():
-            match = module.startswith(inside) and SHARED_EXPERT.fullmatch(module)
-            if not match or len(shape) != 2 or not scheme.quantized:
+            shared = shared_expert_module(module) if module.startswith(inside) else None
+            if shared is None or shared.name != module or len(shape) != 2 or not scheme.quantized:
                 continue
             sizes = replace(layer.shape, hidden=shape[0], intermediate=shape[1])
             if (
@@ -183,7 +182,7 @@ def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[
                 or choice.format.unsupported_reason(scheme, sizes)
             ):
                 raise MoeqError(f"Format {choice.format.name} cannot hold {module} as {scheme}. Leave out {flag}.")
-            group = groups.setdefault((match[1], match[2] in SHARED_DOWNS), {})
+            group = groups.setdefault((shared.expert, shared.is_down), {})
             group[module] = _linear(choice.format, scheme, (shape[0], shape[1]))
     if not groups:
         log.warning("--shared-experts changes nothing: no quantized layer of this model has shared experts.")

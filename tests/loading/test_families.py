@@ -11,8 +11,8 @@ from transformers.models.auto import modeling_auto
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.families import FAMILIES, Settings, family_of, settings_of
-from moeq.families.config import NESTS, SPELLINGS
+from moeq.families import FAMILIES, LayerConfig, family_of, layer_config
+from moeq.families.config import NESTED_CONFIGS, SPELLINGS
 from moeq.families.defaults import DEFAULTS
 from moeq.formats.tensor import Expert
 from moeq.loading import block
@@ -103,7 +103,7 @@ def rules_of(config):
     if family.shared:
         readers += [family.shared.weight, family.shared.activation or family.activation]
     try:
-        return [read(settings_of(config, layer)) for read in readers for layer in range(2)]
+        return [read(layer_config(config, layer)) for read in readers for layer in range(2)]
     except MoeqError:
         return None
 
@@ -111,7 +111,7 @@ def rules_of(config):
 def left_out(config, keys):
     names = {name for key in keys for name in (key, *SPELLINGS.get(key, ()))}
     kept = {name: value for name, value in config.items() if name not in names}
-    return {name: left_out(value, keys) if name in NESTS else value for name, value in kept.items()}
+    return {name: left_out(value, keys) if name in NESTED_CONFIGS else value for name, value in kept.items()}
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES + WITHOUT_FORWARD)
@@ -119,8 +119,8 @@ def test_a_key_left_out_takes_the_default_of_transformers_config_class(built, mo
     config = json.loads((built(model_type)[0] / "config.json").read_text())
     if "num_experts" in (text := config.get("text_config", config)):
         text["num_experts"] = 512  # some classes check their default top-k against it
-    keys, get = set(), Settings.get
-    monkeypatch.setattr(Settings, "get", lambda settings, key: keys.add(key) or get(settings, key))
+    keys, get = set(), LayerConfig.get
+    monkeypatch.setattr(LayerConfig, "get", lambda settings, key: keys.add(key) or get(settings, key))
     assert rules_of(config)
     monkeypatch.undo()
     for dropped in [keys, *([key] for key in keys)]:

@@ -1,7 +1,6 @@
 """What a format is. This base class is also the format of unquantized checkpoints."""
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -16,10 +15,6 @@ from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import PLAIN, Scheme, identify
 from moeq.json_types import Json
-
-SHARED_EXPERT = re.compile(r"(.*\.(?:shared_experts?|share_expert|shared_mlp))\.(\w+)")
-"""Matches a module of a shared expert. Its groups are the expert's name and the projection's."""
-DECODER_LAYER = re.compile(r".*?\d+(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -70,32 +65,6 @@ class OutputManifest:
     def schemes(self) -> list[Scheme]:
         """Every quantized scheme, the experts' first."""
         return list(self.blocks | self.modules)
-
-    @property
-    def shared_expert_differs(self) -> bool:
-        """Whether a shared expert has another scheme than the quantized experts of its layer."""
-        routed = {block: codec.scheme for block, codec in self.layers.items()}
-        return shared_expert_differs(routed, self.linears, self.tensors)
-
-
-def shared_expert_differs(
-    routed: Mapping[str, Scheme], linears: Mapping[str, Scheme], tensors: Mapping[str, TensorType]
-) -> bool:
-    """Returns whether a shared expert among `tensors` has another scheme than its layer's block in `routed`.
-
-    `linears` has the quantized modules. All unquantized types count as one scheme.
-    """
-    by_layer = {_decoder_layer(block): scheme if scheme.quantized else None for block, scheme in routed.items()}
-    for name, tensor in tensors.items():
-        match = SHARED_EXPERT.match(name) if "share" in name and len(tensor.shape) > 1 else None
-        if match and (layer := _decoder_layer(name)) in by_layer and linears.get(match[0]) != by_layer[layer]:
-            return True
-    return False
-
-
-def _decoder_layer(name: str) -> str:
-    match = DECODER_LAYER.match(name)
-    return match[0] if match else name
 
 
 def _by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
