@@ -16,6 +16,7 @@ from tests.support.quantizer_samples import (
     random,
     rounded,
 )
+from tests.support.triton_interpreter import interpret_without_a_gpu
 
 
 def by_the_paper(weight, hessian, steps, element):
@@ -60,7 +61,7 @@ def test_the_fused_kernels_equal_their_torch_twin(kernel, element):
     fused, device = gptq.round_run_in_numba, "cpu"
     if kernel == "triton":
         pytest.importorskip("triton")
-        pytest.importorskip("tests.runtime.conftest")  # turns the interpreter on where there is no GPU
+        interpret_without_a_gpu()
         from moeq.quantizers.gptq_triton import round_run as fused
 
         device = DEVICES[-1]
