@@ -6,8 +6,9 @@ from dataclasses import asdict
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record, read_record
 from moeq.engines import ENGINES, CheckpointTraits, cautions, loaders, serving_flags
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
-from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.schemes import SCHEMES, QuantSpec
 from moeq.json_types import Json
 
@@ -16,8 +17,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     """Return what a checkpoint holds, who loads it, and how large each scheme would make it."""
     codecs = {layer.name: layer.codec for layer in checkpoint.layers}
     linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
-    declared = CheckpointMetadata(checkpoint.documents, checkpoint.tensors).quantization
-    target = declared.get("target") if isinstance(checkpoint.format, Native) else None
+    target = checkpoint.format.read_target(CheckpointMetadata(checkpoint.documents, checkpoint.tensors))
     record = read_record(checkpoint.folder)
     engine, tp = _made_for(record)
     manifest = OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine)

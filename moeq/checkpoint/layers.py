@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from moeq.errors import MoeqError
 from moeq.families import Family, expert_count, language_config
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.fields import MatrixCodec, check_stored, fields_as_found, linear_codec, logical_shape
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import LINEAR, NAMINGS, ExpertNaming
+from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
 
@@ -45,9 +46,7 @@ class Layer:
     def describe(self, expert: int, projection: str) -> str:
         """Names one matrix of one expert for the user, by the tensor that holds it."""
         weight_name, fields = next(
-            (weight_name, fields)
-            for weight_name, fields in self.codec.weight_names
-            if projection in weight_name.projections
+            (weight_name, fields) for weight_name, fields in self.codec.fields if projection in weight_name.projections
         )
         tensor = weight_name.module(self.name, expert) + fields[0].suffix
         return f"Tensor {tensor}" + ("" if weight_name.per_expert else f" (expert {expert}, {projection})")
@@ -152,7 +151,7 @@ def _fits(codec: ExpertCodec, form: ExpertNaming, metadata: CheckpointMetadata, 
 
     Fused forms share their names, and either tensor may be square, so only the pair tells them apart.
     """
-    if codec.weight_names[0][0] != form.weight_names[0] or form.weight_names[0].per_expert:
+    if codec.weight_names[0] != form.weight_names[0] or form.weight_names[0].per_expert:
         return True
     found = [(metadata.tensors.get(name), wanted) for name, wanted in codec.tensors(block).items()]
     return all(tensor is None or tensor.shape == wanted.shape for tensor, wanted in found)
@@ -178,7 +177,7 @@ def find_linears(metadata: CheckpointMetadata, format: CheckpointFormat, names: 
     for module in dict.fromkeys(name.rpartition(".")[0] for name in names):
         if metadata.plain_scheme(f"{module}.weight") or (scheme := format.parse_config(metadata, module)) is None:
             continue
-        fields = fields_as_found(format.fields(scheme, LINEAR), module, metadata.tensors)
+        fields = fields_as_found(format.fields(scheme), module, metadata.tensors)
         codes = metadata.tensors.get(module + fields[0].suffix)
         if codes is None or len(codes.shape) != 2 or not codes.nbytes:
             raise MoeqError(f"{module} has scales, but no matrix {fields[0].suffix[1:]}. Fetch the checkpoint again.")

@@ -14,7 +14,7 @@ from moeq.checkpoint.location import Location, locate
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
 from moeq.families import family_of
-from moeq.formats.checkpoints.base import CheckpointMetadata
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.registry import SIDE_FILES, format_of
 from moeq.formats.fields import Matrix
 from moeq.formats.tensor import Expert

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from moeq.families import shared_expert_differs, shared_expert_module
-from moeq.formats.checkpoints.base import OutputManifest
+from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme

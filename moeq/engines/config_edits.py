@@ -2,7 +2,8 @@
 
 from moeq.engines.base import HARDWARE, CheckpointTraits, Engine, KnownBug
 from moeq.engines.support import ENGINES, SERVING_ENGINES, TRANSFORMERS
-from moeq.formats.checkpoints.base import CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.checkpoints.registry import FORMATS, format_of
 from moeq.json_types import Json
 

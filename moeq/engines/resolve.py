@@ -9,8 +9,8 @@ from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
 from moeq.errors import MoeqError, look_up
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import FORMATS, STANDARD, UNQUANTIZED
-from moeq.formats.moe import ExpertShape, rank_channels
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets import target_named
 
@@ -63,6 +63,13 @@ class Choice:
     """The scheme of each layer of the request, as the format, target and engine need it."""
     engine: str | None = None
     """The engine's canonical name."""
+    options: WriteOptions = field(default_factory=WriteOptions)
+    widened: frozenset[Scheme] = frozenset()
+    """The schemes of linear modules that the format or the engine cannot take, and that become bf16."""
+
+    def keeps(self, linear: Scheme) -> bool:
+        """Return whether a module outside the routed experts can stay in the scheme `linear`."""
+        return linear not in self.widened and self.format.keeps(linear, self.schemes)
 
 
 @dataclass
@@ -88,13 +95,13 @@ def resolve(request: Request) -> Choice:
     engine = look_up("engine", request.engine, ENGINES, ALIASES) if request.engine else None
     target = target_named(request.target) if request.target else None
     named = look_up("format", request.format, FORMATS) if request.format else None
-    if isinstance(named, Native) and (engine or not target):
+    if named and named.kernel_ready and (engine or not target):
         raise MoeqError("Format moeq is kernel-ready, and no engine loads it. Give --target, and no --engine.")
     if engine:
         hardware = HARDWARE_OF_TARGET[target.name] if target else usual_hardware(request, engine)
         return _for_engine(request, engine, hardware, named)
     if target:
-        if named and not isinstance(named, Native):
+        if named and not named.kernel_ready:
             raise MoeqError(f"--target alone writes format moeq, not {named.name}. Add --engine, or leave one out.")
         return _in_format(request, Native(target, request.tp))
     choice = _in_format(request, named) if named else _in_default_format(request)
@@ -122,43 +129,33 @@ def _in_default_format(request: Request) -> Choice:
 def _in_format(request: Request, format: CheckpointFormat) -> Choice:
     """Returns the request in that format, whether or not an engine loads it."""
     schemes = [format.adapt(scheme, shape) for scheme, shape in request.layers]
-    if reason := _unwritable_reason(request.traits(format.name, schemes), format, request.tp):
+    if reason := _unwritable_reason(request.traits(format.name, schemes), format):
         raise Unsupported(f"Cannot write format {format.name}: {reason}")
     return Choice(format, schemes)
 
 
-def _unwritable_reason(traits: CheckpointTraits, format: CheckpointFormat, tp: int) -> str | None:
+def _unwritable_reason(traits: CheckpointTraits, format: CheckpointFormat) -> str | None:
     """Returns why the format cannot hold that checkpoint, or why an engine would misread it with no guard."""
-    is_native = isinstance(format, Native)
-    if format.quant_method and not is_native and not any(scheme.quantized for scheme in traits.schemes):
+    if format.needs_quantized_layer and not any(scheme.quantized for scheme in traits.schemes):
         return "nothing is quantized"
     if format.model_types and traits.model_type not in format.model_types:
         return f"it is only for {' and '.join(format.model_types)} models"
     reasons = [format.unsupported_reason(scheme, shape) for scheme, shape in traits.layers]
     reasons.append(format.unsupported_mixture_reason(traits.schemes))
-    if is_native:
-        reasons += [_empty_rank_reason(scheme, shape, tp) for scheme, shape in traits.layers]
     for engine in SERVING_ENGINES:
         unguarded = [bug for bug in engine.bugs(traits) if not bug.flag and not bug.guard]
         reasons += [f"{engine.name} would compute it wrongly, since {bug.reason}" for bug in unguarded]
     return next(filter(None, reasons), None)
 
 
-def _empty_rank_reason(scheme: Scheme, shape: ExpertShape, tp: int) -> str | None:
-    try:
-        rank_channels(shape.intermediate, scheme, tp)
-    except MoeqError:
-        return f"{shape.intermediate} channels of {scheme} would leave a rank empty at --tp {tp}"
-    return None
-
-
 def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named: CheckpointFormat | None) -> Choice:
     """Returns the choice that changes the weights least, then runs on most hardware, then comes first in the table."""
+    options = WriteOptions(names_in_full=engine.names_in_full)
     found, reason = candidates(request, engine, hardware)
     if not found and named:
         choice = _in_format(request, named)
         if _may_load(request, engine, hardware, named):
-            return replace(choice, format=named.but(names_in_full=engine.names_in_full), engine=engine.name)
+            return replace(choice, engine=engine.name, options=options)
     if not found:
         raise Unsupported(_cannot_load(request, engine, hardware, reason))
 
@@ -168,8 +165,7 @@ def _for_engine(request: Request, engine: Engine, hardware: Sequence[str], named
 
     best = max(found, key=merit)
     widened = _widened_linears(request, engine, best)
-    format = FORMATS[best.traits.format].but(widened=widened, names_in_full=engine.names_in_full)
-    return Choice(format, best.schemes, engine.name)
+    return Choice(FORMATS[best.traits.format], best.schemes, engine.name, options, widened)
 
 
 def _may_load(request: Request, engine: Engine, hardware: Sequence[str], format: CheckpointFormat) -> bool:
@@ -197,7 +193,7 @@ def candidates(request: Request, engine: Engine, hardware: Sequence[str]) -> tup
                 reasons.append(match.reason)
         elif bugs := engine.bugs(traits, chip if request.target else None):
             reasons.append(f"{bugs[0].reason}. It can if you leave out --engine, and serve it with {bugs[0].flag}")
-        elif reason := _unwritable_reason(traits, FORMATS[name], request.tp):
+        elif reason := _unwritable_reason(traits, FORMATS[name]):
             reasons.append(reason)
         else:
             found.setdefault((name, schemes), Candidate(traits, engine.rows.index(match.rows[0]))).hardware.append(chip)

@@ -7,8 +7,8 @@ from typing import Any
 
 from moeq.engines.base import CheckpointTraits, Engine, KnownBug, Support
 from moeq.engines.fastdeploy import RENAMES, edit_for_fastdeploy
-from moeq.formats.checkpoints.base import is_blocked
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
+from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import MXFP8, WHOLE
 

@@ -26,10 +26,14 @@ class ExpertCodec:
     shape: ExpertShape
     naming: ExpertNaming
     """The form in which the model itself names these experts."""
-    weight_names: tuple[tuple[WeightName, tuple[Field, ...]], ...]
+    fields: tuple[tuple[WeightName, tuple[Field, ...]], ...]
     tp: int = 1
     multiples: tuple[int, int] = (1, 1)
     """Zeros pad H, and I within each rank, to multiples of these."""
+
+    @property
+    def weight_names(self) -> list[WeightName]:
+        return [weight_name for weight_name, _ in self.fields]
 
     @cached_property
     def channels(self) -> list[range]:
@@ -46,10 +50,7 @@ class ExpertCodec:
         hidden, intermediate = self.padded
         up, down = blank(self.scheme, intermediate, hidden), blank(self.scheme, hidden, intermediate)
         sample = {"gate": up, "up": up, "down": down}
-        return {
-            weight_name: MatrixCodec(fields, _join(weight_name, sample, ""))
-            for weight_name, fields in self.weight_names
-        }
+        return {weight_name: MatrixCodec(fields, _join(weight_name, sample, "")) for weight_name, fields in self.fields}
 
     @cached_property
     def expert_bytes(self) -> int:

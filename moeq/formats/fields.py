@@ -76,13 +76,10 @@ def _scaled(matrix: Matrix, factor: np.ndarray) -> Matrix:
     return replace(matrix, scales=matrix.parts["scales"] * factor)
 
 
-def plain_weight(weight_name: WeightName, element: ElementType) -> Field:
-    return Field(
-        weight_name.weight,
-        DTYPE_OF[element],
-        "codes",
-        (Transposed(element.bits // 8),) if weight_name.transposed else (),
-    )
+def plain_weight(element: ElementType, suffix: str = ".weight", transposed: bool = False) -> Field:
+    """Return the field of an unquantized weight."""
+    field = Field(suffix, DTYPE_OF[element], "codes")
+    return field.then(Transposed(element.bits // 8)) if transposed else field
 
 
 def bias_fields(weight_name: WeightName, element: ElementType | None) -> tuple[Field, ...]:

@@ -23,6 +23,11 @@ class WeightName:
     def per_expert(self) -> bool:
         return "{e}" in self.stem
 
+    @property
+    def stacked(self) -> bool:
+        """Whether all experts are in one tensor, on a first axis of their own."""
+        return not (self.per_expert or self.concatenated)
+
     def module(self, block: str, expert: int = 0, rank: int = 0) -> str:
         return f"{block}.{self.stem.format(e=expert, rank=rank)}"
 
@@ -82,6 +87,3 @@ NAMINGS = {
         ExpertNaming("fused-interleaved", _fused("experts.w13_weight", "experts.w2_weight", interleaved=True)),
     )
 }
-
-LINEAR = WeightName("", ("down",))
-"""An ordinary linear module."""

@@ -10,10 +10,10 @@ from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, Choice, Request, choose
 from moeq.errors import MoeqError
 from moeq.families import shared_expert_differs, shared_expert_module
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.elements import BF16, E8M0
 from moeq.formats.fields import linear_codec, plain_weight
-from moeq.formats.naming import LINEAR
 from moeq.formats.schemes import PLAIN, SCHEMES, Scheme
 from moeq.json_types import Json
 from moeq.pipeline.recipe import Recipe
@@ -55,7 +55,7 @@ def _choose_with_kv_cache(source: Checkpoint, request: Request, kv_cache: Json) 
             f"{choice.format.name}. Write format {own}; or, for a 16-bit cache, take a copy of the model and "
             f"empty {', '.join(keys)} in its {files}."
         )
-    return replace(choice, format=choice.format.but(kv_cache=kv_cache))
+    return replace(choice, options=replace(choice.options, kv_cache=kv_cache))
 
 
 def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> bool:
@@ -144,7 +144,7 @@ def choose_linears(source: Checkpoint, recipe: Recipe, choice: Choice, lossless:
         groups = _shared_experts(source, choice, flag)
     taken = {module for group in groups for module in group}
     kept = {linear.scheme for linear in source.linears.values()}
-    kept = {scheme for scheme in kept if choice.format.keeps(scheme, choice.schemes)}
+    kept = {scheme for scheme in kept if choice.keeps(scheme)}
     for module, linear in source.linears.items():
         if module in taken:
             continue
@@ -159,7 +159,7 @@ def choose_linears(source: Checkpoint, recipe: Recipe, choice: Choice, lossless:
 
 
 def _linear(format: CheckpointFormat, scheme: Scheme, shape: tuple[int, int]) -> Linear:
-    fields = format.fields(scheme, LINEAR) if scheme.quantized else (plain_weight(LINEAR, BF16),)
+    fields = format.fields(scheme) if scheme.quantized else (plain_weight(BF16),)
     return Linear(scheme, shape, linear_codec(fields, scheme, *shape))
 
 
@@ -176,11 +176,7 @@ def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[
             if shared is None or shared.name != module or len(shape) != 2 or not scheme.quantized:
                 continue
             sizes = replace(layer.shape, hidden=shape[0], intermediate=shape[1])
-            if (
-                scheme.static
-                or not choice.format.keeps(scheme, choice.schemes)
-                or choice.format.unsupported_reason(scheme, sizes)
-            ):
+            if scheme.static or not choice.keeps(scheme) or choice.format.unsupported_reason(scheme, sizes):
                 raise MoeqError(f"Format {choice.format.name} cannot hold {module} as {scheme}. Leave out {flag}.")
             group = groups.setdefault((shared.expert, shared.is_down), {})
             group[module] = _linear(choice.format, scheme, (shape[0], shape[1]))

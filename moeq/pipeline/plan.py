@@ -12,8 +12,9 @@ from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.layers import Layer, Linear, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
-from moeq.engines import edit_config
-from moeq.formats.checkpoints.base import CheckpointFormat, OutputManifest
+from moeq.engines import Choice, edit_config
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
@@ -119,7 +120,7 @@ def make_plan(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Pla
     tensors = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
     manifest = OutputManifest(layers, quantized, plain, tensors, choice.engine)
     shards, places = _shard(tensors, recipe.max_shard_size)
-    documents = _documents(source, choice.format, manifest)
+    documents = _documents(source, choice, manifest)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         weight_map = {name: shards[places[name][0]].name for name in tensors}
@@ -173,8 +174,8 @@ def _fill(tensors: Mapping[str, TensorType], limit: int) -> Iterable[dict[str, T
     yield group
 
 
-def _documents(source: Checkpoint, format: CheckpointFormat, manifest: OutputManifest) -> dict[str, Json]:
-    documents = format.build_config(manifest)
+def _documents(source: Checkpoint, choice: Choice, manifest: OutputManifest) -> dict[str, Json]:
+    documents = choice.format.build_config(manifest, choice.options)
     config = _without_quantization(source.config)
     if declaration := documents.pop("quantization_config", None):
         config["quantization_config"] = declaration

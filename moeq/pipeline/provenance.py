@@ -5,7 +5,6 @@ from statistics import mode
 
 from moeq.checkpoint.record import Record, read_record
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.native import Native
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
 from moeq.pipeline.plan import Plan
@@ -56,7 +55,7 @@ def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
     for index, own in layers.items():
         if own["scheme"] == base["scheme"]:  # it would inherit the group size
             own["group_size"] = schemes[index].weights.block[1]
-    target = plan.format.target if isinstance(plan.format, Native) else None
+    target = plan.format.target
     newly_quantized = plan.manifest.linears.keys() - plan.source.linears.keys()
     return replace(
         rounding,

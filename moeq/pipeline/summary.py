@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from moeq.checkpoint.reader import CONFIG
-from moeq.formats.checkpoints.native import Native
 from moeq.inspection import describe_experts
 from moeq.json_types import Json
 from moeq.pipeline.plan import Plan
@@ -12,7 +11,7 @@ from moeq.pipeline.plan import Plan
 
 def summarize(plan: Plan, output: Path) -> Json:
     source, config = plan.source, json.loads(plan.documents[CONFIG])
-    target = plan.format.target if isinstance(plan.format, Native) else None
+    target = plan.format.target
     return {
         "output": str(output),
         "source": source.location.model,

@@ -8,7 +8,7 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, serving_flags
 from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET
-from moeq.formats.checkpoints.base import OutputManifest
+from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
 from tests.support.models import save_tokenizer, tiny_model

@@ -5,8 +5,9 @@ import json
 import ml_dtypes
 import numpy as np
 
-from moeq.formats.checkpoints.base import CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import BF16, E4M3, E8M0, FP32, INT4_BALANCED
 from moeq.formats.naming import NAMINGS
 from moeq.formats.targets import TARGETS
@@ -49,7 +50,7 @@ def write(target, scheme, shape, tp=1):
     for index, expert in enumerate(experts):
         for name, offset, piece in codec.encode(BLOCK, index, expert):
             data[name][offset : offset + len(piece)] = piece
-    config = json.loads(json.dumps(format.build_config(OutputManifest({BLOCK: codec}))))
+    config = json.loads(json.dumps(format.build_config(OutputManifest({BLOCK: codec}), WriteOptions())))
     return experts, CheckpointMetadata({"config.json": config}, types), data
 
 

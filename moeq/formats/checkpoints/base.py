@@ -1,251 +1,210 @@
-"""What a format is. This base class is also the format of unquantized checkpoints."""
+"""The base class of checkpoint formats."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from types import MappingProxyType
-from typing import Any, Self
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 
 from moeq.errors import MoeqError
+from moeq.formats.checkpoints.fp8_blocks import is_blocked
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import FLOATS, TensorType
-from moeq.formats.elements import E8M0
 from moeq.formats.fields import Field, bias_fields, fields_as_found, logical_shape, plain_weight
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import ExpertNaming, WeightName
-from moeq.formats.schemes import PLAIN, Scheme, identify
+from moeq.formats.schemes import WHOLE, Scheme
+from moeq.formats.targets import Target
 from moeq.json_types import Json
 
-
-@dataclass(frozen=True)
-class CheckpointMetadata:
-    """A checkpoint's metadata, for reading."""
-
-    documents: Mapping[str, Json]
-    """config.json, and the formats' own files, by name."""
-    tensors: Mapping[str, TensorType]
-
-    @property
-    def quantization(self) -> Json:
-        config = self.documents["config.json"]
-        return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
-
-    def has(self, module: str, *suffixes: str) -> bool:
-        return any(module + suffix in self.tensors for suffix in suffixes)
-
-    def plain_scheme(self, weight: str) -> Scheme | None:
-        stored = self.tensors.get(weight)
-        return PLAIN[FLOATS[stored.dtype]] if stored and stored.dtype in FLOATS else None
+WORD_BITS = 32
 
 
-@dataclass(frozen=True)
-class OutputManifest:
-    """What is being written, for a format to declare."""
+class CheckpointFormat(ABC):
+    """A convention for storing quantized matrices as tensors and declaring them in config.json.
 
-    layers: Mapping[str, ExpertCodec]
-    """By the name of the MoE block. Some may be unquantized."""
-    linears: Mapping[str, Scheme] = field(default_factory=dict)
-    """Quantized modules outside those experts."""
-    plain: Sequence[str] = ()
-    """Every other module that has a matrix, and `lm_head` even when it is tied."""
-    tensors: Mapping[str, TensorType] = field(default_factory=dict)
-    engine: str | None = None
+    A subclass sets the first three attributes and gives the four abstract methods. It may override the rest.
+    """
 
-    @property
-    def blocks(self) -> dict[Scheme, list[str]]:
-        """The quantized MoE blocks, by scheme."""
-        return _by_scheme({block: codec.scheme for block, codec in self.layers.items() if codec.scheme.quantized})
+    name: str
+    """The name that `--format` takes."""
+    quant_method: str | None
+    """The value of `quant_method` in the `quantization_config` of this format."""
+    summary: str
+    """The schemes that the format holds, in words that complete "it holds ..." in a refusal."""
 
-    @property
-    def modules(self) -> dict[Scheme, list[str]]:
-        """`linears`, by scheme."""
-        return _by_scheme(dict(sorted(self.linears.items())))
-
-    @property
-    def schemes(self) -> list[Scheme]:
-        """Every quantized scheme, the experts' first."""
-        return list(self.blocks | self.modules)
-
-
-def _by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
-    names: dict[Scheme, list[str]] = {}
-    for name, scheme in schemes.items():
-        names.setdefault(scheme, []).append(name)
-    return names
-
-
-class CheckpointFormat:
-    """A subclass gives `supports`, `fields`, `parse_config` and `build_config`, and may override the rest."""
-
-    name = "plain"
-    quant_method: str | None = None
     side_files: tuple[str, ...] = ()
-    mixes_schemes = False
-    """Quantized layers may differ in their scheme."""
-    one_scale_format = False
-    """One key, `scale_fmt`, says for the whole checkpoint that the scales of FP8 blocks are powers of two."""
+    """The names of the JSON files that the format keeps beside config.json."""
     model_types: tuple[str, ...] = ()
-    """If it belongs to one family."""
-    summary = "only unquantized experts"
-    """What it holds, for messages."""
-    widened: frozenset[Scheme] = frozenset()
-    """Modules outside the experts that it could declare, but that the chosen engine could not load."""
-    names_in_full = False
-    """The chosen engine misreads a catch-all pattern among the unquantized modules."""
+    """The only model types that may be written in this format; empty if all may."""
+    mixes_schemes = False
+    """Whether the quantized layers of one checkpoint may differ in their scheme."""
+    one_scale_fmt = False
+    """Whether one key, `scale_fmt`, says for the whole checkpoint that FP8 block scales are powers of two."""
+    needs_quantized_layer = True
+    """Whether a checkpoint in this format must have at least one quantized MoE layer."""
     kv_cache_keys: tuple[str, ...] = ("kv_cache_quant_algo", "kv_cache_scheme")
-    """The keys of quantization_config that declare a quantized KV cache."""
-    kv_cache: Mapping[str, Any] = MappingProxyType({})
-    """The declaration to carry over from a source of this format, as `read_kv_cache` gave it."""
+    """The keys of `quantization_config` that declare a quantized KV cache."""
+    kernel_ready = False
+    """Whether experts are laid out for one target's kernels, so that writing needs a target."""
+    target: Target | None = None
+    """The target that a kernel-ready format writes for."""
 
-    def but(self, **changes: object) -> Self:
-        """A copy with other attributes, for one engine."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
+    @abstractmethod
+    def supports(self, scheme: Scheme) -> bool:
+        """Return whether the config can declare all of a quantized `scheme`, so that reading gives it back."""
 
-    def recognises(self, metadata: CheckpointMetadata) -> bool:
-        return metadata.quantization.get("quant_method") == self.quant_method
+    @abstractmethod
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
+        """Return the tensors of one quantized linear module, with the codes first and without the bias."""
+
+    @abstractmethod
+    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
+        """Return the scheme of `module`, or None if it has no quantized weight in this format."""
+
+    @abstractmethod
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
+        """Return the side files by name, and under "quantization_config" what goes into config.json."""
+
+    # What the format can hold
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
-        """The variant of `scheme` that this format needs, such as one scale per row."""
+        """Return the variant of `scheme` that this format needs, such as one with a scale per row."""
         return scheme
 
     def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
-        """Why experts like these cannot be written, if they cannot."""
+        """Return why experts of this scheme and shape cannot be written, or None if they can."""
         if not scheme.quantized:
             return None
         if scheme.down_rotation:
             return "it cannot declare the rotation of down_proj"
         if not self.supports(scheme):
             return f"it holds {self.summary}, not {scheme}"
-        unit = self.unit(scheme)
-        if shape.hidden % unit or shape.intermediate % unit:
-            return f"it needs sizes that {unit} divides, and these experts are {shape.hidden} by {shape.intermediate}"
+        multiple = self.size_multiple(scheme)
+        if shape.hidden % multiple or shape.intermediate % multiple:
+            sizes = f"{shape.hidden} by {shape.intermediate}"
+            return f"it needs sizes that {multiple} divides, and these experts are {sizes}"
         return None
 
-    def supports(self, scheme: Scheme) -> bool:
-        """Whether its config can say all of a quantized `scheme`, so that reading gives it back."""
-        return False
-
-    def unit(self, scheme: Scheme) -> int:
-        """What must divide H and I: groups are whole, and 4-bit codes fill words."""
+    def size_multiple(self, scheme: Scheme) -> int:
+        """Return the number that must divide both sizes of an expert: groups are whole, and narrow codes fill words."""
         rows, group = scheme.weights.block
-        return group if rows == 1 and group else 8 if scheme.weights.element.bits == 4 else 1
+        bits = scheme.weights.element.bits
+        if rows == 1 and group != WHOLE:
+            return group
+        if bits < 8:
+            return math.lcm(bits, WORD_BITS) // bits
+        return 1
 
     def unsupported_mixture_reason(self, schemes: Sequence[Scheme]) -> str | None:
-        """Why these cannot be in one checkpoint, if they cannot."""
+        """Return why `schemes` cannot be in one checkpoint, or None if they can."""
         quantized = {scheme for scheme in schemes if scheme.quantized}
         if len(quantized) > 1 and not self.mixes_schemes:
             return "it holds one scheme for all quantized layers"
-        if self.one_scale_format and len({scheme.weights.scale for scheme in quantized if is_blocked(scheme)}) > 1:
+        block_scales = {scheme.weights.scale for scheme in quantized if is_blocked(scheme)}
+        if self.one_scale_fmt and len(block_scales) > 1:
             return "it cannot hold FP8 blocks both with and without power-of-two scales"
         return None
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
-        """The tensors of one quantized matrix, codes first, without its bias."""
-        raise NotImplementedError
-
-    def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:
-        """Where quantized experts go. Engines cannot mix forms, so unquantized layers beside them go there too."""
-        return naming.weight_names if self.quant_method is None else naming.per_expert.weight_names
-
     def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        """Whether a quantized module outside the experts can be declared beside them. If not, it is widened."""
-        declarable = any(scheme.quantized for scheme in experts) and self.supports_linear(linear, experts)
-        return declarable and linear not in self.widened
+        """Return whether a linear module can stay quantized beside experts in these schemes, quantized or not."""
+        return any(scheme.quantized for scheme in experts) and self.supports_linear(linear, experts)
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return (
-            self.supports(linear)
-            and not linear.down_rotation
-            and not self.unsupported_mixture_reason([*experts, linear])
-        )
+        """Return whether the config can declare a linear module's scheme beside those of quantized experts."""
+        if linear.down_rotation or self.unsupported_mixture_reason([*experts, linear]):
+            return False
+        return self.supports(linear)
 
-    def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
-        """The scheme of `module`, or None if it has no quantized weight of this format."""
-        return None
+    # Writing
 
-    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Returns the entries that declare a quantized KV cache. It is empty if the checkpoint has none."""
-        return {key: value for key in self.kv_cache_keys if (value := metadata.quantization.get(key))}
+    def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:
+        """Return the names under which this format stores experts that the model itself names by `naming`.
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
-        """Its side files by name, and under "quantization_config" what goes into config.json."""
-        return {}
+        Engines cannot mix namings, so unquantized layers get the same names as the quantized ones beside them.
+        """
+        return naming.per_expert.weight_names
 
-    def model_keys(self, manifest: OutputManifest) -> Json:
-        """What the config.json of `model_types` says of the experts, whichever format holds them."""
-        return {}
+    def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        """Return the tensors of one quantized matrix of an expert, which are usually those of a linear module."""
+        return self.fields(scheme)
 
     def codec(self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming) -> ExpertCodec:
-        """For writing."""
-        return self._codec(scheme, shape, naming, self.weight_names(naming))
+        """Return the codec that writes one layer's experts in this format."""
+        fields = [(name, self._fields_and_bias(scheme, shape, name)) for name in self.weight_names(naming)]
+        return ExpertCodec(scheme, shape, naming, tuple(fields))
+
+    def model_keys(self, manifest: OutputManifest) -> Json:
+        """Return the keys with which a config.json of `model_types` describes its experts, in any format."""
+        return {}
+
+    # Reading
+
+    def recognises(self, metadata: CheckpointMetadata) -> bool:
+        """Return whether a checkpoint is in this format."""
+        return metadata.quantization.get("quant_method") == self.quant_method
+
+    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
+        """Return the config entries that declare a quantized KV cache; empty if the checkpoint has none."""
+        config = metadata.quantization
+        return {key: config[key] for key in self.kv_cache_keys if config.get(key)}
+
+    def read_target(self, metadata: CheckpointMetadata) -> str | None:
+        """Return the name of the target that a checkpoint was laid out for, or None if it is in plain order."""
+        return None
 
     def read_layer(
-        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+        self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
-        """The codec of the experts under `block`, if they are of that form. `count` is needed where none is stacked."""
+        """Return the codec that reads the experts of the MoE layer `prefix`, or None if they do not follow `naming`.
+
+        `count` is the number of experts. It is needed unless they are stacked on an axis of their own.
+        """
         weight_names, down = naming.weight_names, naming.weight_names[-1]
-        scheme = metadata.plain_scheme(down.module(block) + down.weight)
+        scheme = metadata.plain_scheme(down.module(prefix) + down.weight)
         if scheme is None:
             weight_names = self.weight_names(naming)
             down = weight_names[-1]
-            scheme = metadata.plain_scheme(down.module(block) + down.weight) or self.parse_config(
-                metadata, down.module(block)
-            )
-            if scheme is None:
-                return None
-        codes = fields_as_found(self._matrix_fields(scheme, down), down.module(block), metadata.tensors)[0]
-        weight = metadata.tensors.get(down.module(block) + codes.suffix)
-        bias = metadata.tensors.get(down.module(block) + down.bias)
-        stacked = not (down.per_expert or down.concatenated)
-        if weight is None or len(weight.shape) < 2 + stacked or (naming.needs_bias and bias is None):
+            module = down.module(prefix)
+            scheme = metadata.plain_scheme(module + down.weight) or self.parse_config(metadata, module)
+        if scheme is None:
             return None
-        if stacked:
-            count, weight = weight.shape[0], TensorType(weight.dtype, weight.shape[1:])
-        elif not count:
-            raise MoeqError(f"config.json does not say how many experts {block} has. Restore the original config.")
-        elif down.concatenated:
-            weight = TensorType(weight.dtype, (weight.shape[0] // count, *weight.shape[1:]))
-        if not count or not weight.nbytes:
-            raise MoeqError(f"Tensor {down.module(block)}{codes.suffix} is empty. Fetch or export the model again.")
-        hidden, intermediate = logical_shape(codes, scheme, weight)
-        shape = ExpertShape(count, hidden, intermediate, naming.gated, FLOATS.get(bias.dtype) if bias else None)
-        codec = self._codec(scheme, shape, naming, weight_names)
-        found = [
-            (weight_name, fields_as_found(fields, weight_name.module(block), metadata.tensors))
-            for weight_name, fields in codec.weight_names
-        ]
-        return replace(codec, weight_names=tuple(found))
-
-    def _matrix_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
-        return (
-            self.fields(scheme, weight_name)
-            if scheme.quantized
-            else (plain_weight(weight_name, scheme.weights.element),)
-        )
-
-    def _codec(
-        self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming, weight_names: Sequence[WeightName]
-    ) -> ExpertCodec:
+        shape = self._read_shape(metadata, prefix, down, scheme, count)
+        if shape is None or (naming.needs_bias and not metadata.has(down.module(prefix), down.bias)):
+            return None
+        shape = replace(shape, gated=naming.gated)
         fields = [
-            (weight_name, self._matrix_fields(scheme, weight_name) + bias_fields(weight_name, shape.bias))
-            for weight_name in weight_names
+            (name, fields_as_found(self._fields_and_bias(scheme, shape, name), name.module(prefix), metadata.tensors))
+            for name in weight_names
         ]
         return ExpertCodec(scheme, shape, naming, tuple(fields))
 
+    def _read_shape(
+        self, metadata: CheckpointMetadata, prefix: str, down: WeightName, scheme: Scheme, count: int | None
+    ) -> ExpertShape | None:
+        """Return the experts' sizes as the tensors of `down` show them, or None if its codes are not there."""
+        module = down.module(prefix)
+        codes = fields_as_found(self._weight_fields(scheme, down), module, metadata.tensors)[0]
+        stored = metadata.tensors.get(module + codes.suffix)
+        if stored is None or len(stored.shape) < (3 if down.stacked else 2):
+            return None
+        if down.stacked:
+            count, stored = stored.shape[0], TensorType(stored.dtype, stored.shape[1:])
+        elif not count:
+            raise MoeqError(f"config.json does not say how many experts {prefix} has. Restore the original config.")
+        elif down.concatenated:
+            stored = TensorType(stored.dtype, (stored.shape[0] // count, *stored.shape[1:]))
+        if not count or not stored.nbytes:
+            raise MoeqError(f"Tensor {module}{codes.suffix} is empty. Fetch or export the model again.")
+        hidden, intermediate = logical_shape(codes, scheme, stored)
+        bias = metadata.tensors.get(module + down.bias)
+        return ExpertShape(count, hidden, intermediate, bias=FLOATS.get(bias.dtype) if bias else None)
 
-def is_blocked(scheme: Scheme) -> bool:
-    return scheme.weights.block[0] > 1
+    def _weight_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        if scheme.quantized:
+            return self.expert_fields(scheme, weight_name)
+        return (plain_weight(scheme.weights.element, weight_name.weight, weight_name.transposed),)
 
-
-def scale_format(schemes: Sequence[Scheme]) -> Json:
-    return {"scale_fmt": "ue8m0"} if any(is_blocked(one) and one.weights.scale == E8M0 for one in schemes) else {}
-
-
-def with_scale_format(scheme: Scheme, config: Json) -> Scheme:
-    """The inverse of `scale_format`."""
-    if not is_blocked(scheme) or config.get("scale_fmt") != "ue8m0":
-        return scheme
-    inputs = scheme.activations
-    return identify(replace(scheme.weights, scale=E8M0), inputs and replace(inputs, scale=E8M0))
+    def _fields_and_bias(self, scheme: Scheme, shape: ExpertShape, weight_name: WeightName) -> tuple[Field, ...]:
+        return self._weight_fields(scheme, weight_name) + bias_fields(weight_name, shape.bias)

@@ -6,18 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import (
-    CheckpointFormat,
-    CheckpointMetadata,
-    OutputManifest,
-    scale_format,
-    with_scale_format,
-)
-from moeq.formats.checkpoints.unquantized import EXPERTS, unquantized_experts, unquantized_modules
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.fp8_blocks import scale_fmt, with_scale_fmt
+from moeq.formats.checkpoints.ignore_lists import EXPERTS, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import FLAT, FlipBits, OnePerByte, Reciprocal
-from moeq.formats.naming import WeightName
 from moeq.formats.schemes import WHOLE, QuantSpec, Scheme, identify
 from moeq.json_types import Json
 
@@ -34,17 +30,17 @@ SHAPE = Field(".weight_shape", "I64", lambda matrix: np.array(matrix.shape, np.i
 
 class CompressedTensors(CheckpointFormat):
     name = quant_method = "compressed-tensors"
-    mixes_schemes = one_scale_format = True
+    mixes_schemes = one_scale_fmt = True
     kv_cache_keys = ("kv_cache_scheme",)
     summary = "every scheme in its usual codes"
 
     def supports(self, scheme: Scheme) -> bool:
         return scheme.weights.element in ELEMENTS.values()
 
-    def unit(self, scheme: Scheme) -> int:
-        return max(super().unit(scheme), 4 if _format(scheme) == PACKED else 1)
+    def size_multiple(self, scheme: Scheme) -> int:
+        return max(super().size_multiple(scheme), 4 if _format(scheme) == PACKED else 1)
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         spec, packed = scheme.weights, _format(scheme) == PACKED
         assert spec.scale is not None
         narrow = packed or (spec.block[0] == 1 and spec.block[1] != WHOLE)
@@ -80,11 +76,11 @@ class CompressedTensors(CheckpointFormat):
         group = (named or [group for group in groups if "Linear" in group["targets"]] or groups)[0]
         inputs = group.get("input_activations")
         activations = replace(_spec(inputs), static=inputs.get("dynamic") is not True) if inputs else None
-        return with_scale_format(identify(_spec(group["weights"]), activations), config)
+        return with_scale_fmt(identify(_spec(group["weights"]), activations), config)
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         # transformers gives all experts the first group that names any, so those of the layers come first.
-        blocks, modules = manifest.blocks, manifest.modules
+        blocks, modules = manifest.layers_by_scheme, manifest.linears_by_scheme
         alike = len(blocks) == 1 and not any(EXPERTS.match(module) for module in manifest.linears)
         gated = all(codec.shape.gated for codec in manifest.layers.values())
         ending = rf"\.experts\.\d+\.({PROJECTIONS if gated else WITHOUT_GATE})$"
@@ -93,8 +89,8 @@ class CompressedTensors(CheckpointFormat):
             for scheme, names in blocks.items()
         ]
         groups += [_group(scheme, ["Linear"] if len(modules) == 1 else names) for scheme, names in modules.items()]
-        ignore = unquantized_modules(manifest) if modules or self.names_in_full else [NOT_EXPERTS]
-        ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in unquantized_experts(manifest)]
+        ignore = ignored_modules(manifest) if modules or options.names_in_full else [NOT_EXPERTS]
+        ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in ignored_experts(manifest)]
         formats = {group["format"] for group in groups}
         config = {
             "quant_method": self.quant_method,
@@ -102,9 +98,9 @@ class CompressedTensors(CheckpointFormat):
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": ignore,
-            **self.kv_cache,
+            **options.kv_cache,
         }
-        return {"quantization_config": config | scale_format(manifest.schemes)}
+        return {"quantization_config": config | scale_fmt(manifest.schemes)}
 
 
 def _format(scheme: Scheme) -> str:

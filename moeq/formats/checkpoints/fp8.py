@@ -3,36 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moeq.formats.checkpoints.base import (
-    CheckpointFormat,
-    CheckpointMetadata,
-    OutputManifest,
-    is_blocked,
-    scale_format,
-    with_scale_format,
-)
-from moeq.formats.checkpoints.unquantized import unquantized
-from moeq.formats.elements import E4M3, E8M0, FP32
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.fp8_blocks import block_fp8, is_block_fp8, is_blocked, scale_fmt, with_scale_fmt
+from moeq.formats.checkpoints.ignore_lists import ignored_names
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
+from moeq.formats.elements import E8M0, FP32
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import SCALAR, Narrow
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import LINEAR, WeightName
-from moeq.formats.schemes import FP8_PER_TENSOR, MXFP4, MXFP8, SCHEMES, QuantSpec, Scheme, identify
+from moeq.formats.naming import WeightName
+from moeq.formats.schemes import FP8_PER_TENSOR, MXFP4, MXFP8, SCHEMES, Scheme, identify
 from moeq.json_types import Json
 
 PER_TENSOR = SCHEMES["fp8-tensor"]
 FP4_EXPERTS = replace(SCHEMES["mxfp4-a8"], activations=MXFP8)
 CODES = Field(".weight", "F8_E4M3", "codes")
-
-
-def in_blocks(rows: int, columns: int) -> Scheme:
-    return identify(QuantSpec(E4M3, (int(rows), int(columns)), FP32), QuantSpec(E4M3, (1, int(columns)), FP32))
-
-
-def is_block_fp8(scheme: Scheme) -> bool:
-    """With the dynamic activations that go with its blocks."""
-    usual = in_blocks(*scheme.weights.block)
-    return is_blocked(scheme) and scheme == with_scale_format(usual, scale_format([scheme]))
 
 
 class Fp8(CheckpointFormat):
@@ -42,7 +28,7 @@ class Fp8(CheckpointFormat):
     def supports(self, scheme: Scheme) -> bool:
         return scheme in (PER_TENSOR, PER_TENSOR.with_static_activations()) or is_block_fp8(scheme)
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         if scheme.weights == MXFP4:
             return Field(".weight", "U8", "codes"), floats(".weight_scale", "scales", E8M0).or_named(".scale")
         if not scheme.weights.per_tensor:  # FP32 even for powers of two: engines would take exponents for numbers
@@ -60,16 +46,16 @@ class Fp8(CheckpointFormat):
             return FP4_EXPERTS
         block = config.get("weight_block_size", (128, 128))
         if block and not metadata.has(module, ".weight_scale"):
-            return with_scale_format(in_blocks(*block), config)
+            return with_scale_fmt(block_fp8(*block), config)
         return identify(FP8_PER_TENSOR, replace(FP8_PER_TENSOR, static=config.get("activation_scheme") == "static"))
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         schemes = manifest.schemes
         config: Json = {"quant_method": "fp8", "activation_scheme": "static" if schemes[0].static else "dynamic"}
         if not schemes[0].weights.per_tensor:
             blocked = next(filter(is_blocked, schemes), SCHEMES["fp8-block-ue8m0"])
-            config |= {"weight_block_size": list(blocked.weights.block), **scale_format([blocked])}
-        return {"quantization_config": config | {"modules_to_not_convert": unquantized(manifest), **self.kv_cache}}
+            config |= {"weight_block_size": list(blocked.weights.block), **scale_fmt([blocked])}
+        return {"quantization_config": config | {"modules_to_not_convert": ignored_names(manifest), **options.kv_cache}}
 
 
 class DeepSeekV4(Fp8):
@@ -91,13 +77,18 @@ class DeepSeekV4(Fp8):
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return linear in experts or (FP4_EXPERTS in experts and is_block_fp8(linear) and linear.weights.scale == E8M0)
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         fp4 = scheme.weights == MXFP4
         codes = Field(".weight", "I8", "codes") if fp4 else CODES
-        if fp4 or (weight_name == LINEAR and scheme.weights.scale == E8M0):
+        if fp4 or scheme.weights.scale == E8M0:
             return codes, Field(".scale", "F8_E8M0", "scales", (Narrow(E8M0),))
         return codes, floats(".scale", "scales", FP32)
 
+    def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        if is_blocked(scheme):
+            return CODES, floats(".scale", "scales", FP32)
+        return self.fields(scheme)
+
     def model_keys(self, manifest: OutputManifest) -> Json:
-        bits = {scheme.weights.element.bits for scheme in manifest.blocks}
+        bits = {scheme.weights.element.bits for scheme in manifest.layers_by_scheme}
         return {"expert_dtype": f"fp{min(bits)}"} if bits else {}

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
-from moeq.formats.checkpoints.unquantized import unquantized
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.ignore_lists import ignored_names
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.elements import E8M0
 from moeq.formats.fields import Field, floats
@@ -53,14 +55,14 @@ class GptOss(CheckpointFormat):
     def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:
         return NAMING.weight_names
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         return Field("_blocks", "U8", "codes", (Blocks(),)), floats("_scales", "scales", E8M0)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         return SCHEME if metadata.has(module, "_blocks") else None
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
-        config = {"quant_method": "mxfp4", "modules_to_not_convert": unquantized(manifest), **self.kv_cache}
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
+        config = {"quant_method": "mxfp4", "modules_to_not_convert": ignored_names(manifest), **options.kv_cache}
         return {"quantization_config": config}
 
     def read_layer(

@@ -4,20 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import (
-    CheckpointFormat,
-    CheckpointMetadata,
-    OutputManifest,
-    is_blocked,
-    scale_format,
-    with_scale_format,
-)
-from moeq.formats.checkpoints.unquantized import unquantized
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
+from moeq.formats.checkpoints.ignore_lists import ignored_names
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, FP32, INT8
 from moeq.formats.fields import Field, floats
 from moeq.formats.layouts.values import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import WeightName
 from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
 
@@ -52,18 +47,18 @@ def _scheme(entry: Json, config: Json) -> Scheme:
     scheme = ALGORITHMS[algorithm]
     if scheme.weights.element.is_integer and scheme.weights.block[1] != WHOLE:
         return scheme.with_group(int(entry.get("group_size") or 128))
-    return with_scale_format(scheme, config)
+    return with_scale_fmt(scheme, config)
 
 
 def _entry(scheme: Scheme) -> Json | None:
     entries = ({"quant_algo": name, "group_size": scheme.weights.block[1] or None} for name in ALGORITHMS)
-    return next((entry for entry in entries if _scheme(entry, scale_format([scheme])) == scheme), None)
+    return next((entry for entry in entries if _scheme(entry, scale_fmt([scheme])) == scheme), None)
 
 
 class ModelOpt(CheckpointFormat):
     name = quant_method = "modelopt"
     side_files = (SIDE_FILE,)
-    mixes_schemes = one_scale_format = True
+    mixes_schemes = one_scale_fmt = True
     kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
     summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
 
@@ -81,7 +76,7 @@ class ModelOpt(CheckpointFormat):
         """Outside the experts, engines disagree on the name and shape of the scales of FP8 blocks."""
         return not is_blocked(linear) and super().supports_linear(linear, experts)
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         spec = scheme.weights
         assert spec.scale is not None
         if is_blocked(scheme):  # ModelOpt exports the second name, but the engines' MoE loaders want the first
@@ -111,18 +106,20 @@ class ModelOpt(CheckpointFormat):
         declaration |= {key: value for key, value in side.items() if key.startswith("kv_cache") and value}
         return declaration
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
-        schemes, excluded = manifest.schemes, unquantized(manifest)
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
+        schemes, excluded = manifest.schemes, ignored_names(manifest)
         shared = _entry(schemes[0]) or {}
         if len(schemes) > 1:
-            experts = {f"{block}.experts": scheme for scheme, blocks in manifest.blocks.items() for block in blocks}
+            experts = {
+                f"{block}.experts": scheme for scheme, blocks in manifest.layers_by_scheme.items() for block in blocks
+            }
             entries = {scheme: _entry(scheme) for scheme in schemes}
             named = sorted((experts | dict(manifest.linears)).items())
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
-        inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_format(schemes)}
+        inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_fmt(schemes)}
         side = {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}
         # Engines differ in which of the two files they read, so the KV cache is declared in both.
-        inline |= self.kv_cache
-        side |= self.kv_cache
+        inline |= options.kv_cache
+        side |= options.kv_cache
         return {"quantization_config": inline, SIDE_FILE: {**producer, "quantization": side}}

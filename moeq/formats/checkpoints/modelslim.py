@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import FP32, INT8
 from moeq.formats.fields import Field, Matrix, floats, scale_factor
 from moeq.formats.layouts.ascend import ASCEND_INT4_PACK, ascend_scale_bias
 from moeq.formats.layouts.values import Narrow
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import LINEAR, WeightName
+from moeq.formats.naming import WeightName
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
 
@@ -84,17 +86,20 @@ class ModelSlim(CheckpointFormat):
     def supports(self, scheme: Scheme) -> bool:
         return scheme in TYPES
 
-    def unit(self, scheme: Scheme) -> int:
+    def size_multiple(self, scheme: Scheme) -> int:
         return DOWN_CHUNKS if scheme == W4A8 else 1
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return linear == W8A8
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        return self.fields(scheme, DOWN_CHUNKS if "down" in weight_name.projections else 1)
+
+    def fields(self, scheme: Scheme, chunks: int = DOWN_CHUNKS) -> tuple[Field, ...]:
         if scheme.weights.element == INT8:
             return Field(".weight", "I8", "codes"), *PER_ROW
         scales = PER_ROW if scheme.weights.block[1] == WHOLE else PER_GROUP
-        bias = Field(".scale_bias", "F32", ScaleBias(DOWN_CHUNKS if "down" in weight_name.projections else 1))
+        bias = Field(".scale_bias", "F32", ScaleBias(chunks))
         return Field(".weight", "I8", "codes", (ASCEND_INT4_PACK,)), *scales, bias
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
@@ -123,7 +128,7 @@ class ModelSlim(CheckpointFormat):
             }
         return declaration
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         """Every tensor is listed, and so is a tied `lm_head`: the engine looks up each linear module's weight."""
         types = dict.fromkeys([*manifest.tensors, "lm_head.weight"], "FLOAT")
         for block, codec in manifest.layers.items():
@@ -131,6 +136,6 @@ class ModelSlim(CheckpointFormat):
                 names = (name for name in codec.tensors(block) if not name.endswith(".bias"))
                 types |= dict.fromkeys(names, TYPES[codec.scheme])
         for module, scheme in manifest.linears.items():
-            types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme, LINEAR)}
+            types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme)}
         header = {"version": VERSION, "model_quant_type": TYPES[manifest.schemes[0]], "group_size": 0}
-        return {SIDE_FILE: header | dict(sorted(types.items())) | dict(self.kv_cache)}
+        return {SIDE_FILE: header | dict(sorted(types.items())) | dict(options.kv_cache)}

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import DTYPE_OF
 from moeq.formats.elements import ELEMENT_TYPES, FP32, INT8
@@ -42,7 +44,16 @@ class Native(CheckpointFormat):
 
     name = "moeq"
     quant_method = "moeq"
+    summary = "the schemes that its target has a kernel for"
     mixes_schemes = True
+    needs_quantized_layer = False
+    kernel_ready = True
+
+    def supports(self, scheme: Scheme) -> bool:
+        return self.target is not None and scheme.name in self.target.kernels
+
+    def read_target(self, metadata: CheckpointMetadata) -> str | None:
+        return str(metadata.quantization["target"])
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         assert self.target is not None
@@ -50,14 +61,20 @@ class Native(CheckpointFormat):
 
     def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         assert self.target is not None
-        return self.target.unsupported_reason(scheme, shape)
+        if reason := self.target.unsupported_reason(scheme, shape):
+            return reason
+        try:
+            rank_channels(shape.intermediate, scheme, self.tp)
+        except MoeqError:
+            return f"{shape.intermediate} channels of {scheme} would leave a rank empty at --tp {self.tp}"
+        return None
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         """Only for modules outside the experts, which no target rearranges."""
         return tuple(plain_fields(scheme, ".").values())
 
-    def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return any(scheme.quantized for scheme in experts)
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+        return True
 
     def codec(self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming) -> ExpertCodec:
         assert self.target is not None
@@ -88,7 +105,7 @@ class Native(CheckpointFormat):
         naming = naming.per_expert if scheme.quantized else naming
         return ExpertCodec(scheme, shape, naming, tuple(weight_names), self.tp, multiples)
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         assert self.target is not None
         layers: dict[ExpertCodec, list[str]] = {}
         linears: dict[Scheme, list[str]] = {}
@@ -151,7 +168,7 @@ def _describe(codec: ExpertCodec) -> Json:
         "storage": codec.naming.name,
         "layouts": {
             weight_name.stem.rpartition(".")[2] + field.suffix: [layout.name for layout in field.chain]
-            for weight_name, fields in codec.weight_names
+            for weight_name, fields in codec.fields
             for field in fields
         },
     }

@@ -6,21 +6,16 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import (
-    CheckpointFormat,
-    CheckpointMetadata,
-    OutputManifest,
-    is_blocked,
-    scale_format,
-    with_scale_format,
-)
-from moeq.formats.checkpoints.unquantized import EXPERTS, unquantized_experts, unquantized_modules
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
+from moeq.formats.checkpoints.ignore_lists import EXPERTS, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
 from moeq.formats.fields import Field, Matrix, floats, scale_factor
 from moeq.formats.layouts.rocm import QUARK_INT4_PACK
 from moeq.formats.layouts.values import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import WeightName
 from moeq.formats.schemes import FP8_PER_ROW, FP8_PER_TENSOR, SCHEMES, WHOLE, QuantSpec, Scheme, identify
 from moeq.json_types import Json
 
@@ -33,7 +28,7 @@ W4A8 = SCHEMES["w4a8-fp8"].with_group(WHOLE)
 
 class Quark(CheckpointFormat):
     name = quant_method = "quark"
-    mixes_schemes = one_scale_format = True
+    mixes_schemes = one_scale_fmt = True
     kv_cache_keys = ("kv_cache_quant_config", "softmax_quant_spec")
     summary = "the FP8 and MX schemes, w8a8, and w4a8-fp8 with one scale per row"
 
@@ -47,7 +42,7 @@ class Quark(CheckpointFormat):
             return per_row and (spec.element == INT8 or scheme in (W4A8, W4A8.with_static_activations()))
         return not spec.has_global_scale
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         spec = scheme.weights
         inputs = [floats(".input_scale", "input_scale", FP32, SCALAR)] * scheme.static
         if spec.element == INT4:
@@ -76,7 +71,7 @@ class Quark(CheckpointFormat):
             if config["export"].get("pack_method") == "reorder":
                 return identify(weights[1], inputs[0] if inputs[0].static else FP8_PER_ROW)
         elif len(weights) == 1 and len(inputs) <= 1 and weights[0].element != INT4:
-            return with_scale_format(identify(weights[0], inputs[0] if inputs else None), config)
+            return with_scale_fmt(identify(weights[0], inputs[0] if inputs else None), config)
         raise _unreadable(f"{module} in a packing or in stages")
 
     def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
@@ -88,14 +83,16 @@ class Quark(CheckpointFormat):
             declaration["layer_quant_config"] = {glob: layer for glob, layer in layers if layer.get("output_tensors")}
         return declaration
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         first = manifest.schemes[0]
-        special = {f"{block}.experts*": scheme for scheme, blocks in manifest.blocks.items() for block in blocks}
+        special = {
+            f"{block}.experts*": scheme for scheme, blocks in manifest.layers_by_scheme.items() for block in blocks
+        }
         for module, scheme in sorted(manifest.linears.items()):
             special[f"{match[0]}*" if (match := EXPERTS.match(module)) else module] = scheme
         # vLLM and ATOM ask for the layer's experts by name, and Quark for each of their matrices.
-        experts = [name + end for name in unquantized_experts(manifest) for end in ("", ".*")]
-        kv_cache = dict(self.kv_cache)
+        experts = [name + end for name in ignored_experts(manifest) for end in ("", ".*")]
+        kv_cache = dict(options.kv_cache)
         kv_group, kv_layers = kv_cache.pop("kv_cache_group", []), kv_cache.pop("layer_quant_config", {})
         layers = {glob: _layer(scheme) for glob, scheme in special.items() if scheme != first}
         # A projection whose outputs are quantized keeps the source's entry, and gets no second one.
@@ -105,11 +102,11 @@ class Quark(CheckpointFormat):
             "global_quant_config": _layer(first),
             "layer_quant_config": kv_layers | layers,
             "layer_type_quant_config": {},
-            "exclude": [*unquantized_modules(manifest), *experts],
+            "exclude": [*ignored_modules(manifest), *experts],
             "export": {"kv_cache_group": kv_group, "pack_method": "reorder", "weight_format": "real_quantized"},
             **kv_cache,
         }
-        return {"quantization_config": config | scale_format(manifest.schemes)}
+        return {"quantization_config": config | scale_fmt(manifest.schemes)}
 
 
 def _one(matrix: Matrix) -> np.ndarray:

@@ -1,17 +1,19 @@
 """Every format, by the name that `--format` takes."""
 
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata
+from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.compressed_tensors import CompressedTensors
 from moeq.formats.checkpoints.fp8 import DeepSeekV4, Fp8
 from moeq.formats.checkpoints.gpt_oss import GptOss
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.modelopt import ModelOpt
 from moeq.formats.checkpoints.modelslim import ModelSlim
 from moeq.formats.checkpoints.native import Native
+from moeq.formats.checkpoints.plain import Plain
 from moeq.formats.checkpoints.quark import Quark
 from moeq.formats.checkpoints.w4afp8 import W4AFp8
 
-UNQUANTIZED = CheckpointFormat()
+UNQUANTIZED = Plain()
 FORMATS: dict[str, CheckpointFormat] = {
     format.name: format
     for format in (

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moeq.formats.checkpoints.base import CheckpointFormat, CheckpointMetadata, OutputManifest
+from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8 import Fp8
-from moeq.formats.checkpoints.unquantized import unquantized
+from moeq.formats.checkpoints.ignore_lists import ignored_names
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.elements import BF16, FP32
 from moeq.formats.fields import Field, fields_as_found, floats
@@ -29,9 +31,9 @@ class W4AFp8(CheckpointFormat):
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return linear == LINEARS
 
-    def fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         if not scheme.weights.element.is_integer:
-            return Fp8().fields(scheme, weight_name)
+            return Fp8().fields(scheme)
         inputs = [floats(INPUT_SCALE, "input_scale", FP32, FLAT)] * scheme.static
         return Field(".weight", "I8", "codes"), floats(".weight_scale_inv", "scales", BF16), *inputs
 
@@ -43,23 +45,19 @@ class W4AFp8(CheckpointFormat):
         static = metadata.has(module, INPUT_SCALE) or metadata.has(module.rpartition(".")[0], f".w2{INPUT_SCALE}")
         return scheme.with_static_activations() if static else scheme
 
-    def build_config(self, manifest: OutputManifest) -> dict[str, Json]:
-        config = {"quant_method": "w4afp8", "modules_to_not_convert": unquantized(manifest), **self.kv_cache}
+    def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
+        config = {"quant_method": "w4afp8", "modules_to_not_convert": ignored_names(manifest), **options.kv_cache}
         return {"quantization_config": config}
 
     def read_layer(
         self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
         codec = super().read_layer(metadata, block, naming, count)
-        if (
-            codec is None
-            or not codec.scheme.static
-            or metadata.has(codec.weight_names[-1][0].module(block), INPUT_SCALE)
-        ):
+        if codec is None or not codec.scheme.static or metadata.has(codec.weight_names[-1].module(block), INPUT_SCALE):
             return codec
         return replace(
             codec,
-            weight_names=tuple(_with_short_name(block, metadata, *weight_name) for weight_name in codec.weight_names),
+            fields=tuple(_with_short_name(block, metadata, *weight_name) for weight_name in codec.fields),
         )
 
 

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.formats.checkpoints import modelopt
-from moeq.formats.checkpoints.base import CheckpointMetadata, is_blocked
+from moeq.formats.checkpoints.fp8_blocks import is_blocked
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.elements import E8M0
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json

@@ -35,7 +35,7 @@ class Module:
     @property
     def matrix(self) -> str:
         """The name under which its tensors, or those of one expert's `down`, are stored."""
-        return self.layer.codec.weight_names[-1][0].module(self.layer.name) if self.layer else self.name
+        return self.layer.codec.weight_names[-1].module(self.layer.name) if self.layer else self.name
 
 
 def modules_of(checkpoint: Checkpoint, with_head: bool) -> list[Module]:

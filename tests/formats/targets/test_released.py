@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from moeq.formats.checkpoints.base import CheckpointMetadata
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.dtypes import TensorType
 from tests.support.random_experts import BLOCK, codec_of
 

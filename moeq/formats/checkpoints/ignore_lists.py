@@ -2,7 +2,7 @@
 
 import re
 
-from moeq.formats.checkpoints.base import OutputManifest
+from moeq.formats.checkpoints.output_manifest import OutputManifest
 
 EXPERTS = re.compile(r".*\.experts(?=\.|$)")
 FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
@@ -11,13 +11,13 @@ MAMBA, MIXER = ".mamba.", ".mixer."
 """vLLM and SGLang look up Granite's Mamba modules under the second name, and would take their weights for codes."""
 
 
-def unquantized_experts(manifest: OutputManifest) -> list[str]:
+def ignored_experts(manifest: OutputManifest) -> list[str]:
     """`<block>.experts` for layers left alone, and for the experts of prediction layers and towers."""
     names = {f"{block}.experts" for block, codec in manifest.layers.items() if not codec.scheme.quantized}
     return sorted(names | {match[0] for module in manifest.plain if (match := EXPERTS.match(module))})
 
 
-def unquantized_modules(manifest: OutputManifest) -> list[str]:
+def ignored_modules(manifest: OutputManifest) -> list[str]:
     """Full names, the one spelling that every engine matches.
 
     Some engines take a name to cover all below it, so a module that holds a quantized one is left out.
@@ -30,5 +30,5 @@ def unquantized_modules(manifest: OutputManifest) -> list[str]:
     return sorted(names | {f"{parent}.{FUSED[last]}" for parent, _, last in split if last in FUSED})
 
 
-def unquantized(manifest: OutputManifest) -> list[str]:
-    return [*unquantized_modules(manifest), *unquantized_experts(manifest)]
+def ignored_names(manifest: OutputManifest) -> list[str]:
+    return [*ignored_modules(manifest), *ignored_experts(manifest)]

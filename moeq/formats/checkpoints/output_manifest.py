@@ -1,0 +1,56 @@
+"""What a format is told about the checkpoint whose config it builds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from moeq.formats.codec import ExpertCodec
+from moeq.formats.dtypes import TensorType
+from moeq.formats.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """What the chosen engine and the source checkpoint ask of the config that is written."""
+
+    names_in_full: bool = False
+    """Whether to list every unquantized module, for an engine that misreads a catch-all pattern."""
+    kv_cache: Mapping[str, Any] = field(default_factory=dict)
+    """The source's declaration of a quantized KV cache, as the same format's `read_kv_cache` returned it."""
+
+
+@dataclass(frozen=True)
+class OutputManifest:
+    """The MoE layers, linear modules and tensors of a checkpoint that is being written."""
+
+    layers: Mapping[str, ExpertCodec]
+    """The codec of each MoE layer, quantized or not, by the name of its module."""
+    linears: Mapping[str, Scheme] = field(default_factory=dict)
+    """The scheme of each quantized module outside the routed experts."""
+    plain: Sequence[str] = ()
+    """The unquantized modules that have a matrix, with `lm_head` even when it is tied."""
+    tensors: Mapping[str, TensorType] = field(default_factory=dict)
+    engine: str | None = None
+
+    @property
+    def layers_by_scheme(self) -> dict[Scheme, list[str]]:
+        """The names of the quantized MoE layers, grouped by scheme."""
+        return names_by_scheme({name: codec.scheme for name, codec in self.layers.items() if codec.scheme.quantized})
+
+    @property
+    def linears_by_scheme(self) -> dict[Scheme, list[str]]:
+        """The sorted names of the quantized linear modules, grouped by scheme."""
+        return names_by_scheme(dict(sorted(self.linears.items())))
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Every quantized scheme in the checkpoint, with those of the experts first."""
+        return list(self.layers_by_scheme | self.linears_by_scheme)
+
+
+def names_by_scheme(schemes: Mapping[str, Scheme]) -> dict[Scheme, list[str]]:
+    """Group the names of modules by their scheme, keeping their order."""
+    names: dict[Scheme, list[str]] = {}
+    for name, scheme in schemes.items():
+        names.setdefault(scheme, []).append(name)
+    return names
