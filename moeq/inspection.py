@@ -9,7 +9,7 @@ from moeq.engines import ENGINES, CheckpointTraits, cautions, loaders, serving_f
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest
-from moeq.formats.schemes import SCHEMES, QuantSpec
+from moeq.formats.schemes import SCHEMES
 from moeq.json_types import Json
 
 
@@ -46,7 +46,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
             for layer in checkpoint.layers
         ],
         "estimated_bytes": {
-            name: rest + round(experts["expert_weights"] * _bits_per_weight(scheme.weights) / 8)
+            name: rest + round(experts["expert_weights"] * scheme.weights.bits_per_weight / 8)
             for name, scheme in SCHEMES.items()
         },
         "record": {key: value for key, value in asdict(record).items() if key != "shards"} if record else None,
@@ -88,9 +88,3 @@ def _made_for(record: Record | None) -> tuple[str | None, int]:
     if not isinstance(tp, int) or tp < 1:
         tp = 1
     return (engine if engine in ENGINES else None), tp
-
-
-def _bits_per_weight(spec: QuantSpec) -> float:
-    """Return the bits of a code and its share of a scale. A whole row's or matrix's scale is too small to count."""
-    block = spec.block[0] * spec.block[1]
-    return spec.element.bits + (spec.scale.bits / block if spec.scale and block else 0)

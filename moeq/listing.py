@@ -11,13 +11,12 @@ from moeq.json_types import Json
 
 
 def _scheme_rows() -> list[Json]:
-    from moeq.inspection import _bits_per_weight
 
     return [
         {
             "name": name,
             "aliases": _aliases_of(name, ALIASES),
-            "bits": round(_bits_per_weight(scheme.weights), 3),
+            "bits": round(scheme.weights.bits_per_weight, 3),
             "weights": _spec_text(scheme.weights, "row"),
             "activations": _spec_text(scheme.activations, "token"),
         }

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchmarks.fused_moe.cells import STATIC_SCALE, repeated
-from moeq.formats.casts import DTYPES
-from moeq.formats.elements import BF16, E4M3, E8M0, INT4, INT8
+from moeq.formats.casts import TORCH_DTYPES
+from moeq.formats.elements import BF16, E4M3, E8M0, INT4
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Problem:
         if spec.element == INT4:
             codes = codes ^ 0x88
         elif spec.element.bits > 4:
-            codes = codes.view(torch.int8 if spec.element == INT8 else DTYPES[spec.element])
+            codes = codes.view(TORCH_DTYPES[spec.element])
         if spec.scale is not None:
             scales = first.scales.flatten() if spec.per_tensor else joined([matrix.scales for matrix in matrices])
         if spec.scale == E8M0:
             scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
         elif spec.scale == E4M3 or (spec.scale, spec.element) == (BF16, INT4):
-            scales = scales.to(DTYPES[spec.scale])
+            scales = scales.to(TORCH_DTYPES[spec.scale])
         parts = codes, scales, None if first.global_scale is None else first.global_scale.flatten()
         return Stack(*(None if part is None else repeated(part, self.shape) for part in parts))

@@ -51,10 +51,7 @@ def allocate_bits(
 
 def layer_bits(layer: Layer, scheme: Scheme) -> int:
     """Codes and block scales, without any padding."""
-    shape, spec = layer.shape, scheme.weights
-    matrices = [(shape.intermediate, shape.hidden)] * (1 + shape.gated) + [(shape.hidden, shape.intermediate)]
-    scales = sum(rows * columns for rows, columns in (spec.scales_shape(*matrix) for matrix in matrices))
-    return shape.count * (shape.weights_each * spec.element.bits + (scales * spec.scale.bits if spec.scale else 0))
+    return layer.shape.count * sum(scheme.weights.stored_bits(*matrix) for matrix in layer.shape.matrices)
 
 
 def spend(budget: float, sizes: Mapping[int, Sequence[int]], costs: Mapping[int, Sequence[float]]) -> dict[int, int]:

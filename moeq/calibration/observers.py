@@ -18,7 +18,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError
 from moeq.formats.casts import dequantize
-from moeq.formats.schemes import QuantSpec, Scheme
+from moeq.formats.schemes import QuantSpec, Scheme, rotation_between
 from moeq.formats.tensor import PROJECTIONS, Expert
 from moeq.modeling.layerwise import LayerActivations, LayerwiseModel
 from moeq.modeling.source_experts import gather_inputs, read_finite, run_source_experts, tokens_by_expert
@@ -160,8 +160,7 @@ class LayerCalibration:
 
     def _round(self, batch: Sequence[int]) -> list[dict[str, Matrix]]:
         old, experts, groups = self.step.layer.scheme, {}, {}
-        # The rotation is its own inverse, so it is applied when exactly one side has it.
-        scheme = replace(self.scheme, down_rotation=old.down_rotation ^ self.scheme.down_rotation)
+        scheme = replace(self.scheme, down_rotation=rotation_between(old, self.scheme))
         for index in batch:
             stored = read_finite(self.source, self.step.layer, index)
             experts[index] = stored.map(lambda part: as_tensor(part).to(self.step.x.device)).projections

@@ -71,17 +71,17 @@ def dbrx(config: LayerConfig) -> Routing:
     power = config.number("moe_normalize_expert_weights", 0.0)
     if power in (0, 1):
         return replace(softmax(config), renormalize=power == 1)
-    return replace(raw_softmax(config), variant="p-norm", constant=power)
+    return replace(raw_softmax(config), variant="p-norm", norm_order=power)
 
 
 def phi(config: LayerConfig) -> Routing:
     """Return Phi-MoE's SparseMixer routing, which always picks two experts."""
-    return Routing(2, renormalize=False, variant="sparse-mixer", constant=config.number("router_jitter_noise", 0.01))
+    return Routing(2, renormalize=False, variant="sparse-mixer", jitter=config.number("router_jitter_noise", 0.01))
 
 
 def gemma(config: LayerConfig) -> Routing:
     """Return Gemma-4's routing, which puts an RMS norm before the router."""
-    return replace(softmax(config), variant="normed", constant=config.number("rms_norm_eps", 1e-6))
+    return replace(softmax(config), variant="normed", rms_norm_eps=config.number("rms_norm_eps", 1e-6))
 
 
 def longcat(config: LayerConfig) -> Routing:

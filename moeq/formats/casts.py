@@ -1,63 +1,82 @@
-"""Numbers to codes and back, in plain torch. Every faster codec is tested against these."""
+"""Floats to codes and back, in plain torch. Every fused kernel that does so is tested against these functions."""
 
 import torch
 from torch import Tensor
 
-from moeq.formats.elements import BF16, E2M1, E2M1_VALUES, E4M3, FP16, FP32, ElementType
-from moeq.formats.schemes import PLAIN, QuantSpec
+from moeq.formats.elements import BF16, E4M3, FP16, FP32, INT8, ElementType
+from moeq.formats.schemes import PLAIN_FLOATS, QuantSpec
 from moeq.formats.tensor import QuantizedTensor
 
-DTYPES = {FP32: torch.float32, BF16: torch.bfloat16, FP16: torch.float16, E4M3: torch.float8_e4m3fn}
-NEGATIVE_ZERO_FP8 = 0x80
+TORCH_DTYPES = {
+    FP32: torch.float32,
+    BF16: torch.bfloat16,
+    FP16: torch.float16,
+    E4M3: torch.float8_e4m3fn,
+    INT8: torch.int8,
+}
+"""The element types that torch has a dtype for. All others are cast by their own description and table of values."""
 EXPONENT_BITS = 0x7F800000
+"""The mask of a float32's exponent."""
 
 
 def round_to(x: Tensor, element: ElementType) -> Tensor:
-    """float32 to the nearest value of `element`, as float32: ties go to the even code, and the ends saturate."""
+    """Round float32 to the nearest value of `element`, as float32. Ties go to the even code, and the ends saturate."""
     x = x.clamp(element.min, element.max)
-    if element.is_integer:
+    if element.mantissa_bits is None:
         return x.round()
-    if element == E2M1:
-        step = (x.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=1) / 2  # half of x's binade
-        return (x / step).round() * step
-    return x.to(DTYPES[element]).float()
+    if element in TORCH_DTYPES:
+        return x.to(TORCH_DTYPES[element]).float()
+    binade = (x.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=2.0**element.min_exponent)
+    step = binade * 2.0**-element.mantissa_bits
+    return (x / step).round() * step
 
 
 def encode(x: Tensor, element: ElementType) -> Tensor:
-    """float32 [..., K] to packed codes, uint8 [..., K * bits / 8], rounding as `round_to` does."""
+    """Round float32 [..., K] as `round_to` does, and return its packed codes, uint8 [..., bytes of K codes]."""
     values = round_to(x, element)
-    if element.is_integer:
-        codes = values.to(torch.int8).view(torch.uint8)
-    elif element == E2M1:
-        size = values.abs()
-        codes = torch.minimum(size * 2, size + 2).clamp(max=6).to(torch.uint8) + (size == 6)
-        codes |= values.signbit().to(torch.uint8) << 3
+    if element in TORCH_DTYPES:
+        codes = values.to(TORCH_DTYPES[element]).contiguous().view(torch.uint8)
+    elif element.is_integer:
+        codes = values.to(torch.int8).view(torch.uint8) & (2**element.bits - 1)
     else:
-        codes = values.to(DTYPES[element]).contiguous().view(torch.uint8)
-    if element == E4M3:  # this code is NaN on gfx942; without it, the two FP8 types convert byte for byte
-        return codes.masked_fill(codes == NEGATIVE_ZERO_FP8, 0)
-    return codes[..., 0::2] & 15 | codes[..., 1::2] << 4 if element.bits == 4 else codes
+        codes = _minifloat_codes(values, element)
+    if not element.writes_negative_zero:
+        codes = codes.masked_fill(codes == 1 << (element.bits - 1), 0)
+    return element.pack(codes, torch.stack) if element.is_packed else codes
+
+
+def _minifloat_codes(values: Tensor, element: ElementType) -> Tensor:
+    """Return one uint8 code for each float32 that is exactly a value of `element`."""
+    assert element.mantissa_bits is not None
+    mantissa_bits, min_exponent, magnitude = element.mantissa_bits, element.min_exponent, values.abs()
+    subnormal = (magnitude * 2.0 ** (mantissa_bits - min_exponent)).int()
+    normal = (magnitude.view(torch.int32) >> (23 - mantissa_bits)) - ((126 + min_exponent) << mantissa_bits)
+    codes = torch.where(magnitude < 2.0**min_exponent, subnormal, normal).to(torch.uint8)
+    return codes | values.signbit().to(torch.uint8) << (element.bits - 1)
 
 
 def decode(codes: Tensor, element: ElementType) -> Tensor:
-    """Packed codes, uint8 [..., K * bits / 8], to float32 [..., K]."""
-    if element.bits > 8:
-        return codes.contiguous().view(DTYPES[element]).float()
-    # One look-up per byte is several times faster on a CPU than torch's FP8 cast or a nibble split.
-    return torch.nn.functional.embedding(codes.int(), _values_by_byte(element, codes.device)).flatten(-2)
+    """Return the values, float32 [..., K], of packed codes, uint8 [..., bytes of K codes]."""
+    if not element.values:
+        return codes.contiguous().view(TORCH_DTYPES[element]).float()
+    if element.packed_bytes(element.codes_per_pack) > 1:  # codes straddle bytes
+        return _look_up(codes, element)
+    # One look-up per byte is several times faster on a CPU than torch's FP8 cast, or than unpacking the codes.
+    every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None]
+    values_by_byte = (
+        every_byte.view(TORCH_DTYPES[element]).float() if element in TORCH_DTYPES else _look_up(every_byte, element)
+    )
+    return torch.nn.functional.embedding(codes.int(), values_by_byte).flatten(-2)
 
 
-def _values_by_byte(element: ElementType, device: torch.device) -> Tensor:
-    """float32 [256, values in a byte]."""
-    byte = torch.arange(256, dtype=torch.uint8, device=device)[:, None]
-    if element.bits == 8:
-        return byte.view(torch.int8 if element.is_integer else DTYPES[element]).float()
-    nibbles = torch.cat([byte & 15, byte >> 4], dim=1).long()
-    return ((nibbles ^ 8) - 8).float() if element.is_integer else torch.tensor(E2M1_VALUES, device=device)[nibbles]
+def _look_up(codes: Tensor, element: ElementType) -> Tensor:
+    """Unpack codes, and return each one's entry in the element type's table of values."""
+    table = torch.tensor(element.values, dtype=torch.float32, device=codes.device)
+    return table[element.unpack(codes, torch.stack).int()]
 
 
 def to_blocks(x: Tensor, spec: QuantSpec) -> Tensor:
-    """[..., N, K] to [..., row blocks, block rows, column blocks, block columns], with zeros past the edges."""
+    """Reshape [..., N, K] to [..., row blocks, block rows, column blocks, block columns], with zeros past the edges."""
     rows, columns = x.shape[-2:]
     height, width = spec.block_shape(rows, columns)
     if rows % height or columns % width:
@@ -66,24 +85,27 @@ def to_blocks(x: Tensor, spec: QuantSpec) -> Tensor:
 
 
 def from_blocks(blocks: Tensor, rows: int, columns: int) -> Tensor:
+    """Reshape the result of `to_blocks` back to [..., rows, columns], without the padding."""
     return blocks.flatten(-2).flatten(-3, -2)[..., :rows, :columns]
 
 
 def block_steps(scales: Tensor, global_scale: Tensor | None) -> Tensor:
-    """What multiplies each block's codes, shaped to broadcast over `to_blocks`."""
-    return (scales if global_scale is None else scales * global_scale)[..., :, None, :, None]
+    """Return each block's step (its scale times the global scale), shaped to broadcast over `to_blocks`."""
+    steps = scales if global_scale is None else scales * global_scale
+    return steps[..., :, None, :, None]
 
 
 def dequantize(matrix: QuantizedTensor[Tensor]) -> Tensor:
-    """float32 [..., N, K]."""
+    """Return the values of a quantized matrix, as float32 [..., N, K]."""
     values = decode(matrix.codes, matrix.spec.element)
     if matrix.scales is None:
         return values
-    return from_blocks(to_blocks(values, matrix.spec) * block_steps(matrix.scales, matrix.global_scale), *matrix.shape)
+    blocks = to_blocks(values, matrix.spec) * block_steps(matrix.scales, matrix.global_scale)
+    return from_blocks(blocks, *matrix.shape)
 
 
 def unquantized(weight: Tensor, bias: Tensor | None = None) -> QuantizedTensor[Tensor]:
-    """A bf16, fp16 or fp32 weight [..., N, K], and its bias [..., N], in the logical form."""
-    element = next(element for element in PLAIN if DTYPES[element] == weight.dtype)
+    """Wrap a bf16, fp16 or fp32 weight [..., N, K], and its bias [..., N], in a `QuantizedTensor` with no scales."""
+    element = next(element for element in PLAIN_FLOATS if TORCH_DTYPES[element] == weight.dtype)
     bias = None if bias is None else bias.float()[..., None]
     return QuantizedTensor(QuantSpec(element), weight.contiguous().view(torch.uint8), bias=bias)

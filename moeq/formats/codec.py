@@ -11,8 +11,8 @@ from moeq.formats.dtypes import TensorType
 from moeq.formats.fields import Field, Matrix, MatrixCodec, blank
 from moeq.formats.moe import ExpertShape, rank_channels, rank_share
 from moeq.formats.naming import ExpertNaming, WeightName
-from moeq.formats.schemes import WHOLE, Scheme
-from moeq.formats.tensor import Expert, QuantizedTensor
+from moeq.formats.schemes import Scheme
+from moeq.formats.tensor import COLUMNS, ROWS, Expert, part_shape
 
 Read = Callable[[str, int, int], np.ndarray]
 """A tensor's name, a byte offset in it and a length, to those bytes."""
@@ -95,31 +95,24 @@ class ExpertCodec:
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
 
 
-def _parts_along(matrix: Matrix, axis: int) -> list[str]:
-    """The parts that grow with the rows (axis 0) or the columns (axis 1). The others cover the whole axis."""
-    growing = {"codes": True, "scales": matrix.spec.block[axis] != WHOLE, "bias": axis == 0}
-    return [name for name in matrix.parts if growing.get(name)]
-
-
 def _concatenated(matrices: list[Matrix], axis: int) -> Matrix:
-    parts = {name: [matrix.parts[name] for matrix in matrices] for name in _parts_along(matrices[0], axis)}
-    return _with(matrices[0], {name: np.concatenate(arrays, axis) for name, arrays in parts.items()})
-
-
-def _with(matrix: Matrix, parts: dict[str, np.ndarray]) -> Matrix:
-    return QuantizedTensor(matrix.spec, **(matrix.parts | parts))
+    parts = {name: [matrix.parts[name] for matrix in matrices] for name in matrices[0].parts_along(axis)}
+    return matrices[0].with_parts({name: np.concatenate(arrays, axis) for name, arrays in parts.items()})
 
 
 def _merged(shares: list[Expert[np.ndarray]]) -> Expert[np.ndarray]:
-    by_name = {name: [share.projections[name] for share in shares] for name in shares[0].projections}
-    return Expert.of({name: _concatenated(matrices, int(name == "down")) for name, matrices in by_name.items()})
+    merged = {}
+    for name in shares[0].projections:
+        matrices = [share.projections[name] for share in shares]
+        merged[name] = _concatenated(matrices, COLUMNS if name == "down" else ROWS)
+    return Expert.of(merged)
 
 
 def _join(weight_name: WeightName, projections: dict[str, Matrix], module: str) -> Matrix:
     if len(weight_name.projections) == 1:
         return projections[weight_name.projections[0]]
     gate, up = projections["gate"], projections["up"]
-    growing = _parts_along(gate, 0)
+    growing = gate.parts_along(ROWS)
     for name in gate.parts.keys() - growing:
         if not np.array_equal(gate.parts[name], up.parts[name]):
             raise MoeqError(
@@ -127,7 +120,7 @@ def _join(weight_name: WeightName, projections: dict[str, Matrix], module: str) 
                 "both, so converting would round again. Use `moeq quantize`."
             )
     pairs = {name: np.stack([gate.parts[name], up.parts[name]], axis=int(weight_name.interleaved)) for name in growing}
-    return _with(gate, {name: pair.reshape(-1, pair.shape[-1]) for name, pair in pairs.items()})
+    return gate.with_parts({name: pair.reshape(-1, pair.shape[-1]) for name, pair in pairs.items()})
 
 
 def _split(weight_name: WeightName, joined: Matrix) -> dict[str, Matrix]:
@@ -138,7 +131,7 @@ def _split(weight_name: WeightName, joined: Matrix) -> dict[str, Matrix]:
         return part[which::2] if weight_name.interleaved else part.reshape(2, -1, part.shape[-1])[which]
 
     return {
-        projection: _with(joined, {name: half(joined.parts[name], which) for name in _parts_along(joined, 0)})
+        projection: joined.with_parts({name: half(joined.parts[name], which) for name in joined.parts_along(ROWS)})
         for which, projection in enumerate(weight_name.projections)
     }
 
@@ -150,13 +143,8 @@ def _resized(expert: Expert[np.ndarray], hidden: int, intermediate: int) -> Expe
     resized = {}
     for name, matrix in expert.projections.items():
         rows, columns = (hidden, intermediate) if name == "down" else (intermediate, hidden)
-        shapes = {
-            "codes": (rows, columns * matrix.spec.element.bits // 8),
-            "scales": matrix.spec.scales_shape(rows, columns),
-            "bias": (rows, 1),
-        }
-        parts = {key: _fitted(part, *shapes[key]) for key, part in matrix.parts.items() if key in shapes}
-        resized[name] = _with(matrix, parts)
+        parts = {key: _fitted(part, *part_shape(matrix.spec, key, rows, columns)) for key, part in matrix.parts.items()}
+        resized[name] = matrix.with_parts(parts)
     return Expert.of(resized)
 
 

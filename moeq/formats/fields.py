@@ -79,7 +79,7 @@ def _scaled(matrix: Matrix, factor: np.ndarray) -> Matrix:
 def plain_weight(element: ElementType, suffix: str = ".weight", transposed: bool = False) -> Field:
     """Return the field of an unquantized weight."""
     field = Field(suffix, DTYPE_OF[element], "codes")
-    return field.then(Transposed(element.bits // 8)) if transposed else field
+    return field.then(Transposed(element.packed_bytes(1))) if transposed else field
 
 
 def bias_fields(weight_name: WeightName, element: ElementType | None) -> tuple[Field, ...]:
@@ -91,7 +91,7 @@ def blank(scheme: Scheme, rows: int, columns: int) -> Matrix:
     spec, one = scheme.weights, np.ones((1, 1), np.float32)
     return QuantizedTensor(
         spec,
-        codes=np.zeros((rows, columns * spec.element.bits // 8), np.uint8),
+        codes=np.zeros((rows, spec.element.packed_bytes(columns)), np.uint8),
         scales=np.ones(spec.scales_shape(rows, columns), np.float32) if scheme.quantized else None,
         global_scale=one if spec.has_global_scale else None,
         input_scale=one if scheme.static else None,

@@ -14,63 +14,88 @@ from moeq.formats.tensor import Expert
 
 @dataclass(frozen=True)
 class Routing:
-    """Score the logits in fp32, choose `top_k` by score plus correction bias, weight by the unbiased scores."""
+    """The rule by which a router turns a token's logits into its top-k experts and their weights.
+
+    Logits are scored in fp32, `top_k` are chosen by score plus correction bias, and the unbiased scores weight them.
+    """
 
     top_k: int
     scoring: str = "softmax"
-    """A key of `runtime.routing.SCORES`."""
+    """The function that turns logits into scores, as a key of the runtime's `SCORES`."""
     renormalize: bool = True
+    """Whether a token's top-k weights are divided by their sum."""
     scale: float = 1.0
+    """The routed scaling factor, which multiplies the top-k weights."""
     groups: int = 1
+    """The number of equal groups that the experts form for grouped top-k."""
     top_groups: int = 1
+    """The number of best groups from which a token's experts are chosen."""
     group_best: int = 2
-    """A group's score is the sum of its best this many."""
+    """The number of a group's best scores that add up to the group's score."""
     weight_on_input: bool = False
+    """Whether the top-k weight multiplies an expert's input instead of its output, as in Llama 4."""
     variant: str = "plain"
-    """A key of `runtime.router.ROUTERS`. The others change the rule above, each for one family."""
-    constant: float = 0.0
-    """The one number that a variant may need."""
+    """The kind of router, as a key of the runtime's `ROUTERS`. Each but "plain" changes the rule for one family."""
+    norm_order: float = 0.0
+    """The p of the p-norm by which the "p-norm" variant divides the top-k weights."""
+    jitter: float = 0.0
+    """The jitter noise of the "sparse-mixer" variant, which sets how near the best logit another must be to count."""
+    rms_norm_eps: float = 0.0
+    """The epsilon of the RMS norm that the "normed" variant applies to its input."""
 
 
 @dataclass(frozen=True)
 class Activation:
-    """function(gate) * (up + up_offset), or function(up) where there is no gate."""
+    """An expert's activation: function(gate) * (up + up_offset), or function(up) where there is no gate."""
 
     function: str = "silu"
-    """A key of `runtime.activations.FUNCTIONS`."""
+    """The name of the activation function, as a key of the runtime's `FUNCTIONS`."""
     alpha: float = 1.0
-    """silu is g * sigmoid(alpha * g), and situ is alpha * tanh(g / alpha) * sigmoid(g)."""
+    """The function's parameter: silu is g * sigmoid(alpha * g), and situ is alpha * tanh(g / alpha) * sigmoid(g)."""
     limit: float | None = None
-    """Caps the gate from above and clamps up on both sides."""
+    """The SwiGLU limit, which caps the gate from above and clamps up on both sides."""
     limit_after: bool = False
-    """The gate is capped after the function, not before it."""
+    """Whether the limit caps the gate after the activation function, not before it."""
     up_offset: float = 0.0
+    """The constant that is added to up before it multiplies the gate, as in gpt-oss."""
     up_softcap: float | None = None
-    """c * tanh(up / c) stands in for up. Only situ has one."""
+    """The c of the soft cap c * tanh(up / c) that stands in for up. Only situ has one."""
 
 
 @dataclass(frozen=True)
 class ExpertShape:
-    """The routed experts of one layer. `bias` is the type of their biases, if they have any."""
+    """The number and the sizes of one layer's routed experts."""
 
     count: int
     hidden: int
     intermediate: int
     gated: bool = True
     bias: ElementType | None = None
+    """The element type of the experts' biases, or None if they have none."""
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        """The shapes of one expert's matrices: gate if it has one, up and down."""
+        up, down = (self.intermediate, self.hidden), (self.hidden, self.intermediate)
+        return [up, up, down] if self.gated else [up, down]
 
     @property
     def weights_each(self) -> int:
-        return (2 + self.gated) * self.hidden * self.intermediate
+        """The number of weights in one expert, without its biases."""
+        return len(self.matrices) * self.hidden * self.intermediate
 
 
 def rank_channels(intermediate: int, scheme: Scheme, ranks: int) -> list[range]:
-    """Each tensor-parallel rank's share of the channels, cut between blocks. The first share is the widest."""
+    """Return each tensor-parallel rank's range of the intermediate channels. The first range is the widest.
+
+    No cut passes through a block of weights or of activations, a Hadamard rotation or a byte.
+    """
     if ranks == 1:
         return [range(intermediate)]
-    sizes = [*scheme.weights.block, scheme.down_rotation, 8 // scheme.weights.element.bits]
-    sizes += [scheme.activations.block[1]] if scheme.activations else []
-    unit = math.lcm(*filter(None, sizes))
+    sizes = [*scheme.weights.block, scheme.down_rotation, scheme.weights.element.codes_per_pack]
+    if scheme.activations is not None:
+        sizes.append(scheme.activations.block[1])
+    unit = math.lcm(*(size for size in sizes if size))
 
     blocks = -(-intermediate // unit)
     if ranks > blocks:
@@ -78,12 +103,16 @@ def rank_channels(intermediate: int, scheme: Scheme, ranks: int) -> list[range]:
             f"{intermediate} channels in blocks of {unit} ({scheme.name}) leave a rank empty at tensor-parallel "
             f"size {ranks}. Use a size up to {blocks}, or a scheme with smaller blocks."
         )
-    starts = [unit * (rank * (blocks // ranks) + min(rank, blocks % ranks)) for rank in range(ranks)]
+    blocks_each, left_over = divmod(blocks, ranks)
+    starts = [unit * (rank * blocks_each + min(rank, left_over)) for rank in range(ranks)]
     return [range(start, stop) for start, stop in pairwise([*starts, intermediate])]
 
 
 def rank_share(expert: Expert[np.ndarray], rank: int, channels: range) -> Expert[np.ndarray]:
-    """The ranks' outputs are summed, so only the first keeps down's bias."""
+    """Return one tensor-parallel rank's share of an expert.
+
+    The ranks' outputs are summed, so only the first rank keeps down's bias.
+    """
     share = expert.channels(channels.start, channels.stop)
     if rank == 0 or share.down.bias is None:
         return share

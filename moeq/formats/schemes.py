@@ -1,45 +1,96 @@
-"""Schemes: how weights and activations are rounded, as data."""
+"""Quantization schemes as data: the spec of one operand, the scheme of a layer, and the table of presets."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
-from moeq.errors import look_up
+from moeq.errors import MoeqError, look_up
 from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, ELEMENT_TYPES, FP16, FP32, INT4, INT8, ElementType
+from moeq.json_types import Json
 
 WHOLE = 0
-"""As a block size: the whole axis."""
+"""The block size that stands for a whole axis."""
 
+PLAIN_FLOATS = (BF16, FP16, FP32)
+"""The element types that are used without a scale."""
 SMALLEST_SCALE = 2.0**-126
-"""A block of zeros or denormals gets this scale: a normal number, so dividing by it is safe everywhere."""
+"""The scale of a block of zeros or denormals. It is a normal number, so dividing by it is safe everywhere."""
 SMALLEST_E4M3 = 2.0**-9
+"""The smallest block scale under a global scale, which is the smallest positive E4M3 value."""
 SMALLEST_GLOBAL_SCALE = SMALLEST_SCALE / SMALLEST_E4M3
+"""The smallest global scale, whose product with any block scale is still a normal number."""
+
+
+class InvalidScheme(MoeqError, ValueError):
+    """The error for a spec or a scheme whose fields contradict one another.
+
+    It is also a ValueError, so that the reader of a config reports it under that file's name.
+    """
 
 
 @dataclass(frozen=True)
 class QuantSpec:
-    """The values that one operand can take: code x scale (x global scale). Rows are outputs, or tokens."""
+    """How one operand is quantized: each value is code x scale (x global scale). Rows are outputs, or tokens."""
 
     element: ElementType
     block: tuple[int, int] = (WHOLE, WHOLE)
-    """Rows and columns that share a scale. Blocks at the edges may be partial."""
+    """The numbers of rows and columns that share a scale. Blocks at the edges may be partial."""
     scale: ElementType | None = None
-    """None for plain floats."""
+    """The element type of the scales, or None for unquantized floats."""
     has_global_scale: bool = False
-    """One more FP32 scale multiplies the whole matrix."""
+    """Whether one more FP32 scale multiplies the whole matrix, as in NVFP4."""
     static: bool = False
-    """Activations only: the scale that covers the whole matrix is calibrated and stored."""
+    """Whether the activation scale that covers the whole matrix is calibrated and stored, not computed at run time."""
 
-    def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        return self.block[0] or max(rows, 1), self.block[1] or max(columns, 1)
+    def __post_init__(self) -> None:
+        if len(self.block) != 2 or min(self.block) < 0:
+            raise InvalidScheme(f"A block is two sizes from 0 (the whole axis) up, not {list(self.block)}.")
+        if self.scale is None:
+            if self.element not in PLAIN_FLOATS:
+                raise InvalidScheme(f"{self.element} codes need a scale.")
+            if self.block != (WHOLE, WHOLE) or self.has_global_scale or self.static:
+                raise InvalidScheme(f"Unquantized {self.element} has no blocks, and no global or static scale.")
+        elif self.element.bits > 8 or self.element.min >= 0:
+            raise InvalidScheme(f"Scaled codes are signed and at most 8 bits wide, which {self.element} is not.")
+        elif self.scale.is_integer or self.scale.is_packed:
+            raise InvalidScheme(f"Scales are floats of whole bytes, which {self.scale} is not.")
+        elif self.scale == E4M3 and not self.has_global_scale:
+            raise InvalidScheme(f"{self.scale} scales have too small a range without a global scale.")
 
-    def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        height, width = self.block_shape(rows, columns)
-        return -(-rows // height), -(-columns // width)
+    @property
+    def granularity(self) -> Literal["tensor", "row", "group", "block"]:
+        """What shares a scale: the whole tensor, a row (a channel or a token), a group in a row, or a 2-D block."""
+        rows, columns = self.block
+        if rows == 1:
+            return "row" if columns == WHOLE else "group"
+        return "tensor" if self.block == (WHOLE, WHOLE) else "block"
 
     @property
     def per_tensor(self) -> bool:
-        return self.scale is not None and self.block == (WHOLE, WHOLE)
+        """Whether the operand is quantized, with a single scale."""
+        return self.scale is not None and self.granularity == "tensor"
+
+    def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        """Return the rows and columns of one block in a matrix of this size, with `WHOLE` filled in."""
+        return self.block[0] or max(rows, 1), self.block[1] or max(columns, 1)
+
+    def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        """Return the shape of the block scales of a matrix of this size."""
+        height, width = self.block_shape(rows, columns)
+        return -(-rows // height), -(-columns // width)
+
+    def stored_bits(self, rows: int, columns: int) -> int:
+        """Return the bits that the codes and block scales of a matrix of this size take, without any padding."""
+        bits = rows * columns * self.element.bits
+        if self.scale is not None:
+            bits += math.prod(self.scales_shape(rows, columns)) * self.scale.bits
+        return bits
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The bits of a code and its share of a scale, in a matrix so large that a row's scale does not count."""
+        side = 2**64
+        return self.stored_bits(side, side) / side**2
 
     @property
     def largest_scale(self) -> float:
@@ -49,29 +100,59 @@ class QuantSpec:
         digits = self.scale.mantissa_bits + 1
         return math.ldexp(math.floor(fraction * 2**digits), exponent - digits)
 
-    def to_json(self) -> dict[str, Any]:
-        names = {"element": self.element.name, "scale": self.scale and self.scale.name}
-        return names | {"block": list(self.block), "outer": self.has_global_scale, "static": self.static}
+    def to_json(self) -> Json:
+        """Return the spec as a kernel-ready checkpoint's config records it."""
+        return {
+            "element": self.element.name,
+            "scale": None if self.scale is None else self.scale.name,
+            "block": list(self.block),
+            "outer": self.has_global_scale,  # the key of format version 1
+            "static": self.static,
+        }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "QuantSpec":
+    def from_json(cls, saved: Json) -> "QuantSpec":
+        """Return the spec that `to_json` recorded."""
         rows, columns = (int(size) for size in saved["block"])
-        if min(rows, columns) < 0:
-            raise ValueError(f"negative block {saved['block']}")
         scale = None if saved["scale"] is None else ELEMENT_TYPES[saved["scale"]]
         return cls(ELEMENT_TYPES[saved["element"]], (rows, columns), scale, bool(saved["outer"]), bool(saved["static"]))
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A row of `SCHEMES`, or a variant of one that keeps its name: another group size, static activations."""
+    """How a layer's weights and activations are quantized: a preset of `SCHEMES`, or a variant of one.
+
+    A variant, such as one with another group size or static activations, keeps its preset's name.
+    """
 
     name: str
+    """The name that people see. To look a scheme up in a table of kernels, use `preset`."""
     weights: QuantSpec
     activations: QuantSpec | None = None
-    """None: they stay in the model's own type."""
+    """The spec of the activations, or None if they stay in the model's own type."""
     down_rotation: int = 0
-    """Each run of this many columns of `down` is multiplied by the orthonormal Hadamard matrix; so is its input."""
+    """The size of the Hadamard matrix that multiplies each run of columns of `down` and of its input, or 0 for none."""
+
+    def __post_init__(self) -> None:
+        if self.weights.static:
+            raise InvalidScheme(f"The weights of {self.name} are marked static, which only activations can be.")
+        if self.activations is not None and (self.activations.scale is None or not self.quantized):
+            raise InvalidScheme(f"{self.name} gives its activations a spec, so they and its weights need scales.")
+        if self.down_rotation < 0 or self.down_rotation.bit_count() > 1:
+            raise InvalidScheme(f"A Hadamard rotation's size is a power of two, not {self.down_rotation}.")
+
+    def __str__(self) -> str:
+        """Return the name, followed by how this variant differs from the row of that name."""
+        row, notes = SCHEMES.get(self.name, self), []
+        if self.weights.block != row.weights.block:
+            notes.append(_block_text(*self.weights.block))
+        if self.weights.scale != row.weights.scale:
+            notes.append(f"{self.weights.scale} scales")
+        if self.static and not row.static:
+            notes.append("static activations")
+        if self.down_rotation:
+            notes.append(f"down rotated by {self.down_rotation}")
+        return f"{self.name} ({', '.join(notes)})" if notes else self.name
 
     @property
     def quantized(self) -> bool:
@@ -79,39 +160,61 @@ class Scheme:
 
     @property
     def static(self) -> bool:
+        """Whether the activations have a static (calibrated and stored) scale."""
         return self.activations is not None and self.activations.static
 
-    def __str__(self) -> str:
-        """The name, and how this variant differs from the table's row."""
-        row, (rows, columns) = SCHEMES.get(self.name, self), self.weights.block
-        blocks = f"blocks of {rows}x{columns}" if rows > 1 else f"groups of {columns}" if columns else "per row"
-        differences = {
-            blocks: self.weights.block != row.weights.block,
-            "static activations": self.static and not row.static,
-            f"down rotated by {self.down_rotation}": self.down_rotation > 0,
-        }
-        notes = ", ".join(note for note, differs in differences.items() if differs)
-        return f"{self.name} ({notes})" if notes else self.name
+    @property
+    def preset(self) -> str | None:
+        """The name of the row of `SCHEMES` whose types of codes and scales these weights have, or None.
+
+        Another writer's FP8 in groups of 32 with FP32 scales is shown as a variant of mxfp8, but has no preset,
+        since no MXFP8 kernel could read it.
+        """
+        row = SCHEMES.get(self.name)
+        if row is None or _stored_types(row.weights) != _stored_types(self.weights):
+            return None
+        return self.name
+
+    def takes_group_size(self, size: int) -> bool:
+        """Return whether a user may choose this group size: an even one or `WHOLE`, and only for integer weights."""
+        return self.weights.element.is_integer and size >= 0 and size % 2 == 0
 
     def with_group(self, size: int) -> "Scheme":
+        """Return the variant in which `size` weights of a row share a scale."""
         return replace(self, weights=replace(self.weights, block=(1, size)))
 
     def with_static_activations(self) -> "Scheme":
-        """Static means one stored scale for all tokens; under a global scale, the blocks' own stay dynamic."""
+        """Return the variant with one stored activation scale. Block scales under a global scale stay dynamic."""
         assert self.activations is not None
-        static = (
-            self.activations if self.activations.has_global_scale else QuantSpec(self.activations.element, scale=FP32)
-        )
-        return replace(self, activations=replace(static, static=True))
+        if self.activations.has_global_scale:
+            return replace(self, activations=replace(self.activations, static=True))
+        return replace(self, activations=QuantSpec(self.activations.element, scale=FP32, static=True))
 
-    def to_json(self) -> dict[str, Any]:
-        specs = {"weights": self.weights.to_json(), "activations": self.activations and self.activations.to_json()}
-        return {"name": self.name, **specs, "down_rotation": self.down_rotation}
+    def to_json(self) -> Json:
+        """Return the scheme as a kernel-ready checkpoint's config records it."""
+        return {
+            "name": self.name,
+            "weights": self.weights.to_json(),
+            "activations": None if self.activations is None else self.activations.to_json(),
+            "down_rotation": self.down_rotation,
+        }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Scheme":
+    def from_json(cls, saved: Json) -> "Scheme":
+        """Return the scheme that `to_json` recorded."""
         activations = None if saved["activations"] is None else QuantSpec.from_json(saved["activations"])
         return cls(str(saved["name"]), QuantSpec.from_json(saved["weights"]), activations, int(saved["down_rotation"]))
+
+
+def _block_text(rows: int, columns: int) -> str:
+    if rows > 1:
+        return f"blocks of {rows}x{columns}"
+    return f"groups of {columns}" if columns else "per row"
+
+
+def _stored_types(spec: QuantSpec) -> tuple:
+    """Return what a kernel must know to read a spec's codes and scales. A narrower range of codes does not matter."""
+    return spec.element.bits, spec.element.mantissa_bits, spec.scale, spec.has_global_scale
 
 
 FP8_PER_TENSOR = QuantSpec(E4M3, (WHOLE, WHOLE), FP32)
@@ -145,29 +248,50 @@ SCHEMES = {
         Scheme("bf16", QuantSpec(BF16)),
     )
 }
+"""The presets, by the name that `--scheme` takes."""
 ALIASES = {"fp8": "fp8-channel"}
+"""Other names that users may type for a preset."""
 
-PLAIN = {element: Scheme(element.name, QuantSpec(element)) for element in (BF16, FP16, FP32)}
-"""What unquantized experts are read as."""
+PLAIN = {element: Scheme(element.name, QuantSpec(element)) for element in PLAIN_FLOATS}
+"""The scheme of unquantized weights, by their element type."""
 
 
 def scheme_named(name: str) -> Scheme:
+    """Return the preset that a user's text names."""
     return look_up("scheme", name, SCHEMES, ALIASES)
 
 
 def identify(weights: QuantSpec, activations: QuantSpec | None) -> Scheme:
-    """The scheme that a config describes by its grids. Configs do not say that integer scales are bf16."""
-    if weights.element.is_integer:
+    """Return the scheme with the specs that a config declares, under the name of the most similar preset.
+
+    The name is only a label: `Scheme.preset` says whether that preset's kernels can read the weights.
+    """
+    if weights.element.is_integer:  # configs do not say that the scales of integers are bf16
         weights = replace(weights, scale=BF16)
 
-    def likeness(scheme: Scheme) -> tuple[bool, ...]:
-        ours, inputs = scheme.weights, scheme.activations
+    def similarity(row: Scheme) -> tuple[bool, ...]:
         return (
-            (ours.element.bits, ours.element.is_integer) == (weights.element.bits, weights.element.is_integer),
-            ours.has_global_scale == weights.has_global_scale,
-            ours.element != E4M3 or [min(size, 2) for size in ours.block] == [min(size, 2) for size in weights.block],
-            (inputs and inputs.element) == (activations and activations.element),
-            ours.scale == weights.scale,
+            row.weights.element == weights.element,
+            row.weights.has_global_scale == weights.has_global_scale,
+            row.weights.granularity == weights.granularity,
+            _element_of(row.activations) == _element_of(activations),
+            row.weights.scale == weights.scale,
         )
 
-    return Scheme(max(SCHEMES.values(), key=likeness).name, weights, activations)
+    return Scheme(max(SCHEMES.values(), key=similarity).name, weights, activations)
+
+
+def _element_of(spec: QuantSpec | None) -> ElementType | None:
+    return None if spec is None else spec.element
+
+
+def rotation_between(old: Scheme, new: Scheme) -> int:
+    """Return the size of the Hadamard rotation that takes `down` from one scheme to another, or 0 for none.
+
+    The rotation is its own inverse, so it is applied when exactly one side has it.
+    """
+    if old.down_rotation == new.down_rotation:
+        return 0
+    if old.down_rotation and new.down_rotation:
+        raise MoeqError("The source's down_proj is rotated by another Hadamard size. Start from the original model.")
+    return old.down_rotation or new.down_rotation

@@ -14,10 +14,9 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.elements import BF16, E8M0
 from moeq.formats.fields import linear_codec, plain_weight
-from moeq.formats.schemes import PLAIN, SCHEMES, Scheme
+from moeq.formats.schemes import PLAIN, SCHEMES, Scheme, rotation_between
 from moeq.json_types import Json
 from moeq.pipeline.recipe import Recipe
-from moeq.pipeline.tasks import rotation_between
 
 log = logging.getLogger("moeq")
 
@@ -86,8 +85,8 @@ def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
     if recipe.static_activations and not any(scheme.static for scheme in asked):
         raise MoeqError(f"{recipe.scheme} leaves activations in 16 bits. Leave out --static-activations.")
     for layer, scheme in zip(source.layers, asked, strict=True):
-        if scheme.weights.element.bits == 4 and (layer.shape.hidden % 2 or layer.shape.intermediate % 2):
-            raise MoeqError(f"The experts of {layer.name} have an odd size, which 4-bit codes cannot pack. Use 8 bits.")
+        if reason := scheme.weights.element.unpackable_reason(layer.shape.hidden, layer.shape.intermediate):
+            raise MoeqError(f"The experts of {layer.name} cannot be packed: {reason}. Use 8 bits.")
     choice = choose_for(source, recipe, asked)
     for layer, scheme in zip(source.layers, choice.schemes, strict=True):
         rotation_between(layer.scheme, scheme)

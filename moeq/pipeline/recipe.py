@@ -133,7 +133,9 @@ class Recipe:
         scheme = SCHEMES[own.get("scheme", self.scheme)]
         group_size = own.get("group_size", self.group_size if scheme.name == self.scheme else None)
         if group_size is not None and scheme.weights.block != (1, group_size):
-            if not scheme.weights.element.is_integer or (scheme.weights.element.bits > 4 and scheme.activations):
+            # Engines run int8 weights on int8 activations only with one scale per row.
+            per_row_only = scheme.activations is not None and not scheme.weights.element.is_packed
+            if per_row_only or not scheme.takes_group_size(group_size):
                 raise MoeqError(f"{scheme.name} fixes its own blocks. --group-size is for the int4 schemes and w8a16.")
             scheme = scheme.with_group(group_size)
         if self.static_activations and scheme.activations is not None:

@@ -9,12 +9,12 @@ import numpy as np
 
 from moeq.checkpoint.layers import Layer, Linear
 from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
-from moeq.errors import MoeqError, NotFinite
+from moeq.errors import NotFinite
 from moeq.formats.codec import ExpertCodec
-from moeq.formats.dtypes import FLOATS
+from moeq.formats.dtypes import WEIGHT_ELEMENTS
 from moeq.formats.fields import Matrix
 from moeq.formats.finite import absmax, is_finite
-from moeq.formats.schemes import QuantSpec, Scheme
+from moeq.formats.schemes import QuantSpec, Scheme, rotation_between
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.already_quantized import already_quantized
 
@@ -49,13 +49,6 @@ class TaskContext:
         return dict(matrices)
 
 
-def rotation_between(old: Scheme, new: Scheme) -> int:
-    """The rotation is its own inverse, so it is applied when exactly one side has it."""
-    if old.down_rotation and new.down_rotation not in (0, old.down_rotation):
-        raise MoeqError("The source's down_proj is rotated by another Hadamard size. Start from the original model.")
-    return old.down_rotation ^ new.down_rotation
-
-
 def _round_on_cpu(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
     from moeq.quantizers import rtn_cpu  # numba takes most of a second to load, and a conversion never needs it
 
@@ -73,8 +66,8 @@ class CopyTask:
     def run(self, context: TaskContext) -> Iterator[Piece]:
         tensor, data = context.source.tensors[self.name], context.source.read(self.name, self.offset, self.nbytes)
         # Scalars and masks may be infinite on purpose: they are bounds, not weights.
-        is_weight = tensor.dtype in FLOATS and tensor.shape and "mask" not in self.name
-        if is_weight and not math.isfinite(absmax(data, FLOATS[tensor.dtype])):
+        is_weight = tensor.dtype in WEIGHT_ELEMENTS and tensor.shape and "mask" not in self.name
+        if is_weight and not math.isfinite(absmax(data, WEIGHT_ELEMENTS[tensor.dtype])):
             raise NotFinite(f"Tensor {self.name}")
         yield self.name, self.offset, data
 
@@ -129,7 +122,7 @@ def _read_matrix(source: Checkpoint, module: str) -> Matrix:
         return source.read_linear(module)
     tensor = source.tensors[f"{module}.weight"]
     return QuantizedTensor(
-        QuantSpec(FLOATS[tensor.dtype]), source.read(f"{module}.weight").reshape(tensor.shape[0], -1)
+        QuantSpec(WEIGHT_ELEMENTS[tensor.dtype]), source.read(f"{module}.weight").reshape(tensor.shape[0], -1)
     )
 
 

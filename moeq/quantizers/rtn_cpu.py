@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from moeq.errors import NotFinite
-from moeq.formats.elements import BF16, E2M1_VALUES, E4M3, FP16, FP32, ElementType
+from moeq.formats.elements import BF16, E4M3, FP16, FP32, ElementType
 from moeq.formats.finite import absmax
 from moeq.formats.layouts.values import VALUES_BY_BYTE, widen
 from moeq.formats.schemes import SMALLEST_GLOBAL_SCALE, QuantSpec, Scheme
@@ -62,7 +62,7 @@ def _quantize(name: str, matrix: Matrix, spec: QuantSpec, rotation: int, amax: f
     for first, bits in _bands(matrix, 1 if spec.per_tensor else height, rotation):
         last, kernel = (
             first + len(bits),
-            kernels.quantize_kernel(QuantSpec(spec.element, scale=spec.scale), 8 * bits.itemsize),
+            kernels.quantize_kernel(spec, 8 * bits.itemsize),
         )
         band_scales = scales[first // height : -(-last // height)]
         if not kernel(bits, height, width, fixed, global_scale, codes[first:last], band_scales):
@@ -119,5 +119,5 @@ def _values_by_code(element: ElementType) -> np.ndarray:
         return (byte.view(np.int8).astype(np.float32) if element.is_integer else VALUES_BY_BYTE[element]).view(
             np.uint32
         )
-    values = np.array([*range(8), *range(-8, 0)] if element.is_integer else E2M1_VALUES, np.float32)
+    values = np.array(element.values, np.float32)
     return np.stack([values[byte & 15], values[byte >> 4]], axis=1).view(np.uint64).reshape(-1)

@@ -77,7 +77,7 @@ def _rounds_alike(scheme: Scheme, size: int, pieces: int) -> bool:
     spec = scheme.activations
     if spec is not None and (spec.static or spec.has_global_scale or spec.block[0] == WHOLE):
         return False
-    runs = [*scheme.weights.block, scheme.down_rotation, 2]
+    runs = [*scheme.weights.block, scheme.down_rotation, 2, scheme.weights.element.codes_per_pack]
     if spec is not None:
         runs.append(spec.block[1] or size * pieces)
     return pieces == 1 or all(size % run == 0 for run in runs if run)

@@ -46,21 +46,21 @@ class Router(nn.Module):
 
 
 class PNormRouter(Router):
-    """The weights are divided by their p-norm, with p the rule's constant."""
+    """The weights are divided by their p-norm, with p the rule's `norm_order`."""
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         ids, weights = super().choose(logits)
-        return ids, weights / torch.linalg.vector_norm(weights, self.rule.constant, -1, keepdim=True)
+        return ids, weights / torch.linalg.vector_norm(weights, self.rule.norm_order, -1, keepdim=True)
 
 
 class SparseMixerRouter(Router):
-    """Each round takes the best logit left, and weights it by a softmax over those within twice the constant of it."""
+    """Each round takes the best logit left, and weights it by a softmax over those within twice the jitter of it."""
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         left, ids, weights = logits.float(), [], []
         for _ in range(self.rule.top_k):
             best, index = left.max(-1, keepdim=True)
-            far = (best - left) / left.abs().clamp(min=best) > 2 * self.rule.constant
+            far = (best - left) / left.abs().clamp(min=best) > 2 * self.rule.jitter
             ids.append(index)
             weights.append(left.masked_fill(far, -torch.inf).softmax(-1).gather(-1, index))
             left = left.scatter(-1, index, -torch.inf)
@@ -100,7 +100,7 @@ class NormedRouter(Router):
         self.register_buffer("weight_scale", weight_scale)
 
     def logits(self, x: Tensor) -> Tensor:
-        normed = nn.functional.rms_norm(x.float(), x.shape[-1:], self.input_scale.float(), self.rule.constant)
+        normed = nn.functional.rms_norm(x.float(), x.shape[-1:], self.input_scale.float(), self.rule.rms_norm_eps)
         return super().logits(normed * x.shape[-1] ** -0.5)
 
     def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moeq.errors import MoeqError, suggestion
-from moeq.formats.casts import DTYPES, unquantized
+from moeq.formats.casts import TORCH_DTYPES, unquantized
 from moeq.formats.moe import Activation, Routing
 from moeq.formats.schemes import PLAIN, Scheme, scheme_named
 from moeq.formats.tensor import PROJECTIONS, Expert, stack
@@ -18,7 +18,7 @@ from moeq.runtime.activations import FUNCTIONS
 from moeq.runtime.experts import Experts
 from moeq.runtime.routing import SCORES
 
-FLOATS = [DTYPES[element] for element in PLAIN]
+FLOATS = [TORCH_DTYPES[element] for element in PLAIN]
 VALUES_AT_ONCE = 2**24
 """Of one projection. The float32 temporaries of a whole layer would be many times its size."""
 
@@ -39,7 +39,7 @@ def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Sch
     """None keeps the weights as they are."""
     scheme = None if name is None else scheme_named(name)
     if group_size is not None:
-        if scheme is None or not scheme.weights.element.is_integer or group_size < 0 or group_size % 2:
+        if scheme is None or not scheme.takes_group_size(group_size):
             raise MoeqError("group_size needs an integer scheme, and is even, or 0 for one scale per row.")
         scheme = scheme.with_group(group_size)
     if static:
@@ -85,8 +85,8 @@ def build_experts(
     if scheme is None:
         return Experts(plain, PLAIN[plain.up.spec.element], activation)
     count, hidden, inner = len(plain.up.codes), *plain.down.shape
-    if scheme.weights.element.bits == 4 and (hidden % 2 or inner % 2):
-        raise MoeqError(f"{scheme.name} packs two weights to a byte, so the sizes {hidden} and {inner} must be even.")
+    if reason := scheme.weights.element.unpackable_reason(hidden, inner):
+        raise MoeqError(f"These experts cannot be packed as {scheme.name}: {reason}. Use 8 bits.")
     step = max(VALUES_AT_ONCE // (hidden * inner), 1)
     batches = [plain.map(itemgetter(slice(start, start + step))) for start in range(0, count, step)]
     matrices = stack([quantize_expert(batch, scheme) for batch in batches], torch.cat).projections

@@ -10,7 +10,7 @@ from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
-from moeq.formats.dtypes import FLOATS, TensorType
+from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
 from moeq.formats.fields import Field, bias_fields, fields_as_found, logical_shape, plain_weight
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import ExpertNaming, WeightName
@@ -199,7 +199,7 @@ class CheckpointFormat(ABC):
             raise MoeqError(f"Tensor {module}{codes.suffix} is empty. Fetch or export the model again.")
         hidden, intermediate = logical_shape(codes, scheme, stored)
         bias = metadata.tensors.get(module + down.bias)
-        return ExpertShape(count, hidden, intermediate, bias=FLOATS.get(bias.dtype) if bias else None)
+        return ExpertShape(count, hidden, intermediate, bias=WEIGHT_ELEMENTS.get(bias.dtype) if bias else None)
 
     def _weight_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         if scheme.quantized:

@@ -55,7 +55,7 @@ class CompressedTensors(CheckpointFormat):
             name, dtype = (".weight_packed", "U8") if spec.element == E2M1 else (".weight", "F8_E4M3")
             return Field(name, dtype, "codes"), *fields
         # Other writers choose freely between the two ways to store integers.
-        nibbles = spec.element.bits == 4
+        nibbles = spec.element == INT4
         words = Field(".weight_packed", "I32", "codes", (FlipBits(0x88 if nibbles else 0x80),))
         single = Field(".weight", "I8", "codes", (OnePerByte(),) * nibbles)
         if packed:

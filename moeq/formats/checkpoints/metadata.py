@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moeq.formats.dtypes import FLOATS, TensorType
+from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
 from moeq.formats.schemes import PLAIN, Scheme
 from moeq.json_types import Json
 
@@ -30,6 +30,6 @@ class CheckpointMetadata:
     def plain_scheme(self, weight: str) -> Scheme | None:
         """Return the scheme of the tensor named `weight` if it holds unquantized floats, and otherwise None."""
         stored = self.tensors.get(weight)
-        if stored is None or stored.dtype not in FLOATS:
+        if stored is None or stored.dtype not in WEIGHT_ELEMENTS:
             return None
-        return PLAIN[FLOATS[stored.dtype]]
+        return PLAIN[WEIGHT_ELEMENTS[stored.dtype]]

@@ -40,7 +40,7 @@ class Quark(CheckpointFormat):
         if spec.element.is_integer:
             per_row = spec.block == (1, WHOLE) and scheme.activations is not None
             return per_row and (spec.element == INT8 or scheme in (W4A8, W4A8.with_static_activations()))
-        return not spec.has_global_scale
+        return spec.element in NAMES and not spec.has_global_scale
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         spec = scheme.weights

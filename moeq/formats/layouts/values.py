@@ -50,7 +50,7 @@ class Narrow:
             # Rebiased like this, the narrow type's bits are the top bits of a float32, subnormals included.
             words = (array * np.float32(2.0**-120) if self.element == E4M3 else array).view(np.uint32)
             shift = {BF16: 16, E4M3: 20, E8M0: 23}[self.element]
-            bits = (words >> shift).astype(f"u{self.element.bits // 8}")
+            bits = (words >> shift).astype(f"u{self.element.packed_bytes(1)}")
             # E8M0's byte 0 is 2^-127, which float32 holds as a subnormal.
             exact = not (words & ((1 << shift) - 1)).any() or np.array_equal(widen(bits, self.element), array)
             exact = exact and (self.element == BF16 or 0 <= array.min() <= array.max() <= self.element.max)

@@ -108,7 +108,7 @@ class Target:
         return kernel.variant(scheme if kernel.rotates else replace(scheme, down_rotation=0), shape, tp)
 
     def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
-        if scheme.quantized and scheme.name not in self.kernels:
+        if scheme.quantized and scheme.preset not in self.kernels:
             known = ", ".join(name for name in SCHEMES if name in self.kernels)
-            return f"target {self.name} has no kernel for {scheme.name}; it has {known}"
+            return f"target {self.name} has no kernel for {scheme.preset or scheme}; it has {known}"
         return None

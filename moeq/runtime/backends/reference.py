@@ -56,14 +56,14 @@ def fused_experts(
     inputs, source = x, token
     if weight_on_input:
         inputs, source = (x[token] * weight).to(x.dtype), torch.arange(len(token), device=x.device)
-    inputs = round_activations(inputs, scheme.activations, _static_scale(up))
+    inputs = round_activations(inputs, scheme.activations, up.shared_input_scale)
     hidden = inputs.new_empty(len(token), experts.intermediate_size)
     for expert, rows in rows_of.items():
         mine = inputs.index_select(0, source[rows])
         gates = None if gate is None else _project(mine, gate, expert)
         activated = activate(gates, _project(mine, up, expert), experts.activation)
         hidden[rows] = rotate(activated.to(x.dtype).float(), scheme.down_rotation)
-    hidden = round_activations(hidden, scheme.activations, _static_scale(down))
+    hidden = round_activations(hidden, scheme.activations, down.shared_input_scale)
 
     out = hidden.new_zeros(len(x), down.shape[0])
     for expert, rows in rows_of.items():
@@ -76,11 +76,6 @@ def _project(x: Tensor, stacked: QuantizedTensor[Tensor], expert: int) -> Tensor
     """float32 [R, K] through one expert's matrix, to float32 [R, N]."""
     matrix = stacked.map(lambda part: part[expert])
     return linear(x, dequantize(matrix), None if matrix.bias is None else matrix.bias[:, 0])
-
-
-def _static_scale(stacked: QuantizedTensor[Tensor]) -> Tensor | None:
-    """The largest of the experts' input scales, which is the only one that engines keep."""
-    return None if stacked.input_scale is None else stacked.input_scale.max()
 
 
 def _by_expert(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, dict[int, slice]]:

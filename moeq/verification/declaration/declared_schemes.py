@@ -9,7 +9,7 @@ from moeq.formats.checkpoints import modelopt
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.elements import E8M0
-from moeq.formats.schemes import Scheme
+from moeq.formats.schemes import MXFP4, Scheme
 from moeq.json_types import Json
 from moeq.verification.declaration.engine_lookup import Module
 from moeq.verification.declaration.name_matching import REGEX, ancestors
@@ -88,7 +88,7 @@ def fp8_misfit(declaration: Declaration, config: Json, module: Module) -> str | 
     """How the keys of `quant_method: fp8` fail to describe `module`."""
     assert module.scheme is not None
     scheme, block = module.scheme, config.get("weight_block_size")
-    if scheme.weights.element.bits == 4:
+    if scheme.weights == MXFP4:
         return None  # its blocks are MXFP4's, and the config's are those of the other modules
     if module.layer and config.get("store_dtype") == "mxfp4":
         return f"stored as {scheme}, but `store_dtype` is 'mxfp4'"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeq.formats.casts import DTYPES, EXPONENT_BITS
+from moeq.formats.casts import EXPONENT_BITS, TORCH_DTYPES
 from moeq.formats.elements import E2M1, E4M3
 from moeq.formats.schemes import SMALLEST_SCALE, WHOLE, QuantSpec
 from moeq.formats.tensor import QuantizedTensor
@@ -236,7 +236,7 @@ def _codes(matrices: Sequence[QuantizedTensor[Tensor]], form: Form) -> Tensor:
     extra = -columns % PADDING * element.bits // 8
     codes = _slabs([pad(matrix.codes, (0, extra)) if extra else matrix.codes for matrix in matrices]).flatten(0, 1)
     if form.codec == "plain":
-        return codes.contiguous().view(DTYPES.get(element, torch.int8))
+        return codes.contiguous().view(TORCH_DTYPES.get(element, torch.int8))
     slabs = codes.unflatten(0, (-1, 16))
     chunk = math.ceil(2**24 / slabs[0].numel())
     return torch.cat([_words(some, CODECS[form.codec]) for some in slabs.split(chunk)])
