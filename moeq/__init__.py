@@ -10,7 +10,7 @@ from moeq.errors import MoeqError
 from moeq.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from moeq.runtime.layer import FusedMoE
+    from moeq.loading.fused_moe import FusedMoE
 
 __all__ = ["FusedMoE", "MoeqError", "convert", "inspect", "quantize", "upload", "verify"]
 
@@ -18,6 +18,6 @@ __all__ = ["FusedMoE", "MoeqError", "convert", "inspect", "quantize", "upload", 
 def __getattr__(name: str) -> Any:
     if name != "FusedMoE":
         raise AttributeError(f"module 'moeq' has no attribute {name!r}")
-    from moeq.runtime.layer import FusedMoE  # it needs torch, which takes seconds to load
+    from moeq.loading.fused_moe import FusedMoE  # it needs torch, which takes seconds to load
 
     return FusedMoE

@@ -7,9 +7,9 @@ from functools import cache
 
 import torch
 
+from moeq import FusedMoE
 from moeq.formats.moe import Activation
-from moeq.runtime.layer import FusedMoE
-from moeq.runtime.tensors import build_experts, chosen_scheme
+from moeq.loading.from_floats import build_experts, chosen_scheme
 
 CLAMPED = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 """gpt-oss's SwiGLU."""

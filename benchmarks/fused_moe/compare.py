@@ -22,7 +22,7 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.fused_moe import cells, peers
 from benchmarks.fused_moe.cells import OURS
 from benchmarks.fused_moe.problem import Problem
-from moeq.runtime.layer import FusedMoE
+from moeq import FusedMoE
 
 COLUMNS = "shape", "scheme", "routing", "tokens", "kernel", "microseconds", "error"
 

@@ -21,7 +21,7 @@ class Routing:
 
     top_k: int
     scoring: str = "softmax"
-    """The function that turns logits into scores, as a key of the runtime's `SCORES`."""
+    """The function that turns logits into scores, as a key of the runtime's `SCORING_FUNCTIONS`."""
     renormalize: bool = True
     """Whether a token's top-k weights are divided by their sum."""
     scale: float = 1.0
@@ -49,7 +49,7 @@ class Activation:
     """An expert's activation: function(gate) * (up + up_offset), or function(up) where there is no gate."""
 
     function: str = "silu"
-    """The name of the activation function, as a key of the runtime's `FUNCTIONS`."""
+    """The name of the activation function, as a key of the runtime's `ACTIVATION_FUNCTIONS`."""
     alpha: float = 1.0
     """The function's parameter: silu is g * sigmoid(alpha * g), and situ is alpha * tanh(g / alpha) * sigmoid(g)."""
     limit: float | None = None

@@ -1,1 +1,1 @@
-"""A checkpoint's MoE block, loaded as a FusedMoE."""
+"""The public FusedMoE, and the building of its layer from a checkpoint or from a caller's tensors."""

@@ -1,121 +1,114 @@
-"""One MoE block, read from a checkpoint. `layer` is the index of the decoder layer that holds it."""
+"""The parts of one MoE block, read from a checkpoint. `layer` is always the index of the block's decoder layer."""
 
-import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_experts, load_tensor
 from moeq.errors import NotFinite
-from moeq.families import activation_rules, layer_config
+from moeq.families import Family, activation_of, layer_config
 from moeq.families.family import tensor_name
-from moeq.formats.moe import Activation, Routing
-from moeq.loading.shared_experts import load_shared
-from moeq.runtime.composed import ComposedMoE, MoEBlockParts, Stage
-from moeq.runtime.experts import Experts
-from moeq.runtime.layer import FusedMoE, RoutingFunction
+from moeq.loading.shared_experts import load_shared_experts
+from moeq.runtime.checks import check_routing, check_shape
+from moeq.runtime.dense import LatentProjection, RMSNorm
+from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.router import ROUTERS, Router
-from moeq.runtime.tensors import check_rules, check_shape
 
 Device = torch.device | str
-Source = str | os.PathLike[str] | Checkpoint
 
 
-def opened(source: Source, revision: str | None = None) -> Checkpoint:
-    return source if isinstance(source, Checkpoint) else Checkpoint.open(os.fspath(source), revision)
+@dataclass(frozen=True)
+class MoEBlockParts:
+    """All of an MoE block but its routed experts, under the names by which `MoELayer` takes them."""
+
+    router: Router | None = None
+    shared: ExpertStack | None = None
+    shared_gate: Tensor | None = None
+    shared_weight: float = 1.0
+    fuse_shared: bool = True
+    before: Sequence[nn.Module] = ()
+    after: Sequence[nn.Module] = ()
 
 
-def activation_of(checkpoint: Checkpoint, layer: int) -> Activation:
-    """Of the routed experts. An unlisted model's comes from hidden_act and swiglu_limit."""
-    read = checkpoint.family.activation if checkpoint.family else activation_rules.clamped
-    return read(layer_config(checkpoint.config, layer))
-
-
-def routing_of(checkpoint: Checkpoint, layer: int) -> Routing | None:
-    return checkpoint.family.routing(layer_config(checkpoint.config, layer)) if checkpoint.family else None
-
-
-def load_router(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Router | None:
-    family, rule, found = checkpoint.family, routing_of(checkpoint, layer), checkpoint.layer(layer)
-    if family is None or rule is None:
-        return None
-    count, kind = found.shape.count, ROUTERS[rule.variant]
-    check_rules(rule, Activation(), count)
-    name = tensor_name(found.name, family.router)
-    weight = _load_part(checkpoint, name)
-    # Only the config says whether rows past the routed experts belong there.
-    settings = layer_config(checkpoint.config, layer)
-    extra = settings.integer("n_shared_experts" if rule.variant == "with-shared" else "zero_expert_num", 0)
-    check_shape(name, weight, count + extra, weight.shape[-1] if family.before else found.shape.hidden)
-    parts = {}
-    for key, relative in family.router_parts.items():
-        name = tensor_name(found.name, relative)
-        if key in kind.parts and _has(checkpoint, layer, relative, name):
-            parts[key] = _load_part(checkpoint, name)
-    return kind(rule, weight, **parts).to(device)
+def load_routed(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> ExpertStack:
+    """Return all the routed experts of a layer, still quantized."""
+    found = checkpoint.layer(layer)
+    weights = load_experts(checkpoint, found, device=device)
+    return ExpertStack(weights, found.scheme, activation_of(checkpoint.config, layer))
 
 
 def load_block_parts(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> MoEBlockParts:
-    family, block = checkpoint.family, checkpoint.layer(layer).name
-    settings = layer_config(checkpoint.config, layer)
-    if family is None:
+    """Return all of a layer's MoE block but its routed experts. A model of no listed family has no known parts."""
+    if checkpoint.family is None:
         return MoEBlockParts()
-    router = load_router(checkpoint, layer, device)
-    before, after = (_stages(checkpoint, layer, modules, device) for modules in (family.before, family.after))
-    shared = family.shared
-    if shared is None or not _has(
-        checkpoint, layer, "shared", tensor_name(block, f"{shared.weight_names[-1].stem}.weight")
-    ):
-        return MoEBlockParts(router, before=before, after=after)
-    experts = load_shared(
-        checkpoint, block, shared.weight_names, (shared.activation or family.activation)(settings), device
-    )
-    gate = _load_part(checkpoint, tensor_name(block, shared.gate)).to(device) if shared.gate else None
-    return MoEBlockParts(router, experts, gate, shared.weight(settings), before, after)
+    return _BlockReader(checkpoint, checkpoint.family, layer, device).read()
 
 
-def load_routed(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> Experts:
-    found = checkpoint.layer(layer)
-    return Experts(load_experts(checkpoint, found, device=device), found.scheme, activation_of(checkpoint, layer))
+class _BlockReader:
+    """A reader of the tensors that a family's row names in one MoE block."""
 
+    def __init__(self, checkpoint: Checkpoint, family: Family, layer: int, device: Device) -> None:
+        self.checkpoint, self.family, self.device = checkpoint, family, device
+        self.layer, self.config = checkpoint.layer(layer), layer_config(checkpoint.config, layer)
 
-def load_moe(
-    checkpoint: Checkpoint,
-    layer: int,
-    device: Device = "cpu",
-    backend: str = "auto",
-    routing_function: RoutingFunction | None = None,
-) -> FusedMoE:
-    parts, routed = load_block_parts(checkpoint, layer, device), load_routed(checkpoint, layer, device)
-    router, family = parts.router, checkpoint.family
-    extra_choices = router is not None and router.weight is not None and len(router.weight) > routed.count
-    # Where some layers hash token ids all take them, so that a caller can treat the layers alike.
-    takes_token_ids = family is not None and "table" in family.router_parts
-    if extra_choices or takes_token_ids or parts.before or parts.after or parts.shared_weight != 1:
-        return ComposedMoE(routed, parts, backend, routing_function)
-    return FusedMoE(routed, router, parts.shared, parts.shared_gate, backend, routing_function=routing_function)
+    def read(self) -> MoEBlockParts:
+        router = self._router()
+        before, after = self._dense_modules(self.family.before), self._dense_modules(self.family.after)
+        spec = self.family.shared
+        if spec is None or not self._is_expected("shared", f"{spec.weight_names[-1].stem}.weight"):
+            return MoEBlockParts(router, before=before, after=after)
+        activation = (spec.activation or self.family.activation)(self.config)
+        return MoEBlockParts(
+            router,
+            shared=load_shared_experts(self.checkpoint, self.layer.name, spec.weight_names, activation, self.device),
+            shared_gate=None if spec.gate is None else self._tensor(spec.gate),
+            shared_weight=spec.weight(self.config),
+            fuse_shared=spec.fuse,
+            before=before,
+            after=after,
+        )
 
+    def _router(self) -> Router:
+        family, shape = self.family, self.layer.shape
+        routing = family.routing(self.config)
+        check_routing(routing, shape.count)
+        weight = self._tensor(family.router)
+        width = weight.shape[-1] if family.before else shape.hidden  # the experts may run in a narrower latent space
+        check_shape(self._full_name(family.router), weight, family.router_rows(self.config, shape.count), width)
 
-def _load_part(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-    """A tensor of the block outside its experts. NaN is refused, since in a router it would only sway the choice."""
-    tensor = load_tensor(checkpoint, name)
-    if tensor.isnan().any():
-        raise NotFinite(name)
-    return tensor
+        router_class = ROUTERS[routing.variant]
+        parts = {}
+        for keyword, name in family.router_parts.items():
+            if keyword in router_class.parts and self._is_expected(name, name):
+                parts[keyword] = self._tensor(name)
+        return router_class(routing, weight, **parts)
 
+    def _dense_modules(self, names: Sequence[str]) -> list[nn.Module]:
+        return [self._dense_module(name) for name in names if self._is_expected(name, f"{name}.weight")]
 
-def _has(checkpoint: Checkpoint, layer: int, part: str, tensor: str) -> bool:
-    """Whether to load a part. One that the family or the config promises is loaded, and so reported if missing."""
-    assert checkpoint.family is not None
-    key = checkpoint.family.optional.get(part)
-    return key is None or bool(layer_config(checkpoint.config, layer).get(key)) or has_tensor(checkpoint, tensor)
+    def _dense_module(self, name: str) -> nn.Module:
+        """Return the named module as an RMS norm if its weight is a vector, and as a projection if it is a matrix."""
+        weight = self._tensor(f"{name}.weight")
+        if weight.dim() == 1:
+            return RMSNorm(weight, self.config.number("rms_norm_eps", 1e-6))
+        return LatentProjection(weight, self._tensor(f"{name}.bias") if self._is_stored(f"{name}.bias") else None)
 
+    def _tensor(self, name: str) -> Tensor:
+        """Load a tensor of the block. NaN is refused, since in a router it would only sway the choice of experts."""
+        tensor = load_tensor(self.checkpoint, self._full_name(name))
+        if tensor.isnan().any():
+            raise NotFinite(self._full_name(name))
+        return tensor.to(self.device)
 
-def _stages(checkpoint: Checkpoint, layer: int, modules: tuple[str, ...], device: Device) -> list[Stage]:
-    stages, epsilon = [], layer_config(checkpoint.config, layer).number("rms_norm_eps", 1e-6)
-    for relative in modules:
-        module = tensor_name(checkpoint.layer(layer).name, relative)
-        if _has(checkpoint, layer, relative, f"{module}.weight"):
-            bias = _load_part(checkpoint, f"{module}.bias") if has_tensor(checkpoint, f"{module}.bias") else None
-            stages.append(Stage(_load_part(checkpoint, f"{module}.weight"), bias, epsilon).to(device))
-    return stages
+    def _is_expected(self, part: str, name: str) -> bool:
+        """Return whether to load a part, whose tensor is `name`. One that is promised but missing is then reported."""
+        return self.family.promises(part, self.config) or self._is_stored(name)
+
+    def _is_stored(self, name: str) -> bool:
+        return has_tensor(self.checkpoint, self._full_name(name))
+
+    def _full_name(self, name: str) -> str:
+        return tensor_name(self.layer.name, name)

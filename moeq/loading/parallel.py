@@ -1,4 +1,4 @@
-"""One rank's share of an MoE block."""
+"""One rank's share of a checkpoint's routed experts, and the group of ranks that hold the other shares."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,84 +8,68 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import stack_experts
 from moeq.errors import MoeqError, look_up
+from moeq.families import activation_of
 from moeq.formats.moe import rank_share
 from moeq.formats.tensor import Expert
-from moeq.loading.block import Device, activation_of, load_block_parts
-from moeq.runtime.composed import ComposedMoE
-from moeq.runtime.experts import Experts
-from moeq.runtime.layer import RoutingFunction
-from moeq.runtime.parallel.dispatch import DISPATCHES, Link, Masked
-from moeq.runtime.parallel.placement import Split
+from moeq.loading.block import Device
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.parallel.dispatch import DISPATCHES, MaskedAllToAll, ParallelContext
+from moeq.runtime.parallel.partition import Partition
 
 
-class ParallelMoE(ComposedMoE):
-    """The routed experts are shared out. The router and the shared expert are whole on every rank."""
-
-    @property
-    def overflowed(self) -> int:
-        """How many of this rank's tokens have found no room in a masked dispatch so far. Reading waits for the GPU."""
-        return int(self.routed.overflowed) if isinstance(self.routed, Masked) else 0
-
-
-def load_share(checkpoint: Checkpoint, layer: int, split: Split, rank: int, device: Device) -> Experts:
-    """Only this rank's experts are read, and only its channels of them if the checkpoint was cut for this size."""
-    found, tp_rank = checkpoint.layer(layer), rank % split.tp
-
-    def read(index: int) -> Expert[np.ndarray]:
-        if found.codec.tp == split.tp:
-            return found.codec.decode_rank(found.name, index, checkpoint.read, tp_rank)
-        return rank_share(checkpoint.read_expert(found, index), tp_rank, split.channels[tp_rank])
-
-    weights = stack_experts(read, split.held[rank // split.tp], device)
-    return Experts(weights, found.scheme, activation_of(checkpoint, layer))
-
-
-def load_parallel(
-    checkpoint: Checkpoint,
-    layer: int,
-    device: Device,
-    backend: str,
-    routing_function: RoutingFunction | None,
+def parallel_context(
+    layer: Layer,
+    *,
     tp: int,
     ep: int,
-    dispatch: str | None = None,
-    capacity: int | None = None,
-    placement: Sequence[Sequence[int]] | None = None,
-    group: dist.ProcessGroup | None = None,
-) -> ParallelMoE:
-    """Every rank of the group calls this, with the same arguments."""
-    codec = checkpoint.layer(layer).codec
-    split = Split.of(codec, tp, ep, placement)
-    kind = look_up("dispatch", dispatch or "all-reduce", DISPATCHES)
-    if not (type(capacity) is int and capacity > 0 if kind is Masked else capacity is None):
+    dispatch: str | None,
+    capacity: int | None,
+    placement: Sequence[Sequence[int]] | None,
+    group: "dist.ProcessGroup | None",
+) -> ParallelContext:
+    """Check the parallel keywords of `FusedMoE.from_checkpoint`, and return this rank's context for a layer."""
+    partition = Partition.of(layer.shape, layer.scheme, tp, ep, placement)
+    dispatch_class = look_up("dispatch", dispatch or "all-reduce", DISPATCHES)
+    is_masked = dispatch_class is MaskedAllToAll
+    is_positive = type(capacity) is int and capacity > 0
+    if (is_masked and not is_positive) or (not is_masked and capacity is not None):
         raise MoeqError("dispatch='masked', and no other, takes capacity=N: the most tokens for one rank from another.")
-    rank = _rank_in(group, split)
-
-    parts, share = load_block_parts(checkpoint, layer, device), load_share(checkpoint, layer, split, rank, device)
-    share = _with_common_input_scales(share, group)
-    moe = ParallelMoE(share, parts, backend, routing_function)
-    # A weight on the input is applied before the rounding, so there tokens must travel unrounded.
-    spec = None if parts.router and parts.router.rule.weight_on_input else codec.scheme.activations
-    scales = share.weights.up.input_scale
-    link = Link(split, rank, group, spec, capacity or 0)
-    moe.routed = kind(moe.routed, link, None if scales is None else scales.max()).to(device)
-    moe.num_experts = codec.shape.count
-    return moe
-
-
-def _rank_in(group: dist.ProcessGroup | None, split: Split) -> int:
     if not dist.is_initialized():
         raise MoeqError("A parallel layer needs torch.distributed. Call init_process_group on every rank first.")
-    if (size := dist.get_world_size(group)) != split.ranks:
-        raise MoeqError(f"tp x ep is {split.ranks}, but the group has {size} ranks. Change them, or pass group=.")
-    return dist.get_rank(group)
+    size = dist.get_world_size(group)
+    if size != partition.world_size:
+        raise MoeqError(
+            f"tp x ep is {partition.world_size}, but the group has {size} ranks. Change them, or pass group=."
+        )
+    return ParallelContext(partition, dist.get_rank(group), dispatch_class, group, capacity or 0)
 
 
-def _with_common_input_scales(share: Experts, group: dist.ProcessGroup | None) -> Experts:
-    """A layer runs on the largest of its experts' static scales, and that expert may be on another rank."""
+def load_share(checkpoint: Checkpoint, layer: int, partition: Partition, rank: int, device: Device) -> ExpertStack:
+    """Return one rank's share of a layer's routed experts. No process group is needed.
+
+    Only the rank's experts are read, and only its channels of them if the checkpoint was cut for this `tp`.
+    """
+    found = checkpoint.layer(layer)
+    ep_rank, tp_rank = divmod(rank, partition.tp)
+
+    def read(index: int) -> Expert[np.ndarray]:
+        if found.codec.tp == partition.tp:
+            return found.codec.decode_rank(found.name, index, checkpoint.read, tp_rank)
+        return rank_share(checkpoint.read_expert(found, index), tp_rank, partition.channels[tp_rank])
+
+    weights = stack_experts(read, partition.placement[ep_rank], device)
+    return ExpertStack(weights, found.scheme, activation_of(checkpoint.config, layer))
+
+
+def all_reduce_input_scales(share: ExpertStack, group: "dist.ProcessGroup | None") -> ExpertStack:
+    """Return a rank's share with each projection's static input scales set to the largest on any rank.
+
+    A layer runs on the largest of its experts' scales, and that expert may be on another rank.
+    """
     matrices = share.weights.projections
     for name, matrix in matrices.items():
         if matrix.input_scale is not None:

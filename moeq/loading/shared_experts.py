@@ -14,17 +14,17 @@ from moeq.formats.moe import Activation
 from moeq.formats.naming import WeightName
 from moeq.formats.schemes import PLAIN, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
-from moeq.runtime.experts import Experts
-from moeq.runtime.tensors import check_shape
+from moeq.runtime.checks import check_shape
+from moeq.runtime.expert_stack import ExpertStack
 
 
-def load_shared(
+def load_shared_experts(
     checkpoint: Checkpoint,
     block: str,
     weight_names: Sequence[WeightName],
     activation: Activation,
     device: torch.device | str,
-) -> Experts:
+) -> ExpertStack:
     """A stack [S, ...], nearly always of one. It stays packed if one scheme covers it, and is widened if not."""
     modules = {weight_name: tensor_name(block, weight_name.stem) for weight_name in weight_names}
     scheme = _packed_scheme(checkpoint, modules)
@@ -42,7 +42,7 @@ def load_shared(
         wanted = (hidden, inner) if name == "down" else (inner, hidden)
         check_shape(f"The shared {name} of {block}", torch.empty(matrix.shape, device="meta"), *wanted)
     stacked = Expert.of(matrices).map(lambda part: part.reshape(-1, *part.shape[-2:]).contiguous().to(device))
-    return Experts(stacked, scheme or PLAIN[stacked.up.spec.element], activation)
+    return ExpertStack(stacked, scheme or PLAIN[stacked.up.spec.element], activation)
 
 
 def _packed_scheme(checkpoint: Checkpoint, modules: dict[WeightName, str]) -> Scheme | None:

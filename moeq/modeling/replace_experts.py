@@ -12,16 +12,16 @@ from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
 from moeq.errors import MoeqError
+from moeq.families import activation_of
 from moeq.formats.casts import dequantize
 from moeq.formats.moe import Routing
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
-from moeq.loading.block import activation_of
 from moeq.modeling.failures import WITHOUT_THE_MODEL
 from moeq.modeling.failures import UnsupportedModel as UnsupportedModel
 from moeq.quantizers.hadamard import rotate
-from moeq.runtime.experts import Experts
-from moeq.runtime.layer import FusedMoE
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.layer import MoELayer
 from moeq.runtime.router import Router
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -127,9 +127,9 @@ def float_weights(expert: Expert[Tensor], scheme: Scheme) -> tuple[dict[str, Ten
 class PackedExperts(nn.Module):
     """A layer's experts in FusedMoE, as a `RunExperts` that takes x of any float type."""
 
-    def __init__(self, experts: Experts, weight_on_input: bool) -> None:
+    def __init__(self, experts: ExpertStack, weight_on_input: bool) -> None:
         super().__init__()
-        self.moe = FusedMoE(experts, Router(Routing(1, weight_on_input=True), None) if weight_on_input else None)
+        self.moe = MoELayer(experts, Router(Routing(1, weight_on_input=True), None) if weight_on_input else None)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         narrow = self.moe.backend != "torch" and x.dtype == torch.float32  # the kernels take 16-bit floats only
@@ -150,4 +150,4 @@ def packed_experts(
     scheme = scheme or layer.scheme
     if weights_only:
         scheme = replace(scheme, activations=None)
-    return PackedExperts(Experts(weights, scheme, activation_of(checkpoint, layer.index)), weight_on_input)
+    return PackedExperts(ExpertStack(weights, scheme, activation_of(checkpoint.config, layer.index)), weight_on_input)

@@ -12,11 +12,11 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError, NotFinite
+from moeq.families import activation_of
 from moeq.formats.finite import is_finite
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import Expert
-from moeq.loading.block import activation_of
 from moeq.modeling.layerwise import LayerActivations
 from moeq.modeling.matmul import linear
 from moeq.modeling.replace_experts import float_weights
@@ -74,7 +74,7 @@ class Mlp:
     @classmethod
     def read(cls, source: Checkpoint, layer: Layer, index: int, device: torch.device | str) -> "Mlp":
         expert = read_finite(source, layer, index).map(lambda part: as_tensor(part).to(device))
-        return cls(*float_weights(expert, layer.scheme), activation_of(source, layer.index))
+        return cls(*float_weights(expert, layer.scheme), activation_of(source.config, layer.index))
 
     def hidden(self, rows: Tensor) -> Tensor:
         gate = self.project("gate", rows) if "gate" in self.weights else None

@@ -1,1 +1,1 @@
-"""FusedMoE: routing, the torch reference and the Triton kernels."""
+"""The MoE layer, its router, its backends and its dispatch among ranks, all on tensors in memory."""

@@ -1,4 +1,4 @@
-"""The experts' activations, in plain torch."""
+"""The experts' activation functions, in plain torch."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moeq.formats.moe import Activation
 
-FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "silu": lambda x, alpha: x * torch.sigmoid(alpha * x),
     "gelu": lambda x, _: torch.nn.functional.gelu(x),
     "gelu_tanh": lambda x, _: torch.nn.functional.gelu(x, approximate="tanh"),
@@ -15,17 +15,19 @@ FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu": lambda x, _: x.relu(),
     "situ": lambda x, alpha: alpha * torch.tanh(x / alpha) * torch.sigmoid(x),
 }
+"""The elementwise function of x and alpha for each value of `Activation.function`."""
 
 
-def activate(gate: Tensor | None, up: Tensor, rule: Activation) -> Tensor:
-    """gate and up [..., I] to the input of down [..., I]."""
-    function = FUNCTIONS[rule.function]
+def activate(gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
+    """Return the down projection's input [..., I], from the outputs [..., I] of the gate and up projections."""
+    function, alpha, limit = ACTIVATION_FUNCTIONS[activation.function], activation.alpha, activation.limit
     if gate is None:
-        return function(up, rule.alpha)
-    if rule.up_softcap is not None:
-        up = rule.up_softcap * torch.tanh(up / rule.up_softcap)
-    if rule.limit is None:
-        return function(gate, rule.alpha) * (up + rule.up_offset)
-    gate = function(gate if rule.limit_after else gate.clamp(max=rule.limit), rule.alpha)
-    gate = gate.clamp(max=rule.limit) if rule.limit_after else gate
-    return gate * (up.clamp(-rule.limit, rule.limit) + rule.up_offset)
+        return function(up, alpha)
+    if activation.up_softcap is not None:
+        up = activation.up_softcap * torch.tanh(up / activation.up_softcap)
+    if limit is None:
+        return function(gate, alpha) * (up + activation.up_offset)
+    up = up.clamp(-limit, limit) + activation.up_offset
+    if activation.limit_after:
+        return function(gate, alpha).clamp(max=limit) * up
+    return function(gate.clamp(max=limit), alpha) * up

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.runtime.backends.base import Backend, PackedWeights
-from moeq.runtime.experts import Experts
+from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.gradients import refuse_backward
 
 SCHEME_KEY = "scheme"
@@ -20,11 +20,11 @@ SCHEME_KEY = "scheme"
 class FusedExperts(nn.Module):
     """A stack of experts, packed for `backend`.
 
-    Its `state_dict` is the same in every backend: the tensors of `Experts.tensors`, and under `scheme` the bytes of a
-    JSON text that says what they mean. That is a tensor too, so that safetensors can save a state.
+    Its `state_dict` is the same in every backend: the tensors of `ExpertStack.tensors`, and under `scheme` the bytes
+    of a JSON text that says what they mean. That is a tensor too, so that safetensors can save a state.
     """
 
-    def __init__(self, experts: Experts, backend: Backend, weight_on_input: bool = False) -> None:
+    def __init__(self, experts: ExpertStack, backend: Backend, weight_on_input: bool = False) -> None:
         super().__init__()
         self.backend, self.weight_on_input = backend, weight_on_input
         self.buffer_names: dict[str, str] = {}
@@ -43,11 +43,11 @@ class FusedExperts(nn.Module):
         tensors = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
         return PackedWeights(self.template, tensors, self.layout)
 
-    def unpack(self) -> Experts:
+    def unpack(self) -> ExpertStack:
         """The experts as they were before packing."""
         return self.backend.unpack(self.packed)
 
-    def pack(self, experts: Experts, in_place: bool = False) -> None:
+    def pack(self, experts: ExpertStack, in_place: bool = False) -> None:
         """Hold `experts` from now on. With `in_place`, a buffer whose shape stays is overwritten, not replaced."""
         packed, held = self.backend.pack(experts), dict(self.named_buffers(remove_duplicate=False))
         for buffer in held:
@@ -118,7 +118,7 @@ class FusedExperts(nn.Module):
         self.pack(self.template.with_tensors(tensors), in_place=not assign)
 
 
-def _describe(experts: Experts) -> dict[str, Any]:
+def _describe(experts: ExpertStack) -> dict[str, Any]:
     """The scheme as JSON, with each matrix's element type, since unquantized ones can differ among themselves."""
     elements = {name: matrix.spec.element.name for name, matrix in experts.weights.projections.items()}
     return experts.scheme.to_json() | {"elements": elements}

@@ -1,6 +1,5 @@
-"""FusedMoE: a router, routed experts and shared experts as one module."""
+"""The MoE layer: a router, routed experts and shared experts as one module."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,192 +7,183 @@ import torch
 from torch import Tensor, nn
 
 from moeq.errors import MoeqError
-from moeq.formats.moe import Activation, Routing
-from moeq.runtime.backends.registry import choose_backend
-from moeq.runtime.experts import Experts, with_shared
+from moeq.runtime.backends.registry import BackendRequest, choose_backend
+from moeq.runtime.checks import FLOAT_DTYPES, check_shape
+from moeq.runtime.expert_stack import ExpertStack, fuse_shared_expert
 from moeq.runtime.fused_experts import FusedExperts
-from moeq.runtime.router import Router
-from moeq.runtime.tensors import FLOATS, build_experts, check_rules, check_shape, check_tensor, chosen_scheme
+from moeq.runtime.parallel.dispatch import MaskedAllToAll, ParallelContext
+from moeq.runtime.router import HashRouter, Router
 
 RoutingFunction = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
-"""Tokens [T, H] and their logits [T, E], where there are any, to ids and weights [T, k]."""
-
-Projections = Sequence[Tensor | None]
-"""Of gate, up and down."""
+"""A function from tokens [T, H] and their logits [T, E], where there are any, to top-k ids and weights [T, k]."""
 
 
-class FusedMoE(nn.Module):
-    """One MoE layer, for inference. Build it with `from_checkpoint` or `from_tensors`; the constructor is internal."""
+class MoELayer(nn.Module):
+    """One MoE layer for inference, which computes after(routed experts(before(x))) + shared experts(x).
+
+    A router may score more experts than are routed. The ids past the routed experts stand for the shared experts where
+    there are any, and otherwise for zero-computation experts, which return their input.
+    """
 
     shared_gate: Tensor | None
     expert_map: Tensor | None
 
     def __init__(
         self,
-        routed: Experts,
+        routed: ExpertStack,
         router: Router | None = None,
-        shared: Experts | None = None,
+        shared: ExpertStack | None = None,
         shared_gate: Tensor | None = None,
-        backend: str = "auto",
+        backend: BackendRequest = "auto",
         *,
-        expert_map: Tensor | None = None,
+        shared_weight: float = 1.0,
+        fuse_shared: bool = True,
+        before: Sequence[nn.Module] = (),
+        after: Sequence[nn.Module] = (),
         routing_function: RoutingFunction | None = None,
+        expert_map: Tensor | None = None,
+        parallel: ParallelContext | None = None,
     ) -> None:
-        """`shared` is a stack of one expert; `shared_gate` [1, H] weights it by a sigmoid of the token.
+        """Pack the experts for a backend that can run them all.
 
-        `expert_map` [all experts] gives each one's place in `routed`, or -1 where it is absent.
+        shared_gate    [1, H]; the sigmoid of its product with a token multiplies the shared expert's output
+        shared_weight  a constant that multiplies the shared expert's output too
+        fuse_shared    whether the shared expert may run among the routed ones, as extra experts
+        expert_map     [all experts]; each one's place in `routed`, or -1 where it is absent
+        parallel       the group of ranks, where `routed` is one rank's share. All else is whole on every rank.
         """
         super().__init__()
         chosen = choose_backend(backend, [routed] if shared is None else [routed, shared])
-        self.backend, self.input_dtypes, self._route = chosen.name, chosen.input_dtypes, chosen.route
-        self.router, self.routing_function = router, routing_function
-        self.hidden_size = routed.hidden_size
-        self.num_experts = routed.count if expert_map is None else len(expert_map)
-        on_input = router is not None and router.rule.weight_on_input
-        expert_map = None if expert_map is None else _checked_map(expert_map, routed)
+        self.backend, self.input_dtypes, self._backend_route = chosen.name, chosen.input_dtypes, chosen.route
+        self.router, self.routing_function, self.shared_weight = router, routing_function, shared_weight
+        self.before, self.after = nn.ModuleList(before), nn.ModuleList(after)
 
-        self.fused_shared = 0
-        """How many extra experts, after the routed ones, stand for the shared expert."""
-        if shared is not None and expert_map is None and not on_input and (both := with_shared(routed, shared)):
-            self.fused_shared = both.count - routed.count
-            routed, shared = both, None
-            expert_map = torch.arange(self.num_experts, dtype=torch.int32, device=routed.device)  # hides them
-        self.routed: nn.Module = FusedExperts(routed, chosen, on_input)
+        self.hidden_size = routed.hidden_size
+        """The width of the routed experts' input, which `before` can make other than that of the layer's input."""
+        self.num_experts = routed.num_experts
+        """The number of routed experts, those on other ranks and those absent from `expert_map` included."""
+        if parallel is not None:
+            self.num_experts = parallel.partition.num_experts
+        elif expert_map is not None:
+            expert_map = _checked_expert_map(expert_map, routed)
+            self.num_experts = len(expert_map)
+        self.num_logits, self.input_size = self.num_experts, self.hidden_size
+        if router is not None and router.weight is not None:
+            self.num_logits, self.input_size = router.weight.shape
+
+        weight_on_input = router is not None and router.routing.weight_on_input
+        all_local = expert_map is None and parallel is None
+        plain = not (before or after or weight_on_input) and self.num_logits == self.num_experts and shared_weight == 1
+        if shared is not None and fuse_shared and all_local and plain:
+            fused = fuse_shared_expert(routed, shared)
+        else:
+            fused = None
+        self.num_fused_shared = 0
+        """The number of extra experts, after the routed ones, that stand for the shared expert."""
+        if fused is not None:
+            self.num_fused_shared = fused.num_experts - routed.num_experts
+            routed, shared = fused, None
+            expert_map = torch.arange(self.num_experts, dtype=torch.int32, device=routed.device)  # hides the extra ones
+
+        experts = FusedExperts(routed, chosen, weight_on_input)
+        self.routed: nn.Module = experts if parallel is None else parallel.wrap(experts, routed)
         self.shared = None if shared is None else FusedExperts(shared, chosen)
         self.register_buffer("shared_gate", shared_gate)
         self.register_buffer("expert_map", expert_map)
 
-    @classmethod
-    def from_checkpoint(
-        cls,
-        path: str | os.PathLike[str],
-        layer: int = 0,
-        device: str | torch.device | None = None,
-        backend: str = "auto",
-        *,
-        revision: str | None = None,
-        routing_function: RoutingFunction | None = None,
-        tp: int = 1,
-        ep: int = 1,
-        dispatch: str | None = None,
-        capacity: int | None = None,
-        placement: Sequence[Sequence[int]] | None = None,
-        group: "torch.distributed.ProcessGroup | None" = None,
-    ) -> "FusedMoE":
-        """One MoE layer of a folder or Hub id, in any layout or format. The device defaults to the GPU, if any.
+    def forward(self, x: Tensor, router_logits: Tensor | None = None, *, token_ids: Tensor | None = None) -> Tensor:
+        """Return the layer's output [..., H] for x [..., H].
 
-        The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
+        `router_logits` [..., E] replace the router's own. Only a hash router reads `token_ids` [...].
         """
-        from moeq.loading.block import load_moe, opened
-
-        arguments = opened(path, revision), layer, _checked_device(device), backend, routing_function
-        if tp == ep == 1 and all(option is None for option in (dispatch, capacity, placement, group)):
-            return load_moe(*arguments)
-        from moeq.loading.parallel import load_parallel
-
-        return load_parallel(*arguments, tp, ep, dispatch, capacity, placement, group)
-
-    @classmethod
-    def from_tensors(
-        cls,
-        gate: Tensor | None,
-        up: Tensor,
-        down: Tensor,
-        *,
-        biases: Projections | None = None,
-        scheme: str | None = None,
-        group_size: int | None = None,
-        input_scales: tuple[float, float] | None = None,
-        activation: str = "silu",
-        alpha: float = 1.0,
-        limit: float | None = None,
-        up_offset: float = 0.0,
-        top_k: int | None = None,
-        router_weight: Tensor | None = None,
-        router_bias: Tensor | None = None,
-        correction_bias: Tensor | None = None,
-        scoring: str = "softmax",
-        renormalize: bool = True,
-        routed_scale: float = 1.0,
-        groups: int = 1,
-        top_groups: int = 1,
-        weight_on_input: bool = False,
-        routing_function: RoutingFunction | None = None,
-        shared: Projections | None = None,
-        shared_gate: Tensor | None = None,
-        quantize_shared: bool = False,
-        expert_map: Tensor | None = None,
-        backend: str = "auto",
-    ) -> "FusedMoE":
-        """A layer on the device of gate and up [E, I, H] and down [E, H, I], quantized to `scheme` if one is named.
-
-        docs/fused-moe.md describes each option.
-        """
-        rule = Activation(activation, alpha, limit, up_offset=up_offset)
-        rounding = chosen_scheme(scheme, group_size, input_scales is not None)
-        routed = build_experts((gate, up, down), biases, rounding, rule, input_scales)
-        count, hidden = routed.count if expert_map is None else len(expert_map), routed.hidden_size
-
-        router_parts = (router_weight, router_bias, correction_bias)
-        router = None
-        if top_k is not None:
-            routing = Routing(
-                top_k,
-                scoring,
-                renormalize,
-                scale=routed_scale,
-                groups=groups,
-                top_groups=top_groups,
-                group_best=1 if correction_bias is None else 2,  # as in the grouped top-k of vLLM and SGLang
-                weight_on_input=weight_on_input,
-            )
-            router = Router(routing, *(None if part is None else part.detach() for part in router_parts))
-        elif weight_on_input or any(part is not None for part in router_parts):
-            raise MoeqError("A router needs top_k, the number of experts for each token.")
-        check_rules(router.rule if router else None, rule, count)
-        check_tensor("router_weight", router_weight, count, hidden)
-        check_tensor("router_bias", router_bias, count)
-        check_tensor("correction_bias", correction_bias, count)
-        check_tensor("shared_gate", shared_gate, 1, hidden)
-
-        always = None
-        if shared is not None:
-            stacked = [None if weight is None else weight[None].to(routed.device) for weight in shared]
-            scheme_and_scales = (rounding, input_scales) if quantize_shared else (None, None)
-            always = build_experts(stacked, None, scheme_and_scales[0], rule, scheme_and_scales[1])
-            check_shape("The shared expert's up", shared[1], always.intermediate_size, hidden)
-        elif shared_gate is not None:
-            raise MoeqError("shared_gate weights a shared expert. Give shared=(gate, up, down) as well.")
-        shared_gate = None if shared_gate is None else shared_gate.detach()
-        moe = cls(
-            routed, router, always, shared_gate, backend, expert_map=expert_map, routing_function=routing_function
-        )
-        return moe.to(routed.device)
-
-    def forward(self, x: Tensor, router_logits: Tensor | None = None) -> Tensor:
-        """x [..., H], and optionally logits [..., E], to [..., H]."""
-        tokens = self._tokens(x)
+        tokens = self._as_tokens(x, self.input_size)
         if router_logits is not None:
-            router_logits = _rows("router_logits", router_logits, tokens, self.num_experts)
-        ids, weights = self._choose(tokens, router_logits)
-        if self.shared is None and not self.fused_shared:
-            return self.routed(tokens, ids, weights, self.expert_map).view(x.shape)
+            router_logits = _row_per_token("router_logits", router_logits, tokens, self.num_logits)
+        topk_ids, topk_weights = self._select_experts(tokens, router_logits, token_ids)
+        if self.num_fused_shared:
+            return self._run_with_fused_shared(tokens, topk_ids, topk_weights).view(x.shape)
 
-        gate = tokens.new_ones(len(tokens), 1, dtype=torch.float32)
-        if self.shared_gate is not None:
-            gate = (tokens @ self.shared_gate.T.to(x.dtype)).sigmoid().float()
+        extra_ids = None
+        if self.num_logits > self.num_experts:
+            extra_ids = (topk_ids - self.num_experts).clamp(min=-1)
+            topk_ids = topk_ids.masked_fill(extra_ids >= 0, -1)
+        out = self._run_routed(tokens, topk_ids, topk_weights)
         if self.shared is not None:
-            out = self.routed(tokens, ids, weights, self.expert_map)
-            return (out + self.shared(tokens, torch.zeros_like(gate, dtype=torch.int32), gate)).view(x.shape)
-        extra = torch.arange(self.num_experts, self.num_experts + self.fused_shared, dtype=ids.dtype, device=x.device)
-        ids = torch.cat([ids, extra.expand(len(ids), -1)], dim=1)
-        weights = torch.cat([weights, gate.expand(-1, self.fused_shared)], dim=1)
-        return self.routed(tokens, ids, weights).view(x.shape)
+            shared_ids, shared_weights = extra_ids, topk_weights
+            if shared_ids is None:
+                shared_weights = self._shared_weights(tokens)
+                shared_ids = torch.zeros_like(shared_weights, dtype=torch.int32)
+            out = out + self.shared(tokens, shared_ids, shared_weights)
+        elif extra_ids is not None:
+            identity_weights = topk_weights.masked_fill(extra_ids < 0, 0).sum(-1, keepdim=True)
+            out = out + tokens * identity_weights.to(out.dtype)
+        return out.view(x.shape)
 
     def run_experts(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """The routed experts alone: x [..., H], ids and weights [..., k], to [..., H]. An id of -1 adds nothing."""
-        tokens = self._tokens(x)
-        return self.routed(tokens, *_checked_choice(topk_ids, topk_weights, tokens), self.expert_map).view(x.shape)
+        """Return the routed experts' output [..., H] alone, for x [..., H] and top-k ids and weights [..., k].
+
+        An id of -1 adds nothing.
+        """
+        tokens = self._as_tokens(x, self.hidden_size)
+        topk_ids, topk_weights = _checked_topk(topk_ids, topk_weights, tokens)
+        return self.routed(tokens, topk_ids, topk_weights, self.expert_map).view(x.shape)
+
+    @property
+    def overflowed(self) -> int:
+        """The number of this rank's tokens that found no room in a masked dispatch. Reading it waits for the GPU."""
+        return int(self.routed.overflowed) if isinstance(self.routed, MaskedAllToAll) else 0
+
+    def _as_tokens(self, x: Tensor, width: int) -> Tensor:
+        """Return x [..., width] as [T, width], after checking its shape, type and device."""
+        if x.dim() == 0 or x.shape[-1] != width or x.dtype not in FLOAT_DTYPES:
+            raise MoeqError(f"x is {x.dtype} {list(x.shape)}, but must be floats of shape [..., {width}].")
+        device = next(self.routed.buffers()).device
+        if x.device != device:
+            raise MoeqError(f"x is on {x.device}, but the layer is on {device}. Move one of them with .to().")
+        return x.reshape(-1, width)
+
+    def _select_experts(self, tokens: Tensor, logits: Tensor | None, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the top-k ids and weights [T, k], from the caller's routing function or else from the router."""
+        router = self.router
+        if self.routing_function is not None:
+            if logits is None and router is not None and router.weight is not None:
+                logits = router.logits(tokens)
+            topk_ids, topk_weights = self.routing_function(tokens, logits)
+            return _checked_topk(topk_ids, topk_weights, tokens)
+        if router is None:
+            raise MoeqError("This layer has no known router. Call run_experts with your own ids and weights.")
+        if logits is None and router.weight is None:
+            raise MoeqError("This layer has no router weight. Pass router_logits after x.")
+        if token_ids is not None and isinstance(router, HashRouter):
+            check_shape("token_ids", token_ids.flatten(), len(tokens))
+            return router.look_up(router.logits(tokens) if logits is None else logits, token_ids.flatten())
+        return self._backend_route(router, tokens, logits)
+
+    def _run_routed(self, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Return after(routed experts(before(tokens)))."""
+        if self.before:
+            for module in self.before:
+                tokens = module(tokens)
+            tokens = self._as_tokens(tokens, self.hidden_size)
+        out = self.routed(tokens, topk_ids, topk_weights, self.expert_map)
+        for module in self.after:
+            out = module(out)
+        return out
+
+    def _run_with_fused_shared(self, tokens: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Return the routed and shared experts' sum from one call, in which every token takes the extra experts too."""
+        first, count = self.num_experts, self.num_fused_shared
+        shared_ids = torch.arange(first, first + count, dtype=topk_ids.dtype, device=tokens.device)
+        topk_ids = torch.cat([topk_ids, shared_ids.expand(len(tokens), -1)], dim=1)
+        topk_weights = torch.cat([topk_weights, self._shared_weights(tokens).expand(-1, count)], dim=1)
+        return self.routed(tokens, topk_ids, topk_weights)
+
+    def _shared_weights(self, tokens: Tensor) -> Tensor:
+        """Return the weight, float32 [T, 1], of the shared expert's output for each token."""
+        if self.shared_gate is None:
+            return tokens.new_full((len(tokens), 1), self.shared_weight, dtype=torch.float32)
+        gate = (tokens @ self.shared_gate.T.to(tokens.dtype)).sigmoid().float()
+        return gate * self.shared_weight
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
         """Check the experts' part of a state before any of it is loaded, so that a refusal leaves the layer whole."""
@@ -202,28 +192,9 @@ class FusedMoE(nn.Module):
                 module.check_state(state_dict, f"{prefix}{name}.")
         super()._load_from_state_dict(state_dict, prefix, *others)
 
-    def _tokens(self, x: Tensor) -> Tensor:
-        if x.dim() == 0 or x.shape[-1] != self.hidden_size or x.dtype not in FLOATS:
-            raise MoeqError(f"x is {x.dtype} {list(x.shape)}, but must be floats of shape [..., {self.hidden_size}].")
-        if x.device != (device := next(self.routed.buffers()).device):
-            raise MoeqError(f"x is on {x.device}, but the layer is on {device}. Move one of them with .to().")
-        return x.reshape(-1, self.hidden_size)
 
-    def _choose(self, tokens: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:
-        router = self.router
-        if self.routing_function is not None:
-            if logits is None and router is not None and router.weight is not None:
-                logits = router.logits(tokens)
-            return _checked_choice(*self.routing_function(tokens, logits), tokens)
-        if router is None:
-            raise MoeqError("This layer has no known router. Call run_experts with your own ids and weights.")
-        if logits is None and router.weight is None:
-            raise MoeqError("This layer has no router weight. Pass router_logits after x.")
-        return self._route(router, tokens, logits)
-
-
-def _rows(name: str, tensor: Tensor, tokens: Tensor, width: int) -> Tensor:
-    """[..., width] as one row for each token."""
+def _row_per_token(name: str, tensor: Tensor, tokens: Tensor, width: int) -> Tensor:
+    """Return a tensor [..., width] as [T, width], after checking that it matches the tokens."""
     if tensor.dim() == 0 or tensor.shape[-1] != width or tensor.numel() != len(tokens) * width:
         raise MoeqError(f"{name} has shape {list(tensor.shape)}, but {len(tokens)} tokens need {width} values each.")
     if tensor.device != tokens.device:
@@ -231,24 +202,20 @@ def _rows(name: str, tensor: Tensor, tokens: Tensor, width: int) -> Tensor:
     return tensor.reshape(len(tokens), width)
 
 
-def _checked_choice(ids: Tensor, weights: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    if ids.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point() or ids.dim() == 0:
-        raise MoeqError(f"Give int32 or int64 ids [..., k], then float weights; not {ids.dtype}, then {weights.dtype}.")
-    return _rows("topk_ids", ids, tokens, ids.shape[-1]), _rows("topk_weights", weights, tokens, ids.shape[-1])
+def _checked_topk(topk_ids: Tensor, topk_weights: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a caller's top-k ids and weights [..., k] as [T, k], after checking their types and shapes."""
+    if topk_ids.dtype not in (torch.int32, torch.int64) or not topk_weights.is_floating_point() or topk_ids.dim() == 0:
+        raise MoeqError(
+            f"Give int32 or int64 ids [..., k], then float weights; not {topk_ids.dtype}, then {topk_weights.dtype}."
+        )
+    k = topk_ids.shape[-1]
+    return _row_per_token("topk_ids", topk_ids, tokens, k), _row_per_token("topk_weights", topk_weights, tokens, k)
 
 
-def _checked_map(expert_map: Tensor, routed: Experts) -> Tensor:
-    valid = expert_map.dim() == 1 and not expert_map.is_floating_point()
-    if not valid or ((expert_map < -1) | (expert_map >= routed.count)).any():
-        raise MoeqError(f"expert_map must hold one integer for each expert: 0 to {routed.count - 1}, or -1 if absent.")
+def _checked_expert_map(expert_map: Tensor, routed: ExpertStack) -> Tensor:
+    """Return a caller's expert map as int32 on the experts' device, after checking its values."""
+    is_integer_vector = expert_map.dim() == 1 and not expert_map.is_floating_point()
+    if not is_integer_vector or ((expert_map < -1) | (expert_map >= routed.num_experts)).any():
+        last = routed.num_experts - 1
+        raise MoeqError(f"expert_map must hold one integer for each expert: 0 to {last}, or -1 if absent.")
     return expert_map.to(routed.device, torch.int32).contiguous()
-
-
-def _checked_device(device: str | torch.device | None) -> torch.device:
-    try:
-        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device in (None, "auto") else device)
-    except RuntimeError:
-        raise MoeqError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise MoeqError(f"There is no GPU {chosen} on this machine. Use device='cpu'.")
-    return chosen

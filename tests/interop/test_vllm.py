@@ -95,7 +95,9 @@ def steady_tokens(router):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(4 * TOKENS, HIDDEN, generator=generator).bfloat16().float()
     logits = router.logits(x)
-    shaken = [router.choose(logits + 0.03 * torch.randn(logits.shape, generator=generator))[0] for _ in range(32)]
+    shaken = [
+        router.select_experts(logits + 0.03 * torch.randn(logits.shape, generator=generator))[0] for _ in range(32)
+    ]
     ids = torch.stack(shaken).sort().values
     return x[(ids == ids[0]).all(2).all(0)][:TOKENS]
 
@@ -165,7 +167,7 @@ def test_cutlass_weights_llama_4_s_experts_twice(tmp_path, rendezvous):
     folder = write(source_of("llama4_text", tmp_path), tmp_path / "out", "fp8-channel", format="compressed-tensors")
     checkpoint = Checkpoint.open(folder)
     (x, right, bound), moe = reference(checkpoint, 0), moeq.FusedMoE.from_checkpoint(folder, 0, "cpu")
-    ids, weights = moe.router.choose(moe.router.logits(x.cpu()))
+    ids, weights = moe.router.select_experts(moe.router.logits(x.cpu()))
     twice = right + (weights - 1) * moe.run_experts(x.cpu().float(), ids, weights)
     with served(folder, rendezvous) as model:
         found = model.model.layers[0].feed_forward(x)

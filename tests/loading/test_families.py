@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from moeq import FusedMoE
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.families import FAMILIES, LayerConfig, family_of, layer_config
@@ -16,7 +17,6 @@ from moeq.families.config import NESTED_CONFIGS, SPELLINGS
 from moeq.families.defaults import DEFAULTS
 from moeq.formats.tensor import Expert
 from moeq.loading import block
-from moeq.runtime.layer import FusedMoE
 from tests.support.models import MODEL_TYPES, VOCABULARY, WITHOUT_FORWARD, tiny_model
 from tests.support.tiny import load_all, save_checkpoint
 
@@ -260,7 +260,7 @@ def test_an_unlisted_model_runs_its_experts_without_a_router(built, tmp_path):
     config = json.loads((folder / "config.json").read_text())["text_config"] | {"model_type": "newcomer"}
     unlisted = FusedMoE.from_checkpoint(save_checkpoint(tmp_path / "new", load_all(folder), config), 1, "cpu")
     listed = FusedMoE.from_checkpoint(folder, 1, "cpu")
-    choice = listed.router.choose(listed.router.logits(X[0]))
+    choice = listed.router.select_experts(listed.router.logits(X[0]))
     assert torch.equal(unlisted.run_experts(X[0], *choice), listed.run_experts(X[0], *choice))
     with pytest.raises(MoeqError, match="no known router"):
         unlisted(X)
@@ -281,7 +281,7 @@ def test_kimi_k3_against_its_equations(built, tmp_path):
         g, u = x @ gate.T, x @ up.T
         return (1.5 * (g / 1.5).tanh() * g.sigmoid() * 2.5 * (u / 2.5).tanh()) @ down.T
 
-    ids, weights = moe.router.choose(moe.router.logits(x))
+    ids, weights = moe.router.select_experts(moe.router.logits(x))
     every = torch.stack([mlp(x @ added["down_proj"].T, f"experts.{e}", "w1", "w3", "w2") for e in range(8)], 1)
     mixed = (every[torch.arange(TOKENS)[:, None], ids] * weights[..., None]).sum(1)
     normed = mixed * (mixed.square().mean(-1, keepdim=True) + 0.1).rsqrt() * added["norm"]

@@ -143,8 +143,8 @@ def test_shared_experts_are_fused_in_where_they_fit():
         return routed(x) + (SHARED_GATE.double() @ x).sigmoid() * mlp(x, SHARED)
 
     odd = SHARED[0][:10], SHARED[1][:10], SHARED[2][:, :10]
-    assert assert_layer(gated, shared=SHARED, shared_gate=SHARED_GATE).fused_shared == 2
-    assert assert_layer(lambda x: routed(x) + mlp(x, odd), shared=odd).fused_shared == 0
+    assert assert_layer(gated, shared=SHARED, shared_gate=SHARED_GATE).num_fused_shared == 2
+    assert assert_layer(lambda x: routed(x) + mlp(x, odd), shared=odd).num_fused_shared == 0
 
 
 def test_expert_map():

@@ -10,8 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from moeq import FusedMoE
 from moeq.checkpoint.reader import Checkpoint
-from moeq.runtime.layer import FusedMoE
 
 MEMBERS = {2: [1, 3], 4: [0, 1, 2, 3]}
 """The pair's ranks in their group are not their ranks in the world."""
@@ -21,7 +21,7 @@ PATIENCE = 120
 class Ranks:
     def __init__(self, store):
         context = multiprocessing.get_context("forkserver")  # so that torch is imported once, not four times
-        context.set_forkserver_preload(["torch", "moeq.loading.parallel"])
+        context.set_forkserver_preload(["torch", "moeq.loading.fused_moe"])
         self.pipes, self.processes = [], []
         for rank in range(4):
             ours, theirs = context.Pipe()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from moeq import FusedMoE
 from moeq.formats.elements import FP32
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import MXFP8, SCHEMES
-from moeq.runtime.layer import FusedMoE
-from moeq.runtime.tensors import build_experts
+from moeq.loading.from_floats import build_experts
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

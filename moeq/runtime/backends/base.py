@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moeq.runtime.experts import Experts
+from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.router import Router, route_in_torch
 
 
@@ -20,7 +20,7 @@ from moeq.runtime.router import Router, route_in_torch
 class PackedWeights:
     """A stack of experts in the order in which one backend reads it."""
 
-    template: Experts
+    template: ExpertStack
     """The same stack on the meta device: its scheme, activation and shapes."""
     tensors: dict[str, Tensor]
     """All of the data, in integer types, which `.half()` on a module that holds them cannot round."""
@@ -51,10 +51,10 @@ class Backend:
     """The functions of one backend. Its file names an instance `BACKEND`."""
 
     name: str
-    supports: Callable[[Experts], tuple[bool, str]]
+    supports: Callable[[ExpertStack], tuple[bool, str]]
     """Whether it can run these experts on their device, and if not, why."""
-    pack: Callable[[Experts], PackedWeights]
-    unpack: Callable[[PackedWeights], Experts]
+    pack: Callable[[ExpertStack], PackedWeights]
+    unpack: Callable[[PackedWeights], ExpertStack]
     """The inverse of `pack`, bit for bit."""
     fused_experts: FusedExpertsFunction
     input_dtypes: tuple[torch.dtype, ...]

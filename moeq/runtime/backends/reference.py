@@ -13,21 +13,21 @@ from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import round_activations
 from moeq.runtime.activations import activate
 from moeq.runtime.backends.base import Backend, PackedWeights
-from moeq.runtime.experts import Experts
+from moeq.runtime.expert_stack import ExpertStack
 
 
-def supports(experts: Experts) -> tuple[bool, str]:
+def supports(experts: ExpertStack) -> tuple[bool, str]:
     """Always true: it runs every scheme on every device."""
     return True, ""
 
 
-def pack(experts: Experts) -> PackedWeights:
+def pack(experts: ExpertStack) -> PackedWeights:
     """The experts' own tensors, viewed as bytes."""
     tensors = {name: part.contiguous().view(torch.uint8) for name, part in experts.tensors.items()}
     return PackedWeights(experts.on_meta(), tensors)
 
 
-def unpack(packed: PackedWeights) -> Experts:
+def unpack(packed: PackedWeights) -> ExpertStack:
     """The experts, as views of the packed bytes."""
     types = {name: like.dtype for name, like in packed.template.tensors.items()}
     return packed.template.with_tensors({name: packed.tensors[name].view(dtype) for name, dtype in types.items()})
@@ -45,7 +45,7 @@ def fused_experts(
     """The weighted sum [T, H] of the chosen experts' outputs. An id out of range is refused."""
     experts = unpack(packed)
     gate, up, down, scheme = experts.weights.gate, experts.weights.up, experts.weights.down, experts.scheme
-    known = experts.count if expert_map is None else len(expert_map)
+    known = experts.num_experts if expert_map is None else len(expert_map)
     if ((topk_ids < -1) | (topk_ids >= known)).any():
         raise MoeqError(f"Expert ids must be from 0 to {known - 1}, or -1 for none.")
     x = x.masked_fill((topk_ids < 0).all(1, keepdim=True), 0)  # padding must not sway a per-tensor scale

@@ -1,4 +1,4 @@
-"""The ways in which tokens reach the ranks that hold their experts, and results come back."""
+"""Dispatch and combine: how tokens reach the ranks that hold their experts, and how the results come back."""
 
 from dataclasses import dataclass
 
@@ -7,137 +7,189 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moeq.formats.schemes import QuantSpec
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.fused_experts import FusedExperts
 from moeq.runtime.gradients import refuse_backward
-from moeq.runtime.parallel.placement import ExpertMap, Split
-from moeq.runtime.parallel.wire import Parcel
+from moeq.runtime.parallel.partition import Partition, ReplicaTable
+from moeq.runtime.parallel.token_buffer import TokenBuffer
 
 
 @dataclass(frozen=True)
-class Link:
-    """What a rank knows of its group. `spec` is the one on which tokens may travel."""
+class ParallelContext:
+    """One rank's view of the group of ranks that share a layer."""
 
-    split: Split
+    partition: Partition
     rank: int
-    group: dist.ProcessGroup | None = None
-    spec: QuantSpec | None = None
+    dispatch: "type[Dispatch]"
+    group: "dist.ProcessGroup | None" = None
     capacity: int = 0
+    """The most tokens that one rank sends to another in a masked dispatch."""
+
+    def wrap(self, experts: FusedExperts, share: ExpertStack) -> "Dispatch":
+        """Return the dispatch around `experts`, which hold this rank's `share` packed."""
+        # A weight on the input is applied before the rounding, so there tokens must travel unrounded.
+        spec = None if experts.weight_on_input else share.scheme.activations
+        return self.dispatch(experts, self, spec, share.weights.up.shared_input_scale).to(share.device)
 
 
 class Dispatch(nn.Module):
-    """Wraps the `FusedExperts` of this rank's share, and acts as one of all the experts. Calls are collective."""
+    """A module that acts as all of a layer's routed experts, around the `FusedExperts` of one rank's share.
+
+    Every call is collective. Tokens may travel quantized to `spec`, whose static scale, if any, is `input_scale`.
+    """
 
     input_scale_bits: Tensor | None
 
-    def __init__(self, experts: nn.Module, link: Link, input_scale: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        experts: nn.Module,
+        context: ParallelContext,
+        spec: QuantSpec | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        self.experts, self.link, self.map = experts, link, ExpertMap(link.split, link.rank)
+        self.experts, self.context, self.spec = experts, context, spec
+        self.replicas = ReplicaTable(context.partition, context.rank)
         # Held as integers, which `.half()` on a parent module cannot round.
         self.register_buffer("input_scale_bits", None if input_scale is None else input_scale.view(torch.int32))
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: None = None) -> Tensor:
-        """x [T, H], logical ids and weights [T, k], to [T, H]."""
-        return refuse_backward(self._run(x.detach(), ids, weights.detach()), x, weights)
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: None = None) -> Tensor:
+        """Return the routed experts' output [T, H], for x [T, H] and logical top-k ids and weights [T, k]."""
+        return refuse_backward(self._run(x.detach(), topk_ids, topk_weights.detach()), x, topk_weights)
 
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _share(self, x: Tensor, physical: Tensor, weights: Tensor) -> Tensor:
-        return self.experts(x, physical, weights, self.map.local)
+    def _run_local(self, x: Tensor, physical_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Return the part of the output [T, H] that this rank's share contributes."""
+        return self.experts(x, physical_ids, topk_weights, self.replicas.expert_map)
 
-    def _exchanged(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-        """Without counts, every rank gets an equal run of the rows."""
-        arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self.link.group)
-        return arrived
+    def _run_received(self, buffer: TokenBuffer, rows: Tensor) -> Tensor:
+        """Return this rank's part of the output [R, H], for rows that any ranks packed as `buffer` is packed."""
+        x, physical_ids, topk_weights = buffer.unpack(rows)
+        return self._run_local(x, physical_ids, topk_weights)
+
+    def _all_to_all(
+        self, rows: Tensor, send_counts: list[int] | None = None, recv_counts: list[int] | None = None
+    ) -> Tensor:
+        """Send each rank its run of `rows`, and return the rows that arrive. Without counts, all runs are equal."""
+        received = rows.new_empty(len(rows) if recv_counts is None else sum(recv_counts), *rows.shape[1:])
+        dist.all_to_all_single(received, rows.contiguous(), recv_counts, send_counts, group=self.context.group)
+        return received
 
 
 class AllReduce(Dispatch):
-    """Every rank has the same tokens."""
+    """The dispatch for ranks that all have the same tokens: each runs its share, and an all-reduce sums them."""
 
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        out = self._share(x, self.map.physical(ids, 0), weights).contiguous()
-        dist.all_reduce(out, group=self.link.group)
+    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        out = self._run_local(x, self.replicas.physical_ids(topk_ids, 0), topk_weights).contiguous()
+        dist.all_reduce(out, group=self.context.group)
         return out
 
 
 class AllGather(Dispatch):
-    """Each rank has its own tokens. Every rank sees them all, and a reduce-scatter returns the sums."""
+    """The dispatch that gathers every rank's tokens on all ranks, and returns the sums by a reduce-scatter."""
 
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        link = self.link
-        most = torch.tensor(max(len(x), 1), device=x.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX, link.group)
-        parcel = Parcel(x, self.map.physical(ids, link.rank), weights)
-        padded = parcel.rows[torch.arange(int(most), device=x.device).clamp(max=len(x))]
-        gathered = padded.new_empty(link.split.ranks, *padded.shape)
-        dist.all_gather(list(gathered), padded, link.group)
-        partial = self._share(*parcel.opened(gathered.flatten(0, 1))).contiguous()
+    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        group, world_size = self.context.group, self.context.partition.world_size
+        max_tokens = torch.tensor(max(len(x), 1), device=x.device)
+        dist.all_reduce(max_tokens, dist.ReduceOp.MAX, group)
+        buffer = TokenBuffer(x, self.replicas.physical_ids(topk_ids, self.context.rank), topk_weights)
+        padded = buffer.rows[torch.arange(int(max_tokens), device=x.device).clamp(max=len(x))]
+        gathered = padded.new_empty(world_size, *padded.shape)
+        dist.all_gather(list(gathered), padded, group)
+
+        partial = self._run_received(buffer, gathered.flatten(0, 1)).contiguous()
         out = x.new_empty(len(padded), x.shape[1])
-        dist.reduce_scatter(out, list(partial.chunk(link.split.ranks)), group=link.group)
+        dist.reduce_scatter(out, list(partial.chunk(world_size)), group=group)
         return out[: len(x)]
 
 
 class AllToAll(Dispatch):
-    """Each rank has its own tokens, and sends each, quantized, once to every rank that holds a part of its experts."""
+    """The dispatch that sends each token, quantized, once to every rank that holds a part of its experts."""
 
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        physical = self.map.physical(ids, self.link.rank)
-        wanted = self.map.destinations(physical)
-        x = x.masked_fill(~wanted.any(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
-        tokens, counts = wanted.T.nonzero()[:, 1], wanted.sum(0)
-        sent, received = counts.tolist(), self._exchanged(counts).tolist()
-        input_scale = None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32)
-        parcel = Parcel(x, physical, weights, self.link.spec, input_scale, self._common_amax(x), self.map.unheld)
-        arrived = torch.cat([self._exchanged(parcel.rows[tokens], sent, received), parcel.rows[-1:]])
-        results = self._exchanged(self._share(*parcel.opened(arrived))[:-1], received, sent)
+    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        physical_ids = self.replicas.physical_ids(topk_ids, self.context.rank)
+        destinations = self.replicas.destinations(physical_ids)
+        x = x.masked_fill(~destinations.any(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
+        send_tokens, counts = destinations.T.nonzero()[:, 1], destinations.sum(0)
+        send_counts, recv_counts = counts.tolist(), self._all_to_all(counts).tolist()
+
+        buffer = TokenBuffer(
+            x,
+            physical_ids,
+            topk_weights,
+            spec=self.spec,
+            input_scale=None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32),
+            filler_value=self._global_amax(x),
+            filler_id=self.replicas.absent_id,
+        )
+        received = self._all_to_all(buffer.rows[send_tokens], send_counts, recv_counts)
+        partial = self._run_received(buffer, torch.cat([received, buffer.rows[-1:]]))[:-1]
+        returned = self._all_to_all(partial, recv_counts, send_counts)
+
         out = torch.zeros_like(x, dtype=torch.float32)
-        for rows, part in zip(tokens.split(sent), results.split(sent), strict=True):
-            out[rows] += part  # rank by rank, since atomic adds would come in another order on each run
+        for tokens, part in zip(send_tokens.split(send_counts), returned.split(send_counts), strict=True):
+            out[tokens] += part  # rank by rank, since atomic adds would come in another order on each run
         return out.to(x.dtype)
 
-    def _common_amax(self, x: Tensor) -> Tensor | None:
-        """Where one dynamic scale covers all tokens, a filler row of their peak gives every rank that scale."""
-        spec = self.link.spec
+    def _global_amax(self, x: Tensor) -> Tensor | None:
+        """Return the absmax of all ranks' tokens where one dynamic scale covers them all, and otherwise None.
+
+        A filler row of this value gives every rank that same scale.
+        """
+        spec = self.spec
         if spec is None or spec.static or not (spec.per_tensor or spec.has_global_scale):
             return None
         amax = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
-        dist.all_reduce(amax, dist.ReduceOp.MAX, self.link.group)
+        dist.all_reduce(amax, dist.ReduceOp.MAX, self.context.group)
         return amax
 
 
-class Masked(Dispatch):
-    """All-to-all with room for `capacity` tokens between each pair of ranks, so the host never waits for a count.
+class MaskedAllToAll(Dispatch):
+    """The all-to-all dispatch with `capacity` slots for each pair of ranks, so that the host never waits for a count.
 
-    A token that finds no room comes back as NaN, and is counted in `overflowed`.
+    A token that finds no slot comes back as NaN, and is counted in `overflowed`.
     """
 
     overflowed: Tensor
 
-    def __init__(self, experts: nn.Module, link: Link, input_scale: Tensor | None = None) -> None:
-        super().__init__(experts, link, input_scale)
+    def __init__(
+        self,
+        experts: nn.Module,
+        context: ParallelContext,
+        spec: QuantSpec | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        super().__init__(experts, context, spec, input_scale)
         self.register_buffer("overflowed", torch.zeros((), dtype=torch.int64))
 
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        ranks, capacity = self.link.split.ranks, self.link.capacity
-        physical = self.map.physical(ids, self.link.rank)
-        wanted = self.map.destinations(physical)
-        queue = wanted.cumsum(0) - 1
-        fits, nowhere = wanted & (queue < capacity), ranks * capacity
-        seats = torch.where(fits, torch.arange(ranks, device=x.device) * capacity + queue, nowhere)
-        tokens = torch.arange(len(x), device=x.device)[:, None].expand_as(seats)
-        seated = seats.new_full((nowhere + 1,), len(x)).scatter(0, seats.flatten(), tokens.flatten())[:-1]
+    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        world_size, capacity = self.context.partition.world_size, self.context.capacity
+        physical_ids = self.replicas.physical_ids(topk_ids, self.context.rank)
+        destinations = self.replicas.destinations(physical_ids)
+        position = destinations.cumsum(0) - 1  # [T, ranks]: the token's place among those that go to the rank
+        fits = destinations & (position < capacity)
 
-        parcel = Parcel(x, physical, weights)
-        results = self._exchanged(self._share(*parcel.opened(self._exchanged(parcel.rows[seated]))))
-        out = nn.functional.pad(results, (0, 0, 0, 1))[seats].sum(1, dtype=torch.float32).to(x.dtype)
-        lost = (wanted & ~fits).any(1)
-        self.overflowed += lost.sum()
-        return out.masked_fill(lost[:, None], torch.nan)
+        overflow_slot = world_size * capacity  # takes whatever is not sent, and is then dropped
+        send_slots = torch.where(fits, torch.arange(world_size, device=x.device) * capacity + position, overflow_slot)
+        tokens = torch.arange(len(x), device=x.device)[:, None].expand_as(send_slots)
+        all_filler = send_slots.new_full((overflow_slot + 1,), len(x))
+        slot_tokens = all_filler.scatter(0, send_slots.flatten(), tokens.flatten())[:-1]
+
+        buffer = TokenBuffer(x, physical_ids, topk_weights)
+        received = self._all_to_all(buffer.rows[slot_tokens])
+        returned = self._all_to_all(self._run_received(buffer, received))
+        out = nn.functional.pad(returned, (0, 0, 0, 1))[send_slots].sum(1, dtype=torch.float32).to(x.dtype)
+        dropped = (destinations & ~fits).any(1)
+        self.overflowed += dropped.sum()
+        return out.masked_fill(dropped[:, None], torch.nan)
 
 
 DISPATCHES: dict[str, type[Dispatch]] = {
     "all-reduce": AllReduce,
     "all-gather": AllGather,
     "all-to-all": AllToAll,
-    "masked": Masked,
+    "masked": MaskedAllToAll,
 }
+"""The dispatch class for each value of `from_checkpoint`'s keyword `dispatch`."""

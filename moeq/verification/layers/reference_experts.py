@@ -11,15 +11,15 @@ from torch import Tensor
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
+from moeq.families import activation_of
 from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
-from moeq.loading.block import activation_of
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import quantize_expert
-from moeq.runtime.backends.registry import get_backend
-from moeq.runtime.experts import Experts
-from moeq.runtime.layer import FusedMoE
+from moeq.runtime.backends.registry import REFERENCE_BACKEND, VERIFY_BACKENDS, BackendRequest
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.layer import MoELayer
 from moeq.verification.bounds import activation_bound, output_bound, relative_error
 from moeq.verification.layers.weight_error import deviations
 
@@ -50,21 +50,23 @@ class Probe:
     def __init__(self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device) -> None:
         self.shape, self.count = layer.shape, len(indexes)
         scheme = replace(layer.scheme, activations=None)
-        self.source = Experts(load_experts(source, layer, indexes, device), scheme, activation_of(source, layer.index))
+        self.source = ExpertStack(
+            load_experts(source, layer, indexes, device), scheme, activation_of(source.config, layer.index)
+        )
         generator = torch.Generator().manual_seed(indexes[0])
         x = torch.randn(self.count * TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
         self.x = x.bfloat16().float().to(device)  # exact in whichever type a backend takes
         self.topk_ids = torch.arange(self.count, device=device).repeat_interleave(TOKENS_PER_EXPERT)[:, None]
-        self.expected = self._run(FusedMoE(self.source, backend="torch"), torch.float32)
+        self.expected = self._run(MoELayer(self.source, backend=REFERENCE_BACKEND), torch.float32)
 
     def measure(
-        self, weights: Expert[Tensor], scheme: Scheme, rounded_nearest: bool, backend: str = "auto"
+        self, weights: Expert[Tensor], scheme: Scheme, rounded_nearest: bool, backend: BackendRequest = VERIFY_BACKENDS
     ) -> list[ExpertError]:
         """Return the error of each of the stacked `weights`, which stand for the source's experts."""
         if scheme.activations is not None:  # static scales fit real activations, not random ones
             scheme = replace(scheme, activations=replace(scheme.activations, static=False))
-        moe = FusedMoE(Experts(weights, scheme, self.source.activation), backend=backend)
-        dtype = torch.float32 if torch.float32 in get_backend(moe.backend).input_dtypes else torch.bfloat16
+        moe = MoELayer(ExpertStack(weights, scheme, self.source.activation), backend=backend)
+        dtype = torch.float32 if torch.float32 in moe.input_dtypes else torch.bfloat16
         both = torch.stack([self._run(moe, dtype) - self.expected, self.expected], dim=-1)
         both[~self.expected.isfinite().all(1)] = 0  # where the source itself overflows, only weights can be compared
         energies = both.square().unflatten(0, (self.count, -1)).sum((1, 2)).tolist()
@@ -85,9 +87,9 @@ class Probe:
     def measure_rtn(self, scheme: Scheme) -> list[ExpertError]:
         """Return the errors that `scheme` itself gives these experts: those of a fresh RTN, in plain torch."""
         weights = quantize_expert(self._rotated(self.source.weights, 0), scheme)
-        return self.measure(weights, scheme, rounded_nearest=True, backend="torch")
+        return self.measure(weights, scheme, rounded_nearest=True, backend=REFERENCE_BACKEND)
 
-    def _run(self, moe: FusedMoE, dtype: torch.dtype) -> Tensor:
+    def _run(self, moe: MoELayer, dtype: torch.dtype) -> Tensor:
         topk_weights = torch.ones_like(self.topk_ids, dtype=torch.float32)
         return moe.run_experts(self.x.to(dtype), self.topk_ids, topk_weights).double()
 

@@ -16,11 +16,13 @@ import moeq
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
+from moeq.families import routing_of
 from moeq.formats.tensor import Expert, QuantizedTensor
-from moeq.loading.block import load_routed, routing_of
-from moeq.runtime.experts import Experts
-from moeq.runtime.layer import FusedMoE
-from moeq.runtime.parallel.placement import Split
+from moeq.loading.block import load_routed
+from moeq.runtime.backends.registry import VERIFY_BACKENDS
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.layer import MoELayer
+from moeq.runtime.parallel.partition import Partition
 from moeq.runtime.router import Router
 from moeq.verification.parallel import worker
 from moeq.verification.parallel.worker import layer_inputs, output_file
@@ -32,7 +34,7 @@ BF16_ROUNDOFF = 2.0**-8
 
 def check_parallel(checkpoint: Checkpoint, tp: int, ep: int, device: str) -> list[str]:
     """Return a message for each layer whose parallel output is further from one process's than rounding explains."""
-    splits = [Split.of(layer.codec, tp, ep) for layer in checkpoint.layers]
+    partitions = [Partition.of(layer.shape, layer.scheme, tp, ep) for layer in checkpoint.layers]
     if tp * ep > MOST_RANKS:
         raise MoeqError(
             f"--tp {tp} --ep {ep} would start {tp * ep} processes on this machine. Use {MOST_RANKS} or fewer."
@@ -40,9 +42,9 @@ def check_parallel(checkpoint: Checkpoint, tp: int, ep: int, device: str) -> lis
     problems = []
     with tempfile.TemporaryDirectory(prefix="moeq-") as work:
         _run_ranks(checkpoint, tp, ep, device, work)
-        for layer, split in zip(checkpoint.layers, splits, strict=True):
+        for layer, partition in zip(checkpoint.layers, partitions, strict=True):
             out = load_file(output_file(Path(work), layer))["out"]
-            expected, bound = _in_one_process(checkpoint, layer, split, device)
+            expected, bound = _in_one_process(checkpoint, layer, partition, device)
             if problem := _problem(layer, out, expected, bound):
                 problems.append(f"{layer.name} at --tp {tp} --ep {ep}: {problem}")
     return problems
@@ -65,27 +67,28 @@ def _run_ranks(checkpoint: Checkpoint, tp: int, ep: int, device: str, work: str)
         raise RunError(f"The parallel check could not finish. {cause}")
 
 
-def _in_one_process(checkpoint: Checkpoint, layer: Layer, split: Split, device: str) -> tuple[Tensor, Tensor]:
+def _in_one_process(checkpoint: Checkpoint, layer: Layer, partition: Partition, device: str) -> tuple[Tensor, Tensor]:
     """Return a layer's output [T, H], and each token's bound [T].
 
     With n ranks, rounding each share to bf16, each of the n - 1 sums, and the reference twice (down's input and its
     output) moves a token by at most one roundoff of the sum of its shares' norms apiece: n + 2 in all.
     """
     whole, (x, ids, weights) = load_routed(checkpoint, layer.index, device), layer_inputs(layer, device)
-    rule = routing_of(checkpoint, layer.index)
+    rule = routing_of(checkpoint.config, layer.index)
 
-    def run(experts: Experts, ids: Tensor) -> Tensor:
-        return FusedMoE(experts, Router(rule, None) if rule else None).run_experts(x, ids, weights).float().cpu()
+    def run(experts: ExpertStack, ids: Tensor) -> Tensor:
+        moe = MoELayer(experts, Router(rule, None) if rule else None, backend=VERIFY_BACKENDS)
+        return moe.run_experts(x, ids, weights).float().cpu()
 
     total, norms = torch.zeros(x.shape), torch.zeros(len(x))
-    for held in split.held:
+    for held in partition.placement:
         local = (ids - held[0]).masked_fill((ids < held[0]) | (ids > held[-1]), -1)
-        for channels in split.channels:
+        for channels in partition.channels:
             share = run(replace(whole, weights=_cut(whole.weights, held, channels)), local)
             total, norms = total + share, norms + share.norm(dim=-1)
     # Rounded activations are a step function, and a scale may cover only one rank's values: see docs/parallel.md.
     expected = run(whole, ids) if whole.scheme.activations is None else total
-    return expected, (split.ranks + 2) * BF16_ROUNDOFF * norms
+    return expected, (partition.world_size + 2) * BF16_ROUNDOFF * norms
 
 
 def _cut(whole: Expert[Tensor], held: list[int], channels: range) -> Expert[Tensor]:

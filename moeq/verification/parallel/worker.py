@@ -14,7 +14,8 @@ from torch import Tensor
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.loading.parallel import load_parallel
+from moeq.loading.fused_moe import FusedMoE
+from moeq.runtime.backends.registry import VERIFY_BACKENDS
 
 TOKENS_PER_EXPERT = 2
 
@@ -48,7 +49,9 @@ def run_rank(rank: int, folder: str, work: Path, device: str, tp: int, ep: int) 
     dist.init_process_group(backend, store=dist.FileStore(str(work / "store")), rank=rank, world_size=tp * ep)
     checkpoint = Checkpoint.open(folder)
     for layer in checkpoint.layers:
-        moe = load_parallel(checkpoint, layer.index, device, "auto", None, tp, ep)
+        moe = FusedMoE.from_checkpoint(
+            checkpoint, layer.index, device, VERIFY_BACKENDS, tp=tp, ep=ep, dispatch="all-reduce"
+        )
         out = moe.run_experts(*layer_inputs(layer, device))
         del moe
         if rank == 0:

@@ -10,9 +10,9 @@ from torch.nn.functional import linear
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor, load_tensor
+from moeq.families import activation_of
 from moeq.formats.casts import dequantize
 from moeq.formats.elements import E4M3
-from moeq.loading.block import activation_of
 from moeq.runtime.activations import activate
 
 NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
@@ -50,7 +50,7 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
         return {}
     gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
     x = gains[:, None] * torch.randn(SAMPLED_TOKENS, shape.hidden, generator=torch.Generator().manual_seed(0))
-    activation, hidden = activation_of(checkpoint, layer.index), []
+    activation, hidden = activation_of(checkpoint.config, layer.index), []
     for index in range(min(shape.count, SAMPLED_EXPERTS)):
         expert = checkpoint.read_expert(layer, index).map(as_tensor)
         outputs = {

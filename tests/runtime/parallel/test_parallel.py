@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 
 import moeq
+from moeq import FusedMoE
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
 from moeq.loading.block import load_routed
 from moeq.quantizers.rtn import round_activations
-from moeq.runtime.layer import FusedMoE
-from moeq.runtime.parallel.dispatch import DISPATCHES, Link
-from moeq.runtime.parallel.placement import Split
-from moeq.runtime.parallel.wire import Parcel
+from moeq.runtime.parallel.dispatch import DISPATCHES, ParallelContext
+from moeq.runtime.parallel.partition import Partition
+from moeq.runtime.parallel.token_buffer import TokenBuffer
 from tests.support.gloo_ranks import Ranks
 from tests.support.models import tiny_model
 from tests.support.tiny import load_all, save_checkpoint
@@ -223,8 +223,9 @@ def test_the_host_never_needs_a_value(monkeypatch, dispatch, waits):
     """Meta tensors have no values, so whatever would wait for a GPU fails on them."""
     for collective in ("all_to_all_single", "all_reduce"):
         monkeypatch.setattr(dist, collective, lambda *_, **__: None)
-    link = Link(Split([[0, 1], [2, 0]], [range(8), range(8, 16)]), rank=1, capacity=4)
-    module = DISPATCHES[dispatch](lambda x, *_: x, link).to("meta")
+    partition = Partition([[0, 1], [2, 0]], [range(8), range(8, 16)])
+    context = ParallelContext(partition, rank=1, dispatch=DISPATCHES[dispatch], capacity=4)
+    module = context.dispatch(lambda x, *_: x, context).to("meta")
     arguments = [tensor.to("meta") for tensor in (X, torch.zeros(TOKENS, 2, dtype=torch.int32), torch.ones(TOKENS, 2))]
     if waits:
         with pytest.raises((NotImplementedError, RuntimeError)):
@@ -244,11 +245,11 @@ def test_sent_tokens_round_to_what_unsent_ones_do(spec, dtype):
     x = (torch.randn(200, 320, generator=generator) * torch.randn(200, 1, generator=generator).exp()).to(dtype)
     ids, weights = torch.randint(-1, 9, (200, 3), generator=generator), torch.rand(200, 3, generator=generator)
     scale = torch.tensor(0.037)
-    parcel = Parcel(x, ids, weights, spec, scale)
-    arrived, *routing = parcel.opened(parcel.rows[:-1])
+    buffer = TokenBuffer(x, ids, weights, spec, scale)
+    arrived, *routing = buffer.unpack(buffer.rows[:-1])
     assert torch.equal(round_activations(arrived, spec, scale), round_activations(x, spec, scale))
     assert torch.equal(routing[0], ids.int()) and torch.equal(routing[1], weights)
-    assert sum(parcel.widths[2:]) <= 320 * (spec.element.bits + 0.5) / 8
+    assert sum(buffer.widths[2:]) <= 320 * (spec.element.bits + 0.5) / 8
 
 
 @pytest.mark.parametrize(

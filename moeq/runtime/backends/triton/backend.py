@@ -24,13 +24,13 @@ from moeq.runtime.backends.triton.rows import FUNCTIONS, Rounding
 from moeq.runtime.backends.triton.slots import Choice
 from moeq.runtime.backends.triton.tiles import Matmul, plan_for
 from moeq.runtime.device_caps import H100, DeviceCaps, device_caps
-from moeq.runtime.experts import Experts
+from moeq.runtime.expert_stack import ExpertStack
 
 OPERANDS = [f"{matmul}.{part}" for matmul in ("first", "second") for part in (*Packed._fields, "input_scale")]
 """The packed tensors that the kernels read, where a layer has them. The rest are there for `unpack`."""
 
 
-def supports(experts: Experts) -> tuple[bool, str]:
+def supports(experts: ExpertStack) -> tuple[bool, str]:
     """Whether the kernels can run these experts on their device, and if not, why."""
     weights, activations = experts.weights.up.spec, experts.scheme.activations
     operand, caps = operand_of(activations), _caps(experts.device)
@@ -70,7 +70,7 @@ def _has_arithmetic(weights: QuantSpec, activations: QuantSpec) -> bool:
     return element in (E4M3, INT8) and blocks and scales_known and pair and not activations.has_global_scale
 
 
-def pack(experts: Experts) -> PackedWeights:
+def pack(experts: ExpertStack) -> PackedWeights:
     """The experts in the order of `packing.py`. The layout is the kernels' `LayerInfo` and the operands' types."""
     spec = experts.scheme.activations
     rounding = None if spec is None else Rounding.of(spec)
@@ -93,7 +93,7 @@ def pack(experts: Experts) -> PackedWeights:
     info = LayerInfo(
         first=matmuls[0],
         second=matmuls[1],
-        experts=experts.count,
+        experts=experts.num_experts,
         activation=experts.activation,
         gated=experts.weights.gate is not None,
         rounding=rounding,
@@ -103,7 +103,7 @@ def pack(experts: Experts) -> PackedWeights:
     return PackedWeights(experts.on_meta(), tensors, json.dumps([asdict(info), dtypes]))
 
 
-def unpack(packed: PackedWeights) -> Experts:
+def unpack(packed: PackedWeights) -> ExpertStack:
     """The experts as they were before `pack`, in new memory wherever packing moved them."""
     info, dtypes = read_layout(packed.layout)
     first, second, _ = typed(operands_of(packed), dtypes)
@@ -116,7 +116,7 @@ def unpack(packed: PackedWeights) -> Experts:
     return replace(packed.template, weights=Expert.of(matrices))
 
 
-def _by_matmul(experts: Experts) -> list[dict[str, QuantizedTensor[Tensor]]]:
+def _by_matmul(experts: ExpertStack) -> list[dict[str, QuantizedTensor[Tensor]]]:
     """The matrices of the first matmul, which are gate and up, and that of the second."""
     first = experts.weights.projections
     down = first.pop("down")

@@ -109,7 +109,7 @@ _choose_as_op.register_fake(_outputs)
 
 def route_in_triton(router: Router, x: Tensor, logits: Tensor | None) -> tuple[Tensor, Tensor]:
     """As `route_in_torch`, which is left the rare rules."""
-    rule, weight, bias = router.rule, router.weight, None
+    rule, weight, bias = router.routing, router.weight, None
     plain = type(router) is Router and all(getattr(rule, name) == default for name, default in OTHERS)
     if not plain or rule.scoring not in SCORINGS:
         return route_in_torch(router, x, logits)

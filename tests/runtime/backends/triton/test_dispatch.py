@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import moeq
-from moeq.runtime.layer import FusedMoE
+from moeq import FusedMoE
 from moeq.runtime.parallel.dispatch import DISPATCHES
 from tests.support.kernel_cases import DEVICE, GPU, RAGGED, assert_checkpoint_runs, tokens_of
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moeq import FusedMoE
 from moeq.formats.moe import Activation, Routing
 from moeq.formats.schemes import SCHEMES
-from moeq.runtime.activations import FUNCTIONS
-from moeq.runtime.layer import FusedMoE
+from moeq.runtime.activations import ACTIVATION_FUNCTIONS
 from moeq.runtime.router import Router
 from tests.support.kernel_cases import (
     GPU,
@@ -24,7 +24,7 @@ from tests.support.kernel_cases import (
     tokens_of,
 )
 
-ACTIVATIONS = {name: Activation(name) for name in FUNCTIONS} | {
+ACTIVATIONS = {name: Activation(name) for name in ACTIVATION_FUNCTIONS} | {
     "clamped": Activation(alpha=1.702, limit=1.0, up_offset=1.0),
     "clamped-after": Activation(limit=0.5, limit_after=True),
     "situ": Activation("situ", alpha=4.0, up_softcap=25.0),
@@ -68,7 +68,7 @@ def test_shared_expert(scheme, fused, shape):
     shared = experts_of(replace(shape, experts=1), scheme)
     gate = None if fused else randn(1, shape.hidden, seed=41, deviation=shape.hidden**-0.5)
     twins = Twins(experts_of(shape, "fp8-channel"), router_of(shape, scale=2.5), shared, gate)
-    assert twins.triton.fused_shared == fused
+    assert twins.triton.num_fused_shared == fused
     twins.check(tokens_of(shape, 6).view(2, 3, -1), method="forward")
 
 

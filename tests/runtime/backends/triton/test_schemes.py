@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import moeq
+from moeq import FusedMoE
 from moeq.errors import MoeqError
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.tensor import Expert
-from moeq.runtime.layer import FusedMoE
 from tests.support.kernel_cases import (
     DEVICE,
     INTERPRETED,

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moeq import FusedMoE
 from moeq.errors import MoeqError
 from moeq.formats.moe import Routing
-from moeq.runtime.layer import FusedMoE
 from moeq.runtime.router import Router
 from tests.support.kernel_cases import (
     GPU,

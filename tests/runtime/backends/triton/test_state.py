@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moeq import FusedMoE
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import SCHEMES
+from moeq.loading.from_floats import build_experts
 from moeq.runtime.backends.registry import BACKENDS, get_backend
-from moeq.runtime.layer import FusedMoE
-from moeq.runtime.tensors import build_experts
 from tests.support.kernel_cases import RAGGED, VARIANTS, experts_of, inputs_of, randn, tokens_of, weights_of
 
 EVERY_SCHEME = SCHEMES | VARIANTS

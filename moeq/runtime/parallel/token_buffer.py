@@ -14,8 +14,8 @@ from moeq.quantizers.rtn import choose_scales, quantize_with, scales_for
 FP32_MANTISSA_BITS = 23
 
 
-class Parcel:
-    """`rows` is uint8 [T + 1, bytes]. The last row is a filler, whose values are all `fill` and ids all `fill_id`.
+class TokenBuffer:
+    """`rows` is uint8 [T + 1, bytes]. The last row is a filler, whose values are all `fill` and ids all `filler_id`.
 
     With a grid, x travels as codes and scales. They arrive as values on that grid, which the experts' own rounding
     of their input leaves as they are.
@@ -28,13 +28,13 @@ class Parcel:
         weights: Tensor,
         spec: QuantSpec | None = None,
         input_scale: Tensor | None = None,
-        fill: Tensor | None = None,
-        fill_id: int = -1,
+        filler_value: Tensor | None = None,
+        filler_id: int = -1,
     ) -> None:
         self.spec, self.dtype, self.global_scale = spec, x.dtype, None
         filler = x.new_zeros(1, x.shape[1])
-        x = torch.cat([x, filler if fill is None else filler + fill.to(x.dtype)])
-        parts = [_with_row(ids.int(), fill_id), _with_row(weights.float(), 0)]
+        x = torch.cat([x, filler if filler_value is None else filler + filler_value.to(x.dtype)])
+        parts = [_with_row(ids.int(), filler_id), _with_row(weights.float(), 0)]
         if spec is None:
             parts.append(x)
         else:
@@ -46,8 +46,8 @@ class Parcel:
         parts = [part.contiguous().view(torch.uint8) for part in parts]
         self.widths, self.rows = [part.shape[1] for part in parts], torch.cat(parts, 1)
 
-    def opened(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows of this or any other rank's parcel, to x, ids and weights."""
+    def unpack(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows of this or any other rank's buffer, to x, ids and weights."""
         ids, weights, values, *scales = (_aligned(part) for part in rows.split(self.widths, 1))
         if self.spec is None:
             x = values.view(self.dtype)

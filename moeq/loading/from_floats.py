@@ -1,6 +1,5 @@
 """Experts and routers from a caller's own tensors: checked, then quantized."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -8,31 +7,21 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from moeq.errors import MoeqError, suggestion
-from moeq.formats.casts import TORCH_DTYPES, unquantized
+from moeq.errors import MoeqError
+from moeq.formats.casts import unquantized
 from moeq.formats.moe import Activation, Routing
 from moeq.formats.schemes import PLAIN, Scheme, scheme_named
 from moeq.formats.tensor import PROJECTIONS, Expert, stack
 from moeq.quantizers.rtn import quantize_expert
-from moeq.runtime.activations import FUNCTIONS
-from moeq.runtime.experts import Experts
-from moeq.runtime.routing import SCORES
+from moeq.runtime.checks import FLOAT_DTYPES, check_routing, check_shape, check_tensor
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.router import Router
 
-FLOATS = [TORCH_DTYPES[element] for element in PLAIN]
+GateUpDown = Sequence[Tensor | None]
+"""Three tensors, one for each of the gate, up and down projections."""
+
 VALUES_AT_ONCE = 2**24
-"""Of one projection. The float32 temporaries of a whole layer would be many times its size."""
-
-
-def check_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
-    if tensor is not None and tensor.shape != shape:
-        raise MoeqError(f"{name} has shape {list(tensor.shape)}, but this layer needs {list(shape)}.")
-
-
-def check_tensor(name: str, tensor: Tensor | None, *shape: int) -> None:
-    """Refuse a caller's tensor that has another shape, or that is not finite."""
-    check_shape(name, tensor, *shape)
-    if tensor is not None and not all(end.isfinite() for end in tensor.detach().aminmax()):
-        raise MoeqError(f"{name} holds NaN or infinite values. Load or compute it again.")
+"""The most weights of one projection to quantize together, since float32 temporaries are many times their size."""
 
 
 def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Scheme | None:
@@ -51,26 +40,34 @@ def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Sch
     return scheme
 
 
-def check_rules(routing: Routing | None, activation: Activation, experts: int) -> None:
-    if activation.function not in FUNCTIONS:
-        raise MoeqError(f"Unknown activation {activation.function!r}. {suggestion(activation.function, FUNCTIONS)}")
-    if not (math.isfinite(activation.alpha) and math.isfinite(activation.up_offset)):
-        raise MoeqError(f"alpha and up_offset must be finite, not {activation.alpha} and {activation.up_offset}.")
-    if activation.limit is not None and math.isnan(activation.limit):
-        raise MoeqError("limit is NaN. Give a number, or None for no clamp.")
-    if routing is None:
-        return
-    if not math.isfinite(routing.scale):
-        raise MoeqError(f"routed_scale must be finite, not {routing.scale}.")
-    if routing.scoring not in SCORES:
-        raise MoeqError(f"Unknown scoring {routing.scoring!r}. {suggestion(routing.scoring, SCORES)}")
-    groups, kept = routing.groups, routing.top_groups
-    if not 1 <= kept <= groups or experts % groups or (groups > 1 and experts // groups < routing.group_best):
-        raise MoeqError(
-            f"Cannot keep {kept} of {groups} equal groups of {experts} experts. Change groups or top_groups."
-        )
-    if not 1 <= routing.top_k <= experts // groups * kept:
-        raise MoeqError(f"top_k is {routing.top_k}, but must be from 1 to {experts // groups * kept}.")
+def build_router(
+    routing: Routing,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    correction_bias: Tensor | None,
+    num_experts: int,
+    hidden_size: int,
+) -> Router:
+    """Return a router from a caller's tensors, after checking them against the layer's sizes."""
+    check_routing(routing, num_experts)
+    check_tensor("router_weight", weight, num_experts, hidden_size)
+    check_tensor("router_bias", bias, num_experts)
+    check_tensor("correction_bias", correction_bias, num_experts)
+    return Router(routing, _detached(weight), _detached(bias), _detached(correction_bias))
+
+
+def build_shared_expert(
+    weights: GateUpDown, routed: ExpertStack, scheme: Scheme | None = None, input_scales: Sequence[float] | None = None
+) -> ExpertStack:
+    """Return a shared expert as a stack of one beside `routed`, from gate and up [I, H] and down [H, I]."""
+    stacked = [None if weight is None else weight[None].to(routed.device) for weight in weights]
+    shared = build_experts(stacked, None, scheme, routed.activation, input_scales)
+    check_shape("The shared expert's up", weights[1], shared.intermediate_size, routed.hidden_size)
+    return shared
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()
 
 
 def build_experts(
@@ -79,11 +76,11 @@ def build_experts(
     scheme: Scheme | None,
     activation: Activation,
     input_scales: Sequence[float] | None = None,
-) -> Experts:
+) -> ExpertStack:
     """`weights` are gate (or None) and up [E, I, H] and down [E, H, I]; `biases` are [E, I], [E, I] and [E, H]."""
     plain = _checked(weights, biases or (None, None, None))
     if scheme is None:
-        return Experts(plain, PLAIN[plain.up.spec.element], activation)
+        return ExpertStack(plain, PLAIN[plain.up.spec.element], activation)
     count, hidden, inner = len(plain.up.codes), *plain.down.shape
     if reason := scheme.weights.element.unpackable_reason(hidden, inner):
         raise MoeqError(f"These experts cannot be packed as {scheme.name}: {reason}. Use 8 bits.")
@@ -96,14 +93,14 @@ def build_experts(
         for name, matrix in matrices.items():
             scale = torch.full((count, 1, 1), float(input_scales[name == "down"]), device=matrix.codes.device)
             matrices[name] = replace(matrix, input_scale=scale)
-    return Experts(Expert.of(matrices), scheme, activation)
+    return ExpertStack(Expert.of(matrices), scheme, activation)
 
 
 def _checked(weights: Sequence[Tensor | None], biases: Sequence[Tensor | None]) -> Expert[Tensor]:
     if len(weights) != 3 or len(biases) != 3 or weights[1] is None or weights[2] is None:
         raise MoeqError("Weights and biases come in threes: gate (None if there is none), up and down.")
     up = weights[1]
-    if up.dim() != 3 or not up.numel() or up.dtype not in FLOATS:
+    if up.dim() != 3 or not up.numel() or up.dtype not in FLOAT_DTYPES:
         raise MoeqError(f"up is {up.dtype} {list(up.shape)}, but must be bf16, fp16 or fp32 [experts, I, H].")
     count, inner, hidden = up.shape
     matrices = {}

@@ -1,0 +1,92 @@
+"""A stack of experts with all that is needed to run it, whichever backend does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moeq.formats.moe import Activation
+from moeq.formats.schemes import WHOLE, Scheme
+from moeq.formats.tensor import Expert, QuantizedTensor, stack
+
+
+@dataclass(frozen=True)
+class ExpertStack:
+    """The quantized weights [E, ...] of a layer's experts in plain order, with their scheme and activation."""
+
+    weights: Expert[Tensor]
+    scheme: Scheme
+    activation: Activation
+
+    @property
+    def num_experts(self) -> int:
+        return len(self.weights.up.codes)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.weights.up.shape[1]
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.weights.up.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights.up.codes.device
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every part of every matrix, under names such as `gate.codes` and `down.scales`."""
+        matrices = self.weights.projections.items()
+        return {f"{name}.{key}": part for name, matrix in matrices for key, part in matrix.parts.items()}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "ExpertStack":
+        """Return a copy of this stack that holds other data, named as in the property `tensors`."""
+        matrices = {}
+        for name, matrix in self.weights.projections.items():
+            parts = {key: tensors[f"{name}.{key}"] for key in matrix.parts}
+            matrices[name] = QuantizedTensor(matrix.spec, **parts)
+        return replace(self, weights=Expert.of(matrices))
+
+    def on_meta(self) -> "ExpertStack":
+        """Return a copy of this stack on the meta device, which has its shapes and types but no data."""
+        empty = self.weights.map(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
+        return replace(self, weights=empty)
+
+
+def fuse_shared_expert(routed: ExpertStack, shared: ExpertStack) -> ExpertStack | None:
+    """Return `routed` followed by `shared`, cut into experts of the routed size; None if that changes the result."""
+    size = routed.intermediate_size
+    num_pieces, remainder = divmod(shared.intermediate_size, size)
+    if remainder or _signature(routed) != _signature(shared) or not _rounds_alike(routed.scheme, size, num_pieces):
+        return None
+    pieces = []
+    for start in range(0, shared.intermediate_size, size):
+        piece = shared.weights.channels(start, start + size)
+        if start > 0 and piece.down.bias is not None:  # the first piece alone adds it
+            piece = replace(piece, down=replace(piece.down, bias=torch.zeros_like(piece.down.bias)))
+        pieces.append(piece)
+    return replace(routed, weights=stack([routed.weights, *pieces], torch.cat))
+
+
+def _signature(experts: ExpertStack) -> tuple:
+    """Return all that two stacks must have in common in order to be joined."""
+    matrices = [(name, matrix.spec, list(matrix.parts)) for name, matrix in experts.weights.projections.items()]
+    return experts.scheme, experts.activation, experts.hidden_size, matrices
+
+
+def _rounds_alike(scheme: Scheme, size: int, num_pieces: int) -> bool:
+    """Return whether a shared expert keeps its rounding when it runs as `num_pieces` routed experts of `size`.
+
+    No activation scale may cover several experts, and no cut may pass through a block, a byte or a rotation.
+    """
+    spec = scheme.activations
+    if spec is not None and (spec.static or spec.has_global_scale or spec.block[0] == WHOLE):
+        return False
+    if num_pieces == 1:
+        return True
+    if spec is not None and (spec.block[1] == WHOLE or size % spec.block[1]):
+        return False
+    uncut_lengths = [*scheme.weights.block, scheme.down_rotation, 2, scheme.weights.element.codes_per_pack]
+    return all(size % length == 0 for length in uncut_lengths if length)
