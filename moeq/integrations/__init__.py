@@ -1,1 +1,1 @@
-"""moeq's checkpoints inside other programs."""
+"""The code that lets other programs, such as transformers, load and run moeq's checkpoints."""

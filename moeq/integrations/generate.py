@@ -1,4 +1,4 @@
-"""Generates text from a checkpoint: the quickest sign that it is still a language model."""
+"""Text generation from a checkpoint, which is the quickest sign that it is still a language model."""
 
 import threading
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.integrations.transformers_loader import load_pretrained
 from moeq.modeling.adapter import quiet
-from moeq.modeling.config import model_class, plain_config
+from moeq.modeling.config import language_model_class, plain_config
 from moeq.modeling.failures import unsupported_on_failure
 from moeq.modeling.meta_model import check_tokens
 from moeq.modeling.text.chat import Chat, TemplateFailed, render
@@ -29,17 +29,20 @@ def generate(
     device: str = "cpu",
     revision: str | None = None,
 ) -> Iterator[str]:
-    """The greedy answer to `prompt`, in pieces as they come. It goes through the chat template, if there is one."""
+    """Yield the greedy answer to `prompt` in pieces, as they come.
+
+    The prompt goes through the chat template, if there is one.
+    """
     if max_new_tokens < 1:
         raise MoeqError(f"Cannot generate {max_new_tokens} tokens. Ask for at least one.")
     opened = Checkpoint.open(checkpoint, revision)
     tokenizer = load_tokenizer(opened)
     ids = torch.tensor([_prompt_ids(prompt, tokenizer, opened)], device=device)
-    kind, config = model_class(plain_config(opened))
+    model_class, config = language_model_class(plain_config(opened))
     with quiet(), unsupported_on_failure(opened, "load"):
         # Few CPUs multiply bf16 as fast as float32.
         dtype = torch.float32 if device == "cpu" else "auto"
-        model = load_pretrained(kind, opened, config, experts_device=device, dtype=dtype).to(device)
+        model = load_pretrained(model_class, opened, config, experts_device=device, dtype=dtype).to(device)
     check_tokens(opened, model, ids)
     with unsupported_on_failure(opened, "run", RunError):
         yield from _stream(model, tokenizer, ids, max_new_tokens)
@@ -65,7 +68,7 @@ def _prompt_ids(prompt: str, tokenizer: Any, checkpoint: Checkpoint) -> list[int
 
 
 def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) -> Iterator[str]:
-    """The pieces of the answer, from a thread that stops when the caller stops reading."""
+    """Yield the pieces of the answer, from a thread that stops when the caller stops reading."""
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stop = threading.Event()
 
@@ -96,7 +99,10 @@ def _stream(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int) 
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """The tokens that end an answer. Engines add the tokenizer's, which a fine-tune's configs often lack."""
+    """Return the tokens that end an answer.
+
+    Engines add the tokenizer's, which a fine-tune's configs often lack.
+    """
     configured = model.generation_config.eos_token_id
     tokens = configured if isinstance(configured, list) else [configured]
     return [token for token in [*tokens, tokenizer.eos_token_id] if token is not None]

@@ -1,11 +1,11 @@
-"""A whole transformers model in memory, with its experts kept packed in FusedMoE."""
+"""The loader of a whole transformers model, with its experts kept packed in FusedMoE."""
 
 import copy
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig
 from transformers.quantizers import HfQuantizer, register_quantizer
 
@@ -13,20 +13,22 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
 from moeq.engines import TRANSFORMERS_GUARD
 from moeq.errors import MoeqError
-from moeq.modeling.adapter import QuantizationConfigMixin
+from moeq.modeling.adapter import LazyTensor, QuantizationConfigMixin
 from moeq.modeling.config import QUANTIZATION_KEYS
 from moeq.modeling.experts_check import check_experts
 from moeq.modeling.meta_model import check_loaded, stored_names
-from moeq.modeling.replace_experts import RoutedExperts, packed_experts, replace_experts, stored_bytes
+from moeq.modeling.packed_experts import load_packed_experts
+from moeq.modeling.replace_experts import RoutedExperts, replace_experts, stored_bytes
 
-METHOD = "moeq"
+QUANT_METHOD = "moeq"
+"""The `quant_method` under which transformers finds moeq's quantizer."""
 GENERATION_CONFIG = "generation_config.json"
 
 
 def load_pretrained(
-    kind: Any, checkpoint: Checkpoint, config: Any, *args: Any, experts_device: str | None = None, **options: Any
+    model_class: Any, checkpoint: Checkpoint, config: Any, *args: Any, experts_device: str | None = None, **options: Any
 ) -> Any:
-    """Returns what `kind.from_pretrained` does with these options, for a checkpoint in any format or layout.
+    """Return what `model_class.from_pretrained` does with these options, for a checkpoint in any format or layout.
 
     `experts_device` sends the experts straight there, which `device_map` does only if accelerate is installed.
     """
@@ -35,55 +37,52 @@ def load_pretrained(
     for part in (config, config.get_text_config()):
         for key in (*QUANTIZATION_KEYS, TRANSFORMERS_GUARD):
             vars(part).pop(key, None)
-    if options.get("generation_config") is None and kind.can_generate():
-        saved = (checkpoint.folder / GENERATION_CONFIG).exists()
-        options["generation_config"] = GenerationConfig.from_pretrained(checkpoint.folder) if saved else None
+    if options.get("generation_config") is None and model_class.can_generate():
+        options["generation_config"] = _generation_config(checkpoint)
     if options.get("dtype", options.get("torch_dtype")) in (None, "auto") and config.dtype is None:
         options["dtype"] = torch.bfloat16  # else it is guessed from the tensors, and dequantized ones are float32
     with_info = options.pop("output_loading_info", False)
-    model, info = kind.from_pretrained(
+    model, info = model_class.from_pretrained(
         None,
         *args,
         config=config,
-        state_dict={name: _LazyTensor(checkpoint, name) for name in stored_names(checkpoint)},
-        quantization_config=_Config(checkpoint, experts_device),
+        state_dict={name: LazyTensor(partial(load_tensor, checkpoint, name)) for name in stored_names(checkpoint)},
+        quantization_config=_MoeqConfig(checkpoint, experts_device),
         output_loading_info=True,
         **options,
     )
-    # Only a new head, such as a classifier's, may start from random weights.
-    body = "" if kind.can_generate() or model.base_model is model else f"{model.base_model_prefix}."
-    check_loaded(checkpoint, sorted(name for name in info["missing_keys"] if name.startswith(body)))
+    missing = sorted(info["missing_keys"])
+    if not model_class.can_generate() and model.base_model is not model:
+        # A new head, such as a classifier's, may start from random weights.
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    check_loaded(checkpoint, missing)
     return (model, info) if with_info else model
 
 
-class _LazyTensor:
-    """A stand-in for a safetensors slice, which reads a tensor only on its way to its device."""
-
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        self.checkpoint, self.name = checkpoint, name
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return load_tensor(self.checkpoint, self.name)[index]
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    if not (checkpoint.folder / GENERATION_CONFIG).exists():
+        return None
+    return GenerationConfig.from_pretrained(checkpoint.folder)
 
 
-class _Config(QuantizationConfigMixin):
-    """The quantization config that carries the open checkpoint to `_Quantizer`."""
+class _MoeqConfig(QuantizationConfigMixin):
+    """The quantization config that carries the open checkpoint to `_MoeqQuantizer`."""
 
     def __init__(self, checkpoint: Checkpoint, device: str | None) -> None:
-        self.quant_method, self.checkpoint, self.device = METHOD, checkpoint, device
+        self.quant_method, self.checkpoint, self.device = QUANT_METHOD, checkpoint, device
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "quant_method": METHOD,
+            "quant_method": QUANT_METHOD,
             "schemes": sorted({layer.scheme.name for layer in self.checkpoint.layers}),
         }
 
 
-@register_quantizer(METHOD)
-class _Quantizer(HfQuantizer):
+@register_quantizer(QUANT_METHOD)
+class _MoeqQuantizer(HfQuantizer):
     """The hooks by which transformers puts FusedMoE in place of its own experts."""
 
     is_trainable = False
@@ -92,8 +91,8 @@ class _Quantizer(HfQuantizer):
         return False
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
-        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
+        devices = {str(device) for device in device_map.values()} if isinstance(device_map, dict) else set()
+        if "disk" in devices or ("cpu" in devices and len(devices) > 1):
             raise MoeqError(
                 "Packed experts cannot be offloaded, and this device_map puts part of the model on the CPU or the "
                 "disk. Use more GPU memory, or device_map='cpu'."
@@ -101,36 +100,16 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: nn.Module, **_: Any) -> None:
         checkpoint = self.quantization_config.checkpoint
-        for place in replace_experts(model, checkpoint).values():
+        for experts in replace_experts(model, checkpoint).values():
             # device_map="auto" counts this buffer, and loading then puts it on the device that it chose.
-            size = stored_bytes(place.layer)
-            place.register_buffer("placeholder", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+            placeholder = torch.empty(stored_bytes(experts.layer), dtype=torch.uint8, device="meta")
+            experts.register_buffer("placeholder", placeholder, persistent=False)
 
     def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> None:
-        for place in [module for module in model.modules() if isinstance(module, RoutedExperts)]:
-            device = torch.device(self.quantization_config.device or place.get_buffer("placeholder").device)
-            del place.placeholder
-            place.run = MovableExperts(self.quantization_config.checkpoint, place, device)
-
-
-class MovableExperts(nn.Module):
-    """A layer's packed experts, which can move between the CPU and a GPU.
-
-    The two backends pack weights differently, so such a move reads the files again.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, place: RoutedExperts, device: torch.device) -> None:
-        super().__init__()
-        self.checkpoint, self.layer, self.weight_on_input = checkpoint, place.layer, place.weight_on_input
-        self.packed = packed_experts(checkpoint, self.layer, self.weight_on_input, device)
-
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return self.packed(x, ids, weights)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        probe = next(self.buffers()).new_empty(0)
-        device = fn(probe).device
-        if device.type == probe.device.type or device.type == "meta":
-            return super()._apply(fn, recurse)
-        self.packed = packed_experts(self.checkpoint, self.layer, self.weight_on_input, device)
-        return self
+        config = self.quantization_config
+        for experts in [module for module in model.modules() if isinstance(module, RoutedExperts)]:
+            device = torch.device(config.device or experts.get_buffer("placeholder").device)
+            del experts.placeholder
+            experts.run = load_packed_experts(
+                config.checkpoint, experts.layer, device, weight_on_input=experts.weight_on_input
+            )

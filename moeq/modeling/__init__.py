@@ -1,1 +1,1 @@
-"""A transformers model run one layer at a time, and the text that it reads."""
+"""A transformers model run one decoder layer at a time, and the text that it reads."""

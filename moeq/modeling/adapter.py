@@ -1,12 +1,13 @@
 """Every call that moeq makes to a private or undocumented part of transformers.
 
-pyproject.toml bounds transformers to the releases that this file works with. `make test` runs with the newest.
+pyproject.toml bounds transformers to the releases that this file works with. `make test` runs with both ends.
 """
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from transformers.utils import cached_file as cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin as QuantizationConfigMixin
 
 stock_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
-"""transformers' own `from_pretrained`, as a function that takes the class first. `moeq.hf` wraps it."""
+"""The `from_pretrained` that transformers has before `moeq.hf` wraps it, as a function that takes the class first."""
 
 
 @contextmanager
@@ -37,14 +38,14 @@ def quiet() -> Iterator[None]:
 
 
 def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
-    """A config.json with the infinities and NaNs that transformers wrote as objects made floats again."""
+    """Return a config.json with the infinities and NaNs, which transformers writes as objects, made floats again."""
     return transformers.PreTrainedConfig._decode_special_floats(config)
 
 
-def empty_model(kind: Any, config: Any, dtype: torch.dtype) -> Any:
-    """A model of class `kind` on the meta device, all in `dtype`, whatever `config` and the configs inside it say."""
+def empty_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Build a model on the meta device, all in `dtype`, whatever `config` and the configs inside it say."""
     with torch.device("meta"):
-        return kind._from_config(config, dtype=dtype).eval()
+        return model_class._from_config(config, dtype=dtype).eval()
 
 
 def initialize_buffers(model: Any) -> None:
@@ -55,11 +56,11 @@ def initialize_buffers(model: Any) -> None:
 
 
 def tied_weights(model: Any) -> list[tuple[str, str]]:
-    """The pairs of names that share one tensor."""
+    """Return the pairs of parameter names that share one tensor."""
     return list(model.all_tied_weights_keys.items())
 
 
-class Mismatch(NamedTuple):
+class ShapeMismatch(NamedTuple):
     """A parameter that was not loaded, because the stored tensor has another shape."""
 
     name: str
@@ -68,7 +69,7 @@ class Mismatch(NamedTuple):
 
 
 class WeightLoader:
-    """Loads some of a checkpoint's tensors into a model, renamed and converted as `from_pretrained` would."""
+    """A loader of some of a checkpoint's tensors into a model, renamed and converted as by `from_pretrained`."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.model, self.dtype = model, dtype
@@ -77,39 +78,91 @@ class WeightLoader:
         self._converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
 
     def target(self, stored: str, state: Mapping[str, Tensor]) -> str | None:
-        """The key of the model's `state` that the tensor named `stored` goes into, if any."""
+        """Return the key of the model's `state` that the tensor named `stored` goes into, or None."""
         renamed, _ = rename_source_key(stored, self._renamings, self._converters, self.model.base_model_prefix, state)
         return next((name for name in (renamed, stored) if name in state), None)
 
-    def load(self, tensors: dict[str, Tensor]) -> list[Mismatch]:
-        """Put `tensors`, given by their stored names, into the model on the CPU. Returns those that did not fit."""
-        plan = self.model._get_dtype_plan(self.dtype)
-        config = LoadStateDictConfig(dtype=self.dtype, dtype_plan=plan, weight_mapping=self._rules)
+    def load(self, tensors: dict[str, Tensor]) -> list[ShapeMismatch]:
+        """Put `tensors`, given by their stored names, into the model on the CPU, and return those that did not fit."""
+        dtype_plan = self.model._get_dtype_plan(self.dtype)
+        config = LoadStateDictConfig(dtype=self.dtype, dtype_plan=dtype_plan, weight_mapping=self._rules)
         outcome, _ = self.model._load_pretrained_model(self.model, tensors, None, config)
         for traceback in outcome.conversion_errors.values():  # it catches them all, a lack of memory too
             raise RuntimeError(" ".join(traceback.splitlines()[-3:]))
-        return [Mismatch(*entry) for entry in sorted(outcome.mismatched_keys)]
+        return [ShapeMismatch(name, stored, expected) for name, stored, expected in sorted(outcome.mismatched_keys)]
+
+
+class LazyTensor:
+    """A value for the `state_dict` of `from_pretrained` that is read only on its way to its device.
+
+    It passes for a safetensors slice, which transformers reads by indexing.
+    """
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self.read = read
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read()[index]
+
+
+def _llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    x = hidden_states.flatten(0, -2)
+    scores, logits = block.router(x)
+    topk_ids = logits.topk(block.top_k).indices
+    return block.shared_expert(x) + block.experts(x, topk_ids, scores.gather(1, topk_ids)), logits
+
+
+TOPK_FORWARDS = {"Llama4TextMoe": _llama4_forward}
+"""A forward that routes by top-k, for each block class that would give every expert every token times its score."""
+
+
+def has_weight_on_input(block: nn.Module) -> bool:
+    """Return whether an MoE block scales its experts' input by the router's weights, and not their output."""
+    return type(block).__name__ in TOPK_FORWARDS
+
+
+def set_experts(block: nn.Module, experts: nn.Module) -> None:
+    """Make an MoE block call `experts` with the tokens and their top-k ids and weights, in place of its own experts."""
+    if forward := TOPK_FORWARDS.get(type(block).__name__):
+        block.forward = MethodType(forward, block)
+    block.experts = experts
+
+
+def has_identity_experts(experts: nn.Module) -> bool:
+    """Return whether ids past the last stored expert stand for experts that return their input, as in LongCat."""
+    return bool(getattr(experts, "zero_expert_num", 0))
+
+
+def has_output_norm(experts: nn.Module) -> bool:
+    """Return whether `experts` normalises each expert's output before the weighted sum."""
+    return bool(getattr(experts, "has_post_expert_norm", False))
 
 
 def eager_forward(experts: nn.Module) -> Callable[..., Tensor]:
-    """The forward that the model's authors wrote for `experts`, rather than a kernel that the config selects."""
+    """Return the forward that the model's authors wrote for `experts`, not a kernel that the config selects."""
     return partial(inspect.unwrap(type(experts).forward), experts)
 
 
 def expert_parameters(
     experts: nn.Module, weights: Mapping[str, Tensor], biases: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """One expert's weights [N, K] and biases [N], by projection, under the names and in the layout of `experts`."""
+    """Return one expert's weights [N, K] and biases [N] under the names, and in the layout, that `experts` has."""
     if hasattr(experts, "mlp"):  # DBRX
         return {"mlp.w1": weights["gate"], "mlp.v1": weights["up"], "mlp.w2": weights["down"].T}
 
-    def fused(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if "gate" not in parts:
-            return {f"{name}_proj": part for name, part in parts.items()}
-        axis = 0 if getattr(experts, "is_concatenated", True) else 1
-        gate_up = torch.stack([parts["gate"], parts["up"]], axis).flatten(0, 1)
-        return {"gate_up_proj": gate_up, "down_proj": parts["down"]}
+    is_concatenated = getattr(experts, "is_concatenated", True)  # Llama-4's experts have neither flag
+    is_transposed = getattr(experts, "is_transposed", True)
+    parameters = {}
+    for name, matrix in _fuse_gate_up(weights, is_concatenated).items():
+        parameters[name] = matrix.T[None] if is_transposed else matrix[None]
+    for name, bias in _fuse_gate_up(biases, is_concatenated).items():
+        parameters[f"{name}_bias"] = bias[None]
+    return parameters
 
-    transposed = getattr(experts, "is_transposed", True)  # Llama-4's experts have no flags
-    matrices = {name: (matrix.T if transposed else matrix)[None] for name, matrix in fused(weights).items()}
-    return matrices | {f"{name}_bias": bias[None] for name, bias in fused(biases).items()}
+
+def _fuse_gate_up(projections: Mapping[str, Tensor], is_concatenated: bool) -> dict[str, Tensor]:
+    """Return the projections by transformers' names, with the rows of gate and up concatenated or interleaved."""
+    if "gate" not in projections:
+        return {f"{name}_proj": tensor for name, tensor in projections.items()}
+    gate_up = torch.stack([projections["gate"], projections["up"]], dim=0 if is_concatenated else 1)
+    return {"gate_up_proj": gate_up.flatten(0, 1), "down_proj": projections["down"]}

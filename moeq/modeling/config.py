@@ -6,21 +6,21 @@ from typing import Any
 import transformers
 
 from moeq.checkpoint.reader import Checkpoint
+from moeq.families import transformers_type
 from moeq.json_types import Json
 from moeq.modeling import adapter
 from moeq.modeling.failures import UnsupportedModel, unsupported_on_failure
 
-RUNS_AS = {"kimi_k2": "deepseek_v3"}
-"""Model types that transformers knows by another name."""
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+"""The keys of config.json that say how a checkpoint is quantized."""
 LOADING_KEYS = ("auto_map", "transformers_weights")
-"""Keys that point to code or to weights. So does any `*_implementation`, which can name a kernel on the Hub."""
+"""The keys of config.json that point to code or weights, as `*_implementation` can to a kernel on the Hub."""
 OUTPUT_KEYS = ("output_router_logits", "output_hidden_states", "output_attentions", "return_dict", "torchscript")
-"""Keys that trainers leave behind. They change what a forward returns, and not its logits."""
+"""The keys that trainers leave in config.json, which change what a forward returns but not its logits."""
 
 
 def plain_config(checkpoint: Checkpoint) -> Any:
-    """The checkpoint's transformers config, as if unquantized. None of the checkpoint's own code can run from it."""
+    """Return the checkpoint's transformers config as if unquantized, with no way to run the checkpoint's code."""
     saved = adapter.decode_special_floats(_architecture(checkpoint.config))
     if saved.get("model_type") not in transformers.CONFIG_MAPPING:
         raise UnsupportedModel(
@@ -32,19 +32,19 @@ def plain_config(checkpoint: Checkpoint) -> Any:
 
 
 def _architecture(config: Json) -> Json:
-    """A copy of `config`, and of the configs inside it, with only the keys that describe the model."""
-    kept: Json = {
-        key: _architecture(value) if isinstance(value, dict) else copy.deepcopy(value)
-        for key, value in config.items()
-        if key not in (*QUANTIZATION_KEYS, *LOADING_KEYS, *OUTPUT_KEYS) and "_implementation" not in key
-    }
-    if kept.get("model_type") in RUNS_AS:
-        kept["model_type"] = RUNS_AS[kept["model_type"]]
+    """Return a copy of `config`, and of the configs inside it, with only the keys that describe the model."""
+    kept: Json = {}
+    for key, value in config.items():
+        if key in (*QUANTIZATION_KEYS, *LOADING_KEYS, *OUTPUT_KEYS) or "_implementation" in key:
+            continue
+        kept[key] = _architecture(value) if isinstance(value, dict) else copy.deepcopy(value)
+    if isinstance(kept.get("model_type"), str):
+        kept["model_type"] = transformers_type(kept["model_type"])
     return kept
 
 
-def model_class(config: Any) -> tuple[Any, Any]:
-    """The class that gives logits for text, and the part of `config` that it takes."""
+def language_model_class(config: Any) -> tuple[Any, Any]:
+    """Return the transformers class that gives logits for text, and the part of `config` that it takes."""
     for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in mapping:
             found = mapping[type(config)]

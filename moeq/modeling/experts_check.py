@@ -14,21 +14,24 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts
 from moeq.modeling import adapter
 from moeq.modeling.adapter import quiet
-from moeq.modeling.config import QUANTIZATION_KEYS, model_class, plain_config
+from moeq.modeling.config import QUANTIZATION_KEYS, language_model_class, plain_config
 from moeq.modeling.failures import WITHOUT_THE_MODEL, ExpertsMismatch, unsupported_on_failure
 from moeq.modeling.meta_model import set_tensor
-from moeq.modeling.replace_experts import TransformersBlock, find_blocks, float_weights, packed_experts
+from moeq.modeling.packed_experts import float_weights, load_packed_experts
+from moeq.modeling.replace_experts import TransformersBlock, find_blocks
 
-GAINS = (0.25, 1.0, 4.0, 16.0, 64.0)
+PROBE_RMS = (0.25, 1.0, 4.0, 16.0, 64.0)
 """The root mean square of `up`'s output, for each group of probe tokens."""
-TOKENS_PER_GAIN = 8
+TOKENS_PER_RMS = 8
+"""The number of probe tokens in each group."""
 
 
 @torch.no_grad()
 def check_experts(checkpoint: Checkpoint) -> None:
     """Raise unless FusedMoE and the model's own experts agree in every layer, to within float32's rounding."""
     with quiet(), unsupported_on_failure(checkpoint, "run the experts of"):
-        model = adapter.empty_model(*model_class(plain_config(checkpoint)), torch.float32)
+        model_class, config = language_model_class(plain_config(checkpoint))
+        model = adapter.empty_model(model_class, config, torch.float32)
         loader = adapter.WeightLoader(model, torch.float32)
         for block in find_blocks(model, checkpoint):
             error = relative_error(checkpoint, block, loader)
@@ -43,7 +46,7 @@ def check_experts(checkpoint: Checkpoint) -> None:
 
 
 def rounding_bound(layer: Layer) -> float:
-    """The relative error by which two float32 evaluations of one expert may differ.
+    """Return the relative error by which two float32 evaluations of one expert may differ.
 
     A sum of n terms, in any order, is off by at most n half-epsilons. Each side sums H terms, and then I.
     """
@@ -51,7 +54,7 @@ def rounding_bound(layer: Layer) -> float:
 
 
 def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: adapter.WeightLoader) -> float:
-    """How far FusedMoE's first expert is from the model's own, at the gain where that is farthest."""
+    """Return how far FusedMoE's first expert is from the model's own, in the worst group of probe tokens."""
     layer = block.layer
     stacked = load_experts(checkpoint, layer, [0])
     weights, biases = float_weights(stacked.map(lambda part: part[0]), layer.scheme)
@@ -59,18 +62,23 @@ def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: ada
     if not layer.scheme.quantized and not any(key in checkpoint.config for key in QUANTIZATION_KEYS):
         loader.load(_stored_first_expert(checkpoint, layer))  # transformers' own reading replaces ours
 
-    x, ids, topk_weights = _probe(weights["up"])
-    ours = packed_experts(checkpoint, layer, block.weight_on_input, "cpu", stacked, weights_only=True)
+    x, topk_ids, topk_weights = _probe(weights["up"])
+    weight_on_input = adapter.has_weight_on_input(block.module)
+    ours = load_packed_experts(
+        checkpoint, layer, "cpu", weight_on_input=weight_on_input, weights=stacked, weights_only=True
+    )
     own = adapter.eager_forward(block.experts)
-    expected = own(x * topk_weights) if block.weight_on_input else own(x, ids, topk_weights)
-    found, expected = (out.reshape(len(GAINS), -1).double() for out in (ours(x, ids, topk_weights), expected))
+    expected = own(x * topk_weights) if weight_on_input else own(x, topk_ids, topk_weights)
+    expected = expected.reshape(len(PROBE_RMS), -1).double()
+    found = ours(x, topk_ids, topk_weights).reshape(len(PROBE_RMS), -1).double()
     if not expected.isfinite().all() or torch.equal(found, expected):  # a damaged weight is reported by its name later
         return 0.0
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(math.inf, math.inf).max())
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    return float(errors.nan_to_num(nan=math.inf, posinf=math.inf).max())
 
 
 def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[str, Tensor]) -> None:
-    """Make transformers' `experts` a stack of this one expert."""
+    """Make transformers' `experts` a stack of the one expert that has these weights and biases."""
     parameters = adapter.expert_parameters(experts, weights, biases)
     for name in experts.state_dict():
         if name not in parameters:
@@ -79,7 +87,7 @@ def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[st
 
 
 def _stored_first_expert(checkpoint: Checkpoint, layer: Layer) -> dict[str, Tensor]:
-    """The first expert's share of the layer's unquantized tensors, by name, just as the files have it."""
+    """Return the first expert's share of the layer's unquantized tensors, by name, just as the files have it."""
     tensors = {}
     for name, stored in layer.codec.tensors(layer.name).items():
         number = EXPERT_NUMBER.search(name)
@@ -91,10 +99,10 @@ def _stored_first_expert(checkpoint: Checkpoint, layer: Layer) -> dict[str, Tens
 
 
 def _probe(up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Random tokens [T, H] of each gain in turn, with the ids and weights [T, 1] that send them to the first expert."""
+    """Return random tokens [T, H] of each `PROBE_RMS`, and top-k ids and weights [T, 1] for the first expert."""
     generator = torch.Generator().manual_seed(0)
-    gains = torch.tensor(GAINS).repeat_interleave(TOKENS_PER_GAIN)[:, None]
+    rms = torch.tensor(PROBE_RMS).repeat_interleave(TOKENS_PER_RMS)[:, None]
     row_norm = float(up.double().square().sum(1).mean().sqrt()) or 1.0
-    x = torch.randn(len(gains), up.shape[1], generator=generator) * gains / row_norm
-    topk_weights = 0.5 + torch.rand(len(gains), 1, generator=generator)
-    return x, torch.zeros_like(gains, dtype=torch.long), topk_weights
+    x = torch.randn(len(rms), up.shape[1], generator=generator) * rms / row_norm
+    topk_weights = 0.5 + torch.rand(len(rms), 1, generator=generator)
+    return x, torch.zeros_like(rms, dtype=torch.long), topk_weights

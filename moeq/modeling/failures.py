@@ -1,4 +1,4 @@
-"""What a failure inside transformers or torch becomes for the caller."""
+"""The errors that a failure inside transformers or torch becomes for the caller."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +10,22 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, is_out_of_memory
 
 WITHOUT_THE_MODEL = "`verify --quick`, and `quantize` with no calibration, work without running the model."
+"""The way out that a message gives when moeq cannot run a model."""
 
 
 class UnsupportedModel(MoeqError):
-    """transformers has no class for this model. No other failure is of this kind, since verify passes over it."""
+    """The error for a model that transformers has no class for.
+
+    No other failure may be of this kind, since verify passes over it.
+    """
 
 
 class ExpertsMismatch(MoeqError):
-    """FusedMoE does not compute what the model's own experts do, so whatever ran through it would be another model."""
+    """The error for a model whose own experts compute something else than FusedMoE does."""
 
 
 def raise_if_out_of_memory(error: BaseException | None) -> None:
-    """Raise MemoryError if `error` is one of torch's ways to say so."""
+    """Raise MemoryError if `error` is one of torch's ways to say that memory ran out."""
     if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
         raise MemoryError(str(error)) from error
 

@@ -1,5 +1,6 @@
-"""A checkpoint's transformers model without its weights, which are read into it a part at a time."""
+"""A checkpoint's transformers model on the meta device, whose weights are read into it a part at a time."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -11,57 +12,64 @@ from moeq.checkpoint.to_torch import load_tensor
 from moeq.errors import MoeqError
 from moeq.modeling import adapter
 from moeq.modeling.adapter import quiet
-from moeq.modeling.config import model_class, plain_config
+from moeq.modeling.config import language_model_class, plain_config
 from moeq.modeling.failures import unsupported_on_failure
 from moeq.modeling.replace_experts import replace_experts
 
-
-def stored_names(checkpoint: Checkpoint) -> list[str]:
-    """The names of all tensors outside the routed experts, as if unquantized. `load_tensor` gives each."""
-    return [*checkpoint.others, *(f"{module}.weight" for module in checkpoint.linears)]
+OUTSIDE_LAYERS = None
+"""The part of a model that lies outside its decoder layers: the embeddings, the last norm and the head."""
 
 
 class MetaModel:
     """A model on the meta device, whose parts are loaded and unloaded one at a time.
 
-    A part is a decoder layer, by its position, or None for all that lies outside them. Towers are never loaded.
+    A part is a decoder layer, by its index, or `OUTSIDE_LAYERS`. Vision and audio towers are never loaded.
     """
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self.checkpoint, self.device = checkpoint, device
         with quiet(), unsupported_on_failure(checkpoint, "build"):
-            self.model = adapter.empty_model(*model_class(plain_config(checkpoint)), dtype)
+            model_class, config = language_model_class(plain_config(checkpoint))
+            self.model = adapter.empty_model(model_class, config, dtype)
             self._fill_buffers()
             self.experts = replace_experts(self.model, checkpoint)
             self._loader = adapter.WeightLoader(self.model, dtype)
-        first = next(iter(self.experts))
-        self._prefix = first[: LAYER_NUMBER.search(first).start(1)]  # type: ignore[union-attr]
-        self.layers: nn.ModuleList = self.model.get_submodule(self._prefix[:-1])
-        self.decoder: nn.Module = self.model.get_submodule(self._prefix[:-1].rpartition(".")[0])
-        """The module that holds the layers. It takes embeddings to the hidden states that the head reads."""
-        self._empty = self.model.state_dict(keep_vars=True)
-        self._targets: dict[int | None, list[str]] = {}
-        for name in self._empty:
+        first_experts = next(iter(self.experts))
+        number = LAYER_NUMBER.search(first_experts)
+        assert number is not None
+        self._layer_prefix = first_experts[: number.start(1)]
+        layers_name = self._layer_prefix.removesuffix(".")
+        self.layers: nn.ModuleList = self.model.get_submodule(layers_name)
+        self.decoder: nn.Module = self.model.get_submodule(layers_name.rpartition(".")[0])
+        """The module that holds the layers, and takes embeddings to the hidden states that the head reads."""
+
+        self._meta_tensors = self.model.state_dict(keep_vars=True)
+        self._model_names: dict[int | None, list[str]] = defaultdict(list)
+        """The names that the model gives the tensors of each part."""
+        self._stored_names: dict[int | None, list[str]] = defaultdict(list)
+        """The names that the files give the tensors of each part."""
+        for name in self._meta_tensors:
             if not BESIDE_THE_MODEL.search(name):
-                self._targets.setdefault(self._part_of(name), []).append(name)
-        self._sources: dict[int | None, list[str]] = {}
+                self._model_names[self._part_of(name)].append(name)
         for name in stored_names(checkpoint):
-            if (target := self._loader.target(name, self._empty)) and not BESIDE_THE_MODEL.search(target):
-                self._sources.setdefault(self._part_of(target), []).append(name)
+            target = self._loader.target(name, self._meta_tensors)
+            if target and not BESIDE_THE_MODEL.search(target):
+                self._stored_names[self._part_of(target)].append(name)
 
     def load(self, part: int | None) -> None:
-        names = self._targets.get(part, [])
+        """Read the weights of one part onto the device, and raise if one is missing or has the wrong shape."""
+        names = self._model_names[part]
         with quiet(), unsupported_on_failure(self.checkpoint, "load"):
-            stored = {name: load_tensor(self.checkpoint, name) for name in self._sources.get(part, [])}
+            stored = {name: load_tensor(self.checkpoint, name) for name in self._stored_names[part]}
             if mismatches := self._loader.load(stored):
                 name, found, expected = mismatches[0]
                 raise MoeqError(
                     f"{name} has shape {list(found)} in {self.checkpoint.location.model}, but config.json implies "
                     f"{list(expected)}. Restore the config that came with these weights."
                 )
-            loaded = {name: tensor.to(self.device) for name in names if not (tensor := self._get(name)).is_meta}
-        for pair in adapter.tied_weights(self.model):
-            for name, twin in (pair, pair[::-1]):
+            loaded = {name: self._get(name).to(self.device) for name in names if not self._get(name).is_meta}
+        for first, second in adapter.tied_weights(self.model):
+            for name, twin in ((first, second), (second, first)):  # the files may hold either one
                 if twin in loaded and name in names:
                     loaded.setdefault(name, loaded[twin])
         check_loaded(self.checkpoint, [name for name in names if name not in loaded])
@@ -69,11 +77,14 @@ class MetaModel:
             set_tensor(self.model, name, tensor)
 
     def unload(self, part: int | None) -> None:
-        for name in self._targets.get(part, []):
-            set_tensor(self.model, name, self._empty[name])
+        """Free the weights of one part."""
+        for name in self._model_names[part]:
+            set_tensor(self.model, name, self._meta_tensors[name])
 
     def _part_of(self, name: str) -> int | None:
-        return int(name.removeprefix(self._prefix).partition(".")[0]) if name.startswith(self._prefix) else None
+        if not name.startswith(self._layer_prefix):
+            return OUTSIDE_LAYERS
+        return int(name.removeprefix(self._layer_prefix).partition(".")[0])
 
     def _fill_buffers(self) -> None:
         """Compute the buffers that no file holds, such as rotary tables, on the CPU as `from_pretrained` does."""
@@ -86,6 +97,11 @@ class MetaModel:
 
     def _get(self, name: str) -> Tensor:
         return self.model.get_parameter_or_buffer(name)
+
+
+def stored_names(checkpoint: Checkpoint) -> list[str]:
+    """Return the names of all tensors outside the routed experts, as if unquantized, for `load_tensor`."""
+    return [*checkpoint.others, *(f"{module}.weight" for module in checkpoint.linears)]
 
 
 def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A layer's experts read from the source one at a time, in float32, each with the tokens that were routed to it."""
+"""A layer's experts run from the source's weights one at a time, in float32, each on its routed tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from moeq.formats.moe import Activation
 from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import Expert
 from moeq.modeling.layerwise import LayerActivations
-from moeq.modeling.matmul import linear
-from moeq.modeling.replace_experts import float_weights
+from moeq.modeling.onednn import linear
+from moeq.modeling.packed_experts import float_weights
 from moeq.modeling.threads import map_experts
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import round_activations
@@ -27,25 +27,33 @@ from moeq.runtime.activations import activate
 
 
 class RoutedTokens(NamedTuple):
-    """The [n] places in a step's `ids` that name one expert."""
+    """The n entries of `topk_ids` [T, k] that name one expert. The pair can index `topk_weights` too."""
 
     tokens: Tensor
+    """Each entry's token [n]."""
     slots: Tensor
+    """Each entry's place among its token's top-k [n]."""
 
 
-def tokens_by_expert(step: LayerActivations) -> list[RoutedTokens]:
-    ids, k = step.topk_ids.flatten().long(), step.topk_ids.shape[1]
-    counts = (ids + 1).bincount(minlength=step.layer.shape.count + 1).tolist()
-    return [RoutedTokens(places // k, places % k) for places in ids.argsort(stable=True).split(counts)[1:]]
+def tokens_by_expert(activations: LayerActivations) -> list[RoutedTokens]:
+    """Return, for each expert of the layer, the tokens that were routed to it."""
+    ids, top_k = activations.topk_ids.flatten().long(), activations.topk_ids.shape[1]
+    counts = (ids + 1).bincount(minlength=activations.layer.shape.count + 1).tolist()
+    _, *entries_by_expert = ids.argsort(stable=True).split(counts)  # those of id -1 come first
+    return [RoutedTokens(entries // top_k, entries % top_k) for entries in entries_by_expert]
 
 
-def gather_inputs(step: LayerActivations, visits: RoutedTokens) -> tuple[Tensor, Tensor]:
-    """What an expert reads [n, H], and what multiplies its output [n, 1]."""
-    rows, weights = step.x.index_select(0, visits.tokens).float(), step.topk_weights[visits][:, None].float()
-    return (rows * weights, torch.ones_like(weights)) if step.weight_on_input else (rows, weights)
+def gather_inputs(activations: LayerActivations, routed: RoutedTokens) -> tuple[Tensor, Tensor]:
+    """Return the rows [n, H] that an expert reads, and the weights [n, 1] that multiply its output."""
+    rows = activations.x.index_select(0, routed.tokens).float()
+    topk_weights = activations.topk_weights[routed][:, None].float()
+    if activations.weight_on_input:
+        return rows * topk_weights, torch.ones_like(topk_weights)
+    return rows, topk_weights
 
 
 def read_finite(source: Checkpoint, layer: Layer, index: int) -> Expert[np.ndarray]:
+    """Read one expert as the source stores it, and raise `NotFinite` if a weight is NaN or infinite."""
     expert = source.read_expert(layer, index)
     for name, matrix in expert.projections.items():
         if not is_finite(matrix):
@@ -53,8 +61,9 @@ def read_finite(source: Checkpoint, layer: Layer, index: int) -> Expert[np.ndarr
     return expert
 
 
-def check_finite(layer: Layer, *activations: Tensor) -> None:
-    if not all(end.isfinite() for tensor in activations if tensor.numel() for end in tensor.aminmax()):
+def _check_finite(layer: Layer, *tensors: Tensor) -> None:
+    extremes = [extreme for tensor in tensors if tensor.numel() for extreme in tensor.aminmax()]
+    if not all(extreme.isfinite() for extreme in extremes):
         raise MoeqError(
             f"The source's own activations at {layer.name} are NaN or infinite. A weight there or before it is "
             "damaged: fetch or export the model again."
@@ -91,20 +100,25 @@ class Mlp:
 
 
 def run_source_experts(
-    source: Checkpoint, step: LayerActivations, watch: Callable[[int, Tensor], None] | None = None
+    source: Checkpoint, activations: LayerActivations, watch: Callable[[int, Tensor], None] | None = None
 ) -> Tensor:
-    """The step's output [T, H], with activations not rounded. `watch` sees each expert's input of `down` [n, I]."""
-    visits = tokens_by_expert(step)
+    """Return the weighted sum [T, H] of the source's experts, with no activation quantized.
+
+    `watch` is called with each expert's index and the input [n, I] of its down projection.
+    """
+    layer, device = activations.layer, activations.x.device
+    by_expert = tokens_by_expert(activations)
 
     def run(index: int) -> Tensor:
-        mlp, (rows, gains) = Mlp.read(source, step.layer, index, step.x.device), gather_inputs(step, visits[index])
+        mlp = Mlp.read(source, layer, index, device)
+        rows, output_weights = gather_inputs(activations, by_expert[index])
         hidden = mlp.hidden(rows)
         if watch:
             watch(index, hidden)
-        return mlp.project("down", hidden).mul_(gains)
+        return mlp.project("down", hidden).mul_(output_weights)
 
-    output = torch.zeros_like(step.x, dtype=torch.float32)
-    for visit, rows in zip(visits, map_experts(step.layer, step.x.device, run, range(len(visits))), strict=True):
-        output.index_add_(0, visit.tokens, rows)
-    check_finite(step.layer, step.x, output)
+    output = torch.zeros_like(activations.x, dtype=torch.float32)
+    for routed, rows in zip(by_expert, map_experts(layer, device, run, range(len(by_expert))), strict=True):
+        output.index_add_(0, routed.tokens, rows)
+    _check_finite(layer, activations.x, output)
     return output

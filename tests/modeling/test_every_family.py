@@ -3,7 +3,7 @@ import torch
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.integrations.transformers_loader import load_pretrained
-from moeq.modeling.config import model_class, plain_config
+from moeq.modeling.config import language_model_class, plain_config
 from moeq.modeling.layerwise import LayerwiseModel
 from tests.support.models import MODEL_TYPES, tiny_model
 
@@ -27,6 +27,6 @@ def test_logits_equal_those_of_the_model_that_was_saved(model_type, tmp_path):
     with model.start(WINDOWS, run.hidden_states) as restarted:
         assert torch.equal(next(restarted.logits(chunk_tokens=12)).values, chunks[0].values)
 
-    kind, config = model_class(plain_config(checkpoint))
-    whole = load_pretrained(kind, checkpoint, config, dtype=torch.float32)
+    model_class, config = language_model_class(plain_config(checkpoint))
+    whole = load_pretrained(model_class, checkpoint, config, dtype=torch.float32)
     torch.testing.assert_close(whole(input_ids=WINDOWS, use_cache=False).logits, expected, **FLOAT32)

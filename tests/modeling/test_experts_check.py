@@ -12,15 +12,15 @@ from moeq.errors import MoeqError
 from moeq.families.table import BY_MODEL_TYPE
 from moeq.formats.naming import NAMINGS
 from moeq.integrations.generate import generate
-from moeq.modeling import replace_experts
+from moeq.modeling import packed_experts
 from moeq.modeling.experts_check import check_experts
 from tests.support.models import tiny_model
 
 
 def misread_activation(monkeypatch, layer, **changes):
-    right = replace_experts.activation_of
+    right = packed_experts.activation_of
     monkeypatch.setattr(
-        replace_experts, "activation_of", lambda c, index: replace(right(c, index), **changes if index == layer else {})
+        packed_experts, "activation_of", lambda c, index: replace(right(c, index), **changes if index == layer else {})
     )
 
 

@@ -1,5 +1,6 @@
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.modeling import adapter, layerwise, meta_model
-from moeq.modeling.layerwise import HiddenStates, LayerwiseModel, UnsupportedModel, run_in_pieces
+from moeq.modeling.failures import UnsupportedModel
+from moeq.modeling.layerwise import HiddenStates, LayerwiseModel, run_in_pieces
 from tests.support.models import tiny_model
 
 WINDOWS = torch.randint(250, (5, 12), generator=torch.Generator().manual_seed(0))
@@ -41,17 +43,19 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_a_step_holds_all_tokens_and_only_its_layer_is_in_memory(loaded, tmp_path):
+def test_activations_hold_all_tokens_and_only_their_layer_is_in_memory(loaded, tmp_path):
     seen = []
     for layer in loaded.model.layers:
         layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
     loaded(WINDOWS)
     model = open_model(tmp_path)
     with model.start(WINDOWS) as run:
-        for depth, (step, inputs) in enumerate(zip(run, seen, strict=True)):
-            torch.testing.assert_close((step.x, step.topk_ids, step.topk_weights), inputs, **FLOAT32)
+        for index, (activations, inputs) in enumerate(zip(run, seen, strict=True)):
+            torch.testing.assert_close(
+                (activations.x, activations.topk_ids, activations.topk_weights), inputs, **FLOAT32
+            )
             held = [any(not p.is_meta for p in layer.parameters()) for layer in model.meta_model.layers]
-            assert held == [other == depth for other in range(3)]
+            assert held == [other == index for other in range(3)]
 
 
 def test_passes_take_turns_and_restart_with_one_layer_changed(loaded, tmp_path):
@@ -61,13 +65,13 @@ def test_passes_take_turns_and_restart_with_one_layer_changed(loaded, tmp_path):
     assert (changed - plain).abs().max() > 0.1
     model = open_model(tmp_path)
     with model.start(WINDOWS) as first, model.start(WINDOWS) as second:
-        saved = [step.hidden_states for step, _ in zip(first, second, strict=True)]
+        saved = [activations.hidden_states for activations, _ in zip(first, second, strict=True)]
         torch.testing.assert_close(all_logits(first), plain, **FLOAT32)
         torch.testing.assert_close(all_logits(second), plain, **FLOAT32)
     with model.start(WINDOWS, saved[1]) as run:
-        step = next(iter(run))
-        assert step.layer.index == 1
-        step.output = torch.zeros_like(step.x)
+        activations = next(iter(run))
+        assert activations.layer.index == 1
+        activations.output = torch.zeros_like(activations.x)
         torch.testing.assert_close(all_logits(run), changed, **FLOAT32)
 
 
@@ -81,7 +85,9 @@ def test_gradients_taken_layer_by_layer_equal_autograd_on_the_whole_model(loaded
 
     model = open_model(tmp_path)
     with model.start(WINDOWS) as run:
-        entrances = [leaves(step.hidden_states) for step in run if step.layer.index] + [leaves(run.hidden_states)]
+        entrances = [leaves(activations.hidden_states) for activations in run if activations.layer.index] + [
+            leaves(run.hidden_states)
+        ]
     with model.start(WINDOWS, entrances[-1], gradients=True) as run:
         for chunk in run.logits():
             chunk.values.sin().sum().backward(retain_graph=True)
@@ -98,13 +104,38 @@ def test_targets_are_the_next_tokens(loaded, tmp_path):
     torch.testing.assert_close(torch.nn.functional.cross_entropy(values, targets), loaded(WINDOWS, labels=WINDOWS).loss)
 
 
-def test_leaving_early_ends_the_threads(loaded, tmp_path):
-    with open_model(tmp_path).start(WINDOWS) as run:
-        before = set(threading.enumerate())
+def test_leaving_early_unwinds_the_forwards_and_ends_their_thread(loaded, tmp_path):
+    model, unwound = open_model(tmp_path), []
+    forward = model.meta_model.decoder.forward
+
+    def watched(**inputs):
+        try:
+            return forward(**inputs)
+        finally:
+            unwound.append(threading.current_thread())
+
+    model.meta_model.decoder.forward = watched
+    with model.start(WINDOWS) as run:
         next(iter(run))
-        paused = [thread for thread in set(threading.enumerate()) - before if thread.name == "moeq-coroutine"]
-        assert len(paused) == 3
-    assert not any(thread.is_alive() for thread in paused)
+        assert not unwound
+    assert len(unwound) == 3
+    assert not any(thread.is_alive() for thread in unwound)
+
+
+def test_a_pass_can_be_advanced_from_any_thread(loaded, tmp_path):
+    with open_model(tmp_path).start(WINDOWS) as run:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(next, iter(run)).result()
+        torch.testing.assert_close(all_logits(run), loaded(WINDOWS).logits, **FLOAT32)
+
+
+def test_a_paused_pass_keeps_its_grad_mode_to_itself(loaded, tmp_path):
+    model, modes = open_model(tmp_path), []
+    model.meta_model.layers[1].self_attn.register_forward_hook(lambda *_: modes.append(torch.is_grad_enabled()))
+    with model.start(WINDOWS, gradients=True) as first, model.start(WINDOWS) as second:
+        for _ in zip(first, second, strict=True):
+            assert torch.is_grad_enabled()
+    assert modes == [True, True, True, False, False, False]
 
 
 def test_running_in_pieces_changes_nothing():
@@ -114,7 +145,7 @@ def test_running_in_pieces_changes_nothing():
         sizes.append(len(x))
         return x * (ids * weights).sum(1, keepdim=True)
 
-    assert torch.equal(run_in_pieces(experts, x, ids, weights, values=32), experts(x, ids, weights))
+    assert torch.equal(run_in_pieces(experts, x, ids, weights, max_elements=32), experts(x, ids, weights))
     assert sizes == [4, 4, 2, 10]
 
 
@@ -166,7 +197,7 @@ def test_running_out_of_memory_is_a_memory_error(where, allocate, loaded, tmp_pa
         "loading": (meta_model, "load_tensor"),
         "converting": (torch, "stack"),
         "attention": (type(loaded.model.layers[0].self_attn), "forward"),
-        "experts": (layerwise, "packed_experts"),
+        "experts": (layerwise, "load_packed_experts"),
     }[where]
     if where == "converting":  # transformers catches the error while it stacks a layer's experts
         monkeypatch.setattr(adapter, "expert_parameters", lambda experts, *_: experts.state_dict())
@@ -194,12 +225,12 @@ def test_layers_that_read_all_earlier_outputs_give_the_right_logits_and_cannot_r
     monkeypatch.setattr(activation, "forward", lambda _, gate, up: torch.nn.functional.silu(gate) * up)
     expected, model = saved(input_ids=WINDOWS, use_cache=False).logits.flatten(0, 1), open_model(tmp_path)
     with model.start(WINDOWS) as run:
-        steps, chunks = list(run), list(run.logits())
+        all_activations, chunks = list(run), list(run.logits())
     order = torch.cat([chunk.tokens for chunk in chunks]).argsort()
     torch.testing.assert_close(torch.cat([chunk.values for chunk in chunks])[order], expected, **FLOAT32)
     with (
         pytest.raises(MoeqError, match="outputs of several layers"),
-        model.start(WINDOWS, steps[2].hidden_states) as run,
+        model.start(WINDOWS, all_activations[2].hidden_states) as run,
     ):
         list(run)
 

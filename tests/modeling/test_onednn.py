@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moeq.modeling.matmul import BOTH_LIBRARIES, FastLinear, linear
+from moeq.modeling.onednn import BOTH_LIBRARIES, OneDnnLinear, linear
 from tests.support.quantizer_samples import random
 
 
@@ -14,9 +14,9 @@ def test_it_equals_torchs_to_within_float32s_rounding(x, bias):
 
 
 @pytest.mark.skipif(not BOTH_LIBRARIES, reason="torch has no oneDNN beside MKL")
-def test_modules_take_the_fast_path_unless_gradients_are_wanted():
+def test_modules_go_through_onednn_unless_gradients_are_wanted():
     module, x = torch.nn.Linear(128, 8), random(512, 128)
     for gradients in (False, True):
-        with torch.profiler.profile() as profile, torch.set_grad_enabled(gradients), FastLinear():
+        with torch.profiler.profile() as profile, torch.set_grad_enabled(gradients), OneDnnLinear():
             assert module(x).requires_grad == gradients
         assert any("mkldnn" in event.name for event in profile.events()) != gradients

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import pytest
@@ -15,6 +14,7 @@ from moeq.formats.casts import dequantize
 from tests.support.models import tiny_model
 
 IDS = torch.randint(250, (2, 12), generator=torch.Generator().manual_seed(0))
+META = torch.device("meta")
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-4}  # logits of unit size, from sums of a few hundred products in another order
 
 
@@ -125,21 +125,23 @@ def test_a_hub_id_loads_from_the_cache(quantized, tmp_path):
     assert torch.equal(logits(model), logits(load(quantized)))
 
 
-def test_a_move_to_another_kind_of_device_reads_the_experts_again(quantized):
+def test_a_move_to_another_kind_of_device_packs_the_experts_again_without_the_files(quantized, monkeypatch):
     model = load(quantized)
     before, expected = packed(model), logits(model)
-    for moe in before:
-        moe.to("meta")
-    movable = [layer.block_sparse_moe.experts for layer in model.model.layers]
-    movable[0].to_empty(device="cpu")  # the only other kind of device that every machine has
-    assert packed(model)[0] is not before[0]
-    movable[1].to_empty(device="cpu")
+    shutil.rmtree(quantized)
+    assert packed(model.to("cpu")) == before
+
+    def keep_data(tensor, *where, to=torch.Tensor.to, **options):
+        """Every machine has the meta device, but data sent there is lost. So only empty tensors go."""
+        return tensor if tensor.numel() and where[0] == META else to(tensor, *where, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "to", keep_data)
+        for layer in model.model.layers:
+            layer.block_sparse_moe.experts.to(META)
+    assert not set(packed(model)) & set(before)
     assert torch.equal(logits(model), expected)
-    packed(model)[1].to("meta")
-    (shard,) = quantized.glob("*.safetensors")
-    os.utime(shard, ns=(0, 0))
-    with pytest.raises(moeq.MoeqError, match="has changed since"):
-        movable[1].to_empty(device="cpu")
+    assert all(buffer.is_meta for buffer in model.to(META).buffers())
 
 
 @pytest.mark.gpu
