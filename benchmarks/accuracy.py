@@ -21,7 +21,7 @@ from moeq.formats.schemes import SCHEMES
 from moeq.modeling.layerwise import LayerwiseModel, run_in_pieces
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
-from moeq.verification.whole_model.compare_models import standard_error, token_kl
+from moeq.verification.whole_model.metrics import standard_error, token_kl
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUANTIZED = [scheme for scheme in SCHEMES.values() if scheme.quantized]

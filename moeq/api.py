@@ -116,12 +116,22 @@ def verify(
     revision: str | None = None,
 ) -> dict[str, Any]:
     """Check a checkpoint against its source. A failed check raises nothing: see `passed` and `problems`."""
-    from moeq.verification.options import Options
+    from moeq.verification.options import VerifyOptions
     from moeq.verification.report.output_file import report_path, write_report
     from moeq.verification.verify import verify_checkpoint
 
     page = None if report is None else report_path(report)
-    options = Options(against, quick, text, tokens, max_kl, weights_only, tp, ep, device)
+    options = VerifyOptions(
+        against=against,
+        quick=quick,
+        text=text,
+        tokens=tokens,
+        max_kl=max_kl,
+        weights_only=weights_only,
+        tp=tp,
+        ep=ep,
+        device=device,
+    )
     result = verify_checkpoint(checkpoint, revision, options)
     if page is not None:
         from moeq.verification.report.page import render_report

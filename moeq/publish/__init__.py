@@ -1,1 +1,1 @@
-"""Putting a checkpoint on the Hub: what is sent, the model card, and the transfer."""
+"""`moeq upload`: the choice of files, the model card, and the transfer to the Hub. `upload.py` is the way in."""

@@ -13,8 +13,8 @@ from moeq.json_types import Json
 from moeq.pipeline.recipe import recipe_yaml
 
 LOCAL_TEXT = "unpublished-text"
-"""Stands in a published recipe for a calibration text that readers cannot fetch."""
-FIGURES = {
+"""The name that a published recipe gives a calibration text which readers cannot fetch."""
+ACCURACY_ROWS = {
     "kl": ("KL divergence from the source, mean per token", ".4g"),
     "kl_standard_error": ("its standard error", ".2g"),
     "kl_p99": ("its 99th percentile", ".4g"),
@@ -23,6 +23,7 @@ FIGURES = {
     "source_perplexity": ("Perplexity of the source", ".3f"),
     "routing_changed": ("Routing changed", ".2%"),
 }
+"""The label and number format of each row of the card's accuracy table."""
 
 
 def model_card(repo: str, record: Record, description: Json, inherited: Json, accuracy: Accuracy) -> str:
@@ -33,7 +34,8 @@ def model_card(repo: str, record: Record, description: Json, inherited: Json, ac
         base_model_relation="quantized",
         tags=["moeq", "moe", record.scheme],
     )
-    name, flags = repo.partition("/")[2], description["convert_with"]
+    name = repo.partition("/")[2]
+    flags = description["convert_with"]
     licence = inherited.get("license_name") or inherited.get("license") or []
     template = _environment().get_template("card.md.jinja")
     return template.render(
@@ -70,7 +72,7 @@ def _figures(accuracy: Accuracy) -> dict[str, str]:
     values = accuracy.measurement.model_dump()
     return {
         label: "not finite" if values[key] is None else format(values[key], style)
-        for key, (label, style) in FIGURES.items()
+        for key, (label, style) in ACCURACY_ROWS.items()
     }
 
 

@@ -1,22 +1,27 @@
 """The metadata that a quantized model inherits from its source's card."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard
-from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from moeq.checkpoint.documents import read_bytes
 from moeq.errors import MoeqError
 from moeq.json_types import Json
 from moeq.publish.selection import CARD
 
-INHERITED = ("license", "license_name", "license_link", "library_name", "pipeline_tag", "language")
+INHERITED_KEYS = ("license", "license_name", "license_link", "library_name", "pipeline_tag", "language")
+"""The fields of the source's card that the new card repeats."""
 GATE_PREFIX = "extra_gated_"
-LARGEST_CARD = 10_000_000
+"""The start of the card fields that describe a gated repository's access form."""
+FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|$)", re.DOTALL)
+"""Matches the YAML at the top of a card. `ModelCard` finds it too, but loads it before its size can be checked."""
+LARGEST_CARD_BYTES = 10_000_000
 LARGEST_METADATA = 200_000
+"""The most characters of YAML that the top of a card may hold."""
 MOST_ALIASES = 16
 DEEPEST_NESTING = 16
 
@@ -25,7 +30,10 @@ def inherited_metadata(folder: Path, sent: Collection[str]) -> Json:
     """Return the licence, the gate's fields and the like, from the source's card, which lies in `folder`."""
     path = next((path for path in sorted(folder.iterdir()) if path.name.lower() == CARD.lower()), None)
     fields = _read_metadata(path) if path else {}
-    metadata = {key: value for key in INHERITED if (value := _as_text(fields.get(key)))}
+    metadata: Json = {}
+    for key in INHERITED_KEYS:
+        if value := _as_text(fields.get(key)):
+            metadata[key] = value
     link = str(metadata.get("license_link"))
     if not (link.startswith(("https://", "http://")) or link.removeprefix("./") in sent):
         metadata.pop("license_link", None)
@@ -34,13 +42,13 @@ def inherited_metadata(folder: Path, sent: Collection[str]) -> Json:
 
 def _read_metadata(path: Path) -> Json:
     try:
-        text = read_bytes(path, LARGEST_CARD).decode("utf-8-sig")
+        text = read_bytes(path, LARGEST_CARD_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise MoeqError(f"The licence cannot be read, because {path} is not UTF-8. Save it as UTF-8.") from None
-    if not (block := REGEX_YAML_BLOCK.search(text)):
+    if not (block := FRONT_MATTER.match(text)):
         return {}
     try:
-        _check_limits(block[2], path)
+        _check_limits(block[1], path)
         fields = ModelCard(block[0], ignore_metadata_errors=True).data.to_dict()
     except (yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
         raise MoeqError(
@@ -54,24 +62,24 @@ def _check_limits(block: str, path: Path) -> None:
     """Refuse YAML that would take long to load or to write out. Each alias can double its size."""
     if len(block) > LARGEST_METADATA:
         raise MoeqError(f"The metadata of {path} is over the limit of {LARGEST_METADATA:,} characters. Shorten it.")
-    aliases = depth = 0
+    aliases = nesting = 0
     for event in yaml.parse(block, yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             aliases += 1
         elif isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
+            nesting += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
+            nesting -= 1
         if aliases > MOST_ALIASES:
             raise MoeqError(f"The metadata of {path} has more than {MOST_ALIASES} YAML aliases. Write the values out.")
-        if depth > DEEPEST_NESTING:
+        if nesting > DEEPEST_NESTING:
             raise MoeqError(f"The metadata of {path} is nested more than {DEEPEST_NESTING} deep. Flatten it.")
 
 
 def _as_text(value: Any) -> str | list[str] | None:
     """Return a field as text or a list of texts, or None if it is neither."""
     if isinstance(value, list):
-        return [text for member in value if isinstance(text := _as_text(member), str)]
+        return [text for text in map(_as_text, value) if isinstance(text, str)]
     if value is False:
         return "no"  # Norwegian, which YAML reads as a boolean
     return str(value) if isinstance(value, str | int | float) else None

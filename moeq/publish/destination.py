@@ -8,11 +8,11 @@ from moeq.checkpoint.record import ACCURACY, RECORD, Record
 from moeq.errors import MoeqError, RunError
 from moeq.formats.checkpoints.registry import SIDE_FILES
 from moeq.publish.manifest import UploadManifest
+from moeq.publish.model_files import is_model_file
 from moeq.publish.repository import Repository, fetch_repository
-from moeq.publish.selection import is_known
 from moeq.publish.source_repo import SourceRepo
 
-SHARD = re.compile(r"model(?:(?:\.safetensors)?-\d+-of-\d+)?\.safetensors", re.ASCII)
+SHARD_NAME = re.compile(r"model(?:(?:\.safetensors)?-\d+-of-\d+)?\.safetensors", re.ASCII)
 SOURCE_ACCESS = {
     "public": "the source is public",
     "gated": "the source is gated",
@@ -20,7 +20,9 @@ SOURCE_ACCESS = {
     "local": "the source is a local folder",
     "unchecked": "the Hub was not asked about the source",
 }
+"""The words for who can see the source, as messages give them."""
 MOST_NAMED = 8
+"""The most files that a message names."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,10 @@ def choose_visibility(
 ) -> Visibility:
     """Return a new repository's visibility, or check an existing one's, which moeq never changes."""
     if existing is None:
-        if private or public:
-            return Visibility(private, "--private was given" if private else "--public was given")
+        if private:
+            return Visibility(True, "--private was given")
+        if public:
+            return Visibility(False, "--public was given")
         return Visibility(source.access != "public", SOURCE_ACCESS[source.access])
     if existing.private and public:
         raise MoeqError(
@@ -58,23 +62,24 @@ def choose_visibility(
 
 def _holds_model(repository: Repository, source: SourceRepo, record: Record) -> bool:
     """Return whether the repository has these very shards, or others made from the same commit of a Hub source."""
-    there = repository.record
-    is_same_source = bool(source.id) and (there.get("source"), there.get("revision")) == (source.id, source.revision)
-    return is_same_source or there.get("crc32") == record.shards
+    published = repository.record
+    if source.id and (published.get("source"), published.get("revision")) == (source.id, source.revision):
+        return True
+    return published.get("crc32") == record.shards
 
 
 def stale_files(repository: Repository, manifest: UploadManifest) -> list[str]:
     """Return an earlier model's files that the upload lacks, and that loaders or readers would take for its own."""
 
     def is_stale(name: str) -> bool:
-        if name in (INDEX, ACCURACY, *SIDE_FILES) or SHARD.fullmatch(name):
+        if name in (INDEX, ACCURACY, *SIDE_FILES) or SHARD_NAME.fullmatch(name):
             return True
-        return name in repository.uploaded and is_known(name)
+        return name in repository.uploaded and is_model_file(name)
 
     return sorted(filter(is_stale, repository.files.keys() - {*manifest.shards, *manifest.files, RECORD}))
 
 
-def check_losses(repository: Repository, manifest: UploadManifest, overwrite: bool) -> list[str]:
+def check_overwrites(repository: Repository, manifest: UploadManifest, overwrite: bool) -> list[str]:
     """Return the files to replace or remove that are not as moeq uploaded them. Refuse those unless `overwrite`."""
     touched = repository.files.keys() & {*manifest.shards, *manifest.files, RECORD, *stale_files(repository, manifest)}
     lost = [
@@ -93,16 +98,18 @@ def check_losses(repository: Repository, manifest: UploadManifest, overwrite: bo
     return lost
 
 
-def recheck(repo: str, manifest: UploadManifest, private: bool, overwrite: bool) -> Repository:
+def recheck_repository(repo: str, manifest: UploadManifest, private: bool, overwrite: bool) -> Repository:
     """Return the repository as it is now, checked again, since it may have changed during a long step."""
     if (repository := fetch_repository(repo)) is None:
         raise RunError(f"{repo} has been removed during the upload. Run the same command again.")
     if private and not repository.private:
         raise MoeqError(f"{repo} is public, and was to be private. Make it private in its settings.")
-    check_losses(repository, manifest, overwrite)
+    check_overwrites(repository, manifest, overwrite)
     return repository
 
 
 def _listed(names: list[str]) -> str:
     listed = ", ".join(names[:MOST_NAMED])
-    return f"{listed} and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else listed
+    if len(names) > MOST_NAMED:
+        listed += f" and {len(names) - MOST_NAMED} more"
+    return listed

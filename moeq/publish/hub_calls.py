@@ -15,15 +15,19 @@ from moeq.errors import MoeqError, RunError
 log = logging.getLogger("moeq")
 
 ANSWER_SECONDS = 120
+"""The time for which a request of an upload may go unanswered."""
 LONGEST_WAIT_SECONDS = 600
-QUOTA = "A free account has 100 GB of private storage."
+"""The longest wait before a retry, whatever the server asks for."""
+QUOTA_NOTE = "A free account has 100 GB of private storage."
 ADVICE = {
     401: "Run `hf auth login`, or set HF_TOKEN, with a token that may write to it.",
     403: "Use a token that may write to it, or choose another repository.",
 }
+"""The way out of a refused request, by its HTTP status."""
 TRANSFER_ADVICE = ADVICE | {
-    403: f"The token may write here, so check the owner's storage quota, and free some or buy more. {QUOTA}",
+    403: f"The token may write here, so check the owner's storage quota, and free some or buy more. {QUOTA_NOTE}",
 }
+"""The way out of a refused request once the token is known to have write access, by its HTTP status."""
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -34,9 +38,11 @@ def _is_transient(error: BaseException) -> bool:
 
 
 def _wait_seconds(attempt: tenacity.RetryCallState) -> float:
-    error = attempt.outcome and attempt.outcome.exception()
-    asked = _asked_seconds(error.response.headers) if isinstance(error, HfHubHTTPError) else 0
-    return min(asked, LONGEST_WAIT_SECONDS) or 2 ** (attempt.attempt_number - 1)
+    """Return the wait before the next try: what the server asks for, or else 1 s, doubled at each failure."""
+    error = attempt.outcome.exception() if attempt.outcome else None
+    if isinstance(error, HfHubHTTPError) and (asked := _asked_seconds(error.response.headers)):
+        return min(asked, LONGEST_WAIT_SECONDS)
+    return 2 ** (attempt.attempt_number - 1)
 
 
 def _asked_seconds(headers: httpx.Headers) -> int:
@@ -55,7 +61,10 @@ retried = tenacity.retry(
     before_sleep=lambda attempt: log.warning("The Hub failed. Trying again in %d s.", attempt.upcoming_sleep),
     reraise=True,
 )
-"""Wraps the calls that the client makes only once. It retries listings, downloads and transfers by itself."""
+"""A decorator that retries a Hub call which the client tries only once, such as `create_commit`.
+
+The client retries listings, downloads and transfers by itself.
+"""
 
 
 @contextmanager

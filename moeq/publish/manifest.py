@@ -22,19 +22,22 @@ from moeq.inspection import describe_checkpoint
 from moeq.pipeline.recipe import DEFAULT_TEXT, recipe_yaml
 from moeq.publish.card import LOCAL_TEXT, model_card
 from moeq.publish.card_metadata import inherited_metadata
+from moeq.publish.model_files import is_config
 from moeq.publish.public_config import public_config
-from moeq.publish.selection import CARD, is_config, select_files
+from moeq.publish.selection import CARD, select_files
 from moeq.publish.source_repo import SourceRepo, is_listed_dataset
 
 log = logging.getLogger("moeq")
 
 Content = Path | bytes
+"""A file to send: its path on disk, or its bytes if the upload made or edited it."""
 ACCESS_TOKEN = re.compile(
     rb"(?:hf_|hf_oauth_|api_org_|gh[pousr]_)[A-Za-z0-9]{30}|github_pat_\w{30}|sk-(?:proj-|ant-|[A-Za-z0-9]{16})[\w-]{30}"
     rb"|\bAKIA[A-Z2-7]{16}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----"
 )
-"""The start of a token of the Hub, GitHub, OpenAI, Anthropic or AWS, or of a private key."""
+"""Matches the start of a token of the Hub, GitHub, OpenAI, Anthropic or AWS, or of a private key."""
 LARGEST_SEARCHED = 100_000_000
+"""The size in bytes above which a file is not searched for tokens and local paths."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,13 @@ class UploadManifest:
 
     shards: dict[str, Path]
     files: dict[str, Content]
-    """All the others but the record, which `record_bytes` makes."""
+    """Every file but the shards and moeq.json, which `record_bytes` makes."""
     sha256: dict[str, str]
-    """The hash of each of `files`. Those of the shards are found as they are sent."""
+    """The SHA-256 of each of `files`. Those of the shards are found as they are sent."""
     record: Record
     card: str
     held_back: list[str]
+    """The files of the folder that are not sent."""
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -61,7 +65,7 @@ class UploadManifest:
         return json_bytes(parse_object(self.record.to_bytes(), RECORD) | {"sha256": digests})
 
     def sizes(self) -> dict[str, int]:
-        """Return the bytes of every file, in the order of their names."""
+        """Return the size of every file, in the order of their names."""
         record = self.record_bytes(dict.fromkeys(self.shards, hashlib.sha256().hexdigest()))
         contents = {**self.shards, **self.files, RECORD: record}
         return {name: _size(contents[name]) for name in sorted(contents)}
@@ -70,7 +74,7 @@ class UploadManifest:
 def build_manifest(
     checkpoint: Checkpoint, record: Record, accuracy: Accuracy, source: SourceRepo, repo: str, include: Sequence[str]
 ) -> UploadManifest:
-    """Gather an upload to `repo`. `source` is what its readers may learn of the source."""
+    """Return every file of an upload to `repo`. `source` holds only what its readers may learn of the source."""
     folder = checkpoint.folder
     files, held_back = _side_files(folder, record, source, include)
     inherited = inherited_metadata(folder, files)
@@ -97,20 +101,15 @@ def _side_files(
     folder: Path, record: Record, source: SourceRepo, include: Sequence[str]
 ) -> tuple[dict[str, Content], list[str]]:
     """Return the folder's files as they are sent, and the names of those that are held back."""
-    selection, local_paths = select_files(folder, record, source, include), _local_paths(folder, record)
+    selection = select_files(folder, record, source, include)
+    local_paths = _local_paths(folder, record)
     files: dict[str, Content] = {}
     held_back = list(selection.held_back)
     for name in (*selection.needed, *selection.included, *selection.optional):
         path = folder / name
         if not name.isprintable():
             raise MoeqError(f"{name!r} is no name for a file on the Hub. Rename it.")
-        content: Content = path
-        if name in selection.needed:
-            _check_loadable(path)
-            if is_config(name):
-                content = public_config(path, source.id, local_paths)
-            elif name == INDEX:
-                content = path.read_bytes()
+        content = _needed_content(name, path, source, local_paths) if name in selection.needed else path
         secret = _secret_in(content, local_paths)
         if not secret or (source.access == "public" and source.holds(name, path)):
             files[name] = content
@@ -120,6 +119,16 @@ def _side_files(
         else:
             raise MoeqError(f"{path} holds {secret}, and moeq publishes none. Take it out of that file.")
     return files, sorted(held_back)
+
+
+def _needed_content(name: str, path: Path, source: SourceRepo, local_paths: Collection[str]) -> Content:
+    """Return what is sent for a file that loaders read. A config goes without its local paths."""
+    _check_loadable(path)
+    if is_config(name):
+        return public_config(path, source.id, local_paths)
+    if name == INDEX:
+        return path.read_bytes()
+    return path
 
 
 def _check_loadable(path: Path) -> None:
@@ -150,7 +159,10 @@ def _local_paths(folder: Path, record: Record) -> list[str]:
 
 
 def _secret_in(content: Content, local_paths: Collection[str]) -> str | None:
-    """Return words for a token or a local path in a file. This backs up the list of known files, and edits nothing."""
+    """Return a phrase such as "an access token" if a file holds a token or a local path, or else None.
+
+    This search only backs up the list of known files, and edits nothing.
+    """
     if isinstance(content, Path) and (content.suffix == ".safetensors" or _size(content) > LARGEST_SEARCHED):
         return None
     data = content if isinstance(content, bytes) else content.read_bytes()
@@ -165,7 +177,8 @@ def _secret_in(content: Content, local_paths: Collection[str]) -> str | None:
 def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) -> Record:
     """Return the record to publish, field by field, so that a field added later stays private until it is named."""
     recipe = dict(record.recipe)
-    if (text := str(recipe.get("calibration", DEFAULT_TEXT))) != DEFAULT_TEXT:
+    text = str(recipe.get("calibration", DEFAULT_TEXT))
+    if text != DEFAULT_TEXT:
         if copies := [name for name in sent if f"/{text}".endswith(f"/{name}")]:
             recipe["calibration"] = max(copies, key=len)
         elif not is_listed_dataset(text):

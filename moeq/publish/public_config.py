@@ -8,7 +8,9 @@ from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.checkpoint.location import cached_origin
 
 ORIGIN_KEYS = ("_name_or_path", "name_or_path")
+"""The keys of any config that `upload` rewrites, since they hold a local path and no loader reads them."""
 PATH_KEY_ENDINGS = ("path", "paths", "dir", "file", "files", "folder", "checkpoint", "model", "tower", "encoder")
+"""The endings of the config keys under which an absolute path is taken for a place on the author's disk."""
 
 
 def public_config(path: Path, base_model: str, local_paths: Collection[str]) -> bytes:
@@ -22,6 +24,7 @@ def public_config(path: Path, base_model: str, local_paths: Collection[str]) -> 
 
 
 def _public_value(key: str, value: Any, local_paths: tuple[str, ...]) -> Any:
+    """Return a config's value with each local path emptied, or replaced by its Hub id if it is in the Hub cache."""
     if isinstance(value, dict):
         return {name: _public_value(name, member, local_paths) for name, member in value.items()}
     if isinstance(value, list):

@@ -7,9 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, RepoFile
 from huggingface_hub.errors import RepositoryNotFoundError
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars
 
 from moeq.checkpoint.hub import FIRST_CONTACT_SECONDS
@@ -20,7 +19,7 @@ from moeq.publish.hub_calls import hub_call, optional_check, retried
 
 @dataclass(frozen=True)
 class Repository:
-    """A model repository at one commit."""
+    """The Hub repository that an upload goes to, as it is at one commit."""
 
     id: str
     commit: str
@@ -55,7 +54,9 @@ class Repository:
     def uploaded(self) -> dict[str, str | None]:
         """The SHA-256 of each file as moeq last uploaded it."""
         digests = self.record.get("sha256")
-        return digests | {RECORD: self.sha256(RECORD)} if isinstance(digests, dict) else {}
+        if not isinstance(digests, dict):
+            return {}
+        return digests | {RECORD: self.sha256(RECORD)}
 
 
 def fetch_repository(repo: str) -> Repository | None:
@@ -65,10 +66,10 @@ def fetch_repository(repo: str) -> Repository | None:
             info = retried(HfApi().model_info)(repo, timeout=FIRST_CONTACT_SECONDS)
         except RepositoryNotFoundError:
             return None
-        return Repository(repo, str(info.sha), bool(info.private), list_files(repo, info.sha))
+        return Repository(repo, str(info.sha), bool(info.private), repo_files(repo, info.sha))
 
 
-def list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
+def repo_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
     """Return each file of a model repository by its path."""
     entries = HfApi().list_repo_tree(repo, recursive=True, revision=revision)
     return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
@@ -76,7 +77,8 @@ def list_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
 
 def check_access(repo: str) -> tuple[Repository | None, bool]:
     """Refuse a token that may not write to `repo`. Return the repository, and whether write access is certain."""
-    repository, may_create = fetch_repository(repo), _may_create_repo(repo)
+    repository = fetch_repository(repo)
+    may_create = _may_create_repo(repo)
     if repository is None:
         return None, may_create
     with hub_call(f"write to {repo}"), optional_check():
@@ -96,5 +98,6 @@ def _may_create_repo(repo: str) -> bool:
 
 def create_repository(repo: str, *, private: bool, public: bool) -> None:
     """Create the repository if it is absent. If it need be neither private nor public, the owner's default holds."""
+    is_chosen = private or public
     with hub_call(f"create {repo}"):
-        retried(HfApi().create_repo)(repo, private=private if private or public else None, exist_ok=True)
+        retried(HfApi().create_repo)(repo, private=private if is_chosen else None, exist_ok=True)

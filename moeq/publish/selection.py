@@ -3,11 +3,9 @@
 import ast
 import glob
 import os
-import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,73 +15,53 @@ from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.publish.model_files import (
+    CODE_FILES,
+    CONFIG_FILES,
+    NESTED_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    is_config,
+    is_licence,
+    matches_any,
+)
 from moeq.publish.source_repo import SourceRepo
 
 CARD = "README.md"
-GENERATED = (CARD, RECORD, RECIPE, ACCURACY)
-"""An upload writes these afresh, and never sends the folder's own."""
-CONFIGS = (
-    *("config.json", "generation_config.json", "tokenizer_config.json"),
-    *("processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json"),
-)
-TOKENIZERS = (
-    *("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
-    *("*.tiktoken", "tekken.json", "chat_template.jinja", "chat_template.json"),
-)
-CODE = (
-    *("modeling.py", "modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py"),
-    *("image_processing_*.py", "video_processing_*.py", "feature_extraction_*.py"),
-)
-NESTED = ("additional_chat_templates/*.jinja", "custom_generate/generate.py", "custom_generate/requirements.txt")
-WEIGHTS = ("model*.safetensors", "diffusion_pytorch_model*.safetensors", "*.safetensors.index.json")
-"""The weights of a component in a subfolder, such as a speech codec."""
-LICENCE = re.compile(
-    r"(model[-_]|third[-_]party[-_])?(licen[cs]es?|copying|notices?|use_policy|usage_policy)"
-    r"([-_.](model|code|weights|mit|apache))?(\.(txt|md|rst|pdf))?",
-    re.IGNORECASE,
-)
+GENERATED_FILES = (CARD, RECORD, RECIPE, ACCURACY)
+"""The files that an upload writes afresh, in place of the folder's own."""
 LARGEST_MODULE = 10_000_000
+"""The size in bytes of the largest Python file whose imports are followed."""
 TOOL_FOLDERS = (".git", ".cache")
-"""The Hub takes no path under these."""
+"""The folders under which the Hub accepts no file."""
 
 
 @dataclass(frozen=True)
-class Selection:
-    """A folder's files by their paths in it, the shards and the generated files aside."""
+class FileSelection:
+    """A checkpoint's files, sorted by whether and why they are sent. The shards and generated files are left out."""
 
     needed: list[str]
-    """What a loader reads."""
+    """The files that a loader reads."""
     included: list[str]
-    """What --include adds."""
+    """The other files that --include names."""
     optional: list[str]
-    """Licences, and unchanged files of the Hub source."""
+    """The licences and the Hub source's unchanged files, which are sent unless they hold a secret."""
     held_back: list[str]
+    """The files that are not sent."""
 
 
-def is_known(name: str) -> bool:
-    """Return whether a file's name is one that belongs to a model, whatever folder it is in."""
-    base = PurePosixPath(name).name
-    return _matches(name, NESTED) or _matches(base, (*CONFIGS, *TOKENIZERS, *CODE, *WEIGHTS)) or _is_licence(base)
-
-
-def is_config(name: str) -> bool:
-    """Return whether a file is a model's, tokenizer's or processor's config."""
-    return _matches(PurePosixPath(name).name, CONFIGS)
-
-
-def select_files(folder: Path, record: Record, source: SourceRepo, include: Sequence[str]) -> Selection:
-    """Sort the folder's files. A needed file that came through a link out of its folder is refused."""
+def select_files(folder: Path, record: Record, source: SourceRepo, include: Sequence[str]) -> FileSelection:
+    """Choose the files to send. A needed file that came through a link out of its folder is refused."""
     patterns = [include] if isinstance(include, str) else include
     included = {name for pattern in patterns for name in _glob(folder, str(pattern))}
     written = {name for name in record.files or () if _is_inside(name) and (folder / name).is_file()}
-    names = {*_walk(folder, ""), *written, *included} - {*record.shards, *GENERATED}
+    names = {*_walk(folder, ""), *written, *included} - {*record.shards, *GENERATED_FILES}
     components = _component_folders(folder, names, written)
     needed = {name for name in names if _is_loaded(name, components)}
     needed |= _model_code(folder, needed, names)
 
     files = {name for name in names if (folder / name).is_file()}
-    optional = {name for name in files if _parent(name) in components and _is_licence(PurePosixPath(name).name)}
+    optional = {name for name in files if _parent(name) in components and is_licence(name)}
     optional |= {name for name in files - needed if _is_source_file(name, folder, source)}
 
     wanted = needed | optional | included
@@ -93,10 +71,15 @@ def select_files(folder: Path, record: Record, source: SourceRepo, include: Sequ
             f"The model needs {refused[0]}, which comes through a link to a file elsewhere. "
             f"If it may be published, add --include {shlex.quote(refused[0])}."
         )
-    held_back = names - (wanted - linked)
-    held_back -= {str(parent) for name in wanted - linked for parent in PurePosixPath(name).parents}
-    included = included & names - needed
-    return Selection(sorted(needed), sorted(included), sorted(optional - linked - included - needed), sorted(held_back))
+    sent = wanted - linked
+    folders_of_sent = {str(parent) for name in sent for parent in PurePosixPath(name).parents}
+    included = (included & names) - needed
+    return FileSelection(
+        needed=sorted(needed),
+        included=sorted(included),
+        optional=sorted(optional - linked - included - needed),
+        held_back=sorted(names - sent - folders_of_sent),
+    )
 
 
 def _walk(folder: Path, top: str) -> Iterator[str]:
@@ -117,8 +100,11 @@ def _glob(folder: Path, pattern: str) -> list[str]:
         matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (Path.glob takes hidden files)
     found = set()
     for match in map(PurePosixPath, matches):
-        inside = (name for name in _walk(folder, str(match)) if "/." not in f"/{name}".removeprefix(f"/{match}"))
-        found |= {str(match), *inside}
+        found.add(str(match))
+        for name in _walk(folder, str(match)):
+            is_hidden = "/." in f"/{name}".removeprefix(f"/{match}")
+            if not is_hidden:
+                found.add(name)
     files = [name for name in found if (folder / name).is_file() and set(name.split("/")).isdisjoint(TOOL_FOLDERS)]
     if not files:
         raise MoeqError(f"--include {pattern!r} matches no file in {folder} that can be sent. Check its spelling.")
@@ -127,17 +113,23 @@ def _glob(folder: Path, pattern: str) -> list[str]:
 
 def _component_folders(folder: Path, names: Collection[str], written: Collection[str]) -> set[str]:
     """Return the folders that a loader reads: the top one, and copied ones that a config names or with weights."""
-    values = (value for name in names if _matches(name, CONFIGS) for value in _strings(read_json(folder / name)))
-    named = {str(PurePosixPath(value)) for value in values} & set(map(_parent, written))
-    submodels = {_parent(name) for name in written if _matches(PurePosixPath(name).name, WEIGHTS)}
+    named = set()
+    for name in names:
+        if matches_any(name, CONFIG_FILES):
+            named |= {str(PurePosixPath(value)) for value in _strings(read_json(folder / name))}
+    named &= {_parent(name) for name in written}
+    submodels = {_parent(name) for name in written if matches_any(PurePosixPath(name).name, WEIGHT_FILES)}
     return {".", *named, *submodels}
 
 
 def _is_loaded(name: str, components: Collection[str]) -> bool:
-    if name in (INDEX, *SIDE_FILES) or _matches(name, NESTED):
+    """Return whether a loader reads a file, given the folders that it looks in."""
+    if name in (INDEX, *SIDE_FILES) or matches_any(name, NESTED_FILES):
         return True
-    patterns = (*CONFIGS, *TOKENIZERS, *CODE) if _parent(name) == "." else (*CONFIGS, *TOKENIZERS, *CODE, *WEIGHTS)
-    return _parent(name) in components and _matches(PurePosixPath(name).name, patterns)
+    patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *CODE_FILES]
+    if _parent(name) != ".":  # the top folder's weights are the shards
+        patterns += WEIGHT_FILES
+    return _parent(name) in components and matches_any(PurePosixPath(name).name, patterns)
 
 
 def _model_code(folder: Path, needed: Collection[str], names: Collection[str]) -> set[str]:
@@ -149,7 +141,8 @@ def _model_code(folder: Path, needed: Collection[str], names: Collection[str]) -
             pending.append(os.path.normpath(f"{_parent(config)}/{module}.py"))
     found = set()
     while pending:
-        if (name := pending.pop()) in names and name not in found:
+        name = pending.pop()
+        if name in names and name not in found:
             found.add(name)
             pending += _imported_files(folder, name)
     return found
@@ -183,19 +176,15 @@ def _leads_away(folder: Path, name: str, wanted: Collection[str]) -> bool:
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yield every string in a JSON value, however deeply it is nested."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        for member in value.values():
             yield from _strings(member)
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _is_licence(base: str) -> bool:
-    return LICENCE.fullmatch(base) is not None
+    elif isinstance(value, list):
+        for member in value:
+            yield from _strings(member)
 
 
 def _is_inside(name: str) -> bool:

@@ -1,27 +1,27 @@
 """What the Hub says of a checkpoint's source: who can see it, and which files it has."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import HfApi, RepoFile, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils.sha import git_hash, sha_fileobj
 
 from moeq.checkpoint.hub import status_of
 from moeq.checkpoint.location import Location, cached_origin
 from moeq.checkpoint.record import Record
 from moeq.publish.hub_calls import hub_call, retried
-from moeq.publish.repository import list_files
+from moeq.publish.repository import repo_files
 
 Access = Literal["public", "gated", "private", "local", "unchecked"]
+"""Who can see a source. A `local` one is a folder, and an `unchecked` one was not looked up, for want of a token."""
 DATASET_PREFIX = "hf://datasets/"
 
 
 @dataclass(frozen=True)
 class SourceRepo:
-    """The model that a checkpoint was made from. A local folder has no id."""
+    """The Hub repository of the model that a checkpoint was made from. For a local folder, its id is empty."""
 
     id: str = ""
     revision: str | None = None
@@ -33,16 +33,20 @@ class SourceRepo:
         entry = self.files.get(name)
         if entry is None or entry.size != path.stat().st_size:
             return False
-        with path.open("rb") as file:
-            if entry.lfs:
-                return sha_fileobj(file).hex() == entry.lfs.sha256
-            return git_hash(file.read()) == entry.blob_id
+        if entry.lfs:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest() == entry.lfs.sha256
+        git_blob = f"blob {entry.size}\0".encode() + path.read_bytes()
+        return hashlib.sha1(git_blob, usedforsecurity=False).hexdigest() == entry.blob_id
 
 
 def recorded_source(record: Record) -> SourceRepo:
     """Return the source as far as the record tells. A folder in the Hub cache counts as its repository."""
     origin = (record.source, record.revision) if record.revision else cached_origin(record.source)
-    return SourceRepo(*origin, access="unchecked") if origin else SourceRepo()
+    if origin is None:
+        return SourceRepo()
+    repo, revision = origin
+    return SourceRepo(repo, revision, access="unchecked")
 
 
 def fetch_source(record: Record, checkpoint: Location) -> SourceRepo:
@@ -53,13 +57,13 @@ def fetch_source(record: Record, checkpoint: Location) -> SourceRepo:
     source = replace(source, access=_access(source.id, "model"))
     with hub_call(f"list {source.id}"):
         try:
-            source = replace(source, files=list_files(source.id, source.revision))
+            source = replace(source, files=repo_files(source.id, source.revision))
         except HfHubHTTPError as error:
             if not _is_hidden(error):
                 raise
-    copy, _ = cached_origin(str(checkpoint.folder)) or (None, None)
-    if copy and source.access == "public":
-        return replace(source, access=_access(copy, "model"))
+    checkpoint_origin = cached_origin(str(checkpoint.folder))
+    if checkpoint_origin is not None and source.access == "public":
+        return replace(source, access=_access(checkpoint_origin[0], "model"))
     return source
 
 

@@ -1,9 +1,10 @@
-"""Sending an upload: first the bytes, which changes nothing that a reader sees, and then the commit."""
+"""The transfer of an upload: first the bytes, which changes nothing that a reader sees, and then the commit."""
 
 import hashlib
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
@@ -14,14 +15,21 @@ from moeq.errors import RunError
 from moeq.publish.destination import stale_files
 from moeq.publish.hub_calls import hub_call, retried
 from moeq.publish.manifest import UploadManifest
-from moeq.publish.repository import Repository, list_files
+from moeq.publish.repository import Repository, repo_files
 
 log = logging.getLogger("moeq")
 
 BATCH_BYTES = 20 * 10**9
-"""Xet remembers what it sent only when a whole batch has arrived, so an interruption loses at most this much."""
+"""The bytes in one batch of files, and so the most that an interruption loses. Xet remembers only whole batches."""
 FILES_PER_COMMIT = 100
-"""The Hub's advice. It gives a commit 60 s."""
+"""The most files that one commit adds. The Hub advises this limit, since it gives a commit only 60 s."""
+
+
+class PlannedCommit(NamedTuple):
+    """The paths that one commit adds or replaces, and those that it deletes."""
+
+    added: list[str]
+    deleted: list[str]
 
 
 def store_files(repo: str, paths: Mapping[str, Path]) -> dict[str, CommitOperationAdd]:
@@ -49,11 +57,11 @@ def _batches(paths: Mapping[str, Path]) -> Iterator[list[str]]:
 
 
 def commit_files(
-    repo: str, manifest: UploadManifest, stored: Mapping[str, CommitOperationAdd], fetch: Callable[[], Repository]
+    repo: str, manifest: UploadManifest, stored: Mapping[str, CommitOperationAdd], recheck: Callable[[], Repository]
 ) -> str:
     """Make the repository hold the upload, and return the last commit's hash.
 
-    Each attempt starts from what `fetch` finds and has checked, since a commit whose answer was lost may have been
+    Each attempt starts from what `recheck` finds and has checked, since a commit whose answer was lost may have been
     applied. The Hub refuses a commit if someone else has made one since.
     """
     shard_sha256 = {name: stored[name].upload_info.sha256.hex() for name in manifest.shards}
@@ -64,7 +72,7 @@ def commit_files(
 
     @retried
     def attempt() -> str:
-        repository = fetch()
+        repository = recheck()
         changed = [name for name, digest in sha256.items() if repository.sha256(name) != digest]
         head = repository.commit
         for added, deleted in plan_commits(changed, stale_files(repository, manifest), sha256, repository.files):
@@ -79,25 +87,33 @@ def commit_files(
 
 def plan_commits(
     changed: list[str], stale: list[str], sent: Collection[str], present: Collection[str]
-) -> list[tuple[list[str], list[str]]]:
+) -> list[PlannedCommit]:
     """Return the files that each commit adds and deletes. No commit leaves a mixture, or a part, that loads.
 
     Where one commit cannot hold all, the first adds the record and removes the config and all of the earlier model
     that is to go. The last brings the config back.
     """
+    if not changed and not stale:
+        return []
     if len(changed) <= FILES_PER_COMMIT:
-        return [(changed, stale)] if changed or stale else []
+        return [PlannedCommit(changed, stale)]
     last = [name for name in (INDEX, CONFIG) if name in sent]
-    others = sorted((name for name in changed if name not in last), key=lambda name: name != RECORD)
-    first, *middle = (others[at : at + FILES_PER_COMMIT] for at in range(0, len(others), FILES_PER_COMMIT))
+    others = [name for name in changed if name not in (RECORD, *last)]
+    if RECORD in changed:
+        others.insert(0, RECORD)
+    first, *middle = (others[start : start + FILES_PER_COMMIT] for start in range(0, len(others), FILES_PER_COMMIT))
     replaced_later = [name for name in (*others[len(first) :], *last) if name in present]
-    return [(first, [*stale, *replaced_later]), *((names, []) for names in middle), (last, [])]
+    return [
+        PlannedCommit(first, stale + replaced_later),
+        *(PlannedCommit(names, []) for names in middle),
+        PlannedCommit(last, []),
+    ]
 
 
 def check_arrival(repo: str, commit: str, sizes: Mapping[str, int]) -> None:
-    """Raise if a file is missing. The Hub drops, without a word, any that the repository's .gitignore names."""
+    """Raise if a commit lacks one of the upload's files. The Hub silently drops any that .gitignore names."""
     with hub_call(f"list {repo}", transferring=True):
-        present = {name: file.size for name, file in list_files(repo, commit).items()}
+        present = {name: file.size for name, file in repo_files(repo, commit).items()}
     if missing := [name for name, size in sizes.items() if present.get(name) != size]:
         raise RunError(
             f"{repo} did not take {', '.join(missing[:3])}, so it is incomplete. "

@@ -18,8 +18,8 @@ from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.output_folder import is_unfinished
-from moeq.publish.destination import Visibility, check_losses, choose_visibility, recheck, stale_files
-from moeq.publish.hub_calls import QUOTA, hub_call, optional_check, retried
+from moeq.publish.destination import Visibility, check_overwrites, choose_visibility, recheck_repository, stale_files
+from moeq.publish.hub_calls import QUOTA_NOTE, hub_call, optional_check, retried
 from moeq.publish.manifest import UploadManifest, build_manifest
 from moeq.publish.repository import Repository, check_access, create_repository
 from moeq.publish.source_repo import SourceRepo, fetch_source, recorded_source
@@ -28,10 +28,15 @@ from moeq.publish.transfer import check_arrival, commit_files, store_files
 log = logging.getLogger("moeq")
 
 FREE_PRIVATE_BYTES = 100 * 10**9
+"""The private storage of a free Hub account."""
+
+FileStamps = list[tuple[int, int, int]]
+"""The inode, size and time of last change of each of an upload's files on disk."""
 
 
 @contextmanager
 def _read_errors() -> Iterator[None]:
+    """Turn a failure to read a local file into an error that names the file."""
     try:
         yield
     except OSError as error:
@@ -54,20 +59,25 @@ def upload(
     if private and public:
         raise MoeqError("--private and --public contradict each other. Give one of them.")
     repo = _repo_id(repo)
-    opened, record = _open(checkpoint)
+    opened, record = _open_checkpoint(checkpoint)
     accuracy = _check_accuracy(opened, record, force)
 
     has_token = _has_token(repo, dry_run)
-    existing, may_write = check_access(repo) if has_token else (None, True)
-    source = fetch_source(record, opened.location) if has_token else recorded_source(record)
+    if has_token:
+        existing, may_write = check_access(repo)
+        source = fetch_source(record, opened.location)
+    else:
+        existing, may_write = None, True
+        source = recorded_source(record)
     visibility = choose_visibility(existing, source, record, private=private, public=public)
     if source.access == "private" and not visibility.private:
         source = SourceRepo()  # its name, and its files beyond the model's, are private too
 
     opened.fetch()
     manifest = build_manifest(opened, record, accuracy, source, repo, include)
-    sizes, checked = manifest.sizes(), _fingerprint(manifest)
-    overwritten = check_losses(existing, manifest, overwrite) if existing else []
+    sizes = manifest.sizes()
+    stamps = _file_stamps(manifest)
+    overwritten = check_overwrites(existing, manifest, overwrite) if existing else []
     if has_token:
         _check_card(manifest.card)
     _warn_of_limits(repo, visibility, source, sum(sizes.values()))
@@ -83,10 +93,10 @@ def upload(
     if not dry_run:
         if may_write and not existing:
             create_repository(repo, private=visibility.private, public=public)
-        fetch = partial(recheck, repo, manifest, visibility.private, overwrite)
-        if fetch().private and not visibility.private:
+        recheck = partial(recheck_repository, repo, manifest, visibility.private, overwrite)
+        if recheck().private and not visibility.private:
             visibility = Visibility(True, "that is its owner's default")
-        commit = _send(repo, manifest, checked, fetch)
+        commit = _send(repo, manifest, stamps, recheck)
         check_arrival(repo, commit, sizes)
     return {
         "repo": repo,
@@ -105,6 +115,7 @@ def upload(
 
 
 def _repo_id(typed: str) -> str:
+    """Return the `owner/name` in a repository's id or address, or refuse it."""
     repo, revision = parse_address(str(typed)) or ("", None)
     if "/" not in repo:
         raise MoeqError("The repository must be a valid Hub id of the form owner/name, such as my-team/my-model-fp8.")
@@ -113,7 +124,7 @@ def _repo_id(typed: str) -> str:
     return repo
 
 
-def _open(checkpoint: str | Path) -> tuple[Checkpoint, Record]:
+def _open_checkpoint(checkpoint: str | Path) -> tuple[Checkpoint, Record]:
     if is_unfinished(expanded(checkpoint).resolve()):
         raise MoeqError(f"{checkpoint} is an unfinished run. Run its quantize or convert command again to finish it.")
     opened = Checkpoint.open(checkpoint, weights=False)
@@ -156,7 +167,7 @@ def _check_card(card: str) -> None:
 
 def _warn_of_limits(repo: str, visibility: Visibility, source: SourceRepo, size: int) -> None:
     if visibility.private and size > FREE_PRIVATE_BYTES:
-        log.warning("%s is private and will hold %s. %s", repo, size_text(size), QUOTA)
+        log.warning("%s is private and will hold %s. %s", repo, size_text(size), QUOTA_NOTE)
     if not visibility.private and source.access == "gated":
         log.warning("The card keeps the source's gate, but it binds only once the settings of %s turn it on.", repo)
 
@@ -167,15 +178,16 @@ def _check_shards(checkpoint: Checkpoint, record: Record, size: int) -> None:
         raise MoeqError(f"{checkpoint.location.model} is damaged. {' '.join(damage[:3])} Copy it or quantize it again.")
 
 
-def _send(repo: str, manifest: UploadManifest, checked: list[tuple], fetch: Callable[[], Repository]) -> str:
-    """Store and commit the files, unless one is no longer as it was when `checked`. Return the commit's hash."""
-    with nullcontext() if log.isEnabledFor(logging.INFO) and sys.stderr.isatty() else disable_progress_bars():
+def _send(repo: str, manifest: UploadManifest, stamps: FileStamps, recheck: Callable[[], Repository]) -> str:
+    """Store and commit the files, unless one has changed since `stamps` were taken. Return the commit's hash."""
+    shows_progress = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+    with nullcontext() if shows_progress else disable_progress_bars():
         stored = store_files(repo, manifest.paths)
-        if _fingerprint(manifest) != checked:
+        if _file_stamps(manifest) != stamps:
             raise RunError("The checkpoint changed during the upload, so nothing was committed. Run it again.")
-        return commit_files(repo, manifest, stored, fetch)
+        return commit_files(repo, manifest, stored, recheck)
 
 
-def _fingerprint(manifest: UploadManifest) -> list[tuple]:
-    statuses = map(Path.stat, manifest.paths.values())
+def _file_stamps(manifest: UploadManifest) -> FileStamps:
+    statuses = [path.stat() for path in manifest.paths.values()]
     return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]

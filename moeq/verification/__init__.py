@@ -1,1 +1,10 @@
-"""The checks of a written checkpoint, and their report."""
+"""`moeq verify`: the checks of a written checkpoint, its verdict and its report.
+
+`verify.py` is the way in, and `checks.py` runs the checks in this order:
+
+    structure/     shapes, copied tensors, side files and stored values
+    layers/        each expert's weights, and its output on random tokens, against the limits in `bounds.py`
+    declaration/   the quantization config, as each engine reads it
+    parallel/      each layer on several ranks, for --tp and --ep
+    whole_model/   both models on real text, unless --quick
+"""

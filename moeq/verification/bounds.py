@@ -1,23 +1,27 @@
-"""How far rounding can move a weight or an output. These follow from the format, not from the quantizer's code."""
+"""Bounds on how far rounding can move a weight or an expert's output.
+
+They follow from the declared properties of the element and scale types, not from the quantizer's code.
+An energy is a sum of squares.
+"""
 
 import math
 from collections.abc import Mapping
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor
 
 from moeq.formats.casts import to_blocks
-from moeq.formats.elements import BF16, E4M3, E8M0
-from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_SCALE, QuantSpec
+from moeq.formats.schemes import SMALLEST_SCALE, QuantSpec
 
 CALIBRATED_ALLOWANCE = 1.4
 """The factor on a bound for GPTQ, which moves weights further than RTN does to cancel errors in the output."""
 BACKEND_ALLOWANCE = 1.1
-"""The factor on the torch backend's error for the same codes in another, where some activations round the other way."""
+"""The factor by which a backend's error may exceed the torch backend's, since some activations round the other way."""
 GATE_GAIN = 1.5
 """The most by which a gated activation multiplies a small relative error in the gate."""
 SQUARE_GAIN = 2.0
-"""The same for an activation with no gate, of which the steepest is a square."""
+"""The most by which an ungated activation multiplies a small relative error. The steepest one is a square."""
 FLOAT32_SUMS = 2.0**-16
 """The relative error allowed for float32 sums taken in another order."""
 FAR_OFF = math.sqrt(0.5)
@@ -26,19 +30,26 @@ CLIPPING_ALLOWANCE = 2.0
 """The factor on a bound for static input scales, which may clip a text that they were not calibrated on."""
 
 
+def nan_as_inf(value: SupportsFloat) -> float:
+    """Return a value as a float, with infinity for NaN, which would pass every test of the form `value > limit`."""
+    return math.inf if math.isnan(value) else float(value)
+
+
 def relative_error(error_energy: float, signal_energy: float) -> float:
     """Return the ratio of two norms, given their squares. NaN becomes infinity, so that it sorts as the worst."""
     if error_energy == 0:
         return 0.0
-    if signal_energy == 0 or math.isnan(error_energy):
+    if signal_energy == 0:
         return math.inf
-    return math.sqrt(error_energy / signal_energy)
+    return nan_as_inf(math.sqrt(error_energy / signal_energy))
 
 
 def relative_step(spec: QuantSpec) -> float:
     """Return half the distance between neighbouring normal floats, relative to the lower one."""
     mantissa_bits = spec.element.mantissa_bits
-    return 0.0 if mantissa_bits is None else 2.0 ** -(mantissa_bits + 1)
+    if mantissa_bits is None:
+        return 0.0
+    return 2.0 ** -(mantissa_bits + 1)
 
 
 def absolute_step(spec: QuantSpec) -> float:
@@ -46,7 +57,7 @@ def absolute_step(spec: QuantSpec) -> float:
     element, scale = spec.element, spec.scale
     if scale is None or scale.mantissa_bits is None:
         return 0.0
-    if scale == E8M0:  # a power-of-two scale can leave the absmax at 0.875 of the top binade
+    if scale.mantissa_bits == 0:  # a power-of-two scale can leave the absmax at 0.875 of the top binade
         least_scaled_absmax = 0.875 * 2 ** int(math.log2(element.max))
     else:  # any other leaves it below the largest code only by the scale's own rounding
         least_scaled_absmax = element.max / (1 + 2.0**-scale.mantissa_bits)
@@ -66,28 +77,30 @@ def worst_block_energies(source: Tensor, spec: QuantSpec, absmax: float) -> Tens
     """
     blocks = to_blocks(source, spec)
     block_absmax = source.new_full((1, 1), absmax) if spec.per_tensor else blocks.abs().amax(-1).amax(-2)
-    floor = block_absmax * absolute_step(spec) + SMALLEST_SCALE
-    if (
-        spec.has_global_scale
-    ):  # the block scales have a smallest step too, under a global scale up to twice the exact one
-        floor += absmax * SMALLEST_E4M3 / E4M3.max
-    count = blocks.shape[-3] * blocks.shape[-1]
-    return relative_step(spec) ** 2 * block_energies(source, spec) + count * floor.square()
+    absolute_error = block_absmax * absolute_step(spec) + SMALLEST_SCALE
+    if spec.has_global_scale:
+        # The block scales have a smallest step too, under a global scale of up to twice the exact one.
+        assert spec.scale is not None and spec.scale.mantissa_bits is not None
+        smallest_block_scale = 2.0 ** (spec.scale.min_exponent - spec.scale.mantissa_bits)
+        absolute_error += absmax * smallest_block_scale / spec.scale.max
+    block_size = blocks.shape[-3] * blocks.shape[-1]
+    return relative_step(spec) ** 2 * block_energies(source, spec) + block_size * absolute_error.square()
 
 
 def activation_bound(spec: QuantSpec | None, columns: int, dtype: torch.dtype) -> float:
     """Return the worst relative error of a token's `columns` activations: that of a block with one outlier."""
-    dtype_error = 0.0 if dtype == torch.float32 else 2.0 ** -(BF16.mantissa_bits or 0)
+    dtype_error = 0.0 if dtype == torch.float32 else torch.finfo(dtype).eps
     if spec is None:
         return dtype_error
-    return math.hypot(dtype_error, relative_step(spec), absolute_step(spec) * math.sqrt(spec.block[1] or columns))
+    _, block_size = spec.block_shape(1, columns)
+    return math.hypot(dtype_error, relative_step(spec), absolute_step(spec) * math.sqrt(block_size))
 
 
-def output_bound(weights: Mapping[str, float], inputs: float, hidden: float) -> float:
-    """Return the bound on an expert's output, from those on its matrices and two activations, taken as independent."""
-    gains = {"gate": GATE_GAIN, "up": 1.0} if "gate" in weights else {"up": SQUARE_GAIN}
-    terms = [gain * math.hypot(weights[name], inputs) for name, gain in gains.items()]
-    return math.hypot(*terms, weights["down"], hidden, FLOAT32_SUMS)
+def output_bound(weight_bounds: Mapping[str, float], input_bound: float, intermediate_bound: float) -> float:
+    """Return the bound on an expert's output, from those on its matrices and their inputs, taken as independent."""
+    gains = {"gate": GATE_GAIN, "up": 1.0} if "gate" in weight_bounds else {"up": SQUARE_GAIN}
+    terms = [gain * math.hypot(weight_bounds[name], input_bound) for name, gain in gains.items()]
+    return math.hypot(*terms, weight_bounds["down"], intermediate_bound, FLOAT32_SUMS)
 
 
 def real_text_bound(random_bound: float, static_scales: bool) -> float:

@@ -1,4 +1,4 @@
-"""The flags of `verify`."""
+"""The flags of `verify`, and the combinations of them that are refused."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,8 @@ DEFAULT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Options:
-    """What a `verify` was asked to do, checked when it is built."""
+class VerifyOptions:
+    """The flags of one `verify`, checked against each other when they are built."""
 
     against: str | Path | None
     quick: bool

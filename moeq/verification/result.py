@@ -1,13 +1,7 @@
 """What `verify` returns, which is also what `--json` prints. A figure that is not finite is None."""
 
 import math
-import re
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast
-
-FOLDERS = re.compile(r"(?<![^\s'\"(=])/(?:[^\s/'\"]+/)+(?=\w)")
-"""The folders of an absolute path, such as one in a library's error."""
+from typing import Any, NotRequired, TypedDict
 
 
 class LayerResult(TypedDict):
@@ -19,11 +13,11 @@ class LayerResult(TypedDict):
     relative_error: float
     worst_expert: int
     bound: float
-    """The error that the scheme allows the worst expert."""
+    """The relative error that the scheme allows the layer's worst expert."""
     experts: list[float]
     real_error: NotRequired[float]
     real_experts: NotRequired[list[float | None]]
-    """None also stands for an expert that no token came to."""
+    """Each expert's error on real tokens, or None if it is not finite or no token came to the expert."""
     routing_changed: NotRequired[float]
 
 
@@ -47,12 +41,21 @@ class Figures(TypedDict, total=False):
     routing_changed: float | None
 
 
-class VerifyResult(Figures):
+class WholeModelResult(Figures, total=False):
+    """The figures of the whole-model pass, and what they were measured on."""
+
+    tokens: int
+    text: str
+    """The text file's name without its folder, or a description of the default text."""
+    weights_only: bool
+
+
+class VerifyResult(WholeModelResult):
     """The result of one `verify`. Only `checkpoint` and `source` can hold a local path."""
 
     passed: bool
     files_right: bool
-    """No check of the files failed. The checkpoint can still fail for its loss, or because that was not measured."""
+    """Whether every check of the files passed. A checkpoint can still fail for its loss, or for not measuring it."""
     verdict: Verdict
     checkpoint: str
     source: str | None
@@ -63,46 +66,10 @@ class VerifyResult(Figures):
     warnings: list[str]
     notes: list[str]
     layers: list[LayerResult]
-    text: NotRequired[str]
-    tokens: NotRequired[int]
-    weights_only: NotRequired[bool]
-
-
-def empty_result(checkpoint: str, quick: bool) -> VerifyResult:
-    """Return the result as it stands before any check."""
-    result: VerifyResult = {
-        "passed": False,
-        "files_right": True,
-        "verdict": {"headline": "", "files": "", "loss": ""},
-        "checkpoint": checkpoint,
-        "source": None,
-        "scheme": None,
-        "format": None,
-        "backend": None,
-        "problems": [],
-        "warnings": [],
-        "notes": [],
-        "layers": [],
-    }
-    if not quick:
-        result.update(cast(VerifyResult, dict.fromkeys(Figures.__annotations__)))
-    return result
-
-
-def without_paths(message: str, folder: Path, others: Iterable[Path]) -> str:
-    """Return a message with the files in `folder` named from there, and other absolute paths by their last part.
-
-    `others` are the paths that are known beforehand, which may hold spaces.
-    """
-    message = message.replace(f"{folder}/", "")
-    for path in sorted([folder, *others], key=lambda path: len(str(path)), reverse=True):
-        if path.is_absolute() and path.name:
-            message = message.replace(str(path), path.name)
-    return FOLDERS.sub("", message)
 
 
 def without_infinities(value: Any) -> Any:
-    """Return a copy with None for each float that is not finite, since JSON has no such number."""
+    """Return nested dicts and lists with None for each float that is not finite, since JSON has no such number."""
     if isinstance(value, dict):
         return {key: without_infinities(member) for key, member in value.items()}
     if isinstance(value, list):

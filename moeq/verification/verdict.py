@@ -1,9 +1,8 @@
 """The verdict in words: whether the files are right and, apart from that, how much accuracy was lost."""
 
-from collections.abc import Iterable
-
 from moeq.display.text import counted
-from moeq.verification.result import VerifyResult
+from moeq.verification.findings import Findings
+from moeq.verification.result import Verdict
 
 USUAL_KL = {
     "fp8-tensor": {"nearest": 0.0084},
@@ -24,52 +23,64 @@ USUAL_KL = {
 }
 """Each scheme's KL on granite-3.1-1b-a400m and wikitext, by method. A test holds it to docs/accuracy.md."""
 LOSS_WORDS = {0.001: "Negligible", 0.02: "Small", 0.15: "Moderate", 0.5: "Large"}
-"""The word for a KL below each limit. On granite, 8-bit weights lose little and 4-bit ones moderately."""
+"""The verdict's word for a KL below each limit. On granite, 8-bit weights lose little and 4-bit ones moderately."""
 
 
-def headline(result: VerifyResult) -> str:
-    """Return the verdict's first line."""
-    if result["problems"]:
-        return f"FAILED: {counted(len(result['problems']), 'problem')}"
+def build_verdict(findings: Findings) -> Verdict:
+    """Return the three lines that end a verify: PASSED or FAILED, the state of the files, and the loss."""
+    loss = f"{_measured_loss(findings)} {_usual_loss(findings)}".strip()
+    return {"headline": _headline(findings), "files": _files_verdict(findings), "loss": loss}
+
+
+def _headline(findings: Findings) -> str:
+    if findings.problems:
+        return f"FAILED: {counted(len(findings.problems), 'problem')}"
     text = "PASSED"
-    if result["warnings"]:
-        text += f" with {counted(len(result['warnings']), 'warning')}"
-    if result["source"] is None:
+    if findings.warnings:
+        text += f" with {counted(len(findings.warnings), 'warning')}"
+    if findings.source is None:
         return f"{text}, without a source: accuracy was not measured"
-    if result.get("kl") is None:
+    if findings.kl is None:
         return f"{text}, but accuracy was not measured"
     return text
 
 
-def files_verdict(result: VerifyResult, has_checksums: bool) -> str:
-    """Return what was shown of the files."""
-    if not result["files_right"]:
+def _files_verdict(findings: Findings) -> str:
+    if not findings.files_right:
         return "Not right: see the problems."
-    if result["source"] is None:
+    if findings.source is None:
         return "Whole, by their checksums, declaration and stored values. They were not compared with a source."
-    if not has_checksums:
+    if findings.record is None:
         return "Right: every tensor agrees with the source. Another tool wrote them, so there were no checksums."
     return "Right: the checksums hold, and every tensor, the config and the loader's files agree with the source."
 
 
-def measured_loss(result: VerifyResult, source_is_quantized: bool) -> str:
-    """Return the loss that the whole-model pass measured, in words and figures."""
-    kl, agreement = result["kl"], result["top1_agreement"]
-    assert kl is not None and agreement is not None
+def _measured_loss(findings: Findings) -> str:
+    """Return the loss that the whole-model pass measured, in words and figures, or why there is none."""
+    kl, agreement = findings.kl, findings.whole_model.get("top1_agreement")
+    if kl is None or agreement is None:
+        return f"Not measured, since {findings.why_unmeasured}."
     word = next((word for limit, word in LOSS_WORDS.items() if kl < limit), "Severe")
     text = f"{word}: KL is {kl:.4f} nats a token, and the likeliest token changes {1 - agreement:.1%} of the time."
-    if result["weights_only"]:
+    if findings.options.weights_only:
         text += " That leaves out the rounding of activations."
-    if source_is_quantized:
+    if findings.source_is_quantized:
         text += " The other model is itself quantized, so this is not the loss from the original."
+    if findings.on_calibration_text:
+        text += " The text calibrated the checkpoint, which flatters it."
     return text
 
 
-def usual_loss(schemes: Iterable[str], method: str) -> str:
-    """Return what these schemes cost on the one model that has been measured, or nothing if none is known."""
+def _usual_loss(findings: Findings) -> str:
+    """Return a sentence on the KL that the checkpoint's schemes give granite, or nothing if none was measured."""
+    if findings.checkpoint is None:
+        return ""
+    method = findings.record.method if findings.record else "nearest"
     costs = []
-    for scheme in dict.fromkeys(schemes):
-        if by_method := USUAL_KL.get(scheme):
-            known = method if method in by_method else "nearest"
-            costs.append(f"{by_method[known]:.4f} for {scheme} ({known})")
-    return f"On granite-3.1-1b and wikitext, KL is {' and '.join(costs)}." if costs else ""
+    for scheme in dict.fromkeys(layer.scheme.name for layer in findings.checkpoint.layers):
+        if scheme in USUAL_KL:
+            measured_method = method if method in USUAL_KL[scheme] else "nearest"
+            costs.append(f"{USUAL_KL[scheme][measured_method]:.4f} for {scheme} ({measured_method})")
+    if not costs:
+        return ""
+    return f"On granite-3.1-1b and wikitext, KL is {' and '.join(costs)}."

@@ -8,7 +8,7 @@ from moeq.formats.elements import BF16
 from moeq.formats.schemes import SCHEMES
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import quantize, quantize_mlp, round_activations
-from moeq.verification.layers.weight_error import deviations
+from moeq.verification.layers.weight_deviation import weight_deviation
 from tests.support.quantizer_cases import VARIANTS, hard_expert, hard_matrix
 
 GRIDS = {name: scheme.weights for name, scheme in VARIANTS.items() if scheme.quantized}
@@ -29,7 +29,7 @@ def test_denormal_and_huge_blocks_are_finite_and_as_near_as_the_format_allows(sp
     assert found.bfloat16().isfinite().all()
     assert (found * x.sign() >= 0).all()
     if size < BF16.max:
-        assert deviations({"up": found}, {"up": x}, spec, rounded_nearest=True)["up"].problem is None
+        assert weight_deviation(found, x, spec, is_rtn=True).problem is None
     else:  # the scale is capped, so that the largest code times it is still a bf16
         assert (found / size - x / size).abs().max() <= 0.26
 

@@ -167,13 +167,13 @@ def test_a_scheme_that_suits_an_expert_badly_is_a_warning_and_damage_to_it_still
 
 
 def test_a_backend_that_computes_wrongly_is_not_blamed_on_the_scheme(tiny, tmp_path, monkeypatch):
-    def doubling(*arguments, backend, real=reference_experts.FusedMoE):
+    def doubling(*arguments, backend, real=reference_experts.MoELayer):
         moe = real(*arguments, backend=backend)
-        if backend == "auto":
+        if backend != reference_experts.REFERENCE_BACKEND:
             moe.run_experts = lambda *inputs, run=moe.run_experts: 2 * run(*inputs)
         return moe
 
     moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8")
-    monkeypatch.setattr(reference_experts, "FusedMoE", doubling)
+    monkeypatch.setattr(reference_experts, "MoELayer", doubling)
     result = moeq.verify(out, quick=True)
     assert "its output is off" in result["problems"][0] and not result["warnings"]

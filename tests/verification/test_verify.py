@@ -9,8 +9,12 @@ import pytest
 
 import moeq
 from moeq.checkpoint.accuracy import read_accuracy
+from moeq.checkpoint.location import locate
 from moeq.checkpoint.record import ACCURACY, crc32_of, read_record
 from moeq.errors import MoeqError
+from moeq.verification.accuracy_update import record_findings
+from moeq.verification.checks import run_checks
+from moeq.verification.options import VerifyOptions
 from moeq.verification.verdict import USUAL_KL
 from tests.support.command import run_moeq
 from tests.support.faults import edit_json, plant
@@ -154,6 +158,18 @@ def test_a_checkpoints_names_print_no_line_of_their_own(line_break, tmp_path, ca
     plant(out, lambda tensors: tensors.update({forged: tensors["model.norm.weight"].clone()}))
     status, printed, _ = run_moeq(capsys, "verify", out, "--quick")
     assert status == 1 and not any(line.startswith("PASSED") for line in printed.splitlines())
+
+
+def test_the_checks_write_nothing_and_recording_writes_one_file(out):
+    options = VerifyOptions(
+        against=None, quick=False, text=None, tokens=64, max_kl=0.0, weights_only=False, tp=1, ep=1, device="cpu"
+    )
+    before = file_bytes(out)
+    findings = run_checks(locate(out), options)
+    assert findings.problems and findings.kl > 0 and file_bytes(out) == before
+    record_findings(findings)
+    after = file_bytes(out)
+    assert json.loads(after.pop(ACCURACY))["kl"] == findings.kl and after == before
 
 
 def test_a_failure_stands_until_a_verify_as_strict_passes(out):

@@ -17,19 +17,20 @@ from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
 from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
-from moeq.verification.layers.reference_experts import ExpertError, Probe
+from moeq.verification.layers.reference_experts import ExpertDeviation, ReferenceExperts
 from moeq.verification.result import LayerResult
-from moeq.verification.structure.stored_values import StoredValues
+from moeq.verification.structure.stored_values import StoredValueCheck
 
 WEIGHTS_PER_BATCH = {"cpu": 1 << 22, "cuda": 1 << 28}
+"""The number of weights that are compared at a time, by the type of device."""
 
 
-class Outcome(NamedTuple):
-    """One expert's error, and what explains it."""
+class ExpertJudgement(NamedTuple):
+    """One expert's error, and the faults found in it, if any."""
 
-    error: ExpertError
+    error: ExpertDeviation
     faults: list[str]
-    """A clause for each thing that right bytes cannot explain."""
+    """A clause for each difference from the source that rounding cannot explain."""
 
     @property
     def is_ill_suited(self) -> bool:
@@ -37,67 +38,77 @@ class Outcome(NamedTuple):
         return not self.faults and self.error.relative > self.error.bound
 
 
-@dataclass
-class LayerComparison:
-    """Compares a checkpoint's experts with the source's, and gathers what it finds."""
+class BetterScheme(NamedTuple):
+    """A scheme that would suit an expert better. These sort by width, then by the relative error that they give."""
 
-    stored: StoredValues
+    bits: int
+    error: float
+    name: str
+
+
+@dataclass
+class ExpertComparison:
+    """The comparison of every routed expert of a checkpoint with the source's, and the messages that it gives."""
+
+    stored_values: StoredValueCheck
     source: Checkpoint
     device: torch.device
-    rounded_nearest: bool
-    """The checkpoint is known to be an RTN of this very source."""
+    is_rtn: bool
+    """Whether the checkpoint is known to be an RTN of this very source."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     backends: set[str] = field(default_factory=set)
 
     def run(self) -> list[LayerResult]:
-        """Return one row for each layer."""
-        pairs = list(zip(self.stored.checkpoint.layers, self.source.layers, strict=True))
-        total = sum(original.shape.count * original.codec.expert_bytes for _, original in pairs)
+        """Compare every expert, and return the errors of each layer."""
+        pairs = list(zip(self.stored_values.checkpoint.layers, self.source.layers, strict=True))
+        total = sum(source_layer.shape.count * source_layer.codec.expert_bytes for _, source_layer in pairs)
         with progress_bar("Verifying", total) as progress:
-            return [self._compare_layer(layer, original, progress) for layer, original in pairs]
+            return [self._compare_layer(layer, source_layer, progress) for layer, source_layer in pairs]
 
-    def _compare_layer(self, layer: Layer, original: Layer, progress: tqdm) -> LayerResult:
+    def _compare_layer(self, layer: Layer, source_layer: Layer, progress: tqdm) -> LayerResult:
         shape = layer.shape
-        size = max(WEIGHTS_PER_BATCH[self.device.type] // shape.weights_each, 1)
-        batches = [range(start, min(start + size, shape.count)) for start in range(0, shape.count, size)]
-        outcomes: list[Outcome] = []
-        for batch in map_experts(layer, self.device, partial(self._compare_batch, layer, original), batches):
-            outcomes += batch
-            progress.update(len(batch) * original.codec.expert_bytes)
+        batch_size = max(WEIGHTS_PER_BATCH[self.device.type] // shape.weights_each, 1)
+        batches = [range(start, min(start + batch_size, shape.count)) for start in range(0, shape.count, batch_size)]
+        judgements: list[ExpertJudgement] = []
+        for batch in map_experts(layer, self.device, partial(self._compare_batch, layer, source_layer), batches):
+            judgements += batch
+            progress.update(len(batch) * source_layer.codec.expert_bytes)
 
-        for index, outcome in enumerate(outcomes):
-            if outcome.faults:
-                self.problems.append(f"{_expert_name(layer, index)}: {'; '.join(outcome.faults)}.")
-        errors = [outcome.error for outcome in outcomes]
-        if ill_suited := [index for index, outcome in enumerate(outcomes) if outcome.is_ill_suited]:
-            index = max(ill_suited, key=lambda index: errors[index].relative)
-            probe = Probe(self.source, original, batches[index // size], self.device)
-            remedy = _better_scheme(probe, index % size, layer.scheme, errors[index].relative)
-            self.warnings.append(_ill_suited_warning(layer, index, errors[index], len(ill_suited) - 1, remedy))
+        for index, judgement in enumerate(judgements):
+            if judgement.faults:
+                self.problems.append(f"{_expert_name(layer, index)}: {'; '.join(judgement.faults)}.")
+        errors = [judgement.error for judgement in judgements]
+        ill_suited = [index for index, judgement in enumerate(judgements) if judgement.is_ill_suited]
+        if ill_suited:
+            worst = max(ill_suited, key=lambda index: errors[index].relative)
+            batch_number, position = divmod(worst, batch_size)
+            reference = ReferenceExperts(self.source, source_layer, batches[batch_number], self.device)
+            better = _better_scheme(reference, position, layer.scheme, errors[worst].relative)
+            self.warnings.append(_ill_suited_warning(layer, worst, errors[worst], len(ill_suited) - 1, better))
         self.backends.update(error.backend for error in errors)
         return _layer_result(layer, errors)
 
-    def _compare_batch(self, layer: Layer, original: Layer, indexes: range) -> list[Outcome]:
-        """Return the outcomes of some experts. An output past its bound is a fault unless a fresh RTN is as far off."""
-        probe, scheme = Probe(self.source, original, indexes, self.device), layer.scheme
-        weights = stack_experts(partial(self.stored.read_expert, layer), indexes, self.device)
-        errors = probe.measure(weights, scheme, self.rounded_nearest)
+    def _compare_batch(self, layer: Layer, source_layer: Layer, indexes: range) -> list[ExpertJudgement]:
+        """Judge a batch of experts. An output past its bound is a fault unless a fresh RTN is about as far off."""
+        reference = ReferenceExperts(self.source, source_layer, indexes, self.device)
+        weights = stack_experts(partial(self.stored_values.read_expert, layer), indexes, self.device)
+        errors = reference.measure(weights, layer.scheme, self.is_rtn)
         if all(error.relative <= error.bound for error in errors):
-            return [Outcome(error, error.wrong_weights) for error in errors]
+            return [ExpertJudgement(error, error.wrong_weights) for error in errors]
 
-        allowance = BACKEND_ALLOWANCE if self.rounded_nearest else CALIBRATED_ALLOWANCE
-        outcomes = []
-        for error, rtn in zip(errors, probe.measure_rtn(scheme), strict=True):
+        allowance = BACKEND_ALLOWANCE if self.is_rtn else CALIBRATED_ALLOWANCE
+        judgements = []
+        for error, rtn in zip(errors, reference.measure_rtn(layer.scheme), strict=True):
             limit = max(error.bound, allowance * rtn.relative)
             faults = list(error.wrong_weights)
             if error.relative > limit or math.isinf(error.relative):
                 faults.append(f"its output is off by {error.relative:.3g}, where the scheme allows {limit:.3g}")
-            outcomes.append(Outcome(error, faults))
-        return outcomes
+            judgements.append(ExpertJudgement(error, faults))
+        return judgements
 
 
-def _layer_result(layer: Layer, errors: list[ExpertError]) -> LayerResult:
+def _layer_result(layer: Layer, errors: list[ExpertDeviation]) -> LayerResult:
     worst = max(range(len(errors)), key=lambda index: errors[index].relative)
     error_energy = sum(error.error_energy for error in errors)
     signal_energy = sum(error.signal_energy for error in errors)
@@ -112,31 +123,28 @@ def _layer_result(layer: Layer, errors: list[ExpertError]) -> LayerResult:
     }
 
 
-def _better_scheme(probe: Probe, position: int, scheme: Scheme, error: float) -> tuple[str, float] | None:
-    """Return the narrowest scheme that keeps one expert within its bound and halves its error, and that error."""
-    choices = []
+def _better_scheme(reference: ReferenceExperts, position: int, scheme: Scheme, error: float) -> BetterScheme | None:
+    """Return the narrowest scheme that keeps one expert within its bound and halves its error, if any does."""
+    candidates = []
     for other in SCHEMES.values():
         bits, block_size = other.weights.element.bits, max(*other.weights.block, 1)
-        fits = probe.shape.hidden % block_size == 0 and probe.shape.intermediate % block_size == 0
+        fits = reference.shape.hidden % block_size == 0 and reference.shape.intermediate % block_size == 0
         if fits and not other.static and bits >= scheme.weights.element.bits:
-            found = probe.measure_rtn(other)[position]
+            found = reference.measure_rtn(other)[position]
             if found.relative <= min(found.bound, error / 2):
-                choices.append((bits, found.relative, other.name))
-    if not choices:
-        return None
-    _, least_error, name = min(choices)
-    return name, least_error
+                candidates.append(BetterScheme(bits, found.relative, other.name))
+    return min(candidates, default=None)
 
 
 def _ill_suited_warning(
-    layer: Layer, index: int, error: ExpertError, others: int, remedy: tuple[str, float] | None
+    layer: Layer, index: int, error: ExpertDeviation, others: int, better: BetterScheme | None
 ) -> str:
     text = (
         f"{_expert_name(layer, index)} is stored rightly, but {layer.scheme} suits its weights badly: "
         f"its output is off by {error.relative:.3g}, where up to {error.bound:.3g} is usual."
     )
-    if remedy is not None:
-        text += " With --scheme {} it would be off by {:.3g}.".format(*remedy)
+    if better is not None:
+        text += f" With --scheme {better.name} it would be off by {better.error:.3g}."
     if others:
         text += f" The same holds, less badly, for {others} more of this layer's experts."
     return text

@@ -1,4 +1,4 @@
-"""A few of the source's experts on random tokens, against which any quantization of them can be measured."""
+"""A batch of the source's experts run on random tokens, against which any quantization of them can be measured."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,17 +21,19 @@ from moeq.runtime.backends.registry import REFERENCE_BACKEND, VERIFY_BACKENDS, B
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.layer import MoELayer
 from moeq.verification.bounds import activation_bound, output_bound, relative_error
-from moeq.verification.layers.weight_error import deviations
+from moeq.verification.layers.weight_deviation import projection_deviations
 
-TOKENS_PER_EXPERT = 16
+RANDOM_TOKENS_PER_EXPERT = 16
+"""The number of random tokens on which each expert's output is compared."""
 
 
-class ExpertError(NamedTuple):
-    """How far one expert is from the source's."""
+class ExpertDeviation(NamedTuple):
+    """How far one expert's output and weights are from those of the source's expert."""
 
     error_energy: float
+    """The sum of squares of the output's error."""
     signal_energy: float
-    """The sums of squares of the output's error, and of the source's output."""
+    """The sum of squares of the source's output."""
     bound: float
     """The relative error of the output that the scheme allows."""
     wrong_weights: list[str]
@@ -40,12 +42,12 @@ class ExpertError(NamedTuple):
 
     @property
     def relative(self) -> float:
-        """The output's relative error."""
+        """The norm of the output's error, divided by the norm of the source's output."""
         return relative_error(self.error_energy, self.signal_energy)
 
 
-class Probe:
-    """The experts `indexes` of one of the source's layers, each with its own random tokens."""
+class ReferenceExperts:
+    """Some experts of one layer of the source, each with its own random tokens and its float32 output for them."""
 
     def __init__(self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device) -> None:
         self.shape, self.count = layer.shape, len(indexes)
@@ -54,44 +56,51 @@ class Probe:
             load_experts(source, layer, indexes, device), scheme, activation_of(source.config, layer.index)
         )
         generator = torch.Generator().manual_seed(indexes[0])
-        x = torch.randn(self.count * TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
+        x = torch.randn(self.count * RANDOM_TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
         self.x = x.bfloat16().float().to(device)  # exact in whichever type a backend takes
-        self.topk_ids = torch.arange(self.count, device=device).repeat_interleave(TOKENS_PER_EXPERT)[:, None]
+        self.topk_ids = torch.arange(self.count, device=device).repeat_interleave(RANDOM_TOKENS_PER_EXPERT)[:, None]
         self.expected = self._run(MoELayer(self.source, backend=REFERENCE_BACKEND), torch.float32)
 
     def measure(
-        self, weights: Expert[Tensor], scheme: Scheme, rounded_nearest: bool, backend: BackendRequest = VERIFY_BACKENDS
-    ) -> list[ExpertError]:
-        """Return the error of each of the stacked `weights`, which stand for the source's experts."""
+        self, weights: Expert[Tensor], scheme: Scheme, is_rtn: bool, backend: BackendRequest = VERIFY_BACKENDS
+    ) -> list[ExpertDeviation]:
+        """Return the error of each expert in `weights`, a stack of quantized copies of these reference experts."""
         if scheme.activations is not None:  # static scales fit real activations, not random ones
             scheme = replace(scheme, activations=replace(scheme.activations, static=False))
         moe = MoELayer(ExpertStack(weights, scheme, self.source.activation), backend=backend)
         dtype = torch.float32 if torch.float32 in moe.input_dtypes else torch.bfloat16
-        both = torch.stack([self._run(moe, dtype) - self.expected, self.expected], dim=-1)
-        both[~self.expected.isfinite().all(1)] = 0  # where the source itself overflows, only weights can be compared
-        energies = both.square().unflatten(0, (self.count, -1)).sum((1, 2)).tolist()
+        energies = self._energies(self._run(moe, dtype))
 
         input_bound = activation_bound(scheme.activations, self.shape.hidden, dtype)
-        hidden_bound = activation_bound(scheme.activations, self.shape.intermediate, dtype)
+        intermediate_bound = activation_bound(scheme.activations, self.shape.intermediate, dtype)
         errors = []
         for position, (error_energy, signal_energy) in enumerate(energies):
-            found, expected = weights.map(itemgetter(position)), self.source.weights.map(itemgetter(position))
-            values = _dequantized(found), _dequantized(self._rotated(expected, scheme.down_rotation))
-            matrices = deviations(*values, scheme.weights, rounded_nearest)
-            bound = output_bound({name: one.bound for name, one in matrices.items()}, input_bound, hidden_bound)
-            wrong = [f"its {name} {one.problem}" for name, one in matrices.items() if one.problem]
-            wrong += [f"the bias of its {name} is not the source's" for name in _changed_biases(found, expected)]
-            errors.append(ExpertError(error_energy, signal_energy, bound, wrong, moe.backend))
+            expert = weights.map(itemgetter(position))
+            source_expert = self.source.weights.map(itemgetter(position))
+            source_values = _dequantized(self._rotated(source_expert, scheme.down_rotation))
+            deviations = projection_deviations(_dequantized(expert), source_values, scheme.weights, is_rtn)
+            weight_bounds = {name: deviation.bound for name, deviation in deviations.items()}
+            wrong = [f"its {name} {deviation.problem}" for name, deviation in deviations.items() if deviation.problem]
+            wrong += [f"the bias of its {name} is not the source's" for name in _changed_biases(expert, source_expert)]
+            bound = output_bound(weight_bounds, input_bound, intermediate_bound)
+            errors.append(ExpertDeviation(error_energy, signal_energy, bound, wrong, moe.backend))
         return errors
 
-    def measure_rtn(self, scheme: Scheme) -> list[ExpertError]:
+    def measure_rtn(self, scheme: Scheme) -> list[ExpertDeviation]:
         """Return the errors that `scheme` itself gives these experts: those of a fresh RTN, in plain torch."""
         weights = quantize_expert(self._rotated(self.source.weights, 0), scheme)
-        return self.measure(weights, scheme, rounded_nearest=True, backend=REFERENCE_BACKEND)
+        return self.measure(weights, scheme, is_rtn=True, backend=REFERENCE_BACKEND)
 
     def _run(self, moe: MoELayer, dtype: torch.dtype) -> Tensor:
         topk_weights = torch.ones_like(self.topk_ids, dtype=torch.float32)
         return moe.run_experts(self.x.to(dtype), self.topk_ids, topk_weights).double()
+
+    def _energies(self, output: Tensor) -> list[list[float]]:
+        """Return, for each expert, the sums of squares of an output's error and of the source's output."""
+        error_and_signal = torch.stack([output - self.expected, self.expected], dim=-1)
+        overflowed = ~self.expected.isfinite().all(1)  # where the source itself overflows, only weights can be compared
+        error_and_signal[overflowed] = 0
+        return error_and_signal.square().unflatten(0, (self.count, -1)).sum((1, 2)).tolist()
 
     def _rotated(self, expert: Expert[Tensor], down_rotation: int) -> Expert[Tensor]:
         """Return experts of the source with the given Hadamard rotation of `down` in place of their own."""

@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-import moeq
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
@@ -28,11 +27,14 @@ from moeq.verification.parallel import worker
 from moeq.verification.parallel.worker import layer_inputs, output_file
 
 MOST_RANKS = 64
-"""The limit on local processes, each of which can take some 300 MB."""
+"""The most local ranks that the parallel check starts. Each is a process that can take some 300 MB."""
+IMPORT_ROOT = Path(__file__).parents[3]
+"""The folder that holds this copy of the moeq package."""
 BF16_ROUNDOFF = 2.0**-8
+"""The largest relative error of rounding a value to bf16."""
 
 
-def check_parallel(checkpoint: Checkpoint, tp: int, ep: int, device: str) -> list[str]:
+def parallel_problems(checkpoint: Checkpoint, tp: int, ep: int, device: str) -> list[str]:
     """Return a message for each layer whose parallel output is further from one process's than rounding explains."""
     partitions = [Partition.of(layer.shape, layer.scheme, tp, ep) for layer in checkpoint.layers]
     if tp * ep > MOST_RANKS:
@@ -53,7 +55,7 @@ def check_parallel(checkpoint: Checkpoint, tp: int, ep: int, device: str) -> lis
 def _run_ranks(checkpoint: Checkpoint, tp: int, ep: int, device: str, work: str) -> None:
     """Run the ranks to their end, with this copy of moeq, talking only on the loopback interface."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    python_path = [str(Path(moeq.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    python_path = [str(IMPORT_ROOT), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
@@ -68,31 +70,37 @@ def _run_ranks(checkpoint: Checkpoint, tp: int, ep: int, device: str, work: str)
 
 
 def _in_one_process(checkpoint: Checkpoint, layer: Layer, partition: Partition, device: str) -> tuple[Tensor, Tensor]:
-    """Return a layer's output [T, H], and each token's bound [T].
+    """Return a layer's output [T, H] in one process, and how far from it each token [T] may be on several ranks.
 
     With n ranks, rounding each share to bf16, each of the n - 1 sums, and the reference twice (down's input and its
     output) moves a token by at most one roundoff of the sum of its shares' norms apiece: n + 2 in all.
     """
-    whole, (x, ids, weights) = load_routed(checkpoint, layer.index, device), layer_inputs(layer, device)
-    rule = routing_of(checkpoint.config, layer.index)
+    whole = load_routed(checkpoint, layer.index, device)
+    x, topk_ids, topk_weights = layer_inputs(layer, device)
+    routing = routing_of(checkpoint.config, layer.index)
+    router = Router(routing, None) if routing else None
 
     def run(experts: ExpertStack, ids: Tensor) -> Tensor:
-        moe = MoELayer(experts, Router(rule, None) if rule else None, backend=VERIFY_BACKENDS)
-        return moe.run_experts(x, ids, weights).float().cpu()
+        moe = MoELayer(experts, router, backend=VERIFY_BACKENDS)
+        return moe.run_experts(x, ids, topk_weights).float().cpu()
 
     total, norms = torch.zeros(x.shape), torch.zeros(len(x))
     for held in partition.placement:
-        local = (ids - held[0]).masked_fill((ids < held[0]) | (ids > held[-1]), -1)
+        local_ids = (topk_ids - held[0]).masked_fill((topk_ids < held[0]) | (topk_ids > held[-1]), -1)
         for channels in partition.channels:
-            share = run(replace(whole, weights=_cut(whole.weights, held, channels)), local)
-            total, norms = total + share, norms + share.norm(dim=-1)
+            share = run(replace(whole, weights=_share_of_rank(whole.weights, held, channels)), local_ids)
+            total += share
+            norms += share.norm(dim=-1)
     # Rounded activations are a step function, and a scale may cover only one rank's values: see docs/parallel.md.
-    expected = run(whole, ids) if whole.scheme.activations is None else total
+    expected = run(whole, topk_ids) if whole.scheme.activations is None else total
     return expected, (partition.world_size + 2) * BF16_ROUNDOFF * norms
 
 
-def _cut(whole: Expert[Tensor], held: list[int], channels: range) -> Expert[Tensor]:
-    """Return one rank's share, cut from the whole layer in memory, where the ranks cut as they read."""
+def _share_of_rank(whole: Expert[Tensor], held: list[int], channels: range) -> Expert[Tensor]:
+    """Return one rank's share of a layer that is whole in memory.
+
+    The ranks cut their shares as they read, so this must not use their code.
+    """
 
     def experts_of(matrix: QuantizedTensor[Tensor]) -> QuantizedTensor[Tensor]:
         if matrix.input_scale is not None:
@@ -111,7 +119,9 @@ def _problem(layer: Layer, out: Tensor, expected: Tensor, bound: Tensor) -> str 
     if (error <= bound).all():
         return None
     worst = int((error - bound).nan_to_num(torch.inf).argmax())
-    size, (first, second) = expected[worst].norm(), layer_inputs(layer, "cpu")[1][worst].tolist()
+    _, topk_ids, _ = layer_inputs(layer, "cpu")
+    first, second = topk_ids[worst].tolist()
+    size = expected[worst].norm()
     return (
         f"a token of experts {first} and {second} differs from the single-process layer by {error[worst] / size:.1%}, "
         f"where rounding explains {bound[worst] / size:.1%}."

@@ -1,4 +1,6 @@
-"""The ranks of the parallel check, as a program: `python -m moeq.verification.parallel.worker CKPT WORK DEVICE TP EP`.
+"""The program that starts the ranks of the parallel check, and what each rank does.
+
+    python -m moeq.verification.parallel.worker CKPT WORK DEVICE TP EP
 
 It is a process of its own, since multiprocessing would otherwise rerun the caller's script or fork its CUDA state.
 """
@@ -18,6 +20,7 @@ from moeq.loading.fused_moe import FusedMoE
 from moeq.runtime.backends.registry import VERIFY_BACKENDS
 
 TOKENS_PER_EXPERT = 2
+"""The number of the parallel check's tokens that take each expert as their first choice."""
 
 
 def layer_inputs(layer: Layer, device: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,8 +55,9 @@ def run_rank(rank: int, folder: str, work: Path, device: str, tp: int, ep: int) 
         moe = FusedMoE.from_checkpoint(
             checkpoint, layer.index, device, VERIFY_BACKENDS, tp=tp, ep=ep, dispatch="all-reduce"
         )
-        out = moe.run_experts(*layer_inputs(layer, device))
-        del moe
+        x, topk_ids, topk_weights = layer_inputs(layer, device)
+        out = moe.run_experts(x, topk_ids, topk_weights)
+        del moe  # before the next layer is loaded
         if rank == 0:
             save_file({"out": out.cpu()}, output_file(work, layer))
     dist.destroy_process_group()

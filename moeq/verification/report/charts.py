@@ -14,10 +14,16 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 GREY = "#7d8696"
-"""For text and rules. It can be read on a light page and on a dark one."""
+"""The colour of the charts' text and rules, which can be read on a light page and on a dark one."""
 STYLE = {
-    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), GREY),
-    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
+    "text.color": GREY,
+    "axes.labelcolor": GREY,
+    "axes.edgecolor": GREY,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
     "grid.color": GREY,
     "grid.alpha": 0.3,
     "font.size": 9,
@@ -26,14 +32,16 @@ STYLE = {
 }
 SHADES = colormaps["YlGnBu"].with_extremes(bad="none")
 MARKS = {"exact": "#c4c9d2", "no tokens came": "#b8905a", "not finite": "#d4213d"}
-"""The colours of the cells that have no place on the scale."""
+"""The colours of the heat map's cells that have no place on its scale, by their labels."""
 NARROWEST_RANGE = 1.5
-"""The shades span at least this ratio, so that errors which are all alike also look alike."""
+"""The least ratio between the ends of the heat map's scale, so that errors which are all alike also look alike."""
 WIDEST_RANGE = 1000
+"""The greatest ratio between the ends of the heat map's scale."""
+PERCENT = FuncFormatter(lambda share, _: f"{100 * share:.3g}%")
 
 
 def heat_map(layers: Sequence[int], errors: np.ndarray) -> Figure:
-    """The error of each expert. `errors` is [layers, experts], with NaN where no token came."""
+    """Draw the error of each expert in each layer. `errors` is [layers, experts], with NaN where no token came."""
     figure = Figure((11, min(1.5 + 0.12 * len(layers), 6)), layout="constrained")
     axes = figure.subplots()
     draw_cells = partial(axes.imshow, aspect="auto", interpolation="none")
@@ -41,13 +49,14 @@ def heat_map(layers: Sequence[int], errors: np.ndarray) -> Figure:
     if on_scale.count():
         low, high = _shaded_range(on_scale.min(), on_scale.max())
         image = draw_cells(on_scale, cmap=SHADES, norm=LogNorm(low, high))
-        bar = figure.colorbar(image, ticks=np.geomspace(low, high, 5), format=_percent, pad=0.015, fraction=0.03)
+        bar = figure.colorbar(image, ticks=np.geomspace(low, high, 5), format=PERCENT, pad=0.015, fraction=0.03)
         bar.minorticks_off()
     keys = []
-    for (label, color), marked in zip(MARKS.items(), (errors == 0, np.isnan(errors), np.isinf(errors)), strict=True):
+    off_scale = {"exact": errors == 0, "no tokens came": np.isnan(errors), "not finite": np.isinf(errors)}
+    for label, marked in off_scale.items():
         if marked.any():
-            draw_cells(np.ma.masked_where(~marked, marked), cmap=ListedColormap([color]))
-            keys.append(Patch(color=color, label=label))
+            draw_cells(np.ma.masked_where(~marked, marked), cmap=ListedColormap([MARKS[label]]))
+            keys.append(Patch(color=MARKS[label], label=label))
     if keys:
         figure.legend(handles=keys, loc="outside lower left", ncols=len(keys))
     rows = range(0, len(layers), math.ceil(len(layers) / 16))
@@ -63,11 +72,8 @@ def _shaded_range(smallest: float, largest: float) -> tuple[float, float]:
     return low / widening, largest * widening
 
 
-_percent = FuncFormatter(lambda share, _: f"{100 * share:.3g}%")
-
-
 def line_chart(layers: Sequence[int], lines: Mapping[str, Sequence[float | None]], width: float) -> Figure:
-    """Shares, from zero, against the layers' numbers. A value that is not finite breaks its line."""
+    """Draw lines of percentages against the layers' numbers. A value that is not finite breaks its line."""
     figure = Figure((width, 2.4), layout="constrained")
     axes = figure.subplots()
     for label, values in lines.items():
@@ -82,7 +88,7 @@ def line_chart(layers: Sequence[int], lines: Mapping[str, Sequence[float | None]
 
 
 def data_uri(figure: Figure) -> str:
-    """The figure as SVG, in an address that holds the picture itself."""
+    """Return a figure as an SVG in a `data:` URI, which a page can show with no other file."""
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -19,15 +19,31 @@ from moeq.verification.result import Figures
 from moeq.version import __version__
 
 LISTED_EXPERTS = 5
-SHOWN = ("passed", "verdict", "scheme", "format", "backend", "text", "tokens", "weights_only", *Figures.__annotations__)
-MESSAGES = ("problems", "warnings", "notes")
+"""The number of worst experts that the page names."""
+COPIED_KEYS = (
+    "passed",
+    "verdict",
+    "scheme",
+    "format",
+    "backend",
+    "text",
+    "tokens",
+    "weights_only",
+    *Figures.__annotations__,
+)
+"""The keys of a result that go on the page as they are."""
+MESSAGE_KEYS = ("problems", "warnings", "notes")
 
 
 def render_report(result: Mapping[str, Any]) -> str:
-    """The page for `result`, which is what `verify --json` prints, with or without `--quick`."""
-    layers, on_text = result.get("layers") or [], bool(result.get("tokens"))
-    page = {key: result.get(key) for key in SHOWN} | {key: result.get(key) or [] for key in MESSAGES}
-    page |= {key: result.get(key) and _model_name(result[key]) for key in ("checkpoint", "source")}
+    """Return the HTML page for a result of `verify`, as `--json` prints it, with or without `--quick`."""
+    layers = result.get("layers") or []
+    on_text = bool(result.get("tokens"))
+    page = {key: result.get(key) for key in COPIED_KEYS}
+    for key in MESSAGE_KEYS:
+        page[key] = result.get(key) or []
+    for key in ("checkpoint", "source"):
+        page[key] = _model_name(result[key]) if result.get(key) else None
     if layers:
         errors = _expert_errors(layers, on_text)
         page |= _summaries(layers, errors) | _pictures(layers, errors, on_text)
@@ -43,14 +59,14 @@ def render_report(result: Mapping[str, Any]) -> str:
 
 
 def _model_name(model: str) -> str:
-    """A model's Hub id, or else its folder's own name. A result gives a folder by its absolute path."""
+    """Return a model's Hub id, or else its folder's own name. A result gives a folder by its absolute path."""
     if origin := cached_origin(model):
         return origin[0]
     return Path(model).name if Path(model).is_absolute() else model
 
 
 def _expert_errors(layers: list[Json], on_text: bool) -> np.ndarray:
-    """Each expert's error, as [layers, experts]: infinite where it is not finite, and NaN where no token came.
+    """Return each expert's error, as [layers, experts]: infinite where it is not finite, and NaN where no token came.
 
     JSON has null for both. It means that no token came only on text, in a layer whose own error is finite.
     """
@@ -67,7 +83,7 @@ def _finite_or_inf(value: float | None) -> float:
 
 
 def _summaries(layers: list[Json], errors: np.ndarray) -> Json:
-    """The figures that the page draws from all layers."""
+    """Return the figures that sum up all layers: the median and largest errors, and the worst experts."""
     by_size = sorted(_finite_or_inf(layer["relative_error"]) for layer in layers)
     cells = [(layers[row]["index"], expert, errors[row, expert]) for row, expert in np.argwhere(errors > 0)]
     return {
@@ -80,10 +96,13 @@ def _summaries(layers: list[Json], errors: np.ndarray) -> Json:
 
 
 def _pictures(layers: list[Json], errors: np.ndarray, on_text: bool) -> dict[str, str]:
+    """Return each of the page's charts as a `data:` URI, by its name in the template."""
+
     def column(key: str) -> list[float | None]:
         return [layer[key] for layer in layers]
 
-    indexes, width = [layer["index"] for layer in layers], 5.4 if on_text else 11
+    indexes = [layer["index"] for layer in layers]
+    width = 5.4 if on_text else 11  # inches: on text, two charts share a row
     lines = {"Random inputs": column("relative_error"), "Worst expert": list(np.fmax.reduce(errors, axis=1))}
     if on_text:
         lines["Real inputs"] = column("real_error")
@@ -95,14 +114,14 @@ def _pictures(layers: list[Json], errors: np.ndarray, on_text: bool) -> dict[str
 
 
 def percent(value: float | None) -> str:
-    """A share as a percentage, to three digits or so."""
+    """Return a share as a percentage, to about three digits."""
     if value is None or not math.isfinite(value):
         return "not finite"
     return f"{value:.1%}" if 0.1 <= value < 100 else f"{100 * value:.3g}%"
 
 
 def significant(value: float | None, digits: int = 3) -> str:
-    """A number to so many significant digits."""
+    """Return a number as text with the given count of significant digits."""
     if value is None or not math.isfinite(value):
         return "not finite"
     return f"{value:#.{digits}g}".rstrip(".")

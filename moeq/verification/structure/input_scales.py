@@ -12,14 +12,16 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor, load_tensor
 from moeq.families import activation_of
 from moeq.formats.casts import dequantize
-from moeq.formats.elements import E4M3
+from moeq.formats.tensor import QuantizedTensor
 from moeq.runtime.activations import activate
 
 NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
 SAMPLED_TOKENS = 16
+"""The number of random tokens from which the size of a layer's activations is estimated."""
 SAMPLED_EXPERTS = 4
-MARGIN = 4
-"""A calibrated range is the activations' absmax. It fails only when their mean magnitude is this many times larger."""
+"""The number of experts from which the size of the down projection's input is estimated."""
+CLIPPING_MARGIN = 4
+"""The factor by which the activations' mean magnitude must exceed a static scale's range for that scale to fail."""
 
 
 def input_scale_problems(checkpoint: Checkpoint, layer: Layer, scales: Mapping[str, list[float]]) -> Iterator[str]:
@@ -27,9 +29,13 @@ def input_scale_problems(checkpoint: Checkpoint, layer: Layer, scales: Mapping[s
     spec = layer.scheme.activations
     if spec is None or not scales:
         return
-    largest_code = spec.element.max * E4M3.max if spec.has_global_scale else spec.element.max
+    largest_code = spec.element.max
+    if spec.has_global_scale and spec.scale is not None:  # the input scale then multiplies the block scales too
+        largest_code *= spec.scale.max
     for name, magnitude in _least_magnitudes(checkpoint, layer).items():
-        too_small = [index for index, scale in enumerate(scales[name]) if scale * largest_code * MARGIN < magnitude]
+        too_small = [
+            index for index, scale in enumerate(scales[name]) if scale * largest_code * CLIPPING_MARGIN < magnitude
+        ]
         if too_small:
             first = too_small[0]
             yield (
@@ -50,16 +56,20 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
         return {}
     gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
     x = gains[:, None] * torch.randn(SAMPLED_TOKENS, shape.hidden, generator=torch.Generator().manual_seed(0))
-    activation, hidden = activation_of(checkpoint.config, layer.index), []
+    activation = activation_of(checkpoint.config, layer.index)
+    intermediates = []
     for index in range(min(shape.count, SAMPLED_EXPERTS)):
         expert = checkpoint.read_expert(layer, index).map(as_tensor)
-        outputs = {
-            name: linear(x, dequantize(matrix), None if matrix.bias is None else matrix.bias[:, 0])
-            for name, matrix in expert.projections.items()
-            if name != "down"
-        }
-        hidden.append(activate(outputs.get("gate"), outputs["up"], activation))
-    return dict.fromkeys(outputs, _least_mean_magnitude(x)) | {"down": _least_mean_magnitude(torch.cat(hidden))}
+        outputs = {name: _project(x, matrix) for name, matrix in expert.projections.items() if name != "down"}
+        intermediates.append(activate(outputs.get("gate"), outputs["up"], activation))
+    magnitudes = dict.fromkeys(outputs, _least_mean_magnitude(x))
+    magnitudes["down"] = _least_mean_magnitude(torch.cat(intermediates))
+    return magnitudes
+
+
+def _project(x: Tensor, matrix: QuantizedTensor[Tensor]) -> Tensor:
+    bias = None if matrix.bias is None else matrix.bias[:, 0]
+    return linear(x, dequantize(matrix), bias)
 
 
 def _least_mean_magnitude(samples: Tensor) -> float:

@@ -14,13 +14,18 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import SIDE_FILES
 
 FORMAT_KEYS = {
-    *("quantization_config", "compression_config", "expert_dtype", "transformers_weights"),
-    *("dtype", "torch_dtype"),
+    "quantization_config",
+    "compression_config",
+    "expert_dtype",
+    "transformers_weights",
+    "dtype",
+    "torch_dtype",
 }
 """The keys of config.json that a format or an engine may change."""
 ORIGIN_KEYS = {"_name_or_path", "name_or_path"}
 """The keys of any config that `upload` rewrites, since they hold a local path and no loader reads them."""
 MAY_BE_EMPTY = ("merges.txt", ".py")
+"""The endings of the names of side files that are valid when empty."""
 TOKENIZER_SAMPLE = "Each token goes to a few experts.\n\tdef f(x): return x ** 2  # 3.14, naïve, 混合专家, 🙂 "
 
 
@@ -63,8 +68,8 @@ def _is_loaded(name: str, checkpoint: Checkpoint) -> bool:
 
 
 @dataclass
-class FileComparison:
-    """Compares the files beside a checkpoint's shards with the source's, and gathers what it finds."""
+class SideFileComparison:
+    """The comparison of the files beside a checkpoint's shards with the source's, and the messages that it gives."""
 
     checkpoint: Checkpoint
     source: Checkpoint
@@ -120,7 +125,10 @@ class FileComparison:
                 self.problems.append(message)
 
     def _was_blanked_on_upload(self, name: str, found: Any, expected: Any) -> bool:
-        """Return whether `upload` emptied a path here. Its record, which names no folder, lists the file as sent."""
+        """Return whether a config's value differs only because `upload` emptied a local path in it.
+
+        An uploaded record names no folder as its source, and lists the file as it was sent.
+        """
         if self.record is None or self.record.source.startswith("/"):
             return False
         if self.record.files is not None and self.record.files.get(name) != crc32_of(self.checkpoint.folder / name):
@@ -128,7 +136,9 @@ class FileComparison:
         if not (isinstance(expected, str) and _has_separator(expected)):
             return False
         origin = cached_origin(expected)
-        return found == origin[0] if origin else found in ("", None)
+        if origin is not None:
+            return found == origin[0]
+        return found in ("", None)
 
 
 def _is_copied(name: str) -> bool:

@@ -12,8 +12,11 @@ from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.verification.structure.input_scales import input_scale_problems
 
 
-class StoredValues:
-    """Checks each expert as it is read, so that the comparison with the source and these checks share one read."""
+class StoredValueCheck:
+    """The check of the stored codes and scales of every expert and quantized linear.
+
+    An expert is checked as it is read, so that this and the comparison with the source share one read.
+    """
 
     def __init__(self, checkpoint: Checkpoint, written_by_moeq: bool) -> None:
         self.checkpoint, self.written_by_moeq = checkpoint, written_by_moeq
@@ -21,7 +24,7 @@ class StoredValues:
         self._input_scales: dict[tuple[str, int], dict[str, float]] = {}
 
     def read_expert(self, layer: Layer, index: int) -> Expert[np.ndarray]:
-        """Return an expert, and keep what is wrong with it. Many threads may call this."""
+        """Read an expert, and note its problems for `problems`. Many threads may call this."""
         expert = self.checkpoint.read_expert(layer, index)
         self._problems[layer.name, index] = list(self._expert_problems(layer, index, expert))
         self._input_scales[layer.name, index] = {

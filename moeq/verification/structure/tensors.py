@@ -1,23 +1,18 @@
-"""The checks of shapes and of the tensors outside the routed experts."""
+"""The checks of the layers' shapes, and of the tensors that should be copies of the source's."""
 
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.to_torch import has_tensor, load_tensor
 from moeq.errors import MoeqError
-from moeq.formats.elements import BF16
-from moeq.formats.schemes import QuantSpec
-from moeq.verification.layers.weight_error import deviation
 
-PIECE_BYTES = 1 << 24
+BYTES_PER_READ = 1 << 24
 
 
 def loading_problems(checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield a message if the headers show that the tensors do not fit the config, as the source's may not either."""
+    """Yield a message if the tensors do not fit the config. A comparison would miss this if the source shares it."""
     try:
         checkpoint.check_loadable()
     except MoeqError as error:
@@ -45,23 +40,6 @@ def _shape_text(layer: Layer) -> str:
     return text
 
 
-def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.device) -> Iterator[str]:
-    """Yield a message for each linear, quantized on either side, whose values are too far from the source's."""
-    for module in source.linears | checkpoint.linears:
-        name = f"{module}.weight"
-        if not (has_tensor(checkpoint, name) and has_tensor(source, name)):
-            yield f"Module {module} is in only one of the checkpoint and its source."
-            continue
-        found, expected = (load_tensor(side, name).to(device, torch.float32) for side in (checkpoint, source))
-        if found.shape != expected.shape:
-            yield f"Module {module} is {list(found.shape)}, and in the source it is {list(expected.shape)}."
-            continue
-        linear = checkpoint.linears.get(module)
-        spec = linear.scheme.weights if linear else QuantSpec(BF16)
-        if problem := deviation(found, expected, spec, rounded_nearest=False).problem:
-            yield f"Module {module} {problem}."
-
-
 def copy_problems(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[str]:
     """Yield a message for each unquantized tensor that is missing, extra, or not the source's byte for byte."""
     quantized = {f"{module}.weight" for module in source.linears | checkpoint.linears}
@@ -81,5 +59,8 @@ def copy_problems(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[str]:
 
 def _same_bytes(checkpoint: Checkpoint, source: Checkpoint, name: str) -> bool:
     size = source.tensors[name].nbytes
-    pieces = ((start, min(PIECE_BYTES, size - start)) for start in range(0, size, PIECE_BYTES))
-    return all(np.array_equal(checkpoint.read(name, *piece), source.read(name, *piece)) for piece in pieces)
+    for offset in range(0, size, BYTES_PER_READ):
+        length = min(BYTES_PER_READ, size - offset)
+        if not np.array_equal(checkpoint.read(name, offset, length), source.read(name, offset, length)):
+            return False
+    return True

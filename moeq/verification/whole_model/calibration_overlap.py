@@ -1,4 +1,4 @@
-"""Finds that verify's text is mostly the calibration text, though the two files differ."""
+"""The test of whether verify's text mostly repeats the calibration text, though the two files differ."""
 
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from moeq.modeling.text.files import CALIBRATION_TEXT, VERIFY_TEXT
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import read_excerpt
 from moeq.pipeline.recipe import DEFAULT_TEXT
-from moeq.verification.options import Options
+from moeq.verification.options import VerifyOptions
 
 NGRAM = 32
-"""Two texts share a run of this many tokens only where one copies the other."""
+"""The length of a run of tokens that two texts share only where one copies the other."""
 
 
-def repeats_calibration(record: Record, source: Checkpoint, options: Options) -> bool:
+def repeats_calibration(record: Record, source: Checkpoint, options: VerifyOptions) -> bool:
     """Return whether calibration read most of verify's tokens. That can be told only while its file is at hand."""
     named = record.recipe.get("calibration") or DEFAULT_TEXT
     path = CALIBRATION_TEXT if named == DEFAULT_TEXT else Path(str(named))

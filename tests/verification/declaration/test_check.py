@@ -13,7 +13,7 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import FORMATS
-from moeq.verification.declaration.check import CHECKS, declaration_problems
+from moeq.verification.declaration.check import DECLARATION_CHECKS, declaration_problems
 from tests.support.interop import with_fp8_attention, write
 from tests.support.models import MODEL_TYPES, tiny_model
 from tests.support.publishers import BLOCK_FP8, blocks, deepseek_v4, kimi, kimi_config, publish
@@ -177,7 +177,7 @@ def test_a_scheme_that_the_shapes_rule_out_does_not_even_open(outputs, tmp_path,
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_has_a_check_that_passes_our_output_and_fails_a_fault(outputs, format):
-    assert format in CHECKS and format in [fault[0] for fault in FAULTS]
+    assert format in DECLARATION_CHECKS and format in [fault[0] for fault in FAULTS]
     assert Checkpoint.open(outputs(format)).format.name == format
     assert problems_of(outputs(format)) == []
 

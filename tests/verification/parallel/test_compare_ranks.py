@@ -30,7 +30,7 @@ def test_a_sound_layer_passes_and_one_wrong_expert_is_named(checkpoint, monkeypa
         return experts
 
     monkeypatch.setattr(compare_ranks, "load_routed", with_a_fault)
-    (problem,) = compare_ranks.check_parallel(checkpoint, 2, 2, "cpu")
+    (problem,) = compare_ranks.parallel_problems(checkpoint, 2, 2, "cpu")
     assert problem.startswith("model.layers.1.mlp at --tp 2 --ep 2")
     assert "experts 3 and" in problem or "and 3 " in problem
 
@@ -39,10 +39,10 @@ def test_a_rank_that_dies_ends_the_check_with_its_reason(checkpoint, tmp_path):
     copy = Checkpoint.open(shutil.copytree(checkpoint.folder, tmp_path / "copy"))
     (copy.folder / "config.json").write_text("[]")
     with pytest.raises(RunError, match=r"Rank \d died: .*config.json must hold a JSON object"):
-        compare_ranks.check_parallel(copy, 2, 1, "cpu")
+        compare_ranks.parallel_problems(copy, 2, 1, "cpu")
 
 
 @pytest.mark.parametrize(("tp", "ep", "message"), [(1, 6, "rank empty"), (0, 1, "1 or more"), (32, 4, "128 processes")])
 def test_sizes_that_cannot_work_are_refused(checkpoint, tp, ep, message):
     with pytest.raises(MoeqError, match=message):
-        compare_ranks.check_parallel(checkpoint, tp, ep, "cpu")
+        compare_ranks.parallel_problems(checkpoint, tp, ep, "cpu")

@@ -62,7 +62,7 @@ def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text
             weight = layer.mlp.experts.gate_up_proj
             weight += 0.03 * torch.randn(weight.shape, generator=generator)
 
-    monkeypatch.setattr("moeq.verification.whole_model.compare_models.SAMPLED_TOKENS", 1024)
+    monkeypatch.setattr("moeq.verification.whole_model.token_sample.TOKENS_PER_LAYER", 1024)
     changed = changed_copy(source, tmp_path, add_noise)
     result = compare(tmp_path, text, tokens=1100)
     ids = token_windows(text, load_tokenizer(Checkpoint.open(tmp_path / "source")), 1100)
@@ -73,21 +73,24 @@ def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text
         "kl_p99": kl.quantile(0.99),
         "kl_standard_error": kl.view(32, -1).mean(1).std() / 32**0.5,
     }
-    expected |= {"perplexity": loss.exp(), "source_perplexity": source_loss.exp(), "tokens": 1024}
+    expected |= {"perplexity": loss.exp(), "source_perplexity": source_loss.exp()}
+    assert result.tokens == 1024
     expected["top1_agreement"] = (p.argmax(1) == q.argmax(1)).double().mean()
-    assert {key: result[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-3)
-    assert result["kl"] > 1e-3
+    assert {key: result.figures[key] for key in expected} == pytest.approx(
+        {k: float(v) for k, v in expected.items()}, rel=1e-3
+    )
+    assert result.figures["kl"] > 1e-3
 
-    for index, layer in enumerate(result["layers"]):
+    for index, layer in enumerate(result.layers):
         x, chosen, weights = source_inputs[index]
         pairs = zip(chosen.tolist(), inputs[index][1].tolist(), strict=True)
-        assert layer["routing_changed"] == pytest.approx(sum(len(set(a) - set(b)) for a, b in pairs) / chosen.numel())
+        assert layer.routing_changed == pytest.approx(sum(len(set(a) - set(b)) for a, b in pairs) / chosen.numel())
         errors = []
         for kept in [weights, *(weights * (chosen == expert) for expert in range(8))]:
             before, after = (model.model.layers[index].mlp.experts(x, chosen, kept) for model in (source, changed))
             errors.append(float((after - before).norm() / before.norm()) if kept.any() else None)
-        assert [layer["relative_error"], *layer["experts"]] == pytest.approx(errors, abs=1e-4)
-    assert result["routing_changed"] == result["layers"][1]["routing_changed"] / 2 > 0
+        assert [layer.relative_error, *layer.expert_errors] == pytest.approx(errors, abs=1e-4)
+    assert result.figures["routing_changed"] == result.layers[1].routing_changed / 2 > 0
 
 
 def edit_config(folder, **changes):
@@ -106,9 +109,9 @@ def test_a_dtype_inside_text_config_does_not_change_the_figures(model_type, tmp_
     ids = token_windows(text, load_tokenizer(Checkpoint.open(tmp_path / "source")), 100)
     models = [kind.from_pretrained(tmp_path / name, dtype=torch.float32) for name in ("source", "changed")]
     p, q = (model(input_ids=ids, use_cache=False).logits[0].double().log_softmax(1) for model in models)
-    assert result["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-5)
+    assert result.figures["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-5)
     perplexity = torch.nn.functional.nll_loss(p[:-1], ids[0, 1:]).exp()
-    assert result["source_perplexity"] == pytest.approx(float(perplexity), rel=1e-5)
+    assert result.figures["source_perplexity"] == pytest.approx(float(perplexity), rel=1e-5)
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_vl_moe"])
@@ -128,7 +131,9 @@ def test_the_two_models_give_the_same_figures_at_once_as_in_turn(source, tmp_pat
     for threads in "12":
         monkeypatch.setenv("MOEQ_THREADS", threads)
         result = compare(tmp_path, text)
-        results.append([result["kl"], result["perplexity"], *(layer["relative_error"] for layer in result["layers"])])
+        results.append(
+            [result.figures["kl"], result.figures["perplexity"], *(layer.relative_error for layer in result.layers)]
+        )
     assert results[0] == pytest.approx(results[1], rel=1e-3)
     assert results[0][2:] == pytest.approx([0.5, 0])
     assert (torch.get_num_threads(), transformers.logging.get_verbosity()) == settings
@@ -136,26 +141,26 @@ def test_the_two_models_give_the_same_figures_at_once_as_in_turn(source, tmp_pat
 
 def test_a_model_does_not_differ_from_itself(source, tmp_path, text):
     result = compare(tmp_path, text, "source")
-    assert (result["kl"], result["top1_agreement"], result["routing_changed"]) == (0, 1, 0)
-    assert result["perplexity"] == result["source_perplexity"]
+    assert (result.figures["kl"], result.figures["top1_agreement"], result.figures["routing_changed"]) == (0, 1, 0)
+    assert result.figures["perplexity"] == result.figures["source_perplexity"]
 
 
 def test_one_damaged_expert_is_singled_out_even_if_few_tokens_come_to_it(source, tmp_path, text, monkeypatch):
-    monkeypatch.setattr("moeq.verification.whole_model.compare_models.SAMPLED_TOKENS", 1)
+    monkeypatch.setattr("moeq.verification.whole_model.token_sample.TOKENS_PER_LAYER", 1)
     changed_copy(source, tmp_path, lambda model: model.model.layers[1].mlp.experts.down_proj[5].mul_(1.5))
-    first, second = compare(tmp_path, text)["layers"]
-    assert second["experts"].pop(5) == pytest.approx(0.5)
-    assert set(first["experts"] + second["experts"]) <= {0, None}
+    first, second = compare(tmp_path, text).layers
+    assert second.expert_errors.pop(5) == pytest.approx(0.5)
+    assert set(first.expert_errors + second.expert_errors) <= {0, None}
 
 
 def test_an_expert_that_no_token_came_to_has_no_error(source, tmp_path, text):
-    assert compare(tmp_path, text, "source", tokens=2)["layers"][0]["experts"].count(None) >= 4
+    assert compare(tmp_path, text, "source", tokens=2).layers[0].expert_errors.count(None) >= 4
 
 
 def test_nan_weights_fail_any_limit(source, tmp_path, text):
     changed_copy(source, tmp_path, lambda model: model.model.layers[1].mlp.experts.down_proj.fill_(math.nan))
     result = compare(tmp_path, text)
-    assert result["kl"] == result["layers"][1]["relative_error"] == math.inf
+    assert result.figures["kl"] == result.layers[1].relative_error == math.inf
 
 
 def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
@@ -164,7 +169,7 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
         moeq.quantize(tmp_path / "source", scheme=scheme, output=tmp_path / scheme)
     weights_alone = compare(tmp_path, text, "mxfp4")
     assert compare(tmp_path, text, "mxfp4-a4", weights_only=True) == weights_alone
-    assert compare(tmp_path, text, "mxfp4-a4")["kl"] > 1.2 * weights_alone["kl"] > 0
+    assert compare(tmp_path, text, "mxfp4-a4").figures["kl"] > 1.2 * weights_alone.figures["kl"] > 0
 
 
 @pytest.mark.gpu
@@ -172,11 +177,11 @@ def test_cuda_gives_the_cpus_figures(tmp_path, text):
     tiny_model("mixtral", tmp_path / "source", tokenizer=True)
     moeq.quantize(tmp_path / "source", scheme="mxfp4", output=tmp_path / "changed", device="cpu")
     on_cpu, on_gpu = (compare(tmp_path, text, tokens=1024, device=device) for device in ("cpu", "cuda"))
-    assert on_gpu["backend"] == "triton"
+    assert on_gpu.backend == "triton"
     # The kernels round activations to bf16, whose error is a thirtieth of MXFP4's but can tip a router's choice.
-    assert on_gpu["kl"] == pytest.approx(on_cpu["kl"], abs=3 * on_cpu["kl_standard_error"])
-    for found, expected in zip(on_gpu["layers"], on_cpu["layers"], strict=True):
-        assert found["relative_error"] == pytest.approx(expected["relative_error"], rel=1 / 30)
+    assert on_gpu.figures["kl"] == pytest.approx(on_cpu.figures["kl"], abs=3 * on_cpu.figures["kl_standard_error"])
+    for found, expected in zip(on_gpu.layers, on_cpu.layers, strict=True):
+        assert found.relative_error == pytest.approx(expected.relative_error, rel=1 / 30)
 
 
 def test_what_cannot_be_compared_is_refused(source, tmp_path, text):

@@ -1,0 +1,72 @@
+"""A checkpoint's modules as an engine sees them, each with the scheme in which it is really stored."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moeq.checkpoint.layers import LAYER_NUMBER, Layer
+from moeq.checkpoint.reader import Checkpoint
+from moeq.families import language_config
+from moeq.families.family import tensor_name
+from moeq.formats.schemes import Scheme
+
+NEVER_QUANTIZED = re.compile(
+    r"emb|norm|router|(^|\.)(wte|gate|shared_expert_gate|weights_proj)$|\.compressor\.|(^|[._])(mtp|nextn)([._]|$)"
+)
+"""Matches what engines build unquantized whatever a config says, and prediction layers, which they load on request."""
+LM_HEAD = re.compile(r"(^|\.)(lm_head|head)$")
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    """A linear, or the routed experts of one layer: the unit to which an engine gives one scheme."""
+
+    name: str
+    scheme: Scheme | None
+    """The scheme of the stored tensors, or None if they are not quantized."""
+    layer: Layer | None = None
+    """The MoE layer whose experts the module is, or None for a linear."""
+
+    @property
+    def matrix(self) -> str:
+        """The name of one of the module's stored matrices: the linear itself, or expert 0's down projection."""
+        if self.layer is None:
+            return self.name
+        return self.layer.codec.weight_names[-1].module(self.layer.name)
+
+
+def stored_modules(checkpoint: Checkpoint, with_head: bool) -> list[StoredModule]:
+    """Return every module that is quantized, or that an engine would build quantized if the config let it."""
+    modules = []
+    for layer in checkpoint.layers:
+        scheme = layer.scheme if layer.scheme.quantized else None
+        modules.append(StoredModule(f"{layer.name}.experts", scheme, layer))
+    for name, linear in checkpoint.linears.items():
+        if ".experts." not in name:
+            modules.append(StoredModule(name, linear.scheme))
+    for name in _unquantized_linears(checkpoint):
+        if with_head or not LM_HEAD.search(name):
+            modules.append(StoredModule(name, None))
+    return modules
+
+
+def _unquantized_linears(checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield the name of each unquantized linear that an engine could be told to quantize."""
+    family = checkpoint.family
+    routers = {tensor_name(layer.name, family.router) for layer in checkpoint.layers} if family else set()
+    num_layers = language_config(checkpoint.config).get("num_hidden_layers")
+    for name in checkpoint.others:
+        is_matrix = name.endswith(".weight") and len(checkpoint.tensors[name].shape) == 2
+        if not is_matrix or name in routers or _is_past_the_last_layer(name, num_layers):
+            continue
+        module = name.removesuffix(".weight")
+        if not NEVER_QUANTIZED.search(module):
+            yield module
+
+
+def _is_past_the_last_layer(name: str, num_layers: object) -> bool:
+    """Return whether a tensor is in a layer beyond the config's count, as those of multi-token prediction are."""
+    number = LAYER_NUMBER.search(name)
+    if number is None or ".layers." not in name or type(num_layers) is not int:
+        return False
+    return int(number[1]) >= num_layers

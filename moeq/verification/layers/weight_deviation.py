@@ -1,0 +1,73 @@
+"""The error of a dequantized matrix against the source's, beside the bound that its spec allows."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moeq.formats.schemes import QuantSpec
+from moeq.verification.bounds import CALIBRATED_ALLOWANCE, block_energies, worst_block_energies
+
+
+@dataclass(frozen=True)
+class WeightDeviation:
+    """The relative error of one matrix, and its bound."""
+
+    error: float
+    bound: float
+    bad_block: tuple[int, int] | None
+    """The first row and column of a block that RTN cannot have produced."""
+
+    @property
+    def problem(self) -> str | None:
+        """A phrase such as "is off by 0.3 of its size" if the matrix is past a bound, or else None."""
+        if not self.error <= self.bound:
+            return f"is off by {self.error:.3g} of its size, where the scheme allows {self.bound:.3g}"
+        if self.bad_block is not None:
+            row, column = self.bad_block
+            return f"is further from the source than rounding allows, from row {row}, column {column}"
+        return None
+
+
+def projection_deviations(
+    found: Mapping[str, Tensor], source: Mapping[str, Tensor], spec: QuantSpec, is_rtn: bool
+) -> dict[str, WeightDeviation]:
+    """Return the error of each float32 matrix of one expert. Gate and up share any per-tensor or global scale."""
+    w13_absmax = max(_absmax(source[name]) for name in ("gate", "up") if name in source)
+    errors = {}
+    for name, weight in source.items():
+        absmax = None if name == "down" else w13_absmax
+        errors[name] = weight_deviation(found[name], weight, spec, is_rtn, absmax)
+    return errors
+
+
+def weight_deviation(
+    found: Tensor, source: Tensor, spec: QuantSpec, is_rtn: bool, absmax: float | None = None
+) -> WeightDeviation:
+    """Return the error of one float32 matrix against the source's. After RTN, each block is held to its own bound too.
+
+    `absmax` stands in for the matrix's own where it shares a scale with another.
+    """
+    if absmax is None:
+        absmax = _absmax(source)
+    if not 2.0**-30 < absmax < 2.0**30:  # squares would leave float32's range
+        found, source = found.double(), source.double()
+    errors = block_energies(found - source, spec)
+    worst = worst_block_energies(source, spec, absmax)
+    norm = float(torch.linalg.vector_norm(source)) or 1.0
+    error, bound = math.sqrt(errors.sum()) / norm, math.sqrt(worst.sum()) / norm
+    if not is_rtn:
+        return WeightDeviation(error, bound * CALIBRATED_ALLOWANCE, None)
+    bad_blocks = (errors > worst + torch.finfo(worst.dtype).tiny).nonzero()
+    if not len(bad_blocks):
+        return WeightDeviation(error, bound, None)
+    row, column = bad_blocks[0].tolist()
+    height, width = spec.block_shape(*source.shape)
+    return WeightDeviation(error, bound, (row * height, column * width))
+
+
+def _absmax(weight: Tensor) -> float:
+    lowest, highest = weight.aminmax()
+    return max(abs(float(lowest)), abs(float(highest)))
