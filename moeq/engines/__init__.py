@@ -1,21 +1,22 @@
 """Which format the flags ask for, and which engines load what is written."""
 
-from moeq.engines.advice import choose, serving_flags
-from moeq.engines.base import CheckpointTraits
+from moeq.engines.advice import choose_format, serving_flags
 from moeq.engines.config_edits import TRANSFORMERS_GUARD, edit_config
-from moeq.engines.loaders import Loader, cautions, loaders, support_rows
-from moeq.engines.resolve import Choice, Request
+from moeq.engines.loaders import Loader, cautions, loaders
+from moeq.engines.request import FormatChoice, FormatRequest
 from moeq.engines.support import ENGINES
+from moeq.engines.support_text import support_rows
+from moeq.engines.traits import CheckpointTraits
 
 __all__ = [
     "ENGINES",
     "TRANSFORMERS_GUARD",
     "CheckpointTraits",
-    "Choice",
+    "FormatChoice",
+    "FormatRequest",
     "Loader",
-    "Request",
     "cautions",
-    "choose",
+    "choose_format",
     "edit_config",
     "loaders",
     "serving_flags",

@@ -1,26 +1,34 @@
-"""Grants a request, or refuses it with the changes of a flag that would work."""
+"""Granting a request for an output, or refusing it with the changes of one flag that would work."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from moeq.engines.base import HARDWARE_OF_TARGET, TP_SIZES, CheckpointTraits
-from moeq.engines.resolve import Choice, Request, Unsupported, candidates, resolve, usual_hardware
+from moeq.engines.candidates import default_chips, find_candidates
+from moeq.engines.chips import CHIPS_OF_TARGET
+from moeq.engines.engine import TP_SIZES
+from moeq.engines.request import FormatChoice, FormatRequest
+from moeq.engines.resolve import UnsupportedRequest, resolve
 from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
+from moeq.engines.traits import CheckpointTraits
 from moeq.errors import MoeqError, look_up
 from moeq.formats.schemes import SCHEMES, Scheme
 
-SUGGESTED_SCHEMES = 3
+SUGGESTED_GROUP_SIZES = (128, 64, 32)
+MAX_SUGGESTED_SCHEMES = 3
 
 
-def choose(request: Request) -> Choice:
-    """Returns the choice for a request. What cannot be written or would not load is refused, with what would work."""
+def choose_format(request: FormatRequest) -> FormatChoice:
+    """Return the format and schemes for a request.
+
+    An output that cannot be written or would not load is refused, with the flags that would work.
+    """
     if request.tp < 1:
         raise MoeqError(f"--tp is {request.tp}, but must be 1 or more.")
     distinct = replace(request, layers=list(dict.fromkeys(request.layers)))
     try:
         choice = resolve(distinct)
-    except Unsupported as error:
+    except UnsupportedRequest as error:
         suggestions = "; ".join(_suggestions(distinct))
         way_out = f"What works: {suggestions}." if suggestions else "See `moeq list engines`."
         raise MoeqError(f"{error}. {way_out}") from None
@@ -29,77 +37,96 @@ def choose(request: Request) -> Choice:
 
 
 def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | None:
-    """Returns the flags with which `convert` hands kernel-ready experts to an engine, on the same chip if possible."""
+    """Return the flags with which `convert` hands a kernel-ready checkpoint to an engine, or None if none can.
+
+    An engine on the chips of `target`, for which the checkpoint was laid out, is preferred.
+    """
     if any(scheme.down_rotation for scheme in traits.schemes):
         return None
-    lossless = Request(
+    conversion = FormatRequest(
         traits.model_type,
         traits.layers,
         lossless=True,
         shared_expert_differs=traits.shared_expert_differs,
         shared_expert_quantized=traits.shared_expert_quantized,
     )
-    for hardware, engine in product((target, None), SERVING_ENGINES):
-        request = replace(lossless, target=hardware, engine=engine.name)
-        if (choice := _try_resolve(request)) and request.keeps_weights(choice.schemes):
-            return {"engine": engine.name, "target": hardware} if hardware else {"engine": engine.name}
+    # A later release may have written a target that this one lacks.
+    targets = [target, None] if target in CHIPS_OF_TARGET else [None]
+    for tried_target, engine in product(targets, SERVING_ENGINES):
+        choice = _try_resolve(replace(conversion, target=tried_target, engine=engine.name))
+        if choice is not None and conversion.keeps_weights(choice.schemes):
+            return {"engine": engine.name, "target": target} if tried_target else {"engine": engine.name}
     return None
 
 
-def _try_resolve(request: Request) -> Choice | None:
+def _try_resolve(request: FormatRequest) -> FormatChoice | None:
     try:
         return resolve(request)
-    except Unsupported:
+    except UnsupportedRequest:
         return None
 
 
-def _suggestions(request: Request) -> Iterator[str]:
-    """Yields the single changes of a flag under which the request is granted."""
+def _suggestions(request: FormatRequest) -> Iterator[str]:
+    """Yield each change of a single flag under which a refused request is granted."""
     if sizes := [str(size) for size in TP_SIZES if _try_resolve(replace(request, tp=size))]:
         yield f"--tp {' or '.join(sizes)}"
     for suggestion in _scheme_suggestions(request):
         yield f"`moeq quantize` with {suggestion}" if request.lossless else suggestion
     if request.engine:
-        if names := [name for name in ENGINES if _try_resolve(replace(request, engine=name))]:
-            yield f"--engine {' or '.join(names)}"
-        if names := [name for name in HARDWARE_OF_TARGET if _try_resolve(replace(request, target=name))]:
-            yield f"--target {' or '.join(names)}"
+        if engines := [name for name in ENGINES if _try_resolve(replace(request, engine=name))]:
+            yield f"--engine {' or '.join(engines)}"
+        if targets := [name for name in CHIPS_OF_TARGET if _try_resolve(replace(request, target=name))]:
+            yield f"--target {' or '.join(targets)}"
     if request.format and _try_resolve(replace(request, format=None)):
         yield "no --format"
 
 
-def _scheme_suggestions(request: Request) -> Iterator[str]:
-    """Yields the group sizes, kinds of activation scales and other schemes under which the request is granted."""
+def _scheme_suggestions(request: FormatRequest) -> Iterator[str]:
+    """Yield the group sizes, kinds of activation scales and other schemes under which a refused request is granted."""
     asked = next((scheme for scheme, _ in request.layers if scheme.quantized), request.layers[0][0])
-    usual = SCHEMES.get(asked.name, asked)
+    preset = SCHEMES.get(asked.name, asked)
     if asked.weights.element.is_integer:
-        groups = [str(size) for size in (128, 64, 32) if _grants(request, asked.with_group(size))]
-        if groups:
-            yield f"--group-size {' or '.join(groups)}"
-    if asked.activations and not asked.static and _grants(request, asked.with_static_activations()):
+        sizes = [str(size) for size in SUGGESTED_GROUP_SIZES if _works_with(request, asked.with_group(size))]
+        if sizes:
+            yield f"--group-size {' or '.join(sizes)}"
+    if asked.activations and not asked.static and _works_with(request, asked.with_static_activations()):
         yield "--static-activations"
-    if asked.static and not usual.static and _grants(request, replace(asked, activations=usual.activations)):
+    if asked.static and not preset.static and _works_with(request, replace(asked, activations=preset.activations)):
         yield "no --static-activations"
-    others = [one for one in SCHEMES.values() if one.name != asked.name and (one.quantized or request.format)]
-    others.sort(key=lambda one: _distance(one, asked))
-    if names := [one.name for one in others if _grants(request, one)]:
-        yield f"--scheme {' or '.join(names[:SUGGESTED_SCHEMES])}"
+
+    others = [scheme for scheme in SCHEMES.values() if scheme.name != asked.name]
+    if not request.format:
+        others = [scheme for scheme in others if scheme.quantized]
+    others.sort(key=lambda scheme: _distance(scheme, asked))
+    if names := [scheme.name for scheme in others if _works_with(request, scheme)]:
+        yield f"--scheme {' or '.join(names[:MAX_SUGGESTED_SCHEMES])}"
 
 
-def _grants(request: Request, scheme: Scheme) -> bool:
-    """Returns whether the request works with `scheme` in every layer, on the same hardware and with its group size."""
+def _works_with(request: FormatRequest, scheme: Scheme) -> bool:
+    """Return whether a request is granted with `scheme` in every layer.
+
+    A grant on another vendor's chips, or in another group size than a suggested one, does not count.
+    """
     changed = replace(request, layers=[(scheme, shape) for _, shape in request.layers])
     if request.engine and not request.target:
         engine = look_up("engine", request.engine, ENGINES, ALIASES)
-        found, _ = candidates(changed, engine, usual_hardware(request, engine))
-        if not found:
+        if not find_candidates(changed, engine, default_chips(request, engine)).candidates:
             return False
     choice = _try_resolve(changed)
-    return choice is not None and (scheme in SCHEMES.values() or changed.keeps_weights(choice.schemes))
+    if choice is None:
+        return False
+    return scheme in SCHEMES.values() or changed.keeps_weights(choice.schemes)
 
 
-def _distance(one: Scheme, other: Scheme) -> tuple[bool, ...]:
-    """Returns a sort key that puts schemes of the same width first, then those with the same weights or activations."""
-    ours, theirs = ((scheme.activations.element.bits if scheme.activations else 16) for scheme in (one, other))
-    mine, yours = one.weights, other.weights
-    return mine.element.bits != yours.element.bits, mine != yours, ours != theirs, mine.element != yours.element
+def _distance(scheme: Scheme, asked: Scheme) -> tuple[bool, ...]:
+    """Return a sort key that puts the schemes most like `asked` first."""
+    return (
+        scheme.weights.element.bits != asked.weights.element.bits,
+        scheme.weights != asked.weights,
+        _activation_bits(scheme) != _activation_bits(asked),
+        scheme.weights.element != asked.weights.element,
+    )
+
+
+def _activation_bits(scheme: Scheme) -> int:
+    return scheme.activations.element.bits if scheme.activations else 16

@@ -1,59 +1,87 @@
-"""The engines that load one checkpoint, and the whole support table as text."""
+"""The engines that load a given checkpoint, with their commands, and the engines that would misread it."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from moeq.engines.base import HARDWARE, TP_SIZES, CheckpointTraits, Engine, Support
+from moeq.engines.chips import CHIPS
 from moeq.engines.config_edits import is_guarded
+from moeq.engines.engine import TP_SIZES, Engine
 from moeq.engines.support import ENGINES
-from moeq.formats.schemes import SCHEMES, WHOLE
+from moeq.engines.support_text import READ, RUN
+from moeq.engines.traits import CheckpointTraits
 from moeq.json_types import Json
-
-RUN, READ = "run", "read from source"
 
 
 @dataclass(frozen=True)
 class Loader:
-    """An engine that loads a checkpoint rightly."""
+    """An engine that loads a checkpoint rightly, as an entry of a summary's `loads_in` describes it."""
 
     engine: str
     hardware: str
+    """The names of the chips on which the engine loads the checkpoint, such as "Ampere, Hopper"."""
     tp: tuple[int, ...]
+    """The tensor-parallel sizes at which the engine loads the checkpoint."""
     evidence: str
-    """One of "run", "run at TP 1" and "read from source"."""
+    """How the claim was checked, which is "run", "run at TP 1" or "read from source"."""
     command: str
     """The command that serves the checkpoint, with `{model}` standing for its path or id."""
     note: str = ""
 
 
 def loaders(traits: CheckpointTraits, config: Json, engine_name: str | None = None, tp: int = 1) -> list[Loader]:
-    """Returns a loader for each engine and each set of hardware that is alike in everything else.
+    """Return the engines that load a checkpoint, with one entry for all the chips on which an engine behaves alike.
 
     `engine_name` and `tp` are what the checkpoint was made for.
     """
-    hardware_of: dict[Loader, list[str]] = {}
+    chip_names: dict[Loader, list[str]] = {}
     for engine in ENGINES.values():
-        if engine.edit and (engine.name != engine_name or engine.edit(config) != config):
+        if not _config_suits(engine, config, engine_name):
             continue
-        for chip, hardware in HARDWARE.items():
-            if loader := _loader(engine, traits, chip, tp):
-                hardware_of.setdefault(loader, []).append(hardware)
-    return [replace(loader, hardware=", ".join(hardware)) for loader, hardware in hardware_of.items()]
+        for chip, chip_name in CHIPS.items():
+            if loader := _loader_on_chip(engine, traits, chip, tp):
+                chip_names.setdefault(loader, []).append(chip_name)
+    return [replace(loader, hardware=", ".join(names)) for loader, names in chip_names.items()]
 
 
-def _loader(engine: Engine, traits: CheckpointTraits, chip: str, made_for_tp: int) -> Loader | None:
-    """Returns how the engine loads the checkpoint on one chip, with `hardware` left empty."""
-    rows_by_tp = {}
-    for tp in sorted({*TP_SIZES, made_for_tp}):
-        if rows := engine.match(traits, chip, tp).rows:
-            rows_by_tp[tp] = rows
-    if not rows_by_tp:
+def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = None) -> list[str]:
+    """Return a warning for each engine that would misread a checkpoint in silence.
+
+    What moeq writes is guarded or refused, so these are for older checkpoints and those of other writers. One more
+    warning says so if `engine_name`, for which the checkpoint was made, is not known to load it.
+    """
+    sentences = []
+    for engine in ENGINES.values():
+        silent_bugs = [bug for bug in engine.bugs(traits) if bug.silent and not bug.flag]
+        unguarded = [bug for bug in silent_bugs if not is_guarded(config, engine, bug)]
+        if unguarded:
+            sentence = f"{engine.name} may load this without an error and compute garbage: {unguarded[0].reason}."
+            if engine.remedy:
+                sentence += f" To load it rightly, {engine.remedy}."
+            sentences.append(sentence)
+    if engine_name and all(loader.engine != engine_name for loader in loaders(traits, config, engine_name)):
+        sentences.append(f"{engine_name} is not known to load this in format {traits.format}.")
+    return sentences
+
+
+def _config_suits(engine: Engine, config: Json, made_for: str | None) -> bool:
+    """Return whether an engine needs no edit to config.json, or the checkpoint was made for it and has the edit."""
+    if engine.edit_config is None:
+        return True
+    return engine.name == made_for and engine.edit_config(config) == config
+
+
+def _loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_for_tp: int) -> Loader | None:
+    """Return how an engine loads a checkpoint on one chip, with `hardware` left empty, or None if it does not."""
+    matches = {tp: engine.match(traits, chip, tp) for tp in sorted({*TP_SIZES, made_for_tp})}
+    tp_sizes = tuple(tp for tp, match in matches.items() if match.loads)
+    if not tp_sizes:
         return None
-    tp = made_for_tp if made_for_tp in rows_by_tp else min(rows_by_tp)
-    rows = rows_by_tp[tp]
-    if any(row.run != chip for row in rows):
+    tp = made_for_tp if made_for_tp in tp_sizes else tp_sizes[0]
+    rows = matches[tp].rows
+
+    if any(row.run_on != chip for row in rows):
         evidence = READ
-    elif len(rows_by_tp) > 1:
+    elif len(tp_sizes) > 1:
         evidence = f"{RUN} at TP 1"
     else:
         evidence = RUN
@@ -61,66 +89,18 @@ def _loader(engine: Engine, traits: CheckpointTraits, chip: str, made_for_tp: in
     notes = [row.note for row in rows if row.note]
     if flags:
         notes.append(f"needs {' '.join(flags)}")
-    command = _command(engine, flags, tp)
-    return Loader(engine.name, "", tuple(rows_by_tp), evidence, command, ", ".join(dict.fromkeys(notes)))
+    return Loader(
+        engine.name,
+        hardware="",
+        tp=tp_sizes,
+        evidence=evidence,
+        command=_serving_command(engine, flags, tp),
+        note=", ".join(dict.fromkeys(notes)),
+    )
 
 
-def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = None) -> list[str]:
-    """Returns a sentence for each engine that would misread a checkpoint in silence, or that is not known to load it.
-
-    What moeq writes is guarded or refused, so the first kind is for older checkpoints and those of other writers.
-    """
-    sentences = []
-    for engine in ENGINES.values():
-        bugs = [
-            bug for bug in engine.bugs(traits) if bug.silent and not bug.flag and not is_guarded(config, engine, bug)
-        ]
-        if bugs:
-            remedy = f" To load it rightly, {engine.remedy}." if engine.remedy else ""
-            reason = bugs[0].reason
-            sentences.append(f"{engine.name} may load this without an error and compute garbage: {reason}.{remedy}")
-    if engine_name and all(loader.engine != engine_name for loader in loaders(traits, config, engine_name)):
-        sentences.append(f"{engine_name} is not known to load this in format {traits.format}.")
-    return sentences
-
-
-def support_rows() -> list[dict[str, str]]:
-    """Returns the whole table as text, for `moeq list engines` and docs/support.md."""
-    order = list(SCHEMES)
-    return [
-        {
-            "engine": engine.name,
-            "scheme": row.scheme,
-            "format": row.format,
-            "hardware": ", ".join(HARDWARE[chip] for chip in row.hardware),
-            "evidence": f"{RUN} on {HARDWARE[row.run]}" if row.run else READ,
-            "limits": "; ".join(_limits(row)),
-        }
-        for engine in ENGINES.values()
-        for row in sorted(engine.rows, key=lambda row: order.index(row.scheme))
-    ]
-
-
-def _command(engine: Engine, flags: list[str], tp: int) -> str:
-    variables, options = [flag for flag in flags if "=" in flag], [flag for flag in flags if "=" not in flag]
+def _serving_command(engine: Engine, flags: Sequence[str], tp: int) -> str:
+    """Return an engine's command with the environment variables among `flags` before it, and the options after it."""
+    variables = [flag for flag in flags if "=" in flag]
+    options = [flag for flag in flags if "=" not in flag]
     return " ".join([*variables, engine.command.format(model="{model}", tp=tp), *options])
-
-
-def _limits(row: Support) -> Iterator[str]:
-    hidden, intermediate = row.multiples
-    if True in row.static:
-        yield "dynamic or static activations" if False in row.static else "static activations"
-    if row.groups:
-        yield "groups of " + " or ".join("a row" if size == WHOLE else str(size) for size in row.groups)
-    if row.inputs:
-        yield "MXFP8 activations"
-    if hidden > 1:
-        yield f"H % {hidden}"
-    if intermediate > 1:
-        yield f"I/TP % {intermediate}"
-    if row.models:
-        yield f"only {', '.join(row.models)}"
-    if row.flags:
-        yield f"`{row.flags}`"
-    if row.note:
-        yield row.note

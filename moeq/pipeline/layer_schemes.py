@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.reader import CONFIG, Checkpoint
-from moeq.engines import ENGINES, CheckpointTraits, Choice, Request, choose
+from moeq.engines import ENGINES, CheckpointTraits, FormatChoice, FormatRequest, choose_format
 from moeq.errors import MoeqError
 from moeq.families import shared_expert_differs, shared_expert_module
 from moeq.formats.checkpoints.base import CheckpointFormat
@@ -21,9 +21,9 @@ from moeq.pipeline.recipe import Recipe
 log = logging.getLogger("moeq")
 
 
-def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lossless: bool = False) -> Choice:
+def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lossless: bool = False) -> FormatChoice:
     """Returns the format and the schemes that the recipe's flags lead to."""
-    request = Request(
+    request = FormatRequest(
         source.model_type,
         layers=[(scheme, layer.shape) for scheme, layer in zip(schemes, source.layers, strict=True)],
         linears=list(dict.fromkeys(linear.scheme for linear in source.linears.values())),
@@ -37,15 +37,15 @@ def choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], lo
     )
     if kv_cache := source.format.read_kv_cache(CheckpointMetadata(source.documents, source.tensors)):
         return _choose_with_kv_cache(source, request, kv_cache)
-    return choose(request)
+    return choose_format(request)
 
 
-def _choose_with_kv_cache(source: Checkpoint, request: Request, kv_cache: Json) -> Choice:
+def _choose_with_kv_cache(source: Checkpoint, request: FormatRequest, kv_cache: Json) -> FormatChoice:
     """Returns a choice that carries the source's KV-cache declaration, which only the source's own format can."""
-    choice, own = choose(request), source.format.name
+    choice, own = choose_format(request), source.format.name
     if choice.format.name != own and not request.format:
         with suppress(MoeqError):
-            choice = choose(replace(request, format=own))
+            choice = choose_format(replace(request, format=own))
     if choice.format.name != own:
         keys = [key for key in kv_cache if "." not in key and key != "layer_quant_config"]
         files = " and ".join([CONFIG, *source.format.side_files])
@@ -68,7 +68,7 @@ def _shared_expert_quantized(source: Checkpoint) -> bool:
     return any(map(shared_expert_module, source.linears))
 
 
-def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
+def _engine_fuses_shared_expert(source: Checkpoint, choice: FormatChoice) -> bool:
     """Returns whether the chosen engine would misread the shared experts, unless they get their layers' schemes."""
     if choice.engine is None or not _shared_expert_differs(source, choice.schemes):
         return False
@@ -78,7 +78,7 @@ def _engine_fuses_shared_expert(source: Checkpoint, choice: Choice) -> bool:
     return engine.bugs(differing) != engine.bugs(traits)
 
 
-def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
+def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> FormatChoice:
     for index in recipe.layers:
         source.layer(index)
     asked = [recipe.scheme_of(layer.index) for layer in source.layers]
@@ -93,7 +93,7 @@ def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> Choice:
     return choice
 
 
-def choose_for_converting(source: Checkpoint, recipe: Recipe) -> Choice:
+def choose_for_converting(source: Checkpoint, recipe: Recipe) -> FormatChoice:
     schemes = [_usual_activations(layer.scheme) for layer in source.layers]
     choice = choose_for(source, recipe, schemes, lossless=True)
     for layer, new in zip(source.layers, choice.schemes, strict=True):
@@ -135,7 +135,7 @@ def wider_schemes(source: Checkpoint, recipe: Recipe) -> list[Scheme]:
     return [candidates[width] for width in sorted(candidates)]
 
 
-def choose_linears(source: Checkpoint, recipe: Recipe, choice: Choice, lossless: bool) -> list[dict[str, Linear]]:
+def choose_linears(source: Checkpoint, recipe: Recipe, choice: FormatChoice, lossless: bool) -> list[dict[str, Linear]]:
     """How modules outside the routed experts are written, unless they are copied. A group shares global scales."""
     groups = []
     if not lossless and (recipe.shared_experts or _engine_fuses_shared_expert(source, choice)):
@@ -162,7 +162,7 @@ def _linear(format: CheckpointFormat, scheme: Scheme, shape: tuple[int, int]) ->
     return Linear(scheme, shape, linear_codec(fields, scheme, *shape))
 
 
-def _shared_experts(source: Checkpoint, choice: Choice, flag: str) -> list[dict[str, Linear]]:
+def _shared_experts(source: Checkpoint, choice: FormatChoice, flag: str) -> list[dict[str, Linear]]:
     """Returns the shared experts' modules in their layers' schemes. `flag` is the one that asked for that."""
     shapes = {name.removesuffix(".weight"): source.tensors[name].shape for name in source.others}
     shapes |= {module: linear.shape for module, linear in source.linears.items()}

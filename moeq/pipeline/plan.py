@@ -12,7 +12,7 @@ from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.layers import Layer, Linear, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
-from moeq.engines import Choice, edit_config
+from moeq.engines import FormatChoice, edit_config
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.checkpoints.registry import SIDE_FILES
@@ -174,7 +174,7 @@ def _fill(tensors: Mapping[str, TensorType], limit: int) -> Iterable[dict[str, T
     yield group
 
 
-def _documents(source: Checkpoint, choice: Choice, manifest: OutputManifest) -> dict[str, Json]:
+def _documents(source: Checkpoint, choice: FormatChoice, manifest: OutputManifest) -> dict[str, Json]:
     documents = choice.format.build_config(manifest, choice.options)
     config = _without_quantization(source.config)
     if declaration := documents.pop("quantization_config", None):

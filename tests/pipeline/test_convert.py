@@ -5,7 +5,7 @@ import torch
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.engines import ENGINES, Request, choose
+from moeq.engines import ENGINES, FormatRequest, choose_format
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.schemes import SCHEMES
@@ -35,7 +35,7 @@ def holders(folder):
     layers = [(layer.scheme, layer.shape) for layer in checkpoint.layers]
     for flags in OUTPUTS:
         try:
-            schemes = choose(Request(checkpoint.model_type, layers, **flags)).schemes
+            schemes = choose_format(FormatRequest(checkpoint.model_type, layers, **flags)).schemes
         except MoeqError:
             continue
         if [(one.weights, one.down_rotation) for one in schemes] == [(one.weights, 0) for one, _ in layers]:

@@ -7,7 +7,7 @@ import pytest
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, serving_flags
-from moeq.engines.base import HARDWARE, HARDWARE_OF_TARGET
+from moeq.engines.chips import CHIPS, CHIPS_OF_TARGET
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
@@ -16,10 +16,10 @@ from tests.support.tiny import save_checkpoint, tiny_tensors
 
 SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
 MODEL_OF = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}
-TARGET_OF = {chips[0]: target for target, chips in HARDWARE_OF_TARGET.items() if len(chips) == 1}
+TARGET_OF = {chips[0]: target for target, chips in CHIPS_OF_TARGET.items() if len(chips) == 1}
 ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows]
 CELLS = {
-    (row.scheme, row.format, static, row.groups[0] if row.groups else None): (engine, row)
+    (row.scheme, row.format, static, row.group_sizes[0] if row.group_sizes else None): (engine, row)
     for engine, row in ROWS
     for static in row.static
 }
@@ -60,14 +60,14 @@ def assert_way_to_an_engine(folder, target):
                 moeq.convert(folder, served, engine=engine)
         return
     loaders = [one for one in moeq.convert(folder, served, **flags)["loads_in"] if one["engine"] == flags["engine"]]
-    chips = HARDWARE_OF_TARGET[target] if "target" in flags else HARDWARE
-    assert any(HARDWARE[chip] in one["hardware"] for one in loaders for chip in chips)
+    chips = CHIPS_OF_TARGET[target] if "target" in flags else CHIPS
+    assert any(CHIPS[chip] in one["hardware"] for one in loaders for chip in chips)
 
 
 @pytest.mark.parametrize(("scheme", "format", "static", "group"), CELLS)
 def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme, format, static, group):
     engine, row = CELLS[scheme, format, static, group]
-    source = sources(MODEL_OF.get(format, "granitemoe" if row.models else "qwen3_moe"))
+    source = sources(MODEL_OF.get(format, "granitemoe" if row.model_types else "qwen3_moe"))
     summary = moeq.quantize(source, tmp_path / "out", engine=engine, format=format, **flags_of(scheme, static, group))
     written = Checkpoint.open(tmp_path / "out")
     assert (written.format.name, written.layers[0].scheme.name) == (format, scheme)
@@ -79,12 +79,12 @@ def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme,
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_alone_picks_a_format_that_it_loads_on_each_of_its_chips(sources, tmp_path, engine):
     for row in ENGINES[engine].rows:
-        source = sources(MODEL_OF.get(row.format, "granitemoe" if row.models else "qwen3_moe"))
-        for chip in set(row.hardware) & set(TARGET_OF):
+        source = sources(MODEL_OF.get(row.format, "granitemoe" if row.model_types else "qwen3_moe"))
+        for chip in set(row.chips) & set(TARGET_OF):
             flags = flags_of(row.scheme, row.static[0]) | {"engine": engine, "target": TARGET_OF[chip], "tp": 2}
             flags |= {"tp": 1} if ENGINES[engine].tp_sizes == (1,) else {}
             loaders = moeq.quantize(source, tmp_path / "out", dry_run=True, **flags)["loads_in"]
-            fitting = [one for one in loaders if one["engine"] == engine and HARDWARE[chip] in one["hardware"]]
+            fitting = [one for one in loaders if one["engine"] == engine and CHIPS[chip] in one["hardware"]]
             assert fitting and flags["tp"] in fitting[0]["tp"], flags
 
 

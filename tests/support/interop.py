@@ -95,11 +95,13 @@ def compared_rows(engine):
     """The rows of the support table that the engine's test loads, each in all its variants."""
     hardware, left_out = COMPARED_ON[engine], NOT_COMPARED.get(engine)
     return [
-        pytest.param(row, static, group, id=f"{row.scheme}-{row.format}-{static}-{group}" + "".join(row.models[:1]))
+        pytest.param(
+            row, static, group, id=f"{row.scheme}-{row.format}-{static}-{group}" + "".join(row.model_types[:1])
+        )
         for row in ENGINES[engine].rows
-        if hardware in row.hardware and row.format != left_out
+        if hardware in row.chips and row.format != left_out
         for static in row.static
-        for group in row.groups or [None]
+        for group in row.group_sizes or [None]
     ]
 
 

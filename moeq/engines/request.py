@@ -1,0 +1,71 @@
+"""The request for an output that the user's flags make, and the format and schemes that it resolves to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from moeq.engines.traits import CheckpointTraits, LayerSchemes
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.output_manifest import WriteOptions
+from moeq.formats.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class FormatRequest:
+    """The layers that are to be written, with the flags that decide their format, as the user typed them."""
+
+    model_type: str
+    layers: LayerSchemes
+    linears: Sequence[Scheme] = ()
+    """The schemes of the source's quantized modules outside the routed experts."""
+    target: str | None = None
+    engine: str | None = None
+    format: str | None = None
+    tp: int = 1
+    lossless: bool = False
+    """Whether the weights must keep their codes, so that no variant is picked only because it would be better."""
+    shared_expert_differs: bool = False
+    """Whether the source has a shared expert in another scheme than is asked for its layer."""
+    shared_expert_quantized: bool = False
+    """Whether the source has a quantized shared expert."""
+
+    @property
+    def scheme_names(self) -> str:
+        """The requested schemes as a message names them, such as "w4a16 with w8a16"."""
+        return " with ".join(dict.fromkeys(str(scheme) for scheme, _ in self.layers))
+
+    def traits(self, format: str, schemes: Sequence[Scheme] | None = None) -> CheckpointTraits:
+        """Return the traits that the output would have in `format`, with `schemes` in place of those asked for."""
+        layers = self.layers
+        if schemes is not None:
+            layers = [(scheme, shape) for scheme, (_, shape) in zip(schemes, self.layers, strict=True)]
+        # A shared expert can be given its layer's scheme only by rounding it, and only without static scales.
+        shared_expert_stays = self.lossless or any(scheme.static for scheme, _ in layers)
+        return CheckpointTraits(
+            self.model_type,
+            format,
+            layers,
+            shared_expert_differs=self.shared_expert_differs and shared_expert_stays,
+            shared_expert_quantized=self.shared_expert_quantized,
+        )
+
+    def keeps_weights(self, schemes: Sequence[Scheme]) -> bool:
+        """Return whether `schemes`, one for each layer, round the weights as was asked."""
+        return [scheme.weights for scheme in schemes] == [scheme.weights for scheme, _ in self.layers]
+
+
+@dataclass(frozen=True)
+class FormatChoice:
+    """The format and the schemes that a `FormatRequest` resolves to."""
+
+    format: CheckpointFormat
+    schemes: list[Scheme]
+    """The scheme of each layer of the request, as the format, target and engine need it."""
+    engine: str | None = None
+    """The requested engine's own name, never an alias."""
+    options: WriteOptions = field(default_factory=WriteOptions)
+    widened: frozenset[Scheme] = frozenset()
+    """The schemes of linear modules that the format or the engine cannot take, and that become bf16."""
+
+    def keeps(self, linear: Scheme) -> bool:
+        """Return whether a module outside the routed experts can stay in the scheme `linear`."""
+        return linear not in self.widened and self.format.keeps(linear, self.schemes)

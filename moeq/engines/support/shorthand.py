@@ -1,0 +1,47 @@
+"""The constants and row builders that several engines' files share."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from moeq.engines.chips import BLACKWELL
+from moeq.engines.engine import Support
+from moeq.formats.checkpoints.fp8 import DeepSeekV4
+
+CT = "compressed-tensors"
+STATIC = (True,)
+"""The value of `Support.static` for a kernel that needs static activation scales."""
+EITHER = (False, True)
+"""The value of `Support.static` for a kernel that takes dynamic or static activation scales."""
+FP8_BLOCK = (128, 128)
+GROUP_SIZES = (128, 64, 32)
+MARLIN = {"alignment": (128, 64)}
+"""The sizes that Marlin's kernels need, as keywords for `rows`."""
+WEIGHT_ONLY = "16-bit activations below Blackwell"
+
+GRANITE = ("granitemoe", "granitemoeshared", "granitemoehybrid")
+LLAMA4 = ("llama4",)
+OWN_FORMATS = {"gpt_oss": ("plain", "mxfp4"), **dict.fromkeys(DeepSeekV4.model_types, ("deepseek-v4",))}
+"""The model types that most engines load only in their publisher's own format, each with those formats."""
+
+
+def rows(schemes: str, format: str, chips: tuple[str, ...], **details: Any) -> list[Support]:
+    """Return one row of the support table for each of the space-separated `schemes`."""
+    return [Support(scheme, format, chips, **details) for scheme in schemes.split()]
+
+
+def fp8_block_rows(
+    format: str, chips: tuple[str, ...], alignment: tuple[int, int] = FP8_BLOCK, **details: Any
+) -> Iterator[Support]:
+    """Yield the rows of the support table for the two schemes of FP8 blocks.
+
+    Blackwell gets a row of its own, since DeepGEMM rounds the scales to powers of two as it loads them there.
+    """
+    float_scales, ue8m0_scales = rows("fp8-block fp8-block-ue8m0", format, chips, alignment=alignment, **details)
+    other_chips = tuple(chip for chip in chips if chip not in BLACKWELL)
+    if other_chips:
+        yield replace(float_scales, chips=other_chips)
+    if other_chips != chips:
+        note = "rounds the scales again"
+        yield replace(float_scales, chips=BLACKWELL, converts_to=ue8m0_scales.scheme, note=note, run_on=None)
+    yield ue8m0_scales
