@@ -52,9 +52,8 @@ class ReferenceExperts:
     def __init__(self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device) -> None:
         self.shape, self.count = layer.shape, len(indexes)
         scheme = replace(layer.scheme, activations=None)
-        self.source = ExpertStack(
-            load_experts(source, layer, indexes, device), scheme, activation_of(source.config, layer.index)
-        )
+        weights = load_experts(source, layer, indexes, device)
+        self.source = ExpertStack(weights, scheme, activation_of(source.config, layer.index))
         generator = torch.Generator().manual_seed(indexes[0])
         x = torch.randn(self.count * RANDOM_TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
         self.x = x.bfloat16().float().to(device)  # exact in whichever type a backend takes
@@ -92,6 +91,7 @@ class ReferenceExperts:
         return self.measure(weights, scheme, is_rtn=True, backend=REFERENCE_BACKEND)
 
     def _run(self, moe: MoELayer, dtype: torch.dtype) -> Tensor:
+        """Return a layer's output for the random tokens, each of which goes to its one expert with a weight of 1."""
         topk_weights = torch.ones_like(self.topk_ids, dtype=torch.float32)
         return moe.run_experts(self.x.to(dtype), self.topk_ids, topk_weights).double()
 

@@ -104,11 +104,12 @@ def _share_of_rank(whole: Expert[Tensor], held: list[int], channels: range) -> E
 
     def experts_of(matrix: QuantizedTensor[Tensor]) -> QuantizedTensor[Tensor]:
         if matrix.input_scale is not None:
+            # Engines give all of a layer's experts the largest static scale, whichever rank holds them.
             matrix = replace(matrix, input_scale=matrix.input_scale.max().expand_as(matrix.input_scale))
         return matrix.map(lambda part: part[held[0] : held[-1] + 1].contiguous())
 
     share = whole.channels(channels.start, channels.stop)
-    if channels.start and share.down.bias is not None:
+    if channels.start > 0 and share.down.bias is not None:  # outputs are summed, so only the first rank adds the bias
         share = replace(share, down=replace(share.down, bias=torch.zeros_like(share.down.bias)))
     return Expert.of({name: experts_of(matrix) for name, matrix in share.projections.items()})
 

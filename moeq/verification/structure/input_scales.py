@@ -5,20 +5,17 @@ from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor, load_tensor
 from moeq.families import activation_of
-from moeq.formats.casts import dequantize
-from moeq.formats.tensor import QuantizedTensor
-from moeq.runtime.activations import activate
+from moeq.runtime.mlp import ExpertMLP
 
 NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
-SAMPLED_TOKENS = 16
+ESTIMATE_TOKENS = 16
 """The number of random tokens from which the size of a layer's activations is estimated."""
-SAMPLED_EXPERTS = 4
+ESTIMATE_EXPERTS = 4
 """The number of experts from which the size of the down projection's input is estimated."""
 CLIPPING_MARGIN = 4
 """The factor by which the activations' mean magnitude must exceed a static scale's range for that scale to fail."""
@@ -55,24 +52,20 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
     if not weights:
         return {}
     gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
-    x = gains[:, None] * torch.randn(SAMPLED_TOKENS, shape.hidden, generator=torch.Generator().manual_seed(0))
+    x = gains[:, None] * torch.randn(ESTIMATE_TOKENS, shape.hidden, generator=torch.Generator().manual_seed(0))
     activation = activation_of(checkpoint.config, layer.index)
     intermediates = []
-    for index in range(min(shape.count, SAMPLED_EXPERTS)):
+    for index in range(min(shape.count, ESTIMATE_EXPERTS)):
         expert = checkpoint.read_expert(layer, index).map(as_tensor)
-        outputs = {name: _project(x, matrix) for name, matrix in expert.projections.items() if name != "down"}
-        intermediates.append(activate(outputs.get("gate"), outputs["up"], activation))
-    magnitudes = dict.fromkeys(outputs, _least_mean_magnitude(x))
+        w13 = {name: matrix for name, matrix in expert.projections.items() if name != "down"}
+        intermediates.append(ExpertMLP.from_quantized(w13, activation).intermediate(x))
+    magnitudes = dict.fromkeys(w13, _least_mean_magnitude(x))
     magnitudes["down"] = _least_mean_magnitude(torch.cat(intermediates))
     return magnitudes
 
 
-def _project(x: Tensor, matrix: QuantizedTensor[Tensor]) -> Tensor:
-    bias = None if matrix.bias is None else matrix.bias[:, 0]
-    return linear(x, dequantize(matrix), bias)
-
-
 def _least_mean_magnitude(samples: Tensor) -> float:
+    """Return the least of the mean magnitudes of several samples [samples, tokens, channels]."""
     return float(samples.abs().mean((1, 2)).min())
 
 
