@@ -25,7 +25,7 @@ SQUARE_GAIN = 2.0
 FLOAT32_SUMS = 2.0**-16
 """The relative error allowed for float32 sums taken in another order."""
 FAR_OFF = math.sqrt(0.5)
-"""The relative error from which an output has lost half of the source's energy, so that noise matches signal."""
+"""The relative error at which a layer fails on real text. An error of this size has half the energy of the signal."""
 CLIPPING_ALLOWANCE = 2.0
 """The factor on a bound for static input scales, which may clip a text that they were not calibrated on."""
 

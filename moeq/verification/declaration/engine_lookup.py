@@ -16,7 +16,7 @@ MERGED_NAMES = {
     "gate_proj": "gate_up_proj",
     "up_proj": "gate_up_proj",
 }
-"""The name of the module into which serving engines merge each of these linears."""
+"""The names of the modules into which serving engines merge linears, by each linear's own name."""
 ANY_VALUE = object()
 """The value in `EngineLookup.needs` of a key that only has to be present."""
 

@@ -1,1 +1,1 @@
-"""The comparison of each quantized expert and linear with the source's, on random tokens."""
+"""The comparisons with the source that need no text: every quantized weight, and each expert's output."""

@@ -1,1 +1,1 @@
-"""The checks that run no model: shapes, copied tensors, side files and stored values."""
+"""The checks of what is in a checkpoint's files: shapes, copied tensors, side files and stored values."""
