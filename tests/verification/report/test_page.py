@@ -15,7 +15,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 import moeq
-from moeq.display.verification import verification
+from moeq.display.verification import verification_text
 from moeq.verification.report.charts import MARKS
 from moeq.verification.report.page import render_report
 from tests.support.models import tiny_model
@@ -156,7 +156,7 @@ def test_a_real_report_has_the_terminal_s_verdict_and_no_local_path(tmp_path, da
     page = Page(result)
     assert (tmp_path / "report.html").read_text("utf-8") == page.html
     assert "acme" not in page.text and str(tmp_path) not in page.html and sys.prefix not in page.html
-    assert all(line in page.text and line in verification(result) for line in result["verdict"].values())
+    assert all(line in page.text and line in verification_text(result) for line in result["verdict"].values())
 
 
 def test_users_text_stays_text_and_nothing_is_fetched():
