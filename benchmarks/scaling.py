@@ -16,11 +16,12 @@ MEMORY_CAP = ["prlimit", f"--data={1_500_000_000}"]
 PLAN = """
 import sys
 from moeq.checkpoint.reader import Checkpoint
+from moeq.pipeline.job import make_job
 from moeq.pipeline.plan import make_plan
 from moeq.pipeline.recipe import load_recipe
 from moeq.pipeline.summary import summarize
 
-summarize(make_plan(Checkpoint.open(sys.argv[1]), load_recipe("deepseek-mxfp4-mi355")), "out")
+summarize(make_plan(make_job(Checkpoint.open(sys.argv[1]), load_recipe("deepseek-mxfp4-mi355"))), "out")
 """
 """`--dry-run` without its check of free space, which few machines would pass."""
 

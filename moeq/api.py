@@ -43,8 +43,8 @@ def quantize(
 ) -> dict[str, Any]:
     """Quantize the experts of `model` into the folder `output`. A keyword that is not None overrides the recipe."""
     from moeq.checkpoint.reader import Checkpoint
-    from moeq.pipeline.driver import run
-    from moeq.pipeline.plan import make_plan
+    from moeq.pipeline.driver import write_checkpoint
+    from moeq.pipeline.job import make_job
     from moeq.pipeline.recipe import load_recipe
 
     settings = load_recipe(
@@ -68,7 +68,8 @@ def quantize(
     source.check_loadable()
     if output is None:
         output = "-".join(filter(None, (source.location.name, settings.scheme, settings.target)))
-    return run(make_plan(source, settings), output, device, overwrite, dry_run, distributed)
+    job = make_job(source, settings)
+    return write_checkpoint(job, output, device=device, overwrite=overwrite, dry_run=dry_run, distributed=distributed)
 
 
 def convert(
@@ -88,8 +89,8 @@ def convert(
     """Write the same codes and scales in another layout or format. It refuses rather than round again."""
     from moeq.checkpoint.reader import Checkpoint
     from moeq.checkpoint.record import read_record
-    from moeq.pipeline.driver import run
-    from moeq.pipeline.plan import make_plan
+    from moeq.pipeline.driver import write_checkpoint
+    from moeq.pipeline.job import make_job
     from moeq.pipeline.recipe import load_recipe
 
     source = Checkpoint.open(checkpoint, revision, weights=False)
@@ -97,7 +98,8 @@ def convert(
     if max_shard_size is None and (record := read_record(source.folder)):
         max_shard_size = record.recipe.get("max_shard_size")
     settings = load_recipe(target=target, engine=engine, format=format, tp=tp, max_shard_size=max_shard_size)
-    return run(make_plan(source, settings, lossless=True), output, "cpu", overwrite, dry_run, distributed)
+    job = make_job(source, settings, lossless=True)
+    return write_checkpoint(job, output, device="cpu", overwrite=overwrite, dry_run=dry_run, distributed=distributed)
 
 
 def verify(

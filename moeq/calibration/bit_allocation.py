@@ -1,10 +1,12 @@
-"""Mixed precision: a scheme for each layer, spending a budget of bits where they save the most KL."""
+"""Bit allocation: a scheme for each layer, spending a budget of bits where they save the most KL."""
 
 import logging
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
+from moeq.calibration.observers import TOKENS
 from moeq.calibration.sensitivity import sensitivities
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
@@ -19,54 +21,67 @@ from moeq.progress import progress_bar
 
 log = logging.getLogger("moeq")
 
-TEXT_TOKENS = 32768
 MEASURED_TOKENS = 2048
-"""Taken from all over the text. Layers differ severalfold, so few tokens rank them."""
-WINDOW = 256
+"""The number of tokens on which sensitivity is measured. Layers differ severalfold, so few tokens rank them."""
+WINDOW_TOKENS = 256
 
 
 def allocate_bits(
     source: Checkpoint, candidates: Sequence[Scheme], bits: float, text: TextPath, tokens: int | None, device: str
 ) -> dict[int, Scheme]:
-    """By decoder layer. `candidates` go from narrow to wide, and `bits` a weight, scales included, is never passed."""
+    """Return a scheme for each MoE layer, by its index, with a mean of at most `bits` per weight, scales included.
+
+    `candidates` go from narrow to wide.
+    """
     sizes = {layer.index: [layer_bits(layer, scheme) for scheme in candidates] for layer in source.layers}
     weights = sum(layer.shape.count * layer.shape.weights_each for layer in source.layers)
-    if (least := sum(row[0] for row in sizes.values())) > bits * weights:
+    least = sum(row[0] for row in sizes.values())
+    if least > bits * weights:
         raise MoeqError(
             f"{candidates[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
             f"{bits:g}. Give more bits, or a narrower --scheme."
         )
-    windows = read_excerpt(text, load_tokenizer(source), tokens or TEXT_TOKENS, WINDOW).windows
-    read = windows.numel()
-    windows = windows[torch.linspace(0, len(windows) - 1, min(len(windows), MEASURED_TOKENS // WINDOW)).long()]
-    log.info(f"Measuring on {windows.numel():,} tokens, spread over the first {read:,} of the text.")
-    # 16 bits count as exact, which saves running them.
-    measured, costs = [scheme for scheme in candidates if scheme.quantized], {}
+    windows = _spread_windows(source, text, tokens or TOKENS)
+    quantized = [scheme for scheme in candidates if scheme.quantized]
+    exact = [0.0 for scheme in candidates if not scheme.quantized]  # 16 bits cost nothing, which saves running them
+    costs = {}
     with progress_bar("Measuring", sum(map(stored_bytes, source.layers))) as progress:
-        for index, row in sensitivities(LayerwiseModel(source, device), windows, measured):
-            costs[index] = row + [0.0] * (len(candidates) - len(measured))
+        for index, added_kl in sensitivities(LayerwiseModel(source, device), windows, quantized):
+            costs[index] = added_kl + exact
             progress.update(stored_bytes(source.layer(index)))
     return {index: candidates[choice] for index, choice in spend(bits * weights, sizes, costs).items()}
 
 
 def layer_bits(layer: Layer, scheme: Scheme) -> int:
-    """Codes and block scales, without any padding."""
+    """Return the bits of a layer's codes and block scales in `scheme`, without any padding."""
     return layer.shape.count * sum(scheme.weights.stored_bits(*matrix) for matrix in layer.shape.matrices)
 
 
 def spend(budget: float, sizes: Mapping[int, Sequence[int]], costs: Mapping[int, Sequence[float]]) -> dict[int, int]:
-    """Each layer's choice. Of the widenings that still fit, the one that saves the most for each bit goes next."""
+    """Return the position of each layer's choice in its `sizes` and `costs`, with a total size within `budget`.
+
+    It is greedy: of the widenings that still fit, the one that saves the most for each bit goes next.
+    """
     chosen = dict.fromkeys(sizes, 0)
     while True:
-        left = budget - sum(sizes[layer][now] for layer, now in chosen.items())
-        moves = [
-            ((costs[layer][now] - costs[layer][wider]) / extra, layer, wider)
-            for layer, now in chosen.items()
-            for wider in range(len(sizes[layer]))
-            if 0 < (extra := sizes[layer][wider] - sizes[layer][now]) <= left
-            and costs[layer][wider] < costs[layer][now]
-        ]
-        if not moves:
+        left = budget - sum(sizes[layer][choice] for layer, choice in chosen.items())
+        widenings = []
+        for layer, choice in chosen.items():
+            for wider in range(len(sizes[layer])):
+                extra = sizes[layer][wider] - sizes[layer][choice]
+                saved = costs[layer][choice] - costs[layer][wider]
+                if 0 < extra <= left and saved > 0:
+                    widenings.append((saved / extra, layer, wider))
+        if not widenings:
             return chosen
-        _, layer, wider = max(moves)
+        _, layer, wider = max(widenings)
         chosen[layer] = wider
+
+
+def _spread_windows(source: Checkpoint, text: TextPath, tokens: int) -> Tensor:
+    """Return a few windows of token ids, evenly spread over the first `tokens` tokens of a text."""
+    windows = read_excerpt(text, load_tokenizer(source), tokens, WINDOW_TOKENS).windows
+    count = min(len(windows), MEASURED_TOKENS // WINDOW_TOKENS)
+    spread = windows[torch.linspace(0, len(windows) - 1, count).long()]
+    log.info(f"Measuring on {spread.numel():,} tokens, spread over the first {windows.numel():,} of the text.")
+    return spread

@@ -1,109 +1,34 @@
-"""Calibration: text goes through the source a layer at a time, and each layer's experts are rounded on what they saw.
+"""The calibration pass: text goes through the source a layer at a time, and an observer keeps what its experts read.
 
 Every layer reads the source's own activations, so no expert's bytes depend on how another was rounded.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from statistics import median_low
-from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError
-from moeq.formats.casts import dequantize
-from moeq.formats.schemes import QuantSpec, Scheme, rotation_between
-from moeq.formats.tensor import PROJECTIONS, Expert
+from moeq.formats.schemes import QuantSpec, Scheme
 from moeq.modeling.layerwise import LayerActivations, LayerwiseModel
-from moeq.modeling.source_experts import gather_inputs, read_finite, run_source_experts, tokens_by_expert
+from moeq.modeling.source_experts import gather_inputs, run_source_experts, tokens_by_expert
 from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import read_excerpt
-from moeq.modeling.threads import map_experts
-from moeq.quantizers.already_quantized import already_quantized
-from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.hessian import expert_inputs
-from moeq.quantizers.rtn import Matrix, global_scale_for, quantize_mlp, scales_for
+from moeq.quantizers.hessian import Inputs, expert_inputs
+from moeq.quantizers.rtn import global_scale_for, scales_for
 
 log = logging.getLogger("moeq")
 
 TOKENS = 32768
+"""The number of tokens of the text that calibration reads, unless the user gives another."""
 FEW_TOKENS = 32
-
-
-class Store(Protocol):
-    """Where the experts go."""
-
-    def wanted(self, layer: Layer) -> Sequence[int]:
-        """The experts that are this process's to write."""
-
-    def write(self, layer: Layer, index: int, expert: Expert[np.ndarray]) -> None: ...
-
-    def finish(self, layer: Layer) -> None:
-        """Called once for each layer, in order, even if none of its experts was wanted."""
-
-
-def calibrate(
-    source: Checkpoint,
-    schemes: Mapping[str, Scheme],
-    method: str,
-    text: TextPath,
-    tokens: int | None,
-    device: str,
-    store: Store,
-) -> dict[str, int]:
-    """Round the layers that `schemes` names. Returns how well the text covered their experts."""
-    windows = _read_windows(source, text, tokens)
-    waiting, counts = dict(schemes), []
-    with LayerwiseModel(source, device).start(windows) as run:
-        for step in run:
-            if (scheme := waiting.pop(step.layer.name, None)) is None:
-                step.output = run_source_experts(source, step)
-                continue
-            layer = LayerCalibration(source, step, scheme, method)
-            step.output = run_source_experts(source, step, layer.watch)
-            layer.write(store)
-            counts += [len(visits.tokens) for visits in layer.visits]
-            del layer
-            if not waiting:
-                return _coverage(windows.numel(), counts)
-    raise MoeqError(
-        f"transformers never runs {next(iter(waiting))}, so it cannot be calibrated. "
-        "Give that layer the scheme bf16 under `layers` in a recipe."
-    )
-
-
-def _read_windows(source: Checkpoint, text: TextPath, tokens: int | None) -> Tensor:
-    """The windows to calibrate on. A cut in the user's text that they did not ask for is a warning."""
-    excerpt = read_excerpt(text, load_tokenizer(source), tokens or TOKENS)
-    if text != CALIBRATION_TEXT:
-        level = logging.WARNING if excerpt.is_cut and tokens is None else logging.INFO
-        log.log(level, excerpt.describe("--calibration-tokens"))
-    return excerpt.windows
-
-
-def _coverage(tokens: int, counts: list[int]) -> dict[str, int]:
-    few = sum(count < FEW_TOKENS for count in counts)
-    if few > len(counts) / 10:
-        log.warning(
-            f"{few:,} of {len(counts):,} experts saw under {FEW_TOKENS} tokens, so they gain little from calibration. "
-            "Give a longer or more varied text."
-        )
-    return {
-        "tokens": tokens,
-        "experts": len(counts),
-        "median_tokens_each": median_low(counts),
-        "fewest_tokens": min(counts),
-        "rarely_visited": few - counts.count(0),
-        "never_visited": counts.count(0),
-    }
+"""The number of tokens under which an expert counts as rarely visited."""
 
 
 def static_scale(amax: Tensor, spec: QuantSpec) -> Tensor:
@@ -112,72 +37,120 @@ def static_scale(amax: Tensor, spec: QuantSpec) -> Tensor:
     return global_scale_for(amax, spec) if spec.has_global_scale else scales_for(-amax, amax, spec)
 
 
-@dataclass
-class LayerCalibration:
-    """First `watch` sees all the experts, since they share static scales. Then `write` rounds the wanted ones."""
+class LayerObserver:
+    """The inputs of one layer's routed experts on the calibration text.
 
-    source: Checkpoint
-    step: LayerActivations
-    scheme: Scheme
-    method: str
-    hidden: dict[int, Tensor] = field(default_factory=dict)
-    """What each expert's `down` read, rotated as the scheme says, in bf16."""
-    amaxes: list[Tensor] = field(default_factory=list)
-    """The largest magnitudes of each visited expert's input, and of its `down`'s."""
+    It keeps the tokens' rows, from which an expert's Hessians are made when that expert is rounded. All the Hessians
+    of a DeepSeek-V3 layer would take 52 GB.
+    """
 
-    def __post_init__(self) -> None:
-        self.visits = tokens_by_expert(self.step)
+    def __init__(self, activations: LayerActivations, scheme: Scheme, hessians: bool) -> None:
+        """Prepare to observe for `scheme`. Without `hessians`, only the ranges for static scales are kept."""
+        self.layer = activations.layer
+        self.device = activations.x.device
+        self.scheme = scheme
+        self._activations = activations
+        self._routed = tokens_by_expert(activations)
+        self._hessians = hessians
+        self._down_inputs: dict[int, Tensor] = {}
+        self._gate_up_amaxes: list[Tensor] = []
+        self._down_amaxes: list[Tensor] = []
 
-    def watch(self, index: int, hidden: Tensor) -> None:
-        hidden = rotate(hidden, self.scheme.down_rotation)
-        if self.method != "nearest":
-            self.hidden[index] = hidden.bfloat16()
-        if self.scheme.static and len(hidden):
-            rows, _ = gather_inputs(self.step, self.visits[index])
-            self.amaxes.append(torch.stack([rows.abs().max(), hidden.abs().max()]))
+    @property
+    def token_counts(self) -> list[int]:
+        """The number of tokens that were routed to each expert."""
+        return [len(routed.tokens) for routed in self._routed]
 
-    def write(self, store: Store) -> None:
-        """Batches are cut by index alone, so that an expert has the same company whichever ones are wanted."""
-        layer, everyone = self.step.layer, range(len(self.visits))
-        wanted, shape = set(store.wanted(layer)), layer.shape
-        size = batch_size(shape.hidden, shape.intermediate, self.step.x.device) if self.method == "gptq" else 1
-        batches = [batch for start in everyone[::size] if wanted.intersection(batch := everyone[start : start + size])]
-        scales = self._input_scales()
-        rounded = map_experts(layer, self.step.x.device, self._round, batches)
-        for batch, experts in zip(batches, rounded, strict=True):
-            for index, matrices in zip(batch, experts, strict=True):
-                if index in wanted:
-                    scaled = {name: replace(one, input_scale=scales[name]) for name, one in matrices.items()}
-                    store.write(layer, index, Expert.of(scaled).map(lambda part: part.contiguous().cpu().numpy()))
-        store.finish(layer)
+    def record(self, index: int, down_input: Tensor) -> None:
+        """Keep what is needed of the input [n, I] of an expert's `down`. Threads may record different experts."""
+        down_input = rotate(down_input, self.scheme.down_rotation)
+        if self._hessians:
+            self._down_inputs[index] = down_input.bfloat16()
+        if self.scheme.static and len(down_input):
+            rows, _ = gather_inputs(self._activations, self._routed[index])
+            self._gate_up_amaxes.append(rows.abs().max())
+            self._down_amaxes.append(down_input.abs().max())
 
-    def _input_scales(self) -> dict[str, Tensor | None]:
-        """Engines keep only a layer's largest, and an expert's own few tokens would give too small a range."""
-        if not (spec := self.scheme.activations) or not spec.static:
-            return dict.fromkeys(PROJECTIONS)
-        amaxes = torch.stack(self.amaxes).amax(0) if self.amaxes else self.step.x.abs().max().expand(2)
-        return {name: static_scale(amaxes[int(name == "down")], spec) for name in PROJECTIONS}
+    def hessian_stats(self, index: int) -> tuple[Inputs, Inputs]:
+        """Return the statistics of an expert's inputs: those of gate and up, and those of down."""
+        rows, output_weights = gather_inputs(self._activations, self._routed[index])
+        return expert_inputs(rows, self._down_inputs[index].float(), output_weights[:, 0])
 
-    def _round(self, batch: Sequence[int]) -> list[dict[str, Matrix]]:
-        old, experts, groups = self.step.layer.scheme, {}, {}
-        scheme = replace(self.scheme, down_rotation=rotation_between(old, self.scheme))
-        for index in batch:
-            stored = read_finite(self.source, self.step.layer, index)
-            experts[index] = stored.map(lambda part: as_tensor(part).to(self.step.x.device)).projections
-            if already_quantized(stored.projections, old, self.scheme):
+    def input_scales(self) -> dict[str, Tensor]:
+        """Return the static activation scale [1, 1] of each projection, or nothing if the scheme has none.
+
+        All experts share them: engines keep only a layer's largest, and one expert's few tokens give too small a range.
+        """
+        spec = self.scheme.activations
+        if spec is None or not spec.static:
+            return {}
+        if self._down_amaxes:
+            gate_up_amax, down_amax = torch.stack(self._gate_up_amaxes).max(), torch.stack(self._down_amaxes).max()
+        else:  # every token went to an expert without weights
+            gate_up_amax = down_amax = self._activations.x.abs().max()
+        gate_up = static_scale(gate_up_amax, spec)
+        return {"gate": gate_up, "up": gate_up, "down": static_scale(down_amax, spec)}
+
+
+class CalibrationPass:
+    """One pass of the first `tokens` tokens of a text through the source model."""
+
+    def __init__(self, source: Checkpoint, text: TextPath, tokens: int | None, device: str) -> None:
+        self._source = source
+        self._device = device
+        self._windows = _read_windows(source, text, tokens)
+        self._token_counts: list[int] = []
+
+    @contextmanager
+    def observe(self, schemes: Mapping[str, Scheme], hessians: bool) -> Iterator[Iterator[LayerObserver]]:
+        """Start the pass, and give an iterator with a filled observer for each layer that `schemes` names."""
+        with LayerwiseModel(self._source, self._device).start(self._windows) as forward:
+            yield self._observers(forward, schemes, hessians)
+
+    def coverage(self) -> dict[str, int]:
+        """Return how many tokens the observed experts saw, and warn if many of them saw few."""
+        counts = self._token_counts
+        few = len([count for count in counts if count < FEW_TOKENS])
+        if few > len(counts) / 10:
+            log.warning(
+                f"{few:,} of {len(counts):,} experts saw under {FEW_TOKENS} tokens, so they gain little from "
+                "calibration. Give a longer or more varied text."
+            )
+        return {
+            "tokens": self._windows.numel(),
+            "experts": len(counts),
+            "median_tokens_each": median_low(counts),
+            "fewest_tokens": min(counts),
+            "rarely_visited": few - counts.count(0),
+            "never_visited": counts.count(0),
+        }
+
+    def _observers(
+        self, forward: Iterable[LayerActivations], schemes: Mapping[str, Scheme], hessians: bool
+    ) -> Iterator[LayerObserver]:
+        """Run the source's experts at each layer, yield the observers, and stop after the last one."""
+        waiting = dict(schemes)
+        for activations in forward:
+            if activations.layer.name not in waiting:
+                activations.output = run_source_experts(self._source, activations)
                 continue
-            if self.method == "nearest":
-                experts[index] = quantize_mlp(experts[index], scheme)
-            else:
-                groups[index] = self._groups(index, experts[index], scheme.down_rotation)
-        for side in zip(*groups.values(), strict=True):
-            for index, matrices in zip(groups, quantize_groups(side, scheme.weights, self.method), strict=True):
-                experts[index] |= {name: replace(one, bias=experts[index][name].bias) for name, one in matrices.items()}
-        return list(experts.values())
+            observer = LayerObserver(activations, waiting.pop(activations.layer.name), hessians)
+            activations.output = run_source_experts(self._source, activations, observer.record)
+            self._token_counts += observer.token_counts
+            yield observer
+            del observer
+            if not waiting:
+                return
+        raise MoeqError(
+            f"transformers never runs {next(iter(waiting))}, so it cannot be calibrated. "
+            "Give that layer the scheme bf16 under `layers` in a recipe."
+        )
 
-    def _groups(self, index: int, matrices: Mapping[str, Matrix], rotation: int) -> tuple[Group, Group]:
-        weights = {name: dequantize(matrix) for name, matrix in matrices.items()}
-        down = {"down": rotate(weights.pop("down"), rotation)}
-        rows, gains = gather_inputs(self.step, self.visits[index])
-        first, second = expert_inputs(rows, self.hidden[index].float(), gains[:, 0])
-        return Group(weights, first), Group(down, second)
+
+def _read_windows(source: Checkpoint, text: TextPath, tokens: int | None) -> Tensor:
+    """Return the windows of tokens to calibrate on, and warn of a cut in the text that the user did not ask for."""
+    excerpt = read_excerpt(text, load_tokenizer(source), tokens or TOKENS)
+    if text != CALIBRATION_TEXT:
+        level = logging.WARNING if excerpt.is_cut and tokens is None else logging.INFO
+        log.log(level, excerpt.describe("--calibration-tokens"))
+    return excerpt.windows

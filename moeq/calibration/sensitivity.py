@@ -1,4 +1,4 @@
-"""How much KL each layer's rounding adds, for all layers from one pass forward and one back.
+"""Layer sensitivity: the KL that rounding each layer adds, estimated for all from one pass forward and one back.
 
 A small change d in the logits adds dᵀ F d / 2, where F is the Fisher matrix of the source's distribution. A random
 vector with covariance F, sent backwards, gives a gradient g at each layer's output, and an error e there then adds
@@ -7,6 +7,7 @@ vector with covariance F, sent backwards, gives a gradient g at each layer's out
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,97 +24,121 @@ from moeq.modeling.threads import map_experts
 from moeq.quantizers.rtn import quantize_mlp
 
 
+class Flow(NamedTuple):
+    """A tensor and the gradient that flows back into it, if any does."""
+
+    tensor: Tensor
+    gradient: Tensor | None
+
+
 def sensitivities(
     model: LayerwiseModel, windows: Tensor, schemes: Sequence[Scheme]
 ) -> Iterator[tuple[int, list[float]]]:
-    """From the last layer back: its index, and the KL a token that nearest rounding to each scheme there would add."""
+    """Yield each MoE layer's index, last first, and the KL per token that RTN to each of `schemes` would add there.
+
+    The backward pass runs each layer again from its saved input, so that only one layer's graph is ever held.
+    """
     source, visited = model.checkpoint, []
-    with model.start(windows) as run:
-        for step in run:
-            step.output = run_source_experts(source, step)
-            visited.append((step.hidden_states, step.output))
-        later = _as_leaves(run.hidden_states)
+    with model.start(windows) as forward:
+        for activations in forward:
+            activations.output = run_source_experts(source, activations)
+            visited.append((activations.hidden_states, activations.output))
+        later = _as_leaves(forward.hidden_states)
     _probe_logits(model, windows, later)
 
     while visited:
-        saved, output = visited.pop()
-        saved = _as_leaves(saved)
-        with model.start(windows, saved, until=later.layer_index, gradients=True) as run, torch.enable_grad():
-            for step in run:
-                step.output = output.requires_grad_()
-            ends = _floats(run.hidden_states)
-        flows = [(end, leaf.grad) for end, leaf in zip(ends, _floats(later), strict=True)]
-        _backward(source, flows, [output], keep=True)
+        hidden_states, output = visited.pop()
+        hidden_states = _as_leaves(hidden_states)
+        with (
+            model.start(windows, hidden_states, until=later.layer_index, gradients=True) as forward,
+            torch.enable_grad(),
+        ):
+            for activations in forward:
+                activations.output = output.requires_grad_()
+            ends = _floats(forward.hidden_states)
+        flows = [Flow(end, leaf.grad) for end, leaf in zip(ends, _floats(later), strict=True)]
+        _backward(source, flows, [output], retain_graph=True)
         assert output.grad is not None
-        costs, inputs = _through_experts(source, step, output.grad, schemes)
-        _backward(source, [*flows, *inputs], _floats(saved))
-        yield step.layer.index, (costs / (2 * windows.numel())).tolist()
-        later = saved
+        costs, input_flows = _through_experts(source, activations, output.grad, schemes)
+        _backward(source, [*flows, *input_flows], _floats(hidden_states))
+        yield activations.layer.index, (costs / (2 * windows.numel())).tolist()
+        later = hidden_states
 
 
-def _as_leaves(saved: HiddenStates) -> HiddenStates:
-    outputs = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), saved.outputs)
-    return replace(saved, outputs=outputs)
+def _as_leaves(hidden_states: HiddenStates) -> HiddenStates:
+    """Return the hidden states cut from their graph, as leaves that collect gradients."""
+    outputs = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), hidden_states.outputs)
+    return replace(hidden_states, outputs=outputs)
 
 
-def _floats(saved: HiddenStates) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(saved.outputs) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+def _floats(hidden_states: HiddenStates) -> list[Tensor]:
+    leaves = tree_leaves(hidden_states.outputs)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def _backward(
-    source: Checkpoint, flows: Sequence[tuple[Tensor, Tensor | None]], leaves: list[Tensor], keep: bool = False
-) -> None:
-    """Each flow is a tensor and its gradient. They add to the `grad` of `leaves`."""
-    live = [(tensor, gradient) for tensor, gradient in flows if tensor.requires_grad and gradient is not None]
+def _backward(source: Checkpoint, flows: Sequence[Flow], leaves: list[Tensor], retain_graph: bool = False) -> None:
+    """Send the gradients of `flows` backwards, and add them to the `grad` of `leaves`."""
+    live = [flow for flow in flows if flow.tensor.requires_grad and flow.gradient is not None]
     if leaves:
         with unsupported_on_failure(source, "take gradients through", RunError):
             tensors, gradients = zip(*live, strict=True)
-            torch.autograd.backward(tensors, gradients, retain_graph=keep, inputs=leaves)
+            torch.autograd.backward(tensors, gradients, retain_graph=retain_graph, inputs=leaves)
 
 
 def _probe_logits(model: LayerwiseModel, windows: Tensor, last: HiddenStates) -> None:
+    """Send a random vector, whose covariance is the Fisher matrix, from the logits back to the last hidden states."""
     generator = torch.Generator().manual_seed(0)
-    with model.start(windows, last, gradients=True) as run, torch.enable_grad():
-        for chunk in run.logits():
-            chances = chunk.values.detach().softmax(1)
-            signs = torch.randint(2, chances.shape, generator=generator, dtype=torch.int8).to(chances.device) * 2 - 1
-            noise = chances.sqrt() * signs
-            flow = (chunk.values, noise - chances * noise.sum(1, keepdim=True))
-            _backward(model.checkpoint, [flow], _floats(last), keep=True)  # the chunks share the final norm's graph
+    with model.start(windows, last, gradients=True) as forward, torch.enable_grad():
+        for chunk in forward.logits():
+            probs = chunk.values.detach().softmax(1)
+            signs = torch.randint(2, probs.shape, generator=generator, dtype=torch.int8).to(probs.device) * 2 - 1
+            noise = probs.sqrt() * signs
+            flow = Flow(chunk.values, noise - probs * noise.sum(1, keepdim=True))
+            # The chunks share the final norm's graph.
+            _backward(model.checkpoint, [flow], _floats(last), retain_graph=True)
 
 
 def _through_experts(
-    source: Checkpoint, step: LayerActivations, gradient: Tensor, schemes: Sequence[Scheme]
-) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-    """Each scheme's sum of (g · e)², and the gradients of the step's inputs. Only one expert's graph is ever held."""
-    visits = tokens_by_expert(step)
+    source: Checkpoint, activations: LayerActivations, gradient: Tensor, schemes: Sequence[Scheme]
+) -> tuple[Tensor, list[Flow]]:
+    """Return each scheme's sum of (g · e)² over a layer's experts, and the gradients of the experts' inputs.
 
-    def run(index: int) -> tuple[Tensor, ...]:
-        mlp, wanted = Mlp.read(source, step.layer, index, gradient.device), gradient[visits[index].tokens]
-        x, weights = step.x.detach()[visits[index].tokens], step.topk_weights.detach()[visits[index]][:, None]
+    `gradient` [T, H] is g, at the experts' output. A thread holds only one expert's graph at a time.
+    """
+    routed_by_expert = tokens_by_expert(activations)
+
+    def run(index: int) -> tuple[Tensor, Tensor, Tensor]:
+        routed, mlp = routed_by_expert[index], Mlp.read(source, activations.layer, index, gradient.device)
+        x = activations.x.detach()[routed.tokens].requires_grad_()
+        topk_weights = activations.topk_weights.detach()[routed][:, None].requires_grad_()
         with torch.enable_grad():
-            own = replace(
-                step, x=x.requires_grad_(), topk_weights=weights.requires_grad_(), topk_ids=torch.zeros_like(weights)
-            )
-            rows, gains = gather_inputs(own, tokens_by_expert(own)[0])
+            own = replace(activations, x=x, topk_weights=topk_weights, topk_ids=torch.zeros_like(topk_weights))
+            rows, output_weights = gather_inputs(own, tokens_by_expert(own)[0])
             output = mlp(rows)
-            inputs = torch.autograd.grad(output * gains, (x, weights), wanted)
-        rows, output, wanted = rows.detach(), output.detach(), wanted * gains.detach()
-        effects = [((_rounded_output(mlp, rows, scheme) - output) * wanted).sum(1) for scheme in schemes]
-        return torch.stack(effects).double().square().sum(1), *inputs
+            x_grad, weights_grad = torch.autograd.grad(
+                output * output_weights, (x, topk_weights), gradient[routed.tokens]
+            )
+        rows, output = rows.detach(), output.detach()
+        output_grad = gradient[routed.tokens] * output_weights.detach()
+        effects = [((_rounded_output(mlp, rows, scheme) - output) * output_grad).sum(1) for scheme in schemes]
+        return torch.stack(effects).double().square().sum(1), x_grad, weights_grad
 
     costs = gradient.new_zeros(len(schemes), dtype=torch.float64)
-    by_x, by_weight = torch.zeros_like(step.x), torch.zeros_like(step.topk_weights)
-    results = map_experts(step.layer, gradient.device, run, range(len(visits)))
-    for visit, (cost, x, weights) in zip(visits, results, strict=True):
+    x_grads, weights_grads = torch.zeros_like(activations.x), torch.zeros_like(activations.topk_weights)
+    results = map_experts(activations.layer, gradient.device, run, range(len(routed_by_expert)))
+    for routed, (cost, x_grad, weights_grad) in zip(routed_by_expert, results, strict=True):
         costs += cost
-        by_x.index_add_(0, visit.tokens, x)
-        by_weight[visit] = weights[:, 0]
-    return costs, [(step.x, by_x), (step.topk_weights, by_weight)]
+        x_grads.index_add_(0, routed.tokens, x_grad)
+        weights_grads[routed] = weights_grad[:, 0]
+    return costs, [Flow(activations.x, x_grads), Flow(activations.topk_weights, weights_grads)]
 
 
 def _rounded_output(mlp: Mlp, rows: Tensor, scheme: Scheme) -> Tensor:
-    """Static activation scales are not known yet, so dynamic ones stand in."""
+    """Return an expert's output on `rows` after RTN to `scheme`.
+
+    Static activation scales are not known yet, so dynamic ones stand in.
+    """
     matrices = quantize_mlp({name: unquantized(weight) for name, weight in mlp.weights.items()}, scheme)
     rounded = replace(mlp, weights={name: dequantize(matrix) for name, matrix in matrices.items()})
-    return rounded(rows, scheme.activations and replace(scheme.activations, static=False), scheme.down_rotation)
+    dynamic = replace(scheme.activations, static=False) if scheme.activations else None
+    return rounded(rows, dynamic, scheme.down_rotation)

@@ -1,4 +1,4 @@
-"""Durable writes, and what a file system must be able to do before a job starts on it."""
+"""Durable writes, and checks of what a file system must be able to do before a job starts on it."""
 
 import errno
 import fcntl
@@ -15,8 +15,13 @@ from moeq.errors import MoeqError, RunError
 NOT_SUPPORTED = {errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.ESPIPE}
 MOUNTS = Path("/proc/self/mounts")
 BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "fuse.rclone"}
-"""These accept a write in the middle of a file, and then upload the whole file again: 5 GB for each expert."""
+"""The file system types of bucket mounts, which are refused.
+
+They accept a write in the middle of a file, and then upload the whole file again: 5 GB for each expert.
+"""
 WRITE_ELSEWHERE = "Give an -o on a local disk, and copy the result here."
+
+sync_data = getattr(os, "fdatasync", os.fsync)  # macOS has no fdatasync
 
 
 @contextmanager
@@ -44,6 +49,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_durably(path: Path, data: bytes) -> None:
+    """Write a file, and wait until its bytes are on disk."""
     with path.open("wb") as file:
         file.write(data)
         file.flush()
@@ -51,6 +57,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def copy_durably(source: Path, path: Path) -> None:
+    """Copy a file, and wait until the copy is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, path)
     with path.open("rb+") as file:
@@ -58,7 +65,7 @@ def copy_durably(source: Path, path: Path) -> None:
 
 
 def files_under(folder: Path) -> set[str]:
-    """Return the relative paths of all but folders. A link counts as a file, and is never followed."""
+    """Return the relative path of each file under `folder`. A link counts as a file, and is never followed."""
     found = set()
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]
@@ -67,7 +74,7 @@ def files_under(folder: Path) -> set[str]:
 
 
 def check_file_system(path: Path) -> None:
-    """Refuse a `path` where files cannot be made, locked, or written at any offset. It leaves nothing behind."""
+    """Refuse a `path` where files cannot be made, locked, or written at any offset. Nothing is left behind."""
     folder = _nearest_existing(path)
     if (kind := _file_system_type(folder)) in BUCKET_MOUNTS:
         raise MoeqError(f"{folder} is a bucket mount ({kind}), where shards cannot be filled in. {WRITE_ELSEWHERE}")
@@ -95,6 +102,7 @@ def check_free_space(path: Path, needed: int) -> None:
 
 @contextmanager
 def _needs(folder: Path, ability: str) -> Iterator[None]:
+    """Turn a "not supported" error into a refusal that names the missing ability."""
     try:
         yield
     except OSError as error:
@@ -108,6 +116,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _file_system_type(folder: Path) -> str | None:
+    """Return the type of the mount that holds `folder`, where the system lists its mounts."""
     if not MOUNTS.exists():
         return None
     mounts = [line.split() for line in os.fsdecode(MOUNTS.read_bytes()).splitlines()]

@@ -1,134 +1,132 @@
-"""Doing a plan's tasks: on threads, or through a calibration pass, and shared among ranks."""
+"""The executor: one loop that shares a plan's tasks among ranks and threads, writes their bytes and commits them."""
 
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
-from moeq.checkpoint.layers import Layer
 from moeq.device import cpu_threads
-from moeq.formats.tensor import Expert
 from moeq.json_types import Json
 from moeq.pipeline.disk import disk_errors
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.ranks import Ranks
-from moeq.pipeline.tasks import ExpertTask, TaskContext
-from moeq.pipeline.writer import Writer
+from moeq.pipeline.tasks import ExpertTask, TaskContext, run_batch
+from moeq.pipeline.work_folder import WorkFolder
+from moeq.pipeline.writer import ShardWriter
 from moeq.progress import progress_bar
 
 COMMIT_SECONDS = 0.2
-"""Committing often keeps the disk busy while the cores work, and leaves little to redo after a crash."""
+"""The time between commits. A short one keeps the disk busy while the cores work, and leaves little to redo."""
 MEMORY_BUDGET = 1 << 30
+"""The bytes that all threads' tasks may hold together, in a run without calibration."""
 COPIES_IN_FLIGHT = 2.5
-"""A task's input, its output, and the output's padded and shuffled copies, in units of its input."""
-MOST_THREADS = 16
+"""The memory of a task, in units of its input: the input, the output, and its padded and shuffled copies."""
+MAX_THREADS = 16
+
+Batch = Sequence[int]
+"""The numbers of the tasks that one thread runs together."""
 
 
-def thread_count(plan: Plan) -> int:
-    """As many as there are cores, but fewer where experts are so large that memory would grow."""
-    weights = (task.codec.shape.weights_each for task in plan.tasks if isinstance(task, ExpertTask))
-    largest = max(max(task.nbytes for task in plan.tasks), 2 * max(weights))
-    return max(min(cpu_threads(), MOST_THREADS, int(MEMORY_BUDGET / (COPIES_IN_FLIGHT * largest))), 1)
+class Executor:
+    """A runner of the tasks of a plan that are not `finished` yet. Every rank makes one, and all `run` together."""
 
-
-@dataclass
-class Execution:
-    plan: Plan
-    finished: Collection[int]
-    """The tasks that earlier runs did."""
-    writer: Writer
-    ranks: Ranks
-    folder: Path
-    device: str
+    def __init__(self, plan: Plan, work: WorkFolder, ranks: Ranks, device: str, finished: Collection[int]) -> None:
+        self._plan = plan
+        self._work = work
+        self._ranks = ranks
+        self._device = device
+        self._finished = finished
+        self._writer = ShardWriter(plan, work)
 
     def run(self) -> Json | None:
-        """Returns the calibration's coverage, if there was one."""
-        tasks, calibrated = self.plan.tasks, set(self.plan.calibrated)
-        by_layer: dict[str, dict[int, int]] = {block: {} for block in calibrated}
-        direct = []
+        """Write all the tasks' bytes, and return how well the text covered the experts, if one was read."""
+        job, tasks = self._plan.job, self._plan.tasks
+        calibrated: dict[str, list[int]] = {name: [] for name in job.calibrated_schemes}
+        uncalibrated = []
         for number, task in enumerate(tasks):
             if isinstance(task, ExpertTask) and task.layer.name in calibrated:
-                by_layer[task.layer.name][task.index] = number
-            elif number not in self.finished:
-                direct.append(number)
-        total, done = sum(task.nbytes for task in tasks), sum(tasks[number].nbytes for number in self.finished)
-        with progress_bar("Converting" if self.plan.lossless else "Quantizing", total, done) as progress:
-            self._run_on_threads(direct, progress)
-            if all(number in self.finished for layer in by_layer.values() for number in layer.values()):
+                calibrated[task.layer.name].append(number)
+            else:
+                uncalibrated.append(number)
+
+        total = sum(task.nbytes for task in tasks)
+        done = sum(tasks[number].nbytes for number in self._finished)
+        with progress_bar("Converting" if job.lossless else "Quantizing", total, done) as progress:
+            context = TaskContext(job.source, self._device, job.lossless)
+            with ThreadPoolExecutor(_thread_count(self._plan)) as pool:
+                self._run_batches(self._share(uncalibrated, batch_size=1), context, pool, progress)
+            if all(self._is_finished(numbers) for numbers in calibrated.values()):
                 return None
-            from moeq.calibration.observers import calibrate
+            return self._run_calibrated(calibrated, progress)
 
-            recipe, store = self.plan.recipe, _Store(self, by_layer, progress)
-            schemes = {block: self.plan.manifest.layers[block].scheme for block in self.plan.calibrated}
-            text, tokens = self.plan.calibration_text, recipe.calibration_tokens
-            return calibrate(self.plan.source, schemes, recipe.chosen_method, text, tokens, self.device, store)
+    def _run_calibrated(self, numbers_by_layer: dict[str, list[int]], progress: tqdm) -> Json:
+        """Run each layer's tasks as the calibration pass yields its activations, and return the text's coverage."""
+        from moeq.calibration.observers import CalibrationPass
+        from moeq.modeling.threads import expert_pool
+        from moeq.pipeline.calibrated_rounding import CalibratedRounding
 
-    def _run_on_threads(self, numbers: Sequence[int], progress: tqdm) -> None:
-        plan, stop = self.plan, threading.Event()
-        context = TaskContext(plan.source, None) if plan.lossless else TaskContext.on(self.device, plan.source)
-        queue = iter(self.ranks.share(numbers))
-        done_here: list[int] = []
+        job, method = self._plan.job, self._plan.job.recipe.chosen_method
+        calibration = CalibrationPass(job.source, job.calibration_text, job.recipe.calibration_tokens, self._device)
+        with calibration.observe(job.calibrated_schemes, hessians=method != "nearest") as observers:
+            for observer in observers:
+                rounding = CalibratedRounding(observer, method)
+                context = TaskContext(job.source, self._device, job.lossless, rounding)
+                batches = self._share(numbers_by_layer[observer.layer.name], rounding.batch_size)
+                with expert_pool(observer.layer, observer.device, len(batches)) as pool:
+                    self._run_batches(batches, context, pool, progress)
+                del observer, rounding, context  # or two layers' activations would be in memory at once
+        return calibration.coverage()
+
+    def _share(self, numbers: Sequence[int], batch_size: int) -> Sequence[Batch]:
+        """Cut tasks into batches, and return this rank's share of those that are not finished.
+
+        The cuts ignore ranks and finished tasks, since what else is in a batch can change its matmuls' last bits.
+        """
+        batches = [numbers[start : start + batch_size] for start in range(0, len(numbers), batch_size)]
+        return self._ranks.share([batch for batch in batches if not self._is_finished(batch)])
+
+    def _is_finished(self, numbers: Sequence[int]) -> bool:
+        return all(number in self._finished for number in numbers)
+
+    def _run_batches(
+        self, batches: Sequence[Batch], context: TaskContext, pool: ThreadPoolExecutor, progress: tqdm
+    ) -> None:
+        """Run and write batches on the pool's threads, while this thread commits, until every rank is done."""
+        tasks, queue, stop = self._plan.tasks, iter(batches), threading.Event()
+        written_bytes: list[int] = []
 
         def work() -> None:
-            while not stop.is_set() and (number := next(queue, None)) is not None:
-                self.writer.write(number, plan.tasks[number].run(context))
-                done_here.append(plan.tasks[number].nbytes)
-                progress.update(plan.tasks[number].nbytes)
+            while not stop.is_set() and (batch := next(queue, None)):
+                for number, pieces in run_batch({number: tasks[number] for number in batch}, context):
+                    if number not in self._finished:
+                        self._writer.write(number, pieces)
+                        written_bytes.append(tasks[number].nbytes)
 
-        def step() -> tuple[bool, int]:
+        def commit() -> tuple[bool, int]:
             ended, running = wait(workers, COMMIT_SECONDS, FIRST_EXCEPTION)
-            with disk_errors(self.folder):
-                self.writer.commit()
+            with disk_errors(self._work.path):
+                self._writer.commit()
                 for worker in ended:
                     worker.result()
-            return bool(running), sum(done_here)
+            return bool(running), sum(written_bytes)
 
-        with ThreadPoolExecutor(threads := thread_count(plan)) as pool:
-            try:
-                workers = [pool.submit(work) for _ in range(threads)]
-                busy, elsewhere = True, 0
-                while busy:
-                    states = self.ranks.run_on_all(step)
-                    busy = any(running for running, _ in states)
-                    others = sum(count for rank, (_, count) in enumerate(states) if rank != self.ranks.rank)
-                    progress.update(others - elsewhere)
-                    elsewhere = others
-            finally:
-                stop.set()
+        try:
+            workers = [pool.submit(work) for _ in range(cpu_threads())]  # those that wait for a thread find no work
+            busy, shown = True, 0
+            while busy:
+                states = self._ranks.run_on_all(commit)
+                busy = any(running for running, _ in states)
+                written = sum(nbytes for _, nbytes in states)
+                progress.update(written - shown)
+                shown = written
+        finally:
+            stop.set()
 
 
-@dataclass
-class _Store:
-    """Where calibration puts its experts: the `Store` of `moeq.calibration.observers`."""
-
-    execution: Execution
-    numbers: dict[str, dict[int, int]]
-    """Each layer's task numbers, by expert."""
-    progress: tqdm
-
-    def _task(self, layer: Layer, index: int) -> ExpertTask:
-        task = self.execution.plan.tasks[self.numbers[layer.name][index]]
-        assert isinstance(task, ExpertTask)
-        return task
-
-    def _pending(self, layer: Layer) -> list[int]:
-        return [index for index, number in self.numbers[layer.name].items() if number not in self.execution.finished]
-
-    def wanted(self, layer: Layer) -> Sequence[int]:
-        return self.execution.ranks.share(self._pending(layer))
-
-    def write(self, layer: Layer, index: int, expert: Expert[np.ndarray]) -> None:
-        with disk_errors(self.execution.folder):
-            self.execution.writer.write(self.numbers[layer.name][index], self._task(layer, index).pieces(expert))
-
-    def finish(self, layer: Layer) -> None:
-        def commit() -> None:
-            with disk_errors(self.execution.folder):
-                self.execution.writer.commit()
-
-        self.execution.ranks.run_on_all(commit)
-        self.progress.update(len(self._pending(layer)) * layer.codec.expert_bytes)
+def _thread_count(plan: Plan) -> int:
+    """Return the threads for tasks without calibration: one for each core, or fewer where memory would grow."""
+    largest_as_bf16 = 2 * max(layer.shape.weights_each for layer in plan.job.source.layers)
+    largest = max(largest_as_bf16, max(task.nbytes for task in plan.tasks))
+    fitting = int(MEMORY_BUDGET / (COPIES_IN_FLIGHT * largest))
+    return max(1, min(cpu_threads(), MAX_THREADS, fitting))

@@ -8,7 +8,6 @@ import os
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import count
 from pathlib import Path, PurePosixPath
 
 from moeq.checkpoint.index import INDEX, SINGLE_FILE
@@ -22,9 +21,9 @@ log = logging.getLogger("moeq")
 
 WORK_SUFFIX = ".moeq-partial"
 READ_BY_LOADERS = (INDEX, SINGLE_FILE, *SIDE_FILES)
-"""Left beside a new output, one of these would have it loaded as another model or format."""
+"""The files that, if left beside a new output, would have it loaded as another model or format."""
 IN_AN_EMPTY_FOLDER = {WORK_SUFFIX, "lost+found"}
-"""A new volume comes with lost+found."""
+"""The entries that a folder may hold and still count as empty. A new volume comes with lost+found."""
 
 OwnFiles = Mapping[str, str | None]
 """The CRC-32 of each file that moeq wrote, or None where it was not recorded."""
@@ -36,7 +35,7 @@ def work_folders(output: Path) -> tuple[Path, Path]:
 
 
 def is_unfinished(path: Path) -> bool:
-    """Say whether `path` is part of a work folder, or an output that a run has yet to fill."""
+    """Return whether `path` is part of a work folder, or an output that a run has yet to fill."""
     if any(part.endswith(WORK_SUFFIX) for part in path.parts[-2:]):
         return True
     return not (path / CONFIG).exists() and any(folder.is_dir() for folder in work_folders(path))
@@ -60,7 +59,7 @@ def files_to_replace(output: Path, new_files: Collection[str], overwrite: bool) 
 
 
 def refuse_clashes(output: Path, names: Collection[str]) -> None:
-    """Refuse if one of `names` is taken, or if the way to it leads through a link or a file."""
+    """Refuse if one of `names` is taken in `output`, or if the way to it leads through a link or a file."""
     for name in names:
         parents = [output / parent for parent in PurePosixPath(name).parents[:-1]]
         taken = [path for path in parents if path.is_symlink() or path.is_file()]
@@ -108,6 +107,7 @@ def remove_empty_folders(root: Path, name: str) -> None:
 
 
 def _record_of_an_output(output: Path) -> Record:
+    """Return the record of an earlier output, or refuse a folder that has none."""
     with suppress(MoeqError):  # anything may be called moeq.json
         if record := read_record(output):
             return record
@@ -115,7 +115,10 @@ def _record_of_an_output(output: Path) -> Record:
 
 
 def _listed_files(record: Record, new_files: Collection[str]) -> OwnFiles:
-    """Return the files that a record vouches for. Where it lists only shards, those that a run writes again."""
+    """Return the files that a record vouches for.
+
+    Where it lists only shards, the other files that a new run would write count as moeq's too.
+    """
     files: OwnFiles | None = record.files
     if files is None:
         names = list(new_files)
@@ -128,5 +131,9 @@ def _listed_files(record: Record, new_files: Collection[str]) -> OwnFiles:
 
 
 def _free_backup_name(path: Path) -> Path:
-    candidates = (Path(f"{path}.bak{number or ''}") for number in count())
-    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+    """Return the first of NAME.bak, NAME.bak1 and so on that is not taken."""
+    backup, number = Path(f"{path}.bak"), 0
+    while os.path.lexists(backup):
+        number += 1
+        backup = Path(f"{path}.bak{number}")
+    return backup

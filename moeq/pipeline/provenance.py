@@ -1,4 +1,4 @@
-"""What an output says of itself: its origin, and the recipe that makes it again from there."""
+"""The record of a job, which becomes moeq.json: the output's origin, and the recipe that makes it again from there."""
 
 from dataclasses import replace
 from statistics import mode
@@ -7,72 +7,82 @@ from moeq.checkpoint.record import Record, read_record
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
-from moeq.pipeline.plan import Plan
+from moeq.pipeline.job import Job
 from moeq.pipeline.recipe import Recipe, load_recipe
 from moeq.version import __version__
 
 
-def record_of(plan: Plan) -> Record:
-    """A conversion rounds nothing, so it keeps the origin of the checkpoint that it read."""
-    origin, earlier = plan.source.location, _earlier_record(plan)
-    through_links = {*plan.source.side_files.linked, *(earlier.linked_files if earlier else ())}
-    linked = [name for name in plan.side_files if name in through_links]
-    if plan.lossless and earlier:
-        rounding = replace(load_recipe(**earlier.recipe), calibration=earlier.recipe.get("calibration"))
-        recipe = _as_written(plan, rounding)
+def make_record(job: Job) -> Record:
+    """Return the record of a job's output, still without checksums.
+
+    A conversion rounds nothing, so it keeps the origin and the method of the checkpoint that it reads.
+    """
+    earlier = _source_record(job)
+    through_links = set(job.source.side_files.linked)
+    if earlier:
+        through_links.update(earlier.linked_files)
+    linked = [name for name in job.copied_files if name in through_links]
+    if job.lossless and earlier:
+        original = replace(load_recipe(**earlier.recipe), calibration=earlier.recipe.get("calibration"))
+        recipe = _with_choices_spelled_out(original, job)
         return replace(
             earlier, scheme=str(recipe.scheme), recipe=recipe.to_json(), moeq_version=__version__, linked_files=linked
         )
-    recipe = _as_written(plan, plan.recipe)
-    method = "unknown" if plan.lossless else recipe.chosen_method
+    recipe = _with_choices_spelled_out(job.recipe, job)
     return Record(
-        origin.model,
-        origin.revision,
-        str(recipe.scheme),
-        method,
-        plan.calibration_sha256,
-        recipe.to_json(),
+        source=job.source.location.model,
+        revision=job.source.location.revision,
+        scheme=str(recipe.scheme),
+        method="unknown" if job.lossless else recipe.chosen_method,
+        calibration_sha256=job.calibration_sha256,
+        recipe=recipe.to_json(),
         shards={},
         linked_files=linked,
     )
 
 
-def _earlier_record(plan: Plan) -> Record | None:
+def _source_record(job: Job) -> Record | None:
     """Return the source's own record. Only a conversion relies on it: to `quantize`, moeq.json may be any file."""
     try:
-        return read_record(plan.source.folder)
+        return read_record(job.source.folder)
     except MoeqError:
-        if plan.lossless:
+        if job.lossless:
             raise
         return None
 
 
-def _as_written(plan: Plan, rounding: Recipe) -> Recipe:
-    """With all that a target or an engine picked spelled out, so that it holds whatever later tables would pick."""
-    schemes = {layer.index: plan.manifest.layers[layer.name].scheme for layer in plan.source.layers}
-    usual = mode([scheme for index, scheme in schemes.items() if index not in rounding.layers] or schemes.values())
-    base, layers = _settings(usual), {index: _settings(scheme) for index, scheme in schemes.items() if scheme != usual}
-    for index, own in layers.items():
-        if own["scheme"] == base["scheme"]:  # it would inherit the group size
-            own["group_size"] = schemes[index].weights.block[1]
-    target = plan.format.target
-    newly_quantized = plan.manifest.linears.keys() - plan.source.linears.keys()
+def _with_choices_spelled_out(recipe: Recipe, job: Job) -> Recipe:
+    """Return `recipe` with the job's format and schemes written in, so that it holds whatever later tables pick."""
+    schemes = {layer.index: job.schemes[layer.name] for layer in job.source.layers}
+    without_own_rule = [scheme for index, scheme in schemes.items() if index not in recipe.layers]
+    default = mode(without_own_rule or schemes.values())
+    settings, layers = _scheme_settings(default), {}
+    for index, scheme in schemes.items():
+        if scheme != default:
+            layers[index] = _scheme_settings(scheme)
+            if layers[index]["scheme"] == settings["scheme"]:  # it would inherit the group size
+                layers[index]["group_size"] = scheme.weights.block[1]
+    quantizes_shared_experts = any(
+        linear.scheme.quantized and module not in job.source.linears for module, linear in job.linears.items()
+    )
     return replace(
-        rounding,
-        shared_experts=rounding.shared_experts or bool(newly_quantized),
-        scheme=base["scheme"],
-        group_size=base.get("group_size"),
+        recipe,
+        shared_experts=recipe.shared_experts or quantizes_shared_experts,
+        scheme=settings["scheme"],
+        group_size=settings.get("group_size"),
         layers=layers,
         static_activations=any(scheme.static and not SCHEMES[scheme.name].static for scheme in schemes.values()),
-        target=target.name if target else plan.recipe.target,
-        engine=plan.manifest.engine,
-        format=None if target else plan.format.name,
-        tp=plan.recipe.tp,
-        max_shard_size=plan.recipe.max_shard_size,
+        target=job.kernel_target or job.recipe.target,
+        engine=job.engine,
+        format=None if job.kernel_target else job.format.name,
+        tp=job.recipe.tp,
+        max_shard_size=job.recipe.max_shard_size,
     )
 
 
-def _settings(scheme: Scheme) -> Json:
-    row = SCHEMES.get(scheme.name, SCHEMES["bf16"])
-    regrouped = row.weights.element.is_integer and scheme.weights.block != row.weights.block
-    return {"scheme": row.name} | ({"group_size": scheme.weights.block[1]} if regrouped else {})
+def _scheme_settings(scheme: Scheme) -> Json:
+    """Return the keys by which a recipe names a scheme: `scheme`, and `group_size` if that is not the preset's."""
+    preset = SCHEMES.get(scheme.name, SCHEMES["bf16"])
+    if preset.weights.element.is_integer and scheme.weights.block != preset.weights.block:
+        return {"scheme": preset.name, "group_size": scheme.weights.block[1]}
+    return {"scheme": preset.name}

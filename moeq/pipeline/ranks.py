@@ -1,4 +1,4 @@
-"""The processes that share one job: this one alone, or every rank of a launcher."""
+"""The processes that share one job: a single process, or every rank of a launcher such as torchrun."""
 
 import logging
 import os
@@ -17,28 +17,33 @@ T = TypeVar("T")
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 COLLECTIVE_TIMEOUT = timedelta(days=1)
-"""The wait for a live rank, which may be downloading terabytes. A dead one is seen at once, by its sockets."""
+"""The longest wait for a live rank, which may be downloading terabytes. A dead one is seen at once, by its sockets."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among those that share the job."""
+    """This process's rank among those that share a job, and the collective calls between them."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     group: Any = None
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """Return this rank's part. It is contiguous, so that ranks seldom write to the same page of a shared file."""
-        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        """Return this rank's part of `items`.
+
+        The part is contiguous, so that ranks seldom write to the same page of a shared file.
+        """
+        start = len(items) * self.rank // self.world_size
+        stop = len(items) * (self.rank + 1) // self.world_size
+        return items[start:stop]
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value. All ranks must call it together."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * self.world_size
         try:
             dist.all_gather_object(values, value, group=self.group)
         except RuntimeError:
@@ -46,13 +51,13 @@ class Ranks:
         return values
 
     def run_on_all(self, step: Callable[[], T]) -> list[T]:
-        """Return every rank's result of `step`. If it fails on any rank, all raise that error."""
-        if self.size == 1:
+        """Run `step` on every rank, and return all the results. If it fails on any rank, all raise that error."""
+        if self.world_size == 1:
             return [step()]
         outcome: T | MoeqError
         try:
             outcome = step()
-        except RunError as error:
+        except RunError as error:  # subclasses take other arguments, and would not survive pickling
             outcome = RunError(str(error))
         except MoeqError as error:
             outcome = MoeqError(str(error))
@@ -70,7 +75,10 @@ class Ranks:
 
 @contextmanager
 def join_ranks(distributed: bool) -> Iterator[Ranks]:
-    """Join the other ranks, in a gloo group of moeq's own: messages are small, and the caller's group may be NCCL."""
+    """Join the other ranks if `distributed`, and otherwise work alone.
+
+    The ranks talk in a gloo group of moeq's own: messages are small, and the caller's group may be NCCL.
+    """
     if not distributed:
         yield Ranks()
         return

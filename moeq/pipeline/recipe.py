@@ -18,6 +18,7 @@ from moeq.pipeline.recipe_file import read_recipe_file
 
 FORMAT_VERSION = 1
 DEFAULT_TEXT = "default"
+"""The value of `calibration` that names the built-in text."""
 METHODS = {name: name for name in ("nearest", "search", "gptq")}
 LAYER_KEYS = ("scheme", "group_size")
 
@@ -26,12 +27,14 @@ BUILT_IN = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE
 
 
 def _one_line(value: Any) -> str:
+    """Return a name or a path as one stripped line of text."""
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
         raise ValueError("not one line of text")
     return str(value).strip()
 
 
 def _group_size(value: Any) -> int:
+    """Return the group size that a value spells, which is `WHOLE` for one scale per row."""
     typed = str(value).strip().lower()
     if typed in ("0", "-1", "row", "channel"):
         return WHOLE
@@ -41,14 +44,14 @@ def _group_size(value: Any) -> int:
 
 
 def _size(value: Any) -> int:
-    """The bytes in a size such as 5GB. `ByteSize` alone ignores a tail, and would read `2000,5MB` as 2000."""
+    """Return the bytes in a size such as 5GB. `ByteSize` alone ignores a tail, and would read `2000,5MB` as 2000."""
     if not re.fullmatch(r"\s*\d{1,15}(\.\d+)?\s*[A-Za-z]*\s*", str(value)):
         raise ValueError("not a number and a unit")
     return int(TypeAdapter(ByteSize).validate_python(re.sub(r"[iI]\s*$", "iB", str(value))))  # 4Gi is 4GiB
 
 
 def _layer_settings(rules: Any) -> dict[int, Json]:
-    """Each layer's own settings, from rules such as `0-2: bf16` and `5, 9: {scheme: w4a16, group_size: 32}`."""
+    """Return each layer's settings, from rules such as `0-2: bf16` and `5, 9: {scheme: w4a16, group_size: 32}`."""
     if not isinstance(rules, Mapping):
         raise ValueError("not a mapping")
     layers = {}
@@ -64,9 +67,9 @@ def _layer_settings(rules: Any) -> dict[int, Json]:
 
 
 def _layer_numbers(ranges: str) -> Iterator[int]:
-    """The layers that a text such as `0-2, 5` names."""
-    for one in ranges.split(","):
-        match = re.fullmatch(r" *(?P<first>\d{1,4}) *(- *(?P<last>\d{1,4}) *)?", one, re.ASCII)
+    """Yield the layers that a text such as `0-2, 5` names."""
+    for part in ranges.split(","):
+        match = re.fullmatch(r" *(?P<first>\d{1,4}) *(- *(?P<last>\d{1,4}) *)?", part, re.ASCII)
         numbers = range(int(match["first"]), int(match["last"] or match["first"]) + 1) if match else None
         if not numbers:
             raise MoeqError(f"{ranges[:40]!r} under `layers` is not a layer, nor a range such as 0-2.")
@@ -74,7 +77,7 @@ def _layer_numbers(ranges: str) -> Iterator[int]:
 
 
 def _layer_rules(layers: dict[int, Json]) -> Json:
-    """The inverse of `_layer_settings`, with neighbouring layers that are alike as one range."""
+    """Return layers' settings as the rules of a recipe file, with neighbours that are alike as one range."""
     runs: list[list[int]] = []
     for layer in sorted(layers):
         if layers.get(layer - 1) == layers[layer]:
@@ -118,15 +121,15 @@ class Recipe:
     tp: Count = 1
     max_shard_size: Size = 5_000_000_000
     layers: Layers = field(default_factory=dict)
-    """For some decoder layers, their own `scheme` and `group_size`."""
+    """The `scheme` and `group_size` of each decoder layer that has its own, by its index."""
 
     @property
     def chosen_method(self) -> str:
-        """The method that rounds the weights: the one given, or else GPTQ if there is a text."""
+        """Return the method that rounds the weights: the one given, or else GPTQ if there is a text."""
         return self.method or ("gptq" if self.calibration else "nearest")
 
     def scheme_of(self, layer: int | None = None) -> Scheme:
-        """The scheme of a decoder layer, or with no layer the default one."""
+        """Return the scheme of a decoder layer, or with no layer the default scheme."""
         if self.scheme is None:
             raise MoeqError(f"Give --scheme, or a --recipe that has one. Choose from: {', '.join(SCHEMES)}.")
         own = self.layers.get(layer, {}) if layer is not None else {}
@@ -143,7 +146,7 @@ class Recipe:
         return scheme
 
     def to_json(self) -> Json:
-        """The settings that differ from the defaults, as a recipe file spells them."""
+        """Return the settings that differ from the defaults, as a recipe file spells them."""
         defaults = asdict(Recipe())
         saved = {key: value for key, value in asdict(self).items() if value != defaults[key]}
         if self.layers:
@@ -151,7 +154,7 @@ class Recipe:
         return saved
 
 
-KEYS = tuple(one.name for one in fields(Recipe))
+KEYS = tuple(setting.name for setting in fields(Recipe))
 EXPECTED = {
     "group_size": "16, 32, 64, 128 or 256, or 0 for one scale per row",
     "static_activations": "true or false",
@@ -162,14 +165,14 @@ EXPECTED = {
     "max_shard_size": "a size from 1kB up, such as 5GB, 500MB or 4GiB",
     "layers": "layer numbers with a scheme for each, such as `0-2: bf16`",
 }
-"""What an error says that a key takes. The other keys take a name."""
+"""What each key takes, in the words of an error message. The other keys take a name."""
 
 _VALIDATOR = TypeAdapter(Recipe)
 
 
 def load_recipe(name: str | Path | None = None, **flags: Any) -> Recipe:
-    """A built-in recipe or a file, overridden by each flag that is not None."""
-    settings = {} if name is None else _read(_find(name))
+    """Load a built-in recipe or a file, and override it with each flag that is not None."""
+    settings = {} if name is None else _read_settings(_find_recipe(name))
     given = _with_text_resolved(_validate(flags, KEYS), Path())
     if "scheme" in given and given["scheme"] != settings.get("scheme"):
         settings.pop("group_size", None)  # it belonged to the recipe's scheme
@@ -184,24 +187,26 @@ def load_recipe(name: str | Path | None = None, **flags: Any) -> Recipe:
 
 
 def recipe_yaml(saved: Json) -> bytes:
-    """The recipe file for the result of `Recipe.to_json`."""
+    """Return the bytes of the recipe file for a result of `Recipe.to_json`."""
     text = yaml.safe_dump({"version": FORMAT_VERSION, **saved}, sort_keys=False, allow_unicode=True)
     return f"# Makes this checkpoint again: moeq quantize MODEL --recipe THIS_FILE\n{text}".encode()
 
 
 def built_in_recipes() -> dict[str, Path]:
-    """The file of each built-in recipe, by name."""
+    """Return the file of each built-in recipe, by name."""
     return {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
 
 
-def _find(name: str | Path) -> Path:
+def _find_recipe(name: str | Path) -> Path:
+    """Return the file that `--recipe` names: a path, or a built-in recipe."""
     path = expanded(name)
     if path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json") or len(path.parts) > 1:
         return path
     return look_up("recipe", str(name), built_in_recipes())
 
 
-def _read(path: Path) -> Json:
+def _read_settings(path: Path) -> Json:
+    """Return the validated settings of a recipe file."""
     document = read_recipe_file(path)
     try:
         settings = _with_plain_keys(document)
@@ -213,7 +218,7 @@ def _read(path: Path) -> Json:
 
 
 def _validate(typed: Mapping[Any, Any], keys: tuple[str, ...]) -> Json:
-    """The settings that have a value, parsed to the types of `Recipe`'s fields."""
+    """Return the settings that have a value, parsed to the types of `Recipe`'s fields."""
     settings = _with_plain_keys(typed)
     for key in settings:
         if key not in keys:
@@ -228,7 +233,7 @@ def _validate(typed: Mapping[Any, Any], keys: tuple[str, ...]) -> Json:
 
 
 def _with_plain_keys(settings: Mapping[Any, Any]) -> Json:
-    """The settings with their keys in lower case, and with `_` for `-`."""
+    """Return the settings with their keys in lower case, and with `_` for `-`."""
     plain = {}
     for typed, value in settings.items():
         key = str(typed).lower().replace("-", "_")
@@ -239,7 +244,7 @@ def _with_plain_keys(settings: Mapping[Any, Any]) -> Json:
 
 
 def _with_text_resolved(settings: Json, folder: Path) -> Json:
-    """The settings with a local text's whole path, so that the saved recipe works from anywhere."""
+    """Return the settings with a local text's absolute path, so that the saved recipe works from anywhere."""
     text = settings.get("calibration")
     if text and text != DEFAULT_TEXT and (path := folder / expanded(text)).exists():
         return settings | {"calibration": str(path.resolve())}

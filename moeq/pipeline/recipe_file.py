@@ -1,4 +1,4 @@
-"""Reads a recipe's YAML, with every value left as text for the recipe's own types to parse."""
+"""The YAML of a recipe file, read with every value left as text for the recipe's own types to parse."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,7 +16,10 @@ NULLS = ("", "~", "null")
 
 
 class _Loader(yaml.BaseLoader):
-    """A loader that guesses no types and refuses repeated keys. `safe_load` reads 010 as 8, and keeps the last key."""
+    """A YAML loader that guesses no types and refuses repeated keys.
+
+    `safe_load` would read 010 as 8, and keep the last of two equal keys.
+    """
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
@@ -27,7 +30,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_recipe_file(path: Path) -> Json:
-    """The keys and values of a recipe file, as they were typed."""
+    """Return the keys and values of a recipe file, as they were typed."""
     data = read_bytes(path, MAX_RECIPE_BYTES)
     try:
         _check_structure(data)
@@ -42,7 +45,10 @@ def read_recipe_file(path: Path) -> Json:
 
 
 def _cause(error: Exception) -> str:
-    """The error on one line. The faulty line and the one before are quoted with escapes, to show a tab or the like."""
+    """Return a YAML error on one line.
+
+    The faulty line and the one before are quoted with escapes, to show a tab or the like.
+    """
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark) and mark.buffer:
         lines = mark.buffer.rstrip("\0").splitlines()[max(mark.line - 1, 0) : mark.line + 1]
         return f"{error.problem}, at line {mark.line + 1}, near {[line[:60] for line in lines]}"

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import mode
 
 from moeq.checkpoint.reader import CONFIG
 from moeq.inspection import describe_experts
@@ -10,17 +11,18 @@ from moeq.pipeline.plan import Plan
 
 
 def summarize(plan: Plan, output: Path) -> Json:
-    source, config = plan.source, json.loads(plan.documents[CONFIG])
-    target = plan.format.target
+    """Return a plan's schemes, sizes and loaders. `scheme` is the one that most layers have."""
+    job, source, config = plan.job, plan.job.source, json.loads(plan.documents[CONFIG])
     return {
         "output": str(output),
         "source": source.location.model,
         "revision": source.location.revision,
-        "scheme": plan.scheme_name,
-        "method": None if plan.lossless else plan.recipe.chosen_method,
-        **describe_experts(config, plan.format, plan.manifest, target.name if target else None, plan.recipe.tp),
+        "scheme": mode(scheme.name for scheme in job.schemes.values()),
+        "method": None if job.lossless else job.recipe.chosen_method,
+        **describe_experts(config, job.format, plan.manifest, job.kernel_target, job.recipe.tp),
         "source_bytes": source.nbytes,
         "output_bytes": sum(shard.size for shard in plan.shards),
         "shards": len(plan.shards),
-        "widened_modules": sum(module not in plan.manifest.linears for module in source.linears),
+        "widened_modules": len(source.linears.keys() - plan.manifest.linears.keys()),
+        "left_behind": source.side_files.left_behind,
     }

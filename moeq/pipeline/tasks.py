@@ -1,9 +1,10 @@
 """The units of work. Each reads a bounded part of the source and yields its bytes in the output, in any order."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,59 +13,51 @@ from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
 from moeq.errors import NotFinite
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import WEIGHT_ELEMENTS
-from moeq.formats.fields import Matrix
 from moeq.formats.finite import absmax, is_finite
-from moeq.formats.schemes import QuantSpec, Scheme, rotation_between
+from moeq.formats.schemes import PLAIN, Scheme, rotation_between
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.already_quantized import already_quantized
 
+if TYPE_CHECKING:
+    from moeq.pipeline.calibrated_rounding import CalibratedRounding
+
 Piece = tuple[str, int, np.ndarray]
 """An output tensor's name, a byte offset in it, and the bytes that go there."""
-Round = Callable[[Mapping[str, Matrix], Scheme], dict[str, Matrix]]
+Matrices = dict[str, QuantizedTensor[np.ndarray]]
+"""The matrices that one task rounds together, by projection or by module."""
 
 
 @dataclass(frozen=True)
 class TaskContext:
-    """What tasks work with. Without `round`, codes and scales must pass through as they are."""
+    """What tasks need beside the plan: the source, the device, and what calibration saw of their layer, if anything."""
 
     source: Checkpoint
-    round: Round | None
-    allocate: Allocate = NEW_BYTES
+    device: str
+    lossless: bool
+    """Whether the job is a conversion, in which codes and scales pass through as they are."""
+    calibrated: "CalibratedRounding | None" = None
 
-    @classmethod
-    def on(cls, device: str, source: Checkpoint) -> "TaskContext":
-        if device == "cpu":
-            return cls(source, _round_on_cpu)
+    @property
+    def allocate(self) -> Allocate:
+        """The function that makes the buffers for weights to be read into. For a GPU they are pinned."""
+        if self.device == "cpu":
+            return NEW_BYTES
         from moeq.quantizers import rtn_gpu
 
-        return cls(source, partial(rtn_gpu.quantize_mlp, device=device), rtn_gpu.pinned_bytes)
-
-    def recode(self, matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) -> dict[str, Matrix]:
-        """Matrices that already lie on the new grid are never rounded a second time."""
-        if self.round is not None and not already_quantized(matrices, old, new):
-            return self.round(matrices, replace(new, down_rotation=rotation_between(old, new)))
-        for name, matrix in matrices.items():
-            if not is_finite(matrix):
-                raise NotFinite(name)
-        return dict(matrices)
-
-
-def _round_on_cpu(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
-    from moeq.quantizers import rtn_cpu  # numba takes most of a second to load, and a conversion never needs it
-
-    return rtn_cpu.quantize_mlp(matrices, scheme)
+        return rtn_gpu.pinned_bytes
 
 
 @dataclass(frozen=True)
 class CopyTask:
-    """Part of a tensor that stays as it is."""
+    """A task that copies a range of bytes of a tensor which stays as it is."""
 
     name: str
     offset: int
     nbytes: int
 
-    def run(self, context: TaskContext) -> Iterator[Piece]:
-        tensor, data = context.source.tensors[self.name], context.source.read(self.name, self.offset, self.nbytes)
+    def copy(self, source: Checkpoint) -> Iterator[Piece]:
+        """Yield the bytes, or refuse a weight that is not finite."""
+        tensor, data = source.tensors[self.name], source.read(self.name, self.offset, self.nbytes)
         # Scalars and masks may be infinite on purpose: they are bounds, not weights.
         is_weight = tensor.dtype in WEIGHT_ELEMENTS and tensor.shape and "mask" not in self.name
         if is_weight and not math.isfinite(absmax(data, WEIGHT_ELEMENTS[tensor.dtype])):
@@ -73,57 +66,143 @@ class CopyTask:
 
 
 @dataclass(frozen=True)
-class ExpertTask:
-    """`layer` is the source's, and `codec` the output's."""
+class QuantizeTask(ABC):
+    """A task that takes a few matrices from the source's scheme and format to the output's.
 
-    layer: Layer
-    index: int
-    codec: ExpertCodec
+    A subclass says where the matrices are: it reads them and encodes them. All are rounded alike.
+    """
+
+    source_scheme: Scheme
+    scheme: Scheme
     nbytes: int
+    """The size of the matrices in the source."""
 
-    def run(self, context: TaskContext) -> Iterator[Piece]:
-        expert = context.source.read_expert(self.layer, self.index, context.allocate)
+    @abstractmethod
+    def read(self, context: TaskContext) -> Matrices:
+        """Return the matrices, in the source's scheme and in plain order."""
+
+    @abstractmethod
+    def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
+        """Yield the bytes of quantized matrices, as the output's format lays them out."""
+
+    @abstractmethod
+    def describe(self, name: str) -> str:
+        """Return the words by which an error message names one of the matrices."""
+
+    @property
+    def rounding_scheme(self) -> Scheme:
+        """The output's scheme, with only the rotation that the source's matrices still need."""
+        return replace(self.scheme, down_rotation=rotation_between(self.source_scheme, self.scheme))
+
+    def needs_rounding(self, matrices: Matrices, lossless: bool) -> bool:
+        """Return whether the codes must change. Matrices that are already in the scheme are never rounded again."""
+        if lossless:  # the job has refused every change but a widening that is exact
+            return self.source_scheme.weights != self.scheme.weights
+        return not already_quantized(matrices, self.source_scheme, self.scheme)
+
+    def round_to_nearest(self, matrices: Matrices, device: str) -> Matrices:
+        """Return the matrices quantized by RTN, which gives the same bits on every device."""
         try:
-            for name, matrix in expert.projections.items():
-                if matrix.bias is not None and not np.isfinite(matrix.bias).all():
-                    raise NotFinite(name)
-            expert = Expert.of(context.recode(expert.projections, self.layer.scheme, self.codec.scheme))
-        except NotFinite as error:
-            raise NotFinite(self.layer.describe(self.index, error.name)) from None
-        return self.pieces(expert)
+            if device == "cpu":
+                from moeq.quantizers import rtn_cpu  # numba takes most of a second to load
 
-    def pieces(self, expert: Expert[np.ndarray]) -> Iterator[Piece]:
-        return self.codec.encode(self.layer.name, self.index, expert)
+                return rtn_cpu.quantize_mlp(matrices, self.rounding_scheme)
+            from moeq.quantizers import rtn_gpu
+
+            return rtn_gpu.quantize_mlp(matrices, self.rounding_scheme, device)
+        except NotFinite as error:
+            raise NotFinite(self.describe(error.name)) from None
+
+    def check_finite(self, matrices: Matrices) -> None:
+        """Refuse matrices that hold NaN or infinity. Rounding makes this check as it goes."""
+        for name, matrix in matrices.items():
+            if not is_finite(matrix):
+                raise NotFinite(self.describe(name))
 
 
 @dataclass(frozen=True)
-class LinearsTask:
-    """Modules outside the routed experts whose scheme or format changes. Those in one task share global scales."""
+class ExpertTask(QuantizeTask):
+    """A task for the gate, up and down projections of one routed expert."""
 
-    modules: tuple[tuple[str, Linear], ...]
-    nbytes: int
+    layer: Layer
+    """The source's layer."""
+    index: int
+    codec: ExpertCodec
+    """The codec of the layer in the output."""
 
-    def run(self, context: TaskContext) -> Iterator[Piece]:
-        source, (first, output) = context.source, self.modules[0]
-        matrices = {module: _read_matrix(source, module) for module, _ in self.modules}
-        old = source.linears[first].scheme if first in source.linears else Scheme("", matrices[first].spec)
-        # Widening that is exact belongs to a conversion too, and the plan has refused any other.
-        context = (
-            context if context.round or old.weights == output.scheme.weights else TaskContext(source, _round_on_cpu)
-        )
-        matrices = context.recode(matrices, old, output.scheme)
-        for module, linear in self.modules:
+    def read(self, context: TaskContext) -> Matrices:
+        matrices = context.source.read_expert(self.layer, self.index, context.allocate).projections
+        for name, matrix in matrices.items():
+            if matrix.bias is not None and not np.isfinite(matrix.bias).all():
+                raise NotFinite(self.describe(name))
+        return matrices
+
+    def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
+        if context.calibrated is not None:
+            matrices = context.calibrated.with_input_scales(matrices)
+        return self.codec.encode(self.layer.name, self.index, Expert.of(matrices))
+
+    def describe(self, name: str) -> str:
+        return self.layer.describe(self.index, name)
+
+
+@dataclass(frozen=True)
+class LinearsTask(QuantizeTask):
+    """A task for modules outside the routed experts that share global scales, as a shared expert's gate and up do."""
+
+    linears: Mapping[str, Linear]
+    """How each module is written, by its name."""
+
+    def read(self, context: TaskContext) -> Matrices:
+        source, matrices = context.source, {}
+        for module in self.linears:
+            if module in source.linears:
+                matrices[module] = source.read_linear(module)
+            else:
+                rows = source.tensors[f"{module}.weight"].shape[0]
+                codes = source.read(f"{module}.weight").reshape(rows, -1)
+                matrices[module] = QuantizedTensor(scheme_in(source, module).weights, codes)
+        return matrices
+
+    def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
+        for module, linear in self.linears.items():
             for suffix, data in linear.codec.encode(matrices[module], module).items():
                 yield module + suffix, 0, data
 
+    def describe(self, name: str) -> str:
+        return name
 
-def _read_matrix(source: Checkpoint, module: str) -> Matrix:
+
+Task = CopyTask | QuantizeTask
+
+
+def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple[int, Iterator[Piece]]]:
+    """Read, round and encode a batch of numbered tasks, and yield each one's number with its bytes.
+
+    A batch is one task, except for GPTQ on a GPU, which solves many experts of a layer at once.
+    """
+    calibrated, waiting, prepared = context.calibrated, {}, []
+    for number, task in batch.items():
+        if isinstance(task, CopyTask):
+            yield number, task.copy(context.source)
+            continue
+        matrices = task.read(context)
+        if not task.needs_rounding(matrices, context.lossless):
+            task.check_finite(matrices)
+        elif calibrated and calibrated.uses_hessians and isinstance(task, ExpertTask):
+            waiting[number] = task
+            prepared.append(calibrated.prepare(task.index, matrices, task.rounding_scheme.down_rotation))
+            continue
+        else:
+            matrices = task.round_to_nearest(matrices, context.device)
+        yield number, task.encode(matrices, context)
+    if calibrated and waiting:
+        for number, matrices in zip(waiting, calibrated.solve(prepared), strict=True):
+            yield number, waiting[number].encode(matrices, context)
+
+
+def scheme_in(source: Checkpoint, module: str) -> Scheme:
+    """Return the scheme in which a checkpoint holds a module outside the routed experts."""
     if module in source.linears:
-        return source.read_linear(module)
-    tensor = source.tensors[f"{module}.weight"]
-    return QuantizedTensor(
-        QuantSpec(WEIGHT_ELEMENTS[tensor.dtype]), source.read(f"{module}.weight").reshape(tensor.shape[0], -1)
-    )
-
-
-Task = CopyTask | ExpertTask | LinearsTask
+        return source.linears[module].scheme
+    return PLAIN[WEIGHT_ELEMENTS[source.tensors[f"{module}.weight"].dtype]]

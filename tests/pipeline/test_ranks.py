@@ -15,15 +15,15 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 DYING = """
 import os
 from moeq.cli import main
-from moeq.pipeline.writer import Writer
+from moeq.pipeline.writer import ShardWriter
 
-def write(self, task, pieces, original=Writer.write):
+def write(self, task, pieces, original=ShardWriter.write):
     original(self, task, pieces)
     self.commit()
     if os.environ["RANK"] == "1":
         os.kill(os.getpid(), 9)
 
-Writer.write = write
+ShardWriter.write = write
 main()
 """
 

@@ -16,12 +16,20 @@ import pytest
 
 import moeq
 from moeq.errors import MoeqError, RunError
-from moeq.pipeline import driver, executor, work_folder, writer
+from moeq.pipeline import driver, executor, journal, writer
 from tests.support.models import tiny_model
 from tests.support.tiny import file_bytes, tiny_checkpoint
 
 JOB = {"scheme": "mxfp4", "target": "rocm", "max_shard_size": "500kB"}
-STEPS = [(os, "pwrite"), (os, "fsync"), (writer, "sync_data"), (os, "replace"), (os, "rename"), (Path, "unlink")]
+STEPS = [
+    (os, "pwrite"),
+    (os, "fsync"),
+    (writer, "sync_data"),
+    (journal, "sync_data"),
+    (os, "replace"),
+    (os, "rename"),
+    (Path, "unlink"),
+]
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -49,11 +57,15 @@ def failing_at(point, error):
 
         return step
 
+    def write(self, number, pieces, original=writer.ShardWriter.write):
+        original(self, number, pieces)
+        if number % 2 == 0:
+            self.commit()
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOEQ_THREADS", "1")
         patch.setattr(executor, "COMMIT_SECONDS", 60)
-        write = writer.Writer.write
-        patch.setattr(writer.Writer, "write", lambda self, *task: (write(self, *task), task[0] % 2 or self.commit()))
+        patch.setattr(writer.ShardWriter, "write", write)
         for owner, name in STEPS:
             patch.setattr(owner, name, watched(name, getattr(owner, name)))
         yield taken
@@ -94,9 +106,9 @@ def test_finished_work_is_not_done_again(tiny, unbroken, tmp_path):
 
 def test_a_lost_machine_loses_only_what_was_never_synced(tiny, unbroken, tmp_path):
     interrupt(50, Killed(), tiny, tmp_path / "out", **JOB)
-    (journal,) = tmp_path.glob("*/journal-*")
-    os.truncate(journal, journal.stat().st_size - 3)
-    vouched = [piece for task in writer.read_journals(work_folder.Staging(tmp_path / "out")).values() for piece in task]
+    (file,) = tmp_path.glob("*/journal-*")
+    os.truncate(file, file.stat().st_size - 3)
+    vouched = [piece for task in journal.read_journals(file.parent).values() for piece in task]
     for number, shard in enumerate(sorted(tmp_path.glob("*/out/*.safetensors"))):
         data = shard.read_bytes()
         kept = [(0, 8 + int.from_bytes(data[:8], "little")), *(piece[1:3] for piece in vouched if piece[0] == number)]
@@ -110,16 +122,16 @@ def test_a_lost_machine_loses_only_what_was_never_synced(tiny, unbroken, tmp_pat
 
 STALLED = """
 import sys, time, moeq
-from moeq.pipeline.writer import Writer
+from moeq.pipeline.writer import ShardWriter
 
-def write(self, task, pieces, original=Writer.write):
+def write(self, task, pieces, original=ShardWriter.write):
     if task == 15:
         self.commit()
         print(flush=True)
         time.sleep(600)
     original(self, task, pieces)
 
-Writer.write = write
+ShardWriter.write = write
 moeq.quantize(*sys.argv[1:], **{job})
 """
 

@@ -1,0 +1,75 @@
+"""Rounding with a layer's activations: the step between a task's numpy matrices and scale search or GPTQ in torch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from moeq.calibration.observers import LayerObserver
+from moeq.checkpoint.to_torch import as_tensor
+from moeq.formats.casts import dequantize
+from moeq.formats.tensor import QuantizedTensor
+from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
+from moeq.quantizers.hadamard import rotate
+
+
+class PreparedExpert(NamedTuple):
+    """One expert on the device: its float32 weights with the statistics of their inputs, and its biases."""
+
+    gate_up: Group
+    down: Group
+    biases: Mapping[str, np.ndarray | None]
+
+
+class CalibratedRounding:
+    """The rounding of one layer's experts by `method`, on the inputs that an observer saw."""
+
+    def __init__(self, observer: LayerObserver, method: str) -> None:
+        self._observer = observer
+        self._method = method
+        self._input_scales = {name: _to_numpy(scale) for name, scale in observer.input_scales().items()}
+
+    @property
+    def uses_hessians(self) -> bool:
+        """Whether the activations decide the weights' codes. Under RTN they give only the static input scales."""
+        return self._method != "nearest"
+
+    @property
+    def batch_size(self) -> int:
+        """The number of experts that are solved at once, and so the most whose Hessians exist on one thread."""
+        if self._method != "gptq":
+            return 1
+        shape = self._observer.layer.shape
+        return batch_size(shape.hidden, shape.intermediate, self._observer.device)
+
+    def prepare(self, index: int, matrices: Mapping[str, QuantizedTensor[np.ndarray]], rotation: int) -> PreparedExpert:
+        """Dequantize an expert on the device, rotate its `down`, and pair its weights with their inputs."""
+        device = self._observer.device
+        weights = {
+            name: dequantize(matrix.map(lambda part: as_tensor(part).to(device))) for name, matrix in matrices.items()
+        }
+        down = {"down": rotate(weights.pop("down"), rotation)}
+        gate_up_stats, down_stats = self._observer.hessian_stats(index)
+        biases = {name: matrix.bias for name, matrix in matrices.items()}
+        return PreparedExpert(Group(weights, gate_up_stats), Group(down, down_stats), biases)
+
+    def solve(self, experts: Sequence[PreparedExpert]) -> Iterator[dict[str, QuantizedTensor[np.ndarray]]]:
+        """Quantize a batch of experts together, and yield each one's matrices."""
+        spec = self._observer.scheme.weights
+        gate_ups = quantize_groups([expert.gate_up for expert in experts], spec, self._method)
+        downs = quantize_groups([expert.down for expert in experts], spec, self._method)
+        for expert, gate_up, down in zip(experts, gate_ups, downs, strict=True):
+            matrices = gate_up | down
+            yield {name: replace(matrix.map(_to_numpy), bias=expert.biases[name]) for name, matrix in matrices.items()}
+
+    def with_input_scales(
+        self, matrices: Mapping[str, QuantizedTensor[np.ndarray]]
+    ) -> dict[str, QuantizedTensor[np.ndarray]]:
+        """Return an expert's matrices with the layer's static activation scales, if its scheme has them."""
+        return {name: replace(matrix, input_scale=self._input_scales.get(name)) for name, matrix in matrices.items()}
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().cpu().numpy()

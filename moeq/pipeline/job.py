@@ -1,0 +1,94 @@
+"""A job: a source and a recipe, with every choice made that the recipe leaves to a target or an engine."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from moeq.checkpoint.index import INDEX
+from moeq.checkpoint.layers import Linear
+from moeq.checkpoint.reader import CONFIG, Checkpoint
+from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
+from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.output_manifest import WriteOptions
+from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.formats.schemes import Scheme
+from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing
+from moeq.pipeline.linear_schemes import choose_linears
+from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
+
+NEVER_COPIED = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *SIDE_FILES)
+"""The files that describe a checkpoint's weights, so that the source's would be wrong for the output."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a run is to write: the format, and the scheme of every layer and module."""
+
+    source: Checkpoint
+    recipe: Recipe
+    """The settings as the user gave them."""
+    lossless: bool
+    """Whether this is a conversion, which never rounds."""
+    format: CheckpointFormat
+    options: WriteOptions
+    engine: str | None
+    schemes: dict[str, Scheme]
+    """The scheme of each layer's routed experts, by the layer's name."""
+    linear_groups: list[dict[str, Linear]]
+    """The modules outside the routed experts that are not copied, by name. Those in a group share global scales."""
+
+    @property
+    def linears(self) -> dict[str, Linear]:
+        """The modules of all `linear_groups`, by name."""
+        return {module: linear for group in self.linear_groups for module, linear in group.items()}
+
+    @property
+    def kernel_target(self) -> str | None:
+        """The name of the target whose kernels the bytes are laid out for, if the output is kernel-ready."""
+        return self.format.target.name if self.format.target else None
+
+    @property
+    def copied_files(self) -> list[str]:
+        """The source's side files that go into the output as they are."""
+        return [name for name in self.source.side_files.sizes if name not in NEVER_COPIED]
+
+    @property
+    def calibrated_schemes(self) -> dict[str, Scheme]:
+        """The schemes of the layers that need activations, for static scales or for a method other than RTN."""
+        if self.lossless:
+            return {}
+        is_rtn = self.recipe.chosen_method == "nearest"
+        return {
+            name: scheme for name, scheme in self.schemes.items() if scheme.static or (scheme.quantized and not is_rtn)
+        }
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the model is run on a text, to calibrate or to allocate bits."""
+        return bool(self.calibrated_schemes or self.recipe.bits)
+
+    @property
+    def calibration_text(self) -> str | Path:
+        """The path or Hub address of the text: the recipe's, or the built-in one."""
+        from moeq.modeling.text.files import CALIBRATION_TEXT
+
+        if self.recipe.calibration is None or self.recipe.calibration == DEFAULT_TEXT:
+            return CALIBRATION_TEXT
+        return self.recipe.calibration
+
+    @cached_property
+    def calibration_sha256(self) -> str | None:
+        """The digest of the calibration text, if the job reads one."""
+        if not self.reads_text:
+            return None
+        from moeq.modeling.text.digest import text_digest
+
+        return text_digest(self.calibration_text)
+
+
+def make_job(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Job:
+    """Choose the format and all schemes from the source's headers, or refuse a recipe that cannot be met."""
+    choice = choose_for_converting(source, recipe) if lossless else choose_for_quantizing(source, recipe)
+    schemes = {layer.name: scheme for layer, scheme in zip(source.layers, choice.schemes, strict=True)}
+    linear_groups = choose_linears(source, recipe, choice, lossless)
+    return Job(source, recipe, lossless, choice.format, choice.options, choice.engine, schemes, linear_groups)

@@ -1,0 +1,68 @@
+"""The checks that refuse a job before a weight is downloaded or a byte is written. A dry run makes them all."""
+
+import logging
+import os
+from pathlib import Path
+
+from moeq.checkpoint.location import expanded
+from moeq.checkpoint.reader import Checkpoint
+from moeq.errors import MoeqError
+from moeq.pipeline.disk import check_free_space
+from moeq.pipeline.job import Job
+from moeq.pipeline.mixed_precision import candidate_schemes
+from moeq.pipeline.output_folder import work_folders
+from moeq.pipeline.plan import Plan
+from moeq.pipeline.work_folder import WorkFolder
+
+log = logging.getLogger("moeq")
+
+STAT_BLOCK_BYTES = 512
+
+
+def checked_output_path(output: str | Path, source: Checkpoint) -> Path:
+    """Return the output's real path, or refuse one that overlaps the source or holds the files that it links to."""
+    path = expanded(output).resolve()
+    read = [source.folder, *((source.folder / shard).resolve() for shard in source.shards)]
+    written = [path, *map(expanded, work_folders(path))]
+    if path.is_relative_to(source.folder) or any(one.is_relative_to(folder) for one in read for folder in written):
+        raise MoeqError(f"{path} overlaps the source, {source.folder}, which moeq never writes to. Choose another -o.")
+    return path
+
+
+def check_job(job: Job) -> None:
+    """Refuse a job that would fail only after long work, and warn of what is unusual in its source."""
+    if job.recipe.bits:
+        candidate_schemes(job.source, job.recipe)
+    _check_copied_files(job)
+    if job.calibration_sha256 is not None:  # taking the digest refuses a text that cannot be read
+        from moeq.modeling.text.tokenizer import load_tokenizer
+
+        load_tokenizer(job.source)
+    _warn_of_source(job.source)
+
+
+def check_space(plan: Plan, work: WorkFolder) -> None:
+    """Refuse a plan whose files, less what an earlier run has written of them, do not fit on the disk."""
+    needed = sum(shard.size for shard in plan.shards) + sum(map(len, plan.documents.values()))
+    needed += sum(plan.job.source.side_files.sizes[name] for name in plan.job.copied_files)
+    needed -= sum(STAT_BLOCK_BYTES * path.stat().st_blocks for path in work.checkpoint.glob("*.safetensors"))
+    check_free_space(work.path, needed)
+
+
+def _check_copied_files(job: Job) -> None:
+    """Refuse a side file that cannot be read, since those are copied last. A Hub model's may be yet to come."""
+    for name in job.copied_files:
+        path = job.source.folder / name
+        if path.exists() and not os.access(path, os.R_OK):
+            raise MoeqError(f"Cannot read {path}, which the output copies. Change its permissions, or move it away.")
+
+
+def _warn_of_source(source: Checkpoint) -> None:
+    if source.family is None:
+        log.warning(
+            f"model_type {source.model_type} is not listed. Its experts were found by their names and shapes "
+            f"({source.layers[0].codec.naming.name}), and verify checks them without the router. "
+            "The engines named load this format; whether they know the model is not checked."
+        )
+    if left_behind := source.side_files.left_behind:
+        log.warning(f"Not copied (other copies of the weights, training state, dead links): {', '.join(left_behind)}.")

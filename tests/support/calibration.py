@@ -1,0 +1,42 @@
+"""Calibrated experts in memory, made by the pipeline's own tasks, in any scheme."""
+
+from moeq.calibration.observers import CalibrationPass
+from moeq.checkpoint.to_torch import as_tensor
+from moeq.modeling.text.files import CALIBRATION_TEXT
+from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.text.windows import token_windows
+from moeq.pipeline.calibrated_rounding import CalibratedRounding
+from moeq.pipeline.tasks import ExpertTask, TaskContext, run_batch
+
+TOKENS = 512
+
+
+class TorchCodec:
+    """A codec that gives back the expert, as torch tensors, in place of its bytes."""
+
+    def encode(self, layer_name, index, expert):
+        return expert.map(as_tensor)
+
+
+def calibrated_experts(source, scheme, method, tokens=TOKENS, device="cpu"):
+    """Return every expert by its layer's index and its own, and the text's coverage. A layer is one batch."""
+    calibration, experts = CalibrationPass(source, CALIBRATION_TEXT, tokens, device), {}
+    with calibration.observe({layer.name: scheme for layer in source.layers}, method != "nearest") as observers:
+        for observer in observers:
+            layer = observer.layer
+            context = TaskContext(source, device, lossless=False, calibrated=CalibratedRounding(observer, method))
+            batch = {
+                index: ExpertTask(layer.scheme, scheme, 0, layer, index, TorchCodec())
+                for index in range(layer.shape.count)
+            }
+            experts |= {(layer.index, index): expert for index, expert in run_batch(batch, context)}
+    return experts, calibration.coverage()
+
+
+def parts_of(expert):
+    """Return an expert's codes, scales and other parts as lists, which compare exactly."""
+    return {(name, key): part.tolist() for name, one in expert.projections.items() for key, part in one.parts.items()}
+
+
+def windows_of(source, tokens=TOKENS):
+    return token_windows(CALIBRATION_TEXT, load_tokenizer(source), tokens)
