@@ -11,6 +11,7 @@ from typing import Any
 from moeq.json_types import Json
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The keys under which a message may hold the model's reasoning."""
 
 _STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(?P<format>'[^']*'|"[^"]*")\s*\)""")
 
@@ -20,21 +21,21 @@ class Chat:
     """A conversation, in the form that transformers' `apply_chat_template` takes."""
 
     messages: list[Json]
-    """Each has a role. Its content, if it has one, is a string or a list of parts."""
+    """The messages, each with a role, and most with a content that is a string or a list of parts."""
     tools: list[Json] = field(default_factory=list)
 
     def plain_messages(self) -> list[dict[str, str]]:
-        """The messages as a role and one string each, with tool calls as JSON at the string's end."""
+        """Return the messages as a role and one string each, with tool calls as JSON at the string's end."""
         messages = (_with_calls_in_content(message) for message in self.messages)
         return [{"role": message["role"], "content": _text_of(message)} for message in messages]
 
     def media_types(self) -> set[str]:
-        """The types of the parts that hold no text, such as `image`."""
+        """Return the types of the parts that hold no text, such as `image`."""
         contents = [message["content"] for message in self.messages if isinstance(message.get("content"), list)]
         return {part["type"] for content in contents for part in content if "text" not in part}
 
     def transcript(self) -> str:
-        """The chat as text with no template: `User: ...` and `Assistant: ...`, with blank lines between."""
+        """Return the chat as text with no template: `User: ...` and `Assistant: ...`, with blank lines between."""
         turns = [f"{message['role'].capitalize()}: {message['content']}" for message in self.plain_messages()]
         if self.tools:
             turns.insert(0, f"Tools: {json.dumps(self.tools, ensure_ascii=False)}")
@@ -42,8 +43,8 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Rendered:
-    """What a template made of a chat."""
+class RenderedChat:
+    """The text that a chat template made of a chat, and what it left out."""
 
     text: str
     left_out: list[str]
@@ -51,16 +52,16 @@ class Rendered:
 
 
 class TemplateFailed(Exception):
-    """The template raised an error for a chat, or printed none of it."""
+    """The error for a chat template that fails on a chat, or prints none of it."""
 
 
 def text_of_parts(parts: list[Json]) -> str:
-    """The text of a content that is a list of parts, one part a line."""
+    """Return the text of a message's content that is a list of parts, one part a line."""
     return "\n".join(part["text"] for part in parts if part.get("text"))
 
 
-def render(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bool = False) -> Rendered:
-    """The chat as the tokenizer's template prints it on `date`.
+def render(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bool = False) -> RenderedChat:
+    """Return the chat as the tokenizer's template prints it on `date`.
 
     The chat goes in as it is, less its images and other media. Templates differ in the form of content and tool calls
     that they take, and many skip another form with no error. So a marked copy is rendered too, and if marks are lost,
@@ -78,15 +79,17 @@ def render(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bo
             failure = f"{type(error).__name__}: {error}"
             continue
         if not left_out:
-            return Rendered(text, [])
-        if len(left_out) < len(marks) and (best is None or len(left_out) < len(best.left_out)):
-            best = Rendered(text, left_out)
+            return RenderedChat(text, [])
+        prints_some = len(left_out) < len(marks)
+        if prints_some and (best is None or len(left_out) < len(best.left_out)):
+            best = RenderedChat(text, left_out)
     if best is None:
         raise TemplateFailed(failure)
     return best
 
 
 def _apply_template(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bool) -> str:
+    """Return what the template prints for one form of a chat, with `date` in place of today's."""
     tools = chat.tools or None
     template = _STRFTIME_NOW.sub(lambda call: date.strftime(call["format"]), tokenizer.get_chat_template(tools=tools))
     text = tokenizer.apply_chat_template(
@@ -99,7 +102,7 @@ def _apply_template(chat: Chat, tokenizer: Any, date: datetime, add_generation_p
 
 
 def _forms(chat: Chat) -> Iterator[Chat]:
-    """The chat as it is, and then in each other form that a template may want."""
+    """Yield the chat as it is, and then in each other form that a template may want."""
     call_forms = [_unchanged]
     if any(message.get("tool_calls") for message in chat.messages):
         call_forms += [_with_arguments_switched, _with_calls_in_content]
@@ -126,7 +129,7 @@ def _with_parts(message: Json) -> Json:
 
 
 def _with_arguments_switched(message: Json) -> Json:
-    """The message with its calls' arguments as objects if they were JSON strings, and the other way round."""
+    """Return the message with its calls' arguments as objects if they were JSON strings, and vice versa."""
     if not message.get("tool_calls"):
         return message
     calls = []
@@ -150,17 +153,19 @@ def _text_of(message: Json) -> str:
 
 
 def _function_of(tool: Json) -> Json:
-    """The name and arguments of a tool or a call, which OpenAI's form keeps one level down."""
+    """Return the name and arguments of a tool or a call, which OpenAI's form keeps one level down."""
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
 def _with_function(tool: Json, **changes: Any) -> Json:
     function = _function_of(tool)
-    return tool | changes if function is tool else tool | {"function": function | changes}
+    if function is tool:
+        return tool | changes
+    return tool | {"function": function | changes}
 
 
 def _parsed(arguments: Any) -> Any:
-    """Arguments as an object, unless they are free text."""
+    """Return a call's arguments as an object, or as they are if they are free text."""
     try:
         return json.loads(arguments)
     except (TypeError, ValueError, RecursionError):
@@ -168,7 +173,10 @@ def _parsed(arguments: Any) -> Any:
 
 
 class _Marks:
-    """Numbered words planted in a chat. They outlast trimming and escaping, so one that is not printed was dropped."""
+    """Numbered words that are planted in a chat, to see which pieces of it a template prints.
+
+    They outlast trimming and escaping, so one that is not printed was dropped.
+    """
 
     def __init__(self) -> None:
         self._descriptions: list[str] = []
@@ -177,12 +185,12 @@ class _Marks:
         return len(self._descriptions)
 
     def missing_from(self, text: str) -> list[str]:
-        """The description of each mark that `text` lacks."""
+        """Return the description of each mark that `text` lacks."""
         found = {int(number) for number in re.findall(r"moeqmark(\d+)x", text, re.IGNORECASE)}
         return [description for number, description in enumerate(self._descriptions) if number not in found]
 
     def mark_chat(self, chat: Chat) -> Chat:
-        """A copy of the chat with marks in every text, tool and call."""
+        """Return a copy of the chat with marks in every text, tool and call."""
         tools = [_with_function(tool, name=self._new("the list of tools")) for tool in chat.tools]
         return Chat([self._mark_message(message) for message in chat.messages], tools)
 
@@ -191,7 +199,9 @@ class _Marks:
         return f"moeqmark{len(self._descriptions) - 1}x"
 
     def _mark_text(self, text: str, description: str) -> str:
-        return self._new(description) + text + self._new(description) if text.strip() else text
+        if not text.strip():
+            return text
+        return self._new(description) + text + self._new(description)
 
     def _mark_message(self, message: Json) -> Json:
         marked, description = dict(message), f"text of {message['role']} messages"

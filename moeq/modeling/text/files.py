@@ -1,4 +1,4 @@
-"""Reads the documents of a text file, one at a time."""
+"""The reader of text files, which yields their documents one at a time."""
 
 import contextlib
 import json
@@ -18,9 +18,11 @@ from moeq.modeling.text.chat import Chat
 from moeq.modeling.text.records import is_conversation, read_record
 
 TextPath = str | os.PathLike[str]
+"""The path of a text file, or its `hf://datasets/...` address."""
 PlainText = Iterable[str]
-"""A text in consecutive pieces, so that a long one need not be in memory. It can be read once."""
+"""A text in consecutive pieces, so that a long one need not be in memory. The pieces can be read once."""
 Document = PlainText | Chat
+"""One record of a JSON file, or the whole of a .txt file."""
 
 CALIBRATION_TEXT = Path(__file__).with_name("calibration.jsonl")
 """The default text for calibration, which is model-written."""
@@ -28,24 +30,25 @@ VERIFY_TEXT = Path(__file__).with_name("verify.jsonl")
 """The default text for verify, which is model-written and shares no passage with `CALIBRATION_TEXT`."""
 
 MAX_TEXT_SIZE = 256_000_000
-"""Bytes on disk, and characters once decompressed."""
+"""The limit on a text file, both in bytes on disk and in characters once decompressed."""
 MAX_JSON_SIZE = 64_000_000
-"""Characters of one JSON value, which is parsed whole."""
+"""The limit on the characters of one JSON value, which is parsed whole."""
 MAX_RECORDS = 1_000_000
-"""Lines of a JSON file, its records, and the messages of all its chats."""
+"""The limit on each of a JSON file's lines, its records, and the messages of all its chats."""
 MAX_BLANK_RECORDS = 10_000
-"""In a row."""
+"""The limit on blank records in a row."""
 CHUNK_SIZE = 1 << 20
+"""The number of characters that are read at once."""
 
 _RECORD_FORMS = 'Write one record a line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
-def read_documents(source: TextPath) -> Iterator[Document]:
-    """The documents of a .txt, .jsonl or .json file, which may be gzipped or lie in a dataset on the Hub.
+def read_documents(text: TextPath) -> Iterator[Document]:
+    """Yield the documents of a .txt, .jsonl or .json file, which may be gzipped or lie in a dataset on the Hub.
 
     A .txt is one document, less any blank space at its end. Blank documents are left out.
     """
-    name = os.fspath(source)
+    name = os.fspath(text)
     path = _download(name) if name.startswith("hf:/") else _local_file(name)
     is_json = _suffix(name) != ".txt"
     _check_file(path, name, is_json)
@@ -63,6 +66,7 @@ def _open(path: Path) -> TextIO:
 
 
 def _suffix(name: str) -> str:
+    """Return the file's suffix less any .gz, and refuse a kind of file that moeq does not read."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix not in (".txt", ".jsonl", ".json"):
         way_out = "Export its rows as JSON Lines." if suffix in (".parquet", ".arrow", ".csv") else "Give one of those."
@@ -82,7 +86,10 @@ def _local_file(name: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    """The Hub cache's copy of an `hf://` file. A run reads its text more than once, and may be offline."""
+    """Return the Hub cache's copy of an `hf://` file.
+
+    A run reads its text more than once, and may be offline, so the file is not streamed.
+    """
     from huggingface_hub import hf_hub_download, parse_hf_uri
     from huggingface_hub.errors import DryRunError
 
@@ -104,7 +111,10 @@ def _download(name: str) -> Path:
 
 
 def _check_file(path: Path, name: str, is_json: bool) -> None:
-    """Refuse a file that is not UTF-8 text or is past a limit. This parses nothing, so a refusal is quick."""
+    """Refuse a file that is not UTF-8 text or is past a limit.
+
+    Nothing is parsed, so a refusal is quick.
+    """
     size = lines = 0
     try:
         _check_size(path.stat().st_size, name)
@@ -155,6 +165,7 @@ def _txt_documents(file: TextIO) -> Iterator[Document]:
 
 
 def _without_trailing_space(chunks: Iterable[str]) -> Iterator[str]:
+    """Yield the chunks of a text, holding back blank space until more text follows it."""
     space: list[str] = []
     for chunk in chunks:
         if text := chunk.rstrip():
@@ -165,6 +176,7 @@ def _without_trailing_space(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _json_documents(file: TextIO, name: str) -> Iterator[Document]:
+    """Yield the document of each record of a JSON file that is not blank."""
     count = messages = blanks = 0
     for line, value in _json_values(file, name):
         place = f"line {line}"
@@ -180,17 +192,19 @@ def _json_documents(file: TextIO, name: str) -> Iterator[Document]:
                 if isinstance(document, Chat):
                     messages += len(document.messages)
                     _check_count(messages, "messages", name)
-                blanks = blanks + 1 if _is_blank(document) else 0
+                if not _is_blank(document):
+                    blanks = 0
+                    yield [document] if isinstance(document, str) else document
+                    continue
+                blanks += 1
                 if blanks > MAX_BLANK_RECORDS:
                     raise ValueError(f"more than {MAX_BLANK_RECORDS:,} records in a row are blank, which is the limit")
-                if not blanks:
-                    yield [document] if isinstance(document, str) else document
         except (ValueError, RecursionError) as error:
             raise MoeqError(f"{name}, {place}: {error}. {_RECORD_FORMS}") from None
 
 
 def _json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its line number: one a line, or else the whole file as one.
+    """Yield each JSON value with its line number: one a line, or else the whole file as one.
 
     The suffix does not tell which, since many datasets keep JSON Lines in a .json file.
     """
@@ -210,6 +224,7 @@ def _json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
 
 
 def _parse_json(text: str, line: int, name: str, whole_file: bool = False) -> Any:
+    """Parse the JSON value that starts at `line` of the file `name`, or raise an error that names the place."""
     if len(text) > MAX_JSON_SIZE:
         raise MoeqError(
             f"{name}, line {line}: this is no whole record, and a JSON value may hold {MAX_JSON_SIZE / 1e6:g} MB at "

@@ -11,47 +11,47 @@ from moeq.json_types import Json
 from moeq.modeling.text.chat import Chat, text_of_parts
 
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-"""ShareGPT's and Gemini's names for the speakers."""
+"""The usual role for each of ShareGPT's and Gemini's names for the speakers."""
 
 
-def _text(fields: Json, key: str) -> str:
-    return _joined(fields[key])
+def _read_text(fields: Json, key: str) -> str:
+    return _as_text(fields[key])
 
 
-def _conversation(fields: Json, key: str) -> Chat:
+def _read_conversation(fields: Json, key: str) -> Chat:
     return _chat(fields, _turns("user", fields[key]))
 
 
-def _prompt(fields: Json, key: str) -> Chat:
+def _read_prompt(fields: Json, key: str) -> Chat:
     return _chat(fields, _turns("user", fields[key]) + _answer(fields))
 
 
-def _instruction(fields: Json, key: str) -> Chat:
-    parts = [_joined(fields.get(name, "")) for name in ("instruction", "input", "context")]
+def _read_instruction(fields: Json, key: str) -> Chat:
+    parts = [_as_text(fields.get(name, "")) for name in ("instruction", "input", "context")]
     return _chat(fields, _turns("user", "\n\n".join(filter(None, parts))) + _answer(fields))
 
 
-SHAPES: dict[tuple[str, ...], Callable[[Json, str], str | Chat]] = {
-    ("messages",): _conversation,
-    ("conversations",): _conversation,
-    ("conversation",): _conversation,
-    ("text",): _text,
-    ("content",): _text,
-    ("prompt",): _prompt,
-    ("instruction",): _instruction,
-    ("input", "output"): _instruction,
+RECORD_READERS: dict[tuple[str, ...], Callable[[Json, str], str | Chat]] = {
+    ("messages",): _read_conversation,
+    ("conversations",): _read_conversation,
+    ("conversation",): _read_conversation,
+    ("text",): _read_text,
+    ("content",): _read_text,
+    ("prompt",): _read_prompt,
+    ("instruction",): _read_instruction,
+    ("input", "output"): _read_instruction,
 }
-"""A record is read by the first row whose keys it has."""
+"""The reader of each shape of record, by its keys. A record is read by the first row whose keys it has."""
 
 
 def read_record(record: Any) -> str | Chat:
-    """The text or the chat that a record holds."""
+    """Return the text or the chat that a record holds."""
     if isinstance(record, str):
-        return _joined(record)
+        return _as_text(record)
     if is_conversation(record):
         return _chat({}, _turns("user", record))
     fields = _fields(record)
-    for keys, read in SHAPES.items():
+    for keys, read in RECORD_READERS.items():
         if all(key in fields for key in keys):
             return read(fields, keys[0])
     if any(key.lower() in ("text", "content") for key in record):
@@ -60,7 +60,7 @@ def read_record(record: Any) -> str | Chat:
 
 
 def is_conversation(value: Any) -> bool:
-    """Whether `value` is a list of messages, and not a list of records."""
+    """Return whether `value` is a list of messages, and not a list of records."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     keys = _fields(value[0]).keys()
@@ -68,14 +68,14 @@ def is_conversation(value: Any) -> bool:
 
 
 def _fields(record: Any) -> Json:
-    """An object's fields by lower-case name. Exported tables fill absent columns with null, so those are left out."""
+    """Return an object's fields by lower-case name, less the nulls that exported tables put in absent columns."""
     if not isinstance(record, dict):
         raise ValueError(f"expected an object, found {record!r:.40}")
     return {key.lower(): value for key, value in record.items() if value is not None}
 
 
 def _chat(fields: Json, turns: list[Json]) -> Chat:
-    """The turns as a chat, with the record's system prompt and tools."""
+    """Return `turns` as a chat, with the record's system prompt and tools."""
     chat = Chat(_turns("system", fields.get("system")) + turns, _objects(fields.get("tools") or [], "tools"))
     _check_encodable(json.dumps([chat.messages, chat.tools], ensure_ascii=False))
     return chat
@@ -90,14 +90,14 @@ def _first_of(fields: Json, *keys: str) -> Any:
 
 
 def _turns(role: str, value: Any) -> list[Json]:
-    """The messages in `value`, which is a list of them, or a text that `role` speaks."""
+    """Return the messages in `value`, which is a list of them, or a text that `role` speaks."""
     if isinstance(value, list):
         return [_message(message) for message in value]
-    return [{"role": role, "content": _joined(value)}] if value else []
+    return [{"role": role, "content": _as_text(value)}] if value else []
 
 
 def _message(message: Any) -> Json:
-    """The message with its role and content under those names. Its other fields stay as they are."""
+    """Return a message with its role and content under those names, and its other fields as they are."""
     fields = _fields(message)
     role, content = _first_of(fields, "role", "from"), _first_of(fields, "content", "value", "text")
     if not isinstance(role, str) or (content is None and not fields.get("tool_calls")):
@@ -105,14 +105,14 @@ def _message(message: Any) -> Json:
     kept = {key: value for key, value in fields.items() if key not in ("from", "value", "text")}
     kept["role"] = ROLES.get(role.lower(), role.lower())
     if content is not None:
-        kept["content"] = [_part(part) for part in content] if isinstance(content, list) else _joined(content)
+        kept["content"] = [_part(part) for part in content] if isinstance(content, list) else _as_text(content)
     if fields.get("tool_calls"):
         kept["tool_calls"] = _objects(fields["tool_calls"], "tool_calls")
     return kept
 
 
 def _objects(value: Any, key: str) -> list[Json]:
-    """A list of objects, which tables often store as a JSON string."""
+    """Return the list of objects in `value`, which tables often store as a JSON string."""
     objects = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
     if not (isinstance(objects, list) and all(isinstance(one, dict) for one in objects)):
         raise ValueError(f"{key} must be a list of objects, found {value!r:.40}")
@@ -120,15 +120,15 @@ def _objects(value: Any, key: str) -> list[Json]:
 
 
 def _part(part: Any) -> Json:
-    """One part of a content. One that holds no text, such as an image, keeps only its type."""
+    """Return one part of a message's content. A part that holds no text, such as an image, keeps only its type."""
     fields = _fields(part) if isinstance(part, dict) else {"text": part}
     if "text" in fields:
-        return {"type": "text", "text": _joined(fields["text"])}
+        return {"type": "text", "text": _as_text(fields["text"])}
     return {"type": str(fields.get("type", "untyped"))}
 
 
-def _joined(content: Any) -> str:
-    """A string, or the text of a list of parts."""
+def _as_text(content: Any) -> str:
+    """Return a string as it is, or the text of a list of parts."""
     if isinstance(content, list):
         return text_of_parts([_part(part) for part in content])
     if not isinstance(content, str):

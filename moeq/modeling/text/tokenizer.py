@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer, with its chat template."""
+"""The loader of a checkpoint's tokenizer, with its chat template."""
 
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ from moeq.modeling.config import plain_config
 from moeq.modeling.failures import WITHOUT_THE_MODEL, UnsupportedModel
 
 VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
+"""The patterns of the files that can hold a tokenizer's vocabulary."""
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
-"""Where a multimodal model may keep its chat template. Only its processor reads these, in this order."""
+"""The files where a multimodal model may keep its chat template, in the order in which its processor reads them."""
 
 
 def load_tokenizer(checkpoint: Checkpoint | str | Path) -> Any:
-    """The tokenizer of a checkpoint or a folder, built by transformers' own classes.
+    """Return the tokenizer of a checkpoint or a folder, built by transformers' own classes.
 
     Raises `MoeqError` if it is missing, empty or damaged. The error is an `UnsupportedModel` only where transformers
     has no class for the model or its tokenizer.
@@ -69,6 +70,7 @@ def _names_its_own_class(folder: Path) -> bool:
 
 
 def _processor_template(folder: Path) -> str | None:
+    """Return the chat template that a multimodal model's processor would use, or None."""
     for file in PROCESSOR_FILES:
         if (folder / file).is_file() and (template := read_json(folder / file).get("chat_template")):
             return template

@@ -1,4 +1,4 @@
-"""Text for calibration and verify: from a file's documents to windows of tokens, and to a digest."""
+"""The start of a text file as windows of tokens, which is what a model reads in calibration and verify."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 import os
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from moeq.errors import MoeqError
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("moeq")
 
 TEMPLATE_DATE = datetime(2025, 1, 1)
-"""The date that chat templates print. With today's, a run's bytes would depend on the day."""
+"""The date that chat templates are given to print, so that a run's bytes do not depend on the day."""
 UNSETTLED_TOKENS = 64
-"""How many tokens before a cut in a text are left unused, since the cut can change them."""
+"""The number of tokens before a cut in a text that are left unused, since the cut can change them."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class Excerpt:
 
     name: str
     windows: torch.Tensor
-    """int64 [windows, window]"""
+    """The token ids, int64 [windows, tokens in a window]."""
     is_cut: bool
     """Whether the text goes on past the tokens that were asked for."""
     left_over: int
-    """How many of the tokens that were asked for were dropped, because they fill no whole window."""
+    """The number of tokens that were asked for but dropped, because they fill no whole window."""
 
     def describe(self, flag: str) -> str:
-        """A message that says how much of the text is used, and how `flag` uses more."""
+        """Return a message that says how much of the text is used, and how `flag` uses more."""
         message = f"Using the first {self.windows.numel():,} tokens of {self.name}."
         if self.left_over:
             message += f" The next {self.left_over:,} fill no whole window of {self.windows.shape[1]}."
@@ -45,26 +46,26 @@ class Excerpt:
         return message
 
 
-def token_windows(source: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> torch.Tensor:
-    """The windows of `read_excerpt`, after logging how much of the text they hold."""
-    excerpt = read_excerpt(source, tokenizer, tokens, window)
-    if source not in (CALIBRATION_TEXT, VERIFY_TEXT):
+def token_windows(path: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> torch.Tensor:
+    """Return the windows of `read_excerpt`, and log how much of a user's text they hold."""
+    excerpt = read_excerpt(path, tokenizer, tokens, window)
+    if path not in (CALIBRATION_TEXT, VERIFY_TEXT):
         log.info(excerpt.describe("--tokens"))
     return excerpt.windows
 
 
-def read_excerpt(source: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> Excerpt:
-    """The first `tokens` tokens of `source` (None for all), in windows.
+def read_excerpt(path: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> Excerpt:
+    """Return the first `tokens` tokens of a text file, or all of them for None, in windows.
 
     Tokens past the last whole window are dropped; fewer than `window` in all give one short window.
     If the model's texts start with BOS, so does each window.
     """
     import torch
 
-    name = os.fspath(source)
+    name = os.fspath(path)
     if window < 1 or (tokens is not None and tokens < 1):
         raise MoeqError(f"Cannot take {tokens} tokens in windows of {window}. Give positive numbers.")
-    ids = _read_ids(source, tokenizer, None if tokens is None else tokens + 1)  # one more shows that it goes on
+    ids = _read_ids(path, tokenizer, None if tokens is None else tokens + 1)  # one more shows that it goes on
     if not ids:
         raise MoeqError(f"{name} gives no tokens with this model's tokenizer. Give another text.")
     ids = _start_each_window(ids, _window_start(ids, tokenizer), window)
@@ -76,19 +77,29 @@ def read_excerpt(source: TextPath, tokenizer: Any, tokens: int | None, window: i
 
 
 def encode(text: str, tokenizer: Any, templated: bool) -> list[int]:
-    """The tokens of `text`. Unless a template made it, it gets the tokenizer's BOS, but never a second one."""
+    """Return the token ids of `text`.
+
+    Unless a chat template made the text, it gets the tokenizer's BOS, but never a second one.
+    """
     ids = tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
-    start = [] if templated else _added_start(tokenizer)
-    return ids[len(start) :] if ids[: 2 * len(start)] == start + start else ids
+    if templated:
+        return ids
+    start = _added_start(tokenizer)
+    if ids[: 2 * len(start)] == start + start:
+        return ids[len(start) :]
+    return ids
 
 
-def _read_ids(source: TextPath, tokenizer: Any, wanted: int | None) -> list[int]:
-    """The first `wanted` tokens of the documents. The end-of-text token follows each one that no template closed."""
+def _read_ids(path: TextPath, tokenizer: Any, wanted: int | None) -> list[int]:
+    """Return the first `wanted` token ids of a file, with EOS after each document that no template closed."""
     ids: list[int] = []
     separator: list[int] = []
     warnings: set[str] = set()
-    for document in read_documents(source):
-        text, templated = _chat_text(document, tokenizer, warnings) if isinstance(document, Chat) else (document, False)
+    for document in read_documents(path):
+        if isinstance(document, Chat):
+            text, templated = _chat_text(document, tokenizer, warnings)
+        else:
+            text, templated = document, False
         ids += separator
         ids += _encode_start(text, tokenizer, templated, None if wanted is None else wanted - len(ids))
         if wanted is not None and len(ids) >= wanted:
@@ -96,12 +107,12 @@ def _read_ids(source: TextPath, tokenizer: Any, wanted: int | None) -> list[int]
         closed = templated or tokenizer.eos_token_id is None or ids[-1:] == [tokenizer.eos_token_id]
         separator = [] if closed else [tokenizer.eos_token_id]
     for warning in sorted(warnings):
-        log.warning(f"{os.fspath(source)}: {warning}")
+        log.warning(f"{os.fspath(path)}: {warning}")
     return ids
 
 
 def _chat_text(chat: Chat, tokenizer: Any, warnings: set[str]) -> tuple[PlainText, bool]:
-    """The chat's text, and whether the model's template made it. What the user should know is added to `warnings`."""
+    """Return a chat's text and whether the model's template made it, and add to `warnings` what was lost."""
     for kind in chat.media_types():
         warnings.add(f"parts of type {kind!r:.40} hold no text, so the model does not read them.")
     if not tokenizer.chat_template:
@@ -117,11 +128,11 @@ def _chat_text(chat: Chat, tokenizer: Any, warnings: set[str]) -> tuple[PlainTex
 
 
 def _encode_start(pieces: PlainText, tokenizer: Any, templated: bool, wanted: int | None) -> list[int]:
-    """The first `wanted` tokens of a text, from a prefix that doubles until it holds them."""
+    """Return the first `wanted` token ids of a text, from a prefix that doubles until it holds them."""
     if wanted is None:
         return encode("".join(pieces), tokenizer, templated)
     enough = wanted + UNSETTLED_TOKENS
-    text, characters = "", 5 * enough
+    text, characters = "", 5 * enough  # few tokenizers average more characters to a token
     for piece in pieces:
         text += piece
         while len(text) > characters:
@@ -133,20 +144,23 @@ def _encode_start(pieces: PlainText, tokenizer: Any, templated: bool, wanted: in
 
 
 def _added_start(tokenizer: Any) -> list[int]:
-    """The special tokens that the tokenizer puts before a text: BOS for many models, and none for others."""
+    """Return the special tokens that the tokenizer puts before a text: BOS for many models, none for others."""
     encoding = tokenizer("a", return_special_tokens_mask=True)
-    return encoding["input_ids"][: [*encoding["special_tokens_mask"], 0].index(0)]
+    count = len(list(takewhile(bool, encoding["special_tokens_mask"])))
+    return encoding["input_ids"][:count]
 
 
 def _window_start(ids: list[int], tokenizer: Any) -> list[int]:
-    """The tokens that each window starts with: the tokenizer's own, or else a BOS that the text starts with."""
+    """Return the tokens that each window starts with: the tokenizer's own, or a BOS that the text starts with."""
     if start := _added_start(tokenizer):
         return start
-    return ids[:1] if ids[0] == tokenizer.bos_token_id != tokenizer.eos_token_id else []
+    if ids[0] == tokenizer.bos_token_id and ids[0] != tokenizer.eos_token_id:
+        return ids[:1]
+    return []
 
 
 def _start_each_window(ids: list[int], start: list[int], window: int) -> list[int]:
-    """The tokens with `start` put in wherever a window would begin without it."""
+    """Return `ids` with `start` put in wherever a window would begin without it."""
     if len(start) >= window:
         return ids
     result: list[int] = []
