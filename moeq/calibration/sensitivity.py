@@ -19,9 +19,10 @@ from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.modeling.failures import unsupported_on_failure
 from moeq.modeling.layerwise import HiddenStates, LayerActivations, LayerwiseModel
-from moeq.modeling.source_experts import Mlp, gather_inputs, run_source_experts, tokens_by_expert
+from moeq.modeling.source_experts import gather_inputs, read_mlp, run_source_experts, tokens_by_expert
 from moeq.modeling.threads import map_experts
 from moeq.quantizers.rtn import quantize_mlp
+from moeq.runtime.mlp import ExpertMLP
 
 
 class Flow(NamedTuple):
@@ -108,7 +109,7 @@ def _through_experts(
     routed_by_expert = tokens_by_expert(activations)
 
     def run(index: int) -> tuple[Tensor, Tensor, Tensor]:
-        routed, mlp = routed_by_expert[index], Mlp.read(source, activations.layer, index, gradient.device)
+        routed, mlp = routed_by_expert[index], read_mlp(source, activations.layer, index, gradient.device)
         x = activations.x.detach()[routed.tokens].requires_grad_()
         topk_weights = activations.topk_weights.detach()[routed][:, None].requires_grad_()
         with torch.enable_grad():
@@ -133,7 +134,7 @@ def _through_experts(
     return costs, [Flow(activations.x, x_grads), Flow(activations.topk_weights, weights_grads)]
 
 
-def _rounded_output(mlp: Mlp, rows: Tensor, scheme: Scheme) -> Tensor:
+def _rounded_output(mlp: ExpertMLP, rows: Tensor, scheme: Scheme) -> Tensor:
     """Return an expert's output on `rows` after RTN to `scheme`.
 
     Static activation scales are not known yet, so dynamic ones stand in.

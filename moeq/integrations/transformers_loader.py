@@ -111,5 +111,5 @@ class _MoeqQuantizer(HfQuantizer):
             device = torch.device(config.device or experts.get_buffer("placeholder").device)
             del experts.placeholder
             experts.run = load_packed_experts(
-                config.checkpoint, experts.layer, device, weight_on_input=experts.weight_on_input
+                config.checkpoint, experts.layer, device, weight_on_input=experts.weight_on_input, backend="auto"
             )

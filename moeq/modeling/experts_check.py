@@ -19,6 +19,7 @@ from moeq.modeling.failures import WITHOUT_THE_MODEL, ExpertsMismatch, unsupport
 from moeq.modeling.meta_model import set_tensor
 from moeq.modeling.packed_experts import float_weights, load_packed_experts
 from moeq.modeling.replace_experts import TransformersBlock, find_blocks
+from moeq.runtime.backends.registry import VERIFY_BACKENDS
 
 PROBE_RMS = (0.25, 1.0, 4.0, 16.0, 64.0)
 """The root mean square of `up`'s output, for each group of probe tokens."""
@@ -65,7 +66,13 @@ def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: ada
     x, topk_ids, topk_weights = _probe(weights["up"])
     weight_on_input = adapter.has_weight_on_input(block.module)
     ours = load_packed_experts(
-        checkpoint, layer, "cpu", weight_on_input=weight_on_input, weights=stacked, weights_only=True
+        checkpoint,
+        layer,
+        "cpu",
+        weight_on_input=weight_on_input,
+        backend=VERIFY_BACKENDS,
+        weights=stacked,
+        weights_only=True,
     )
     own = adapter.eager_forward(block.experts)
     expected = own(x * topk_weights) if weight_on_input else own(x, topk_ids, topk_weights)

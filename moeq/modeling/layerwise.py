@@ -35,6 +35,7 @@ from moeq.modeling.onednn import OneDnnLinear
 from moeq.modeling.packed_experts import PackedExperts, load_packed_experts
 from moeq.modeling.pauses import AfterModule, AtExperts, BeforeLayer, PausedForwards, add_pauses
 from moeq.modeling.replace_experts import RunExperts
+from moeq.runtime.backends.registry import VERIFY_BACKENDS
 
 BATCH_TOKENS = 2048
 """The number of tokens that go through the model's forward together."""
@@ -132,6 +133,7 @@ class LayerwiseModel:
             layer,
             self.device,
             weight_on_input=self._experts[layer.name].weight_on_input,
+            backend=VERIFY_BACKENDS,
             weights=weights,
             scheme=scheme,
             weights_only=weights_only,

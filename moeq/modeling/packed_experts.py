@@ -18,6 +18,7 @@ from moeq.formats.tensor import Expert
 from moeq.loading.fused_moe import FusedMoE
 from moeq.modeling.failures import UnsupportedModel as UnsupportedModel
 from moeq.quantizers.hadamard import rotate
+from moeq.runtime.backends.registry import BackendRequest
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.router import Router
 
@@ -25,15 +26,15 @@ from moeq.runtime.router import Router
 class PackedExperts(nn.Module):
     """A layer's experts in FusedMoE, which take x of any float type and can move between the CPU and a GPU."""
 
-    def __init__(self, experts: ExpertStack, weight_on_input: bool) -> None:
+    def __init__(self, experts: ExpertStack, weight_on_input: bool, backend: BackendRequest) -> None:
         super().__init__()
-        self.weight_on_input = weight_on_input
+        self.weight_on_input, self.backend_request = weight_on_input, backend
         self.pack(experts)
 
     def pack(self, experts: ExpertStack) -> None:
-        """Hold `experts` from now on, packed for the best backend on their device."""
+        """Hold `experts` from now on, packed for the first requested backend that runs on their device."""
         router = Router(Routing(1, weight_on_input=True), None) if self.weight_on_input else None
-        self.moe = FusedMoE(experts, router)
+        self.moe = FusedMoE(experts, router, backend=self.backend_request)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Return the experts' weighted sum [T, H], in the type of `x`."""
@@ -59,6 +60,7 @@ def load_packed_experts(
     device: torch.device | str,
     *,
     weight_on_input: bool,
+    backend: BackendRequest,
     weights: Expert[Tensor] | None = None,
     scheme: Scheme | None = None,
     weights_only: bool = False,
@@ -71,7 +73,8 @@ def load_packed_experts(
     scheme = scheme or layer.scheme
     if weights_only:
         scheme = replace(scheme, activations=None)
-    return PackedExperts(ExpertStack(weights, scheme, activation_of(checkpoint.config, layer.index)), weight_on_input)
+    experts = ExpertStack(weights, scheme, activation_of(checkpoint.config, layer.index))
+    return PackedExperts(experts, weight_on_input, backend)
 
 
 def float_weights(expert: Expert[Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

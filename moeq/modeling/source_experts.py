@@ -1,7 +1,6 @@
 """A layer's experts run from the source's weights one at a time, in float32, each on its routed tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +13,12 @@ from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError, NotFinite
 from moeq.families import activation_of
 from moeq.formats.finite import is_finite
-from moeq.formats.moe import Activation
-from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import Expert
 from moeq.modeling.layerwise import LayerActivations
 from moeq.modeling.onednn import linear
 from moeq.modeling.packed_experts import float_weights
 from moeq.modeling.threads import map_experts
-from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.rtn import round_activations
-from moeq.runtime.activations import activate
+from moeq.runtime.mlp import ExpertMLP
 
 
 class RoutedTokens(NamedTuple):
@@ -70,33 +65,17 @@ def _check_finite(layer: Layer, *tensors: Tensor) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Mlp:
-    """One expert, which autograd can follow."""
+def read_mlp(source: Checkpoint, layer: Layer, index: int, device: torch.device | str) -> ExpertMLP:
+    """Read one expert of the source as a float32 MLP, with any rotation of its weights undone."""
+    expert = read_finite(source, layer, index).map(lambda part: as_tensor(part).to(device))
+    weights, biases = float_weights(expert, layer.scheme)
+    return ExpertMLP(weights, biases, activation_of(source.config, layer.index), linear=_linear_then_bias)
 
-    weights: dict[str, Tensor]
-    """float32 [N, K] by projection, with no rotation."""
-    biases: dict[str, Tensor]
-    """[N, 1]"""
-    activation: Activation
 
-    @classmethod
-    def read(cls, source: Checkpoint, layer: Layer, index: int, device: torch.device | str) -> "Mlp":
-        expert = read_finite(source, layer, index).map(lambda part: as_tensor(part).to(device))
-        return cls(*float_weights(expert, layer.scheme), activation_of(source.config, layer.index))
-
-    def hidden(self, rows: Tensor) -> Tensor:
-        gate = self.project("gate", rows) if "gate" in self.weights else None
-        return activate(gate, self.project("up", rows), self.activation)
-
-    def project(self, name: str, rows: Tensor) -> Tensor:
-        out = linear(rows, self.weights[name])
-        return out + self.biases[name].T if name in self.biases else out
-
-    def __call__(self, rows: Tensor, spec: QuantSpec | None = None, rotation: int = 0) -> Tensor:
-        """`spec` rounds the activations. `rotation` is that of a `down` which was given rotated."""
-        hidden = rotate(self.hidden(round_activations(rows, spec)), rotation)
-        return self.project("down", round_activations(hidden, spec))
+def _linear_then_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply a linear map, and add its bias as a step of its own. The calibrated bytes depend on that order."""
+    out = linear(x, weight)
+    return out if bias is None else out + bias
 
 
 def run_source_experts(
@@ -110,12 +89,12 @@ def run_source_experts(
     by_expert = tokens_by_expert(activations)
 
     def run(index: int) -> Tensor:
-        mlp = Mlp.read(source, layer, index, device)
+        mlp = read_mlp(source, layer, index, device)
         rows, output_weights = gather_inputs(activations, by_expert[index])
-        hidden = mlp.hidden(rows)
+        intermediate = mlp.intermediate(rows)
         if watch:
-            watch(index, hidden)
-        return mlp.project("down", hidden).mul_(output_weights)
+            watch(index, intermediate)
+        return mlp.project("down", intermediate).mul_(output_weights)
 
     output = torch.zeros_like(activations.x, dtype=torch.float32)
     for routed, rows in zip(by_expert, map_experts(layer, device, run, range(len(by_expert))), strict=True):
