@@ -1,4 +1,4 @@
-"""Experts and routers from a caller's own tensors: checked, then quantized."""
+"""The parts of a layer, made from a caller's float tensors: checked, and then quantized by RTN."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ VALUES_AT_ONCE = 2**24
 
 
 def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Scheme | None:
-    """None keeps the weights as they are."""
+    """Return the scheme that `from_tensors` was asked for, or None if the weights are to stay as they are."""
     scheme = None if name is None else scheme_named(name)
     if group_size is not None:
         if scheme is None or not scheme.takes_group_size(group_size):
@@ -38,6 +38,27 @@ def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Sch
     if scheme is not None and scheme.static:
         raise MoeqError(f"{scheme.name} has static activation scales. Give input_scales=(of x, of down's input).")
     return scheme
+
+
+def build_experts(
+    weights: GateUpDown,
+    biases: GateUpDown | None,
+    scheme: Scheme | None,
+    activation: Activation,
+    input_scales: Sequence[float] | None = None,
+) -> ExpertStack:
+    """Return a stack of experts from float weights, quantized to `scheme` if there is one.
+
+    `weights` are gate (or None) and up [E, I, H], and down [E, H, I]. `biases` are [E, I], [E, I] and [E, H].
+    `input_scales` are the static scales of x and of down's input.
+    """
+    plain = _checked_weights(weights, biases or (None, None, None))
+    if scheme is None:
+        return ExpertStack(plain, PLAIN[plain.up.spec.element], activation)
+    quantized = _quantize_in_batches(plain, scheme)
+    if input_scales is not None:
+        quantized = _with_input_scales(quantized, input_scales)
+    return ExpertStack(quantized, scheme, activation)
 
 
 def build_router(
@@ -70,47 +91,48 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach()
 
 
-def build_experts(
-    weights: Sequence[Tensor | None],
-    biases: Sequence[Tensor | None] | None,
-    scheme: Scheme | None,
-    activation: Activation,
-    input_scales: Sequence[float] | None = None,
-) -> ExpertStack:
-    """`weights` are gate (or None) and up [E, I, H] and down [E, H, I]; `biases` are [E, I], [E, I] and [E, H]."""
-    plain = _checked(weights, biases or (None, None, None))
-    if scheme is None:
-        return ExpertStack(plain, PLAIN[plain.up.spec.element], activation)
-    count, hidden, inner = len(plain.up.codes), *plain.down.shape
-    if reason := scheme.weights.element.unpackable_reason(hidden, inner):
-        raise MoeqError(f"These experts cannot be packed as {scheme.name}: {reason}. Use 8 bits.")
-    step = max(VALUES_AT_ONCE // (hidden * inner), 1)
-    batches = [plain.map(itemgetter(slice(start, start + step))) for start in range(0, count, step)]
-    matrices = stack([quantize_expert(batch, scheme) for batch in batches], torch.cat).projections
-    if input_scales is not None:
-        if len(input_scales) != 2 or not all(0 < scale < torch.inf for scale in input_scales):
-            raise MoeqError("input_scales must be two positive numbers: the scale of x and that of down's input.")
-        for name, matrix in matrices.items():
-            scale = torch.full((count, 1, 1), float(input_scales[name == "down"]), device=matrix.codes.device)
-            matrices[name] = replace(matrix, input_scale=scale)
-    return ExpertStack(Expert.of(matrices), scheme, activation)
-
-
-def _checked(weights: Sequence[Tensor | None], biases: Sequence[Tensor | None]) -> Expert[Tensor]:
+def _checked_weights(weights: GateUpDown, biases: GateUpDown) -> Expert[Tensor]:
+    """Return a caller's weights and biases as unquantized experts, after checking their shapes, types and values."""
     if len(weights) != 3 or len(biases) != 3 or weights[1] is None or weights[2] is None:
         raise MoeqError("Weights and biases come in threes: gate (None if there is none), up and down.")
     up = weights[1]
     if up.dim() != 3 or not up.numel() or up.dtype not in FLOAT_DTYPES:
         raise MoeqError(f"up is {up.dtype} {list(up.shape)}, but must be bf16, fp16 or fp32 [experts, I, H].")
-    count, inner, hidden = up.shape
+    num_experts, intermediate_size, hidden_size = up.shape
     matrices = {}
     for name, weight, bias in zip(PROJECTIONS, weights, biases, strict=True):
         if weight is None:
             continue
-        rows, columns = (hidden, inner) if name == "down" else (inner, hidden)
+        rows, columns = (hidden_size, intermediate_size) if name == "down" else (intermediate_size, hidden_size)
         if (weight.dtype, weight.device) != (up.dtype, up.device):
             raise MoeqError(f"{name} is {weight.dtype} on {weight.device}, but up is {up.dtype} on {up.device}.")
-        check_tensor(name, weight, count, rows, columns)
-        check_tensor(f"The bias of {name}", bias, count, rows)
+        check_tensor(name, weight, num_experts, rows, columns)
+        check_tensor(f"The bias of {name}", bias, num_experts, rows)
         matrices[name] = unquantized(weight.detach(), None if bias is None else bias.detach().to(up.device))
+    return Expert.of(matrices)
+
+
+def _quantize_in_batches(plain: Expert[Tensor], scheme: Scheme) -> Expert[Tensor]:
+    """Return a stack of unquantized experts rounded to `scheme`, a few experts at a time."""
+    hidden_size, intermediate_size = plain.down.shape
+    if reason := scheme.weights.element.unpackable_reason(hidden_size, intermediate_size):
+        raise MoeqError(f"These experts cannot be packed as {scheme.name}: {reason}. Use 8 bits.")
+    batch_size = max(VALUES_AT_ONCE // (hidden_size * intermediate_size), 1)
+    batches = []
+    for start in range(0, len(plain.up.codes), batch_size):
+        batch = plain.map(itemgetter(slice(start, start + batch_size)))
+        batches.append(quantize_expert(batch, scheme))
+    return stack(batches, torch.cat)
+
+
+def _with_input_scales(experts: Expert[Tensor], input_scales: Sequence[float]) -> Expert[Tensor]:
+    """Return a stack in which every expert has the given static scales, of x and of down's input."""
+    if len(input_scales) != 2 or not all(0 < scale < torch.inf for scale in input_scales):
+        raise MoeqError("input_scales must be two positive numbers: the scale of x and that of down's input.")
+    x_scale, down_scale = input_scales
+    matrices = {}
+    for name, matrix in experts.projections.items():
+        scale = float(down_scale if name == "down" else x_scale)
+        input_scale = torch.full((len(matrix.codes), 1, 1), scale, device=matrix.codes.device)
+        matrices[name] = replace(matrix, input_scale=input_scale)
     return Expert.of(matrices)

@@ -25,30 +25,35 @@ def load_shared_experts(
     activation: Activation,
     device: torch.device | str,
 ) -> ExpertStack:
-    """A stack [S, ...], nearly always of one. It stays packed if one scheme covers it, and is widened if not."""
+    """Return the shared experts of the MoE block `block` as a stack [S, ...], which is nearly always of one.
+
+    Quantized weights stay packed if one scheme covers them all, and are otherwise dequantized to bf16.
+    """
     modules = {weight_name: tensor_name(block, weight_name.stem) for weight_name in weight_names}
-    scheme = _packed_scheme(checkpoint, modules)
+    scheme = _common_scheme(checkpoint, modules)
     matrices: dict[str, QuantizedTensor[Tensor]] = {}
     for weight_name, module in modules.items():
         if scheme is None:
-            matrix = unquantized(_plain_weight(checkpoint, module, weight_name))
+            matrix = unquantized(_load_float_weight(checkpoint, module, weight_name))
         else:
             matrix = checkpoint.read_linear(module).map(as_tensor)
         if module + weight_name.bias in checkpoint.tensors:
             matrix = replace(matrix, bias=load_tensor(checkpoint, module + weight_name.bias).float()[..., None])
-        matrices |= dict(zip(weight_name.projections, _halves(matrix, len(weight_name.projections)), strict=True))
-    inner, hidden = matrices["up"].shape
+        matrices |= _split_fused(matrix, weight_name.projections)
+    intermediate_size, hidden_size = matrices["up"].shape
     for name, matrix in matrices.items():
-        wanted = (hidden, inner) if name == "down" else (inner, hidden)
+        wanted = (hidden_size, intermediate_size) if name == "down" else (intermediate_size, hidden_size)
         check_shape(f"The shared {name} of {block}", torch.empty(matrix.shape, device="meta"), *wanted)
     stacked = Expert.of(matrices).map(lambda part: part.reshape(-1, *part.shape[-2:]).contiguous().to(device))
     return ExpertStack(stacked, scheme or PLAIN[stacked.up.spec.element], activation)
 
 
-def _packed_scheme(checkpoint: Checkpoint, modules: dict[WeightName, str]) -> Scheme | None:
+def _common_scheme(checkpoint: Checkpoint, modules: dict[WeightName, str]) -> Scheme | None:
+    """Return the one scheme in which all of these modules can stay packed, or None if there is none."""
     schemes = set()
     for weight_name, module in modules.items():
-        if (linear := checkpoint.linears.get(module)) is None:
+        linear = checkpoint.linears.get(module)
+        if linear is None:
             return None
         block_rows = linear.scheme.weights.block[0] or 1
         if len(weight_name.projections) > 1 and linear.shape[0] // 2 % block_rows:
@@ -57,13 +62,17 @@ def _packed_scheme(checkpoint: Checkpoint, modules: dict[WeightName, str]) -> Sc
     return schemes.pop() if len(schemes) == 1 else None
 
 
-def _plain_weight(checkpoint: Checkpoint, module: str, weight_name: WeightName) -> Tensor:
-    """[..., N, K], with all of gate's rows before up's."""
+def _load_float_weight(checkpoint: Checkpoint, module: str, weight_name: WeightName) -> Tensor:
+    """Return a module's weight [..., N, K] as floats, with all of gate's rows before up's."""
     weight = load_tensor(checkpoint, module + weight_name.weight)
-    weight = weight.bfloat16() if module in checkpoint.linears else weight
-    return torch.cat([weight[..., ::2, :], weight[..., 1::2, :]], -2) if weight_name.interleaved else weight
+    if module in checkpoint.linears:
+        weight = weight.bfloat16()
+    if weight_name.interleaved:
+        weight = torch.cat([weight[..., ::2, :], weight[..., 1::2, :]], -2)
+    return weight
 
 
-def _halves(matrix: QuantizedTensor[Tensor], count: int) -> list[QuantizedTensor[Tensor]]:
-    rows = matrix.shape[0] // count
-    return [matrix.rows(piece * rows, (piece + 1) * rows) for piece in range(count)]
+def _split_fused(matrix: QuantizedTensor[Tensor], projections: Sequence[str]) -> dict[str, QuantizedTensor[Tensor]]:
+    """Return each projection's matrix, from one that holds their rows one after another."""
+    rows = matrix.shape[0] // len(projections)
+    return {name: matrix.rows(index * rows, (index + 1) * rows) for index, name in enumerate(projections)}

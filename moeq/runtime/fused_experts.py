@@ -1,4 +1,4 @@
-"""FusedExperts: the module that holds one backend's packed experts, and their state in the form that all share."""
+"""The module that holds experts as one backend packs them, and saves and loads their state in plain order."""
 
 import json
 from collections.abc import Mapping
@@ -15,10 +15,11 @@ from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.gradients import refuse_backward
 
 SCHEME_KEY = "scheme"
+"""The key under which a state holds the description of its scheme."""
 
 
 class FusedExperts(nn.Module):
-    """A stack of experts, packed for `backend`.
+    """A stack of experts that is packed for one backend, and that runs on it.
 
     Its `state_dict` is the same in every backend: the tensors of `ExpertStack.tensors`, and under `scheme` the bytes
     of a JSON text that says what they mean. That is a tensor too, so that safetensors can save a state.
@@ -31,7 +32,7 @@ class FusedExperts(nn.Module):
         self.pack(experts)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
-        """The backend's `fused_experts` on these weights."""
+        """Return the weighted sum [T, H] of the chosen experts' outputs, from the backend's `fused_experts`."""
         run = partial(self.backend.fused_experts, expert_map=expert_map, weight_on_input=self.weight_on_input)
         if self.backend.differentiable and self.template.scheme.activations is None:
             return run(x, self.packed, topk_ids, topk_weights)
@@ -40,16 +41,18 @@ class FusedExperts(nn.Module):
 
     @property
     def packed(self) -> PackedWeights:
+        """The weights as the backend reads them, on whichever device the module has been moved to."""
         tensors = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
         return PackedWeights(self.template, tensors, self.layout)
 
     def unpack(self) -> ExpertStack:
-        """The experts as they were before packing."""
+        """Return the experts as they were before packing."""
         return self.backend.unpack(self.packed)
 
     def pack(self, experts: ExpertStack, in_place: bool = False) -> None:
         """Hold `experts` from now on. With `in_place`, a buffer whose shape stays is overwritten, not replaced."""
-        packed, held = self.backend.pack(experts), dict(self.named_buffers(remove_duplicate=False))
+        packed = self.backend.pack(experts)
+        held = dict(self.named_buffers(remove_duplicate=False))
         for buffer in held:
             delattr(self, buffer)
         self.template, self.layout = packed.template, packed.layout
@@ -66,9 +69,10 @@ class FusedExperts(nn.Module):
         ours = self.template.scheme
         if prefix + SCHEME_KEY in state:
             saved = json.loads(bytes(state[prefix + SCHEME_KEY].tolist()))
-            if saved != _describe(self.template):
+            if saved != _describe_scheme(self.template):
                 theirs = str(Scheme.from_json(saved))
-                theirs = f"another variant of {ours}" if theirs == str(ours) else theirs
+                if theirs == str(ours):
+                    theirs = f"another variant of {ours}"
                 raise MoeqError(
                     f"The state is of {theirs}, but this layer is {ours}. Load it into a layer like its own."
                 )
@@ -85,7 +89,8 @@ class FusedExperts(nn.Module):
                 )
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        text = json.dumps(_describe(self.template))
+        """Add the scheme and the unpacked tensors to a state, in place of the packed buffers."""
+        text = json.dumps(_describe_scheme(self.template))
         destination[prefix + SCHEME_KEY] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
         for name, tensor in self.unpack().tensors.items():
             destination[prefix + name] = tensor
@@ -100,6 +105,7 @@ class FusedExperts(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        """Pack a state's tensors for this backend. Any that the state lacks keep their present values."""
         self.check_state(state_dict, prefix)
         given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
         names = list(self.template.tensors)
@@ -118,7 +124,7 @@ class FusedExperts(nn.Module):
         self.pack(self.template.with_tensors(tensors), in_place=not assign)
 
 
-def _describe(experts: ExpertStack) -> dict[str, Any]:
-    """The scheme as JSON, with each matrix's element type, since unquantized ones can differ among themselves."""
+def _describe_scheme(experts: ExpertStack) -> dict[str, Any]:
+    """Return the scheme as JSON, with each matrix's element type, since unquantized ones can differ in that."""
     elements = {name: matrix.spec.element.name for name, matrix in experts.weights.projections.items()}
     return experts.scheme.to_json() | {"elements": elements}

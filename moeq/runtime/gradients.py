@@ -9,7 +9,7 @@ from moeq.errors import MoeqError
 
 
 def refuse_backward(output: Tensor, *inputs: Tensor | None) -> Tensor:
-    """`output`, tied to the `inputs` that it was computed from so that a gradient on its way to them raises.
+    """Return `output`, tied to the `inputs` that it was computed from so that a gradient on its way to them raises.
 
     The forward pass still works with autograd on, as it is in a model that is called without `no_grad`.
     """
@@ -20,6 +20,8 @@ def refuse_backward(output: Tensor, *inputs: Tensor | None) -> Tensor:
 
 
 class _RefuseBackward(torch.autograd.Function):
+    """An autograd function that copies its first argument, and whose backward pass raises."""
+
     @staticmethod
     def forward(ctx: Any, output: Tensor, *inputs: Tensor) -> Tensor:
         ctx.shapes = [list(tensor.shape) for tensor in inputs]
@@ -32,7 +34,10 @@ class _RefuseBackward(torch.autograd.Function):
 
 @torch.library.custom_op("moeq::no_gradient", mutates_args=())
 def _no_gradient(gradient: Tensor, shape: list[int]) -> Tensor:
-    """Raises when it runs. As an op, it lets torch.compile trace a backward pass that is never taken."""
+    """Raise the error that says FusedMoE has no gradient here.
+
+    As a custom op, this lets torch.compile trace a backward pass that is never taken.
+    """
     raise MoeqError(
         "FusedMoE has no gradient through quantized activations, fused kernels or a dispatch among ranks. "
         "For gradients, use backend='torch' in one process, with a weight-only scheme such as w4a16."

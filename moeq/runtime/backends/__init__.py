@@ -1,1 +1,1 @@
-"""The backends that run routed experts. `base.py` is their interface, and `table.py` lists them."""
+"""The backends that run routed experts. `base.py` is their interface, and `registry.py` lists them."""

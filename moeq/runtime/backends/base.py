@@ -1,4 +1,4 @@
-"""The interface of a backend: plain functions on quantized tensors in memory.
+"""The functional kernel API that every backend has: plain functions on quantized tensors in memory.
 
 supported, reason = backend.supports(experts)
 packed = backend.pack(experts)
@@ -21,14 +21,16 @@ class PackedWeights:
     """A stack of experts in the order in which one backend reads it."""
 
     template: ExpertStack
-    """The same stack on the meta device: its scheme, activation and shapes."""
+    """The unpacked stack on the meta device, which gives the scheme, the activation and the shapes."""
     tensors: dict[str, Tensor]
-    """All of the data, in integer types, which `.half()` on a module that holds them cannot round."""
+    """All of the stack's data, viewed as integers so that `.half()` on a module that holds it cannot round it."""
     layout: str = ""
-    """Whatever else the backend needs in order to read `tensors`."""
+    """A text of the backend's own, with whatever else it needs in order to read `tensors`."""
 
 
 class FusedExpertsFunction(Protocol):
+    """The signature of a backend's `fused_experts`."""
+
     def __call__(
         self,
         x: Tensor,
@@ -39,26 +41,30 @@ class FusedExpertsFunction(Protocol):
         expert_map: Tensor | None = None,
         weight_on_input: bool = False,
     ) -> Tensor:
-        """The weighted sum [T, H] of the chosen experts' outputs, for x [T, H] and ids and weights [T, k].
+        """Return the weighted sum [T, H] of the chosen experts' outputs, for x [T, H] and top-k ids and weights [T, k].
 
         The result has x's type. `expert_map` [all experts] gives each id's place in `packed`. An id of -1, given or
         mapped to, adds nothing. A row whose given ids are all -1 is padding, and its values affect no other row.
+        With `weight_on_input`, a top-k weight multiplies its expert's input instead of its output.
         """
 
 
 @dataclass(frozen=True)
 class Backend:
-    """The functions of one backend. Its file names an instance `BACKEND`."""
+    """The functions by which one backend runs experts. The backend's module has an instance called `BACKEND`."""
 
     name: str
+    """The backend's key in `registry.BACKENDS`."""
     supports: Callable[[ExpertStack], tuple[bool, str]]
-    """Whether it can run these experts on their device, and if not, why."""
+    """A function that says whether the backend can run a stack on the stack's device, and if not, why."""
     pack: Callable[[ExpertStack], PackedWeights]
+    """A function that puts a supported stack into the order that the backend's kernels read."""
     unpack: Callable[[PackedWeights], ExpertStack]
     """The inverse of `pack`, bit for bit."""
     fused_experts: FusedExpertsFunction
     input_dtypes: tuple[torch.dtype, ...]
-    """The types of x that it takes."""
+    """The types of x that `fused_experts` takes."""
     route: Callable[[Router, Tensor, Tensor | None], tuple[Tensor, Tensor]] = route_in_torch
+    """A function that does what `route_in_torch` does, for a backend with a faster way to choose the top-k."""
     differentiable: bool = False
     """Whether autograd can follow `fused_experts`, where activations are not quantized."""

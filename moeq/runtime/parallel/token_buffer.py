@@ -15,17 +15,18 @@ FP32_MANTISSA_BITS = 23
 
 
 class TokenBuffer:
-    """`rows` is uint8 [T + 1, bytes]. The last row is a filler, whose values are all `fill` and ids all `filler_id`.
+    """One rank's tokens, each packed with its top-k ids and weights into a row of bytes.
 
-    With a grid, x travels as codes and scales. They arrive as values on that grid, which the experts' own rounding
-    of their input leaves as they are.
+    `rows` is uint8 [T + 1, bytes]. The last row is a filler, whose values are all `filler_value` (or 0) and whose ids
+    are all `filler_id`. With a `spec`, x travels as codes and scales. It arrives as values that the spec holds exactly,
+    which the experts' own rounding of their input leaves as they are.
     """
 
     def __init__(
         self,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         spec: QuantSpec | None = None,
         input_scale: Tensor | None = None,
         filler_value: Tensor | None = None,
@@ -33,42 +34,48 @@ class TokenBuffer:
     ) -> None:
         self.spec, self.dtype, self.global_scale = spec, x.dtype, None
         filler = x.new_zeros(1, x.shape[1])
-        x = torch.cat([x, filler if filler_value is None else filler + filler_value.to(x.dtype)])
-        parts = [_with_row(ids.int(), filler_id), _with_row(weights.float(), 0)]
+        if filler_value is not None:
+            filler = filler + filler_value.to(x.dtype)
+        x = torch.cat([x, filler])
+        columns = [_append_row(topk_ids.int(), filler_id), _append_row(topk_weights.float(), 0)]
         if spec is None:
-            parts.append(x)
+            columns.append(x)
         else:
-            assert spec.scale is not None
-            matrix = _quantized(x.float(), spec, input_scale)
-            assert matrix.scales is not None
-            parts += [matrix.codes, _narrowed(matrix.scales.expand(len(x), -1), spec.scale)]
-            self.global_scale = matrix.global_scale  # the same on every rank
-        parts = [part.contiguous().view(torch.uint8) for part in parts]
-        self.widths, self.rows = [part.shape[1] for part in parts], torch.cat(parts, 1)
+            quantized = _quantize(x.float(), spec, input_scale)
+            assert spec.scale is not None and quantized.scales is not None
+            columns += [quantized.codes, _encode_scales(quantized.scales.expand(len(x), -1), spec.scale)]
+            self.global_scale = quantized.global_scale  # the same on every rank
+        columns = [column.contiguous().view(torch.uint8) for column in columns]
+        self.widths = [column.shape[1] for column in columns]
+        self.rows = torch.cat(columns, 1)
 
     def unpack(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows of this or any other rank's buffer, to x, ids and weights."""
-        ids, weights, values, *scales = (_aligned(part) for part in rows.split(self.widths, 1))
+        """Return the x, top-k ids and top-k weights in rows of this buffer, or of any other rank's."""
+        topk_ids, topk_weights, *payload = map(_aligned_copy, rows.split(self.widths, 1))
         if self.spec is None:
-            x = values.view(self.dtype)
+            x = payload[0].view(self.dtype)
         else:
             assert self.spec.scale is not None
-            by_row = replace(self.spec, block=(1, self.spec.block[1]))
-            matrix = QuantizedTensor(by_row, values, _widened(scales[0], self.spec.scale), self.global_scale)
-            x = dequantize(matrix).to(self.dtype).contiguous()
-        return x, ids.view(torch.int32), weights.view(torch.float32)
+            codes, scale_codes = payload
+            per_token = replace(self.spec, block=(1, self.spec.block[1]))  # each row carries its own scales
+            scales = _decode_scales(scale_codes, self.spec.scale)
+            x = dequantize(QuantizedTensor(per_token, codes, scales, self.global_scale)).to(self.dtype).contiguous()
+        return x, topk_ids.view(torch.int32), topk_weights.view(torch.float32)
 
 
-def _with_row(tensor: Tensor, value: int) -> Tensor:
+def _append_row(tensor: Tensor, value: int) -> Tensor:
     return torch.nn.functional.pad(tensor, (0, 0, 0, 1), value=value)
 
 
-def _aligned(part: Tensor) -> Tensor:
-    """`contiguous` would leave a single row at its odd offset, where no wider type can view it."""
-    return part.new_empty(part.shape).copy_(part)
+def _aligned_copy(column: Tensor) -> Tensor:
+    """Return a copy of some bytes that any wider type can view.
+
+    `contiguous` would leave a single row at its odd offset.
+    """
+    return column.new_empty(column.shape).copy_(column)
 
 
-def _quantized(x: Tensor, spec: QuantSpec, input_scale: Tensor | None) -> QuantizedTensor[Tensor]:
+def _quantize(x: Tensor, spec: QuantSpec, input_scale: Tensor | None) -> QuantizedTensor[Tensor]:
     if not spec.static:
         return quantize_with(x, spec, *choose_scales(x, spec))
     assert input_scale is not None
@@ -79,11 +86,15 @@ def _quantized(x: Tensor, spec: QuantSpec, input_scale: Tensor | None) -> Quanti
     return quantize_with(x, spec, scales_for(blocks.amin((-3, -1)), blocks.amax((-3, -1)), spec, stored), stored)
 
 
-def _narrowed(scales: Tensor, element: ElementType) -> Tensor:
+def _encode_scales(scales: Tensor, element: ElementType) -> Tensor:
+    """Return the codes of float32 scales that are exact in `element`."""
     if element == E8M0:
         return (scales.view(torch.int32) >> FP32_MANTISSA_BITS).to(torch.uint8)
     return encode(scales, element)
 
 
-def _widened(codes: Tensor, element: ElementType) -> Tensor:
-    return (codes.int() << FP32_MANTISSA_BITS).view(torch.float32) if element == E8M0 else decode(codes, element)
+def _decode_scales(codes: Tensor, element: ElementType) -> Tensor:
+    """Return the float32 scales that `_encode_scales` encoded."""
+    if element == E8M0:
+        return (codes.int() << FP32_MANTISSA_BITS).view(torch.float32)
+    return decode(codes, element)
