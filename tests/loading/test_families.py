@@ -255,6 +255,14 @@ def test_rare_blocks_take_logits_16_bit_floats_and_no_tokens(built, variant):
     assert moe(X[:, :0]).shape == (1, 0, HIDDEN)
 
 
+@pytest.mark.parametrize("variant", ["gemma4", "inkling_mm_model", "latent nemotron_h", "cohere2_moe"])
+def test_a_state_holds_all_of_a_rare_block(built, variant):
+    first, second = (FusedMoE.from_checkpoint(built(variant)[0], index, "cpu") for index in range(2))
+    assert not torch.equal(first(X), second(X))
+    first.load_state_dict(second.state_dict())
+    assert torch.equal(first(X), second(X))
+
+
 def test_an_unlisted_model_runs_its_experts_without_a_router(built, tmp_path):
     folder, _ = built("glm5_next")
     config = json.loads((folder / "config.json").read_text())["text_config"] | {"model_type": "newcomer"}

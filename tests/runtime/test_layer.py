@@ -9,7 +9,7 @@ import torch
 from moeq import FusedMoE, MoeqError
 from moeq.formats.schemes import SCHEMES
 
-E, H, INNER, T = 6, 32, 24, 5
+E, H, INTERMEDIATE, T = 6, 32, 24, 5
 generator = torch.Generator().manual_seed(0)
 
 
@@ -17,9 +17,9 @@ def randn(*size):
     return torch.randn(size, generator=generator) * size[-1] ** -0.5
 
 
-WEIGHTS = randn(E, INNER, H), randn(E, INNER, H), randn(E, H, INNER)
-BIASES = randn(E, INNER), randn(E, INNER), randn(E, H)
-SHARED = randn(2 * INNER, H), randn(2 * INNER, H), randn(H, 2 * INNER)
+WEIGHTS = randn(E, INTERMEDIATE, H), randn(E, INTERMEDIATE, H), randn(E, H, INTERMEDIATE)
+BIASES = randn(E, INTERMEDIATE), randn(E, INTERMEDIATE), randn(E, H)
+SHARED = randn(2 * INTERMEDIATE, H), randn(2 * INTERMEDIATE, H), randn(H, 2 * INTERMEDIATE)
 X, ROUTER, SHARED_GATE, CORRECTION = 12 * randn(T, H), randn(E, H), randn(1, H), randn(E)
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from moeq import FusedMoE, MoeqError
 from moeq.formats.schemes import SCHEMES
 
-E, H, INNER, T = 4, 64, 64, 5
+E, H, INTERMEDIATE, T = 4, 64, 64, 5
 
 
 def randn(seed, *size):
@@ -17,7 +17,7 @@ def randn(seed, *size):
 
 
 def tensors(seed, experts=E):
-    weights = [randn(seed + at, experts, INNER, H) for at in range(3)]
+    weights = [randn(seed + at, experts, INTERMEDIATE, H) for at in range(3)]
     return weights, randn(seed + 3, experts, H)
 
 

@@ -63,9 +63,10 @@ def _serve(store, rank, pipe):
 def _job(checkpoint, layer, options, arguments):
     read, calls, real = [], [], checkpoint.read
 
-    def counted(name, *span, **keywords):
-        data = real(name, *span, **keywords)
-        read.append(data.nbytes * (".experts." in name))
+    def counted(name, *byte_range, **keywords):
+        data = real(name, *byte_range, **keywords)
+        if ".experts." in name:
+            read.append(data.nbytes)
         return data
 
     checkpoint.read = counted

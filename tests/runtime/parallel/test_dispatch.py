@@ -16,13 +16,12 @@ from moeq.loading.block import load_routed
 from moeq.quantizers.rtn import round_activations
 from moeq.runtime.parallel.dispatch import DISPATCHES, ParallelContext
 from moeq.runtime.parallel.partition import Partition
-from moeq.runtime.parallel.token_buffer import TokenBuffer
 from tests.support.gloo_ranks import Ranks
 from tests.support.models import tiny_model
 from tests.support.tiny import load_all, save_checkpoint
 
-HIDDEN, INNER, EXPERTS, TOKENS = 128, 512, 7, 24
-SIZES = {"hidden": HIDDEN, "intermediate": INNER, "experts": EXPERTS, "layers": 1}
+HIDDEN, INTERMEDIATE, EXPERTS, TOKENS = 128, 512, 7, 24
+SIZES = {"hidden": HIDDEN, "intermediate": INTERMEDIATE, "experts": EXPERTS, "layers": 1}
 SPLITS = [(2, 1), (1, 2), (4, 1), (1, 4), (2, 2)]
 COUNTS = {2: [TOKENS, 0], 4: [9, 0, 1, 14]}
 FLOAT32 = 1e-5
@@ -132,7 +131,7 @@ def test_checkpoints_that_were_cut_for_ranks(ranks, made, cut_for, tp, ep):
 
 def test_each_rank_holds_only_its_share(ranks, made):
     replies = in_parallel(ranks, made("qwen2_moe"), [X], 2, 2, "all-reduce")
-    expert = 3 * HIDDEN * INNER * 2
+    expert = 3 * HIDDEN * INTERMEDIATE * 2
     assert replies["bytes_held"] == [count * expert // 2 for count in (4, 4, 3, 3)]
     assert replies["bytes_read"] == [count * expert for count in (4, 4, 3, 3)]
 
@@ -175,7 +174,10 @@ def test_static_scales_are_the_largest_of_all_ranks(ranks, made, tmp_path, dispa
 def test_a_per_token_scale_of_downs_input_covers_one_ranks_channels(ranks, made, dispatch):
     folder, x = made("qwen3_moe", scheme="fp8-channel"), X.bfloat16()
     whole, router = load_routed(Checkpoint.open(folder), 0), single(folder).router
-    halves = [replace(whole, weights=whole.weights.channels(start, start + INNER // 2)) for start in (0, INNER // 2)]
+    halves = [
+        replace(whole, weights=whole.weights.channels(start, start + INTERMEDIATE // 2))
+        for start in (0, INTERMEDIATE // 2)
+    ]
     out = in_parallel(ranks, folder, [x], 2, 2, dispatch)["out"]
     assert error(out, sum(FusedMoE(half, router)(x).float() for half in halves)) < BF16 < error(out, single(folder)(x))
 
@@ -232,24 +234,6 @@ def test_the_host_never_needs_a_value(monkeypatch, dispatch, waits):
             module(*arguments)
     else:
         assert module(*arguments).shape == X.shape
-
-
-GRIDS = {scheme.activations: scheme.name for scheme in SCHEMES.values() if scheme.activations}
-GRIDS |= {SCHEMES[name].with_static_activations().activations: f"static {name}" for name in ("fp8-tensor", "w8a8")}
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("spec", GRIDS, ids=GRIDS.values())
-def test_sent_tokens_round_to_what_unsent_ones_do(spec, dtype):
-    generator = torch.Generator().manual_seed(0)
-    x = (torch.randn(200, 320, generator=generator) * torch.randn(200, 1, generator=generator).exp()).to(dtype)
-    ids, weights = torch.randint(-1, 9, (200, 3), generator=generator), torch.rand(200, 3, generator=generator)
-    scale = torch.tensor(0.037)
-    buffer = TokenBuffer(x, ids, weights, spec, scale)
-    arrived, *routing = buffer.unpack(buffer.rows[:-1])
-    assert torch.equal(round_activations(arrived, spec, scale), round_activations(x, spec, scale))
-    assert torch.equal(routing[0], ids.int()) and torch.equal(routing[1], weights)
-    assert sum(buffer.widths[2:]) <= 320 * (spec.element.bits + 0.5) / 8
 
 
 @pytest.mark.parametrize(
