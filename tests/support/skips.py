@@ -6,8 +6,10 @@ A skipped test is a check that cannot fail, so `make test` passes `--strict-skip
 import pytest
 
 NO_GPU = "needs a GPU"
+UNSUPPORTED = "the backend cannot run this case"
 EXPECTED = (
     NO_GPU,
+    UNSUPPORTED,
     "could not import 'vllm'",  # it needs a GPU too, and versions of torch and transformers of its own
     "torch has no oneDNN beside MKL",  # as on Arm
 )

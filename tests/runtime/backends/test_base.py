@@ -11,6 +11,7 @@ from moeq.formats.schemes import SCHEMES
 from moeq.runtime.backends.registry import BACKENDS, REFERENCE_BACKEND, get_backend
 from moeq.runtime.layer import MoELayer
 from tests.support.kernel_cases import DEVICE, RAGGED, VARIANTS, assert_agree, experts_of, inputs_of
+from tests.support.skips import UNSUPPORTED
 
 EVERY_SCHEME = SCHEMES | VARIANTS
 every_backend = pytest.mark.parametrize("name", BACKENDS)
@@ -20,10 +21,10 @@ every_other_backend = pytest.mark.parametrize("name", [name for name in BACKENDS
 def backend_for(name, experts):
     """Return the named backend, or skip the test if it cannot run these experts here."""
     if not find_spec(BACKENDS[name].requires):
-        pytest.skip(f"{BACKENDS[name].requires} is not installed")
+        pytest.skip(f"{UNSUPPORTED}: {BACKENDS[name].requires} is not installed")
     supported, reason = get_backend(name).supports(experts)
     if not supported:
-        pytest.skip(f"the {name} backend does not support this case: {reason}")
+        pytest.skip(f"{UNSUPPORTED}: {reason}")
     return get_backend(name)
 
 

@@ -42,9 +42,9 @@ def test_auto_takes_the_first_backend_that_supports_all_of_a_layer(calls):
 
 @pytest.mark.parametrize("quick", [True, False])
 def test_verify_does_not_use_a_new_backend_unasked(calls, tmp_path, quick):
-    tiny_model("qwen3_moe", tmp_path / "source")
+    tiny_model("qwen3_moe", tmp_path / "source", tokenizer=True)
     moeq.quantize(tmp_path / "source", tmp_path / "out", scheme="w8a16", device="cpu")
-    result = moeq.verify(tmp_path / "out", quick=quick, device="cpu")
+    result = moeq.verify(tmp_path / "out", quick=quick, tokens=64, device="cpu")
     assert result["backend"] == "torch" and not calls
     moeq.FusedMoE.from_checkpoint(tmp_path / "out", 0, "cpu")(torch.ones(1, 64))
     assert calls

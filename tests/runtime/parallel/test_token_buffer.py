@@ -23,5 +23,3 @@ def test_sent_tokens_round_to_what_unsent_ones_do(spec, dtype):
     assert torch.equal(round_activations(arrived, spec, scale), round_activations(x, spec, scale))
     assert torch.equal(routing[0], ids.int()) and torch.equal(routing[1], weights)
     assert sum(buffer.widths[2:]) <= 320 * (spec.element.bits + 0.5) / 8
-
-
