@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from moeq.calibration.observers import TOKENS
+from moeq.calibration.observers import CALIBRATION_TOKENS
 from moeq.calibration.sensitivity import sensitivities
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
@@ -41,7 +41,7 @@ def allocate_bits(
             f"{candidates[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
             f"{bits:g}. Give more bits, or a narrower --scheme."
         )
-    windows = _spread_windows(source, text, tokens or TOKENS)
+    windows = _spread_windows(source, text, tokens or CALIBRATION_TOKENS)
     quantized = [scheme for scheme in candidates if scheme.quantized]
     exact = [0.0 for scheme in candidates if not scheme.quantized]  # 16 bits cost nothing, which saves running them
     costs = {}

@@ -25,7 +25,7 @@ from moeq.quantizers.rtn import global_scale_for, scales_for
 
 log = logging.getLogger("moeq")
 
-TOKENS = 32768
+CALIBRATION_TOKENS = 32768
 """The number of tokens of the text that calibration reads, unless the user gives another."""
 FEW_TOKENS = 32
 """The number of tokens under which an expert counts as rarely visited."""
@@ -49,9 +49,9 @@ class LayerObserver:
         self.layer = activations.layer
         self.device = activations.x.device
         self.scheme = scheme
+        self.gives_hessians = hessians
         self._activations = activations
         self._routed = tokens_by_expert(activations)
-        self._hessians = hessians
         self._down_inputs: dict[int, Tensor] = {}
         self._gate_up_amaxes: list[Tensor] = []
         self._down_amaxes: list[Tensor] = []
@@ -64,7 +64,7 @@ class LayerObserver:
     def record(self, index: int, down_input: Tensor) -> None:
         """Keep what is needed of the input [n, I] of an expert's `down`. Threads may record different experts."""
         down_input = rotate(down_input, self.scheme.down_rotation)
-        if self._hessians:
+        if self.gives_hessians:
             self._down_inputs[index] = down_input.bfloat16()
         if self.scheme.static and len(down_input):
             rows, _ = gather_inputs(self._activations, self._routed[index])
@@ -149,7 +149,7 @@ class CalibrationPass:
 
 def _read_windows(source: Checkpoint, text: TextPath, tokens: int | None) -> Tensor:
     """Return the windows of tokens to calibrate on, and warn of a cut in the text that the user did not ask for."""
-    excerpt = read_excerpt(text, load_tokenizer(source), tokens or TOKENS)
+    excerpt = read_excerpt(text, load_tokenizer(source), tokens or CALIBRATION_TOKENS)
     if text != CALIBRATION_TEXT:
         level = logging.WARNING if excerpt.is_cut and tokens is None else logging.INFO
         log.log(level, excerpt.describe("--calibration-tokens"))

@@ -34,7 +34,7 @@ class CalibratedRounding:
     @property
     def uses_hessians(self) -> bool:
         """Whether the activations decide the weights' codes. Under RTN they give only the static input scales."""
-        return self._method != "nearest"
+        return self._observer.gives_hessians
 
     @property
     def batch_size(self) -> int:

@@ -29,6 +29,7 @@ from moeq.pipeline.writer import create_shards, shard_checksums
 log = logging.getLogger("moeq")
 
 FEW_CORES = 2
+"""The most cores with which RTN of a large model is quicker on a GPU."""
 LARGE_MODEL_BYTES = 100 * 10**9
 
 

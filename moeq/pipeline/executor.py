@@ -66,11 +66,11 @@ class Executor:
         from moeq.modeling.threads import expert_pool
         from moeq.pipeline.calibrated_rounding import CalibratedRounding
 
-        job, method = self._plan.job, self._plan.job.recipe.chosen_method
-        calibration = CalibrationPass(job.source, job.calibration_text, job.recipe.calibration_tokens, self._device)
-        with calibration.observe(job.calibrated_schemes, hessians=method != "nearest") as observers:
+        job, recipe = self._plan.job, self._plan.job.recipe
+        calibration = CalibrationPass(job.source, job.calibration_text, recipe.calibration_tokens, self._device)
+        with calibration.observe(job.calibrated_schemes, recipe.uses_hessians) as observers:
             for observer in observers:
-                rounding = CalibratedRounding(observer, method)
+                rounding = CalibratedRounding(observer, recipe.chosen_method)
                 context = TaskContext(job.source, self._device, job.lossless, rounding)
                 batches = self._share(numbers_by_layer[observer.layer.name], rounding.batch_size)
                 with expert_pool(observer.layer, observer.device, len(batches)) as pool:

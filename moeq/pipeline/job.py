@@ -57,9 +57,10 @@ class Job:
         """The schemes of the layers that need activations, for static scales or for a method other than RTN."""
         if self.lossless:
             return {}
-        is_rtn = self.recipe.chosen_method == "nearest"
         return {
-            name: scheme for name, scheme in self.schemes.items() if scheme.static or (scheme.quantized and not is_rtn)
+            name: scheme
+            for name, scheme in self.schemes.items()
+            if scheme.static or (scheme.quantized and self.recipe.uses_hessians)
         }
 
     @property

@@ -125,8 +125,15 @@ class Recipe:
 
     @property
     def chosen_method(self) -> str:
-        """Return the method that rounds the weights: the one given, or else GPTQ if there is a text."""
-        return self.method or ("gptq" if self.calibration else "nearest")
+        """The method that rounds the weights: the one given, or else GPTQ if there is a text."""
+        if self.method is not None:
+            return self.method
+        return "gptq" if self.calibration else "nearest"
+
+    @property
+    def uses_hessians(self) -> bool:
+        """Whether the method rounds weights by their inputs on a text, as scale search and GPTQ do and RTN does not."""
+        return self.chosen_method != "nearest"
 
     def scheme_of(self, layer: int | None = None) -> Scheme:
         """Return the scheme of a decoder layer, or with no layer the default scheme."""

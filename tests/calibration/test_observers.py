@@ -106,7 +106,7 @@ def test_a_layer_that_never_runs_is_an_error_and_not_a_gap(source, monkeypatch):
 def test_a_cut_that_the_user_did_not_ask_for_is_a_warning(
     source, tmp_path, caplog, monkeypatch, length, tokens, warned
 ):
-    monkeypatch.setattr("moeq.calibration.observers.TOKENS", 512)
+    monkeypatch.setattr("moeq.calibration.observers.CALIBRATION_TOKENS", 512)
     (text := tmp_path / "long.txt").write_text("a" * length)
     moeq.quantize(source.folder, tmp_path / "out", scheme="mxfp4", calibration=text, calibration_tokens=tokens)
     warnings = " ".join(record.message for record in caplog.records if record.levelno == logging.WARNING)

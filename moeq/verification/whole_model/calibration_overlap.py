@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from moeq.calibration.observers import TOKENS
+from moeq.calibration.observers import CALIBRATION_TOKENS
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError
@@ -29,7 +29,8 @@ def repeats_calibration(record: Record, source: Checkpoint, options: VerifyOptio
     except (MoeqError, OSError):
         return False
     tokenizer = load_tokenizer(source)
-    seen = _ngrams(read_excerpt(path, tokenizer, record.recipe.get("calibration_tokens") or TOKENS).windows)
+    tokens = record.recipe.get("calibration_tokens") or CALIBRATION_TOKENS
+    seen = _ngrams(read_excerpt(path, tokenizer, tokens).windows)
     measured = _ngrams(read_excerpt(options.text or VERIFY_TEXT, tokenizer, options.tokens).windows)
     return len(measured & seen) > len(measured) / 2
 
