@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from moeq.formats.layouts import ascend, nvidia, paddle, rocm
-from moeq.formats.layouts.base import Like
-from moeq.formats.layouts.steps import Recode
-from moeq.formats.layouts.values import Transposed
+from moeq.formats.layouts.base import ArrayType
+from moeq.formats.layouts.shapes import Transposed
+from moeq.formats.layouts.values import Recode
 
 CODES = [
     Recode("copy", np.copy, np.copy),
@@ -64,7 +64,7 @@ def main():
         for layout in layouts:
             cells = []
             for array in arrays:
-                back = partial(layout.undo, layout.apply(array), Like(array.shape, array.dtype))
+                back = partial(layout.undo, layout.apply(array), ArrayType.of(array))
                 cells.append(f"{rate(partial(layout.apply, array), array.size):.1f} / {rate(back, array.size):.1f}")
             print(f"| `{layout.name}` | {' | '.join(cells)} |")
 

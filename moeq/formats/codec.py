@@ -1,149 +1,175 @@
-"""One expert to its bytes in a checkpoint, and back: slice for each rank, pad, join gate and up, lay out."""
+"""The codec that takes an expert to its stored bytes and back: slice by rank, pad, join gate and up, and lay out."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from moeq.errors import MoeqError
 from moeq.formats.dtypes import TensorType
-from moeq.formats.fields import Field, Matrix, MatrixCodec, blank
+from moeq.formats.fields import Field, Matrix, MatrixCodec
 from moeq.formats.moe import ExpertShape, rank_channels, rank_share
 from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import COLUMNS, ROWS, Expert, part_shape
 
 Read = Callable[[str, int, int], np.ndarray]
-"""A tensor's name, a byte offset in it and a length, to those bytes."""
+"""A function that returns some bytes of a stored tensor, given its name, a byte offset in it and a length."""
 
 
 @dataclass(frozen=True)
 class ExpertCodec:
-    """Everything about how one layer's experts are stored, but for the name of their block."""
+    """The writer and reader of one MoE layer's experts.
+
+    Layers that are stored alike have equal codecs, since the methods take the name of the layer's module as `prefix`.
+    """
 
     scheme: Scheme
     shape: ExpertShape
     naming: ExpertNaming
-    """The form in which the model itself names these experts."""
+    """The naming that the model itself gives these experts, which may not be the one that they are stored under."""
     fields: tuple[tuple[WeightName, tuple[Field, ...]], ...]
+    """Each stored matrix of an expert, with its tensors. The last one is down."""
     tp: int = 1
-    multiples: tuple[int, int] = (1, 1)
-    """Zeros pad H, and I within each rank, to multiples of these."""
+    padded_to: tuple[int, int] | None = None
+    """The hidden size and each rank's intermediate size that zeros pad an expert to, or None for no padding."""
 
     @property
     def weight_names(self) -> list[WeightName]:
+        """The stored matrices of an expert. The last one is down."""
         return [weight_name for weight_name, _ in self.fields]
 
     @cached_property
     def channels(self) -> list[range]:
+        """The intermediate channels of each tensor-parallel rank."""
         return rank_channels(self.shape.intermediate, self.scheme, self.tp)
 
-    @cached_property
+    @property
     def padded(self) -> tuple[int, int]:
-        """H, and I per rank."""
-        hidden, intermediate = self.shape.hidden, len(self.channels[0])
-        return hidden + -hidden % self.multiples[0], intermediate + -intermediate % self.multiples[1]
+        """The hidden size and each rank's intermediate size as they are stored, with any padding."""
+        return self.padded_to or (self.shape.hidden, len(self.channels[0]))
 
     @cached_property
     def matrices(self) -> dict[WeightName, MatrixCodec]:
-        hidden, intermediate = self.padded
-        up, down = blank(self.scheme, intermediate, hidden), blank(self.scheme, hidden, intermediate)
-        sample = {"gate": up, "up": up, "down": down}
-        return {weight_name: MatrixCodec(fields, _join(weight_name, sample, "")) for weight_name, fields in self.fields}
+        """The codec of each stored matrix of an expert."""
+        codecs = {}
+        for weight_name, fields in self.fields:
+            rows, columns = _matrix_size(weight_name.projections[0], *self.padded)
+            codecs[weight_name] = MatrixCodec(fields, self.scheme.weights, len(weight_name.projections) * rows, columns)
+        return codecs
 
     @cached_property
     def expert_bytes(self) -> int:
+        """The number of bytes that one expert takes on disk, over all ranks."""
         return self.tp * sum(stored.nbytes for matrix in self.matrices.values() for stored in matrix.types.values())
 
-    def tensors(self, block: str) -> dict[str, TensorType]:
-        """Every tensor of the layer's experts."""
+    def tensors(self, prefix: str) -> dict[str, TensorType]:
+        """Return the type of every stored tensor of the layer's experts, by its name."""
         tensors, count = {}, self.shape.count
         for weight_name, matrix in self.matrices.items():
-            types = matrix.types
-            if weight_name.concatenated:
-                types = {key: replace(one, shape=(count * one.shape[0], *one.shape[1:])) for key, one in types.items()}
-            elif not weight_name.per_expert:
-                types = {key: replace(one, shape=(count, *one.shape)) for key, one in types.items()}
+            types = {suffix: _for_all_experts(one, weight_name, count) for suffix, one in matrix.types.items()}
             for rank in range(self.tp):
                 for index in range(count if weight_name.per_expert else 1):
-                    module = weight_name.module(block, index, rank)
+                    module = weight_name.module(prefix, index, rank)
                     tensors.update({module + suffix: stored for suffix, stored in types.items()})
         return tensors
 
-    def encode(self, block: str, index: int, expert: Expert[np.ndarray]) -> Iterator[tuple[str, int, np.ndarray]]:
-        """Each tensor's name, the expert's byte offset in it, and its bytes."""
+    def encode(self, prefix: str, index: int, expert: Expert[np.ndarray]) -> Iterator[tuple[str, int, np.ndarray]]:
+        """Yield each tensor's name, the byte offset of expert `index` in that tensor, and the expert's bytes there."""
         for rank, channels in enumerate(self.channels):
             share = expert if self.tp == 1 else rank_share(expert, rank, channels)
             projections = _resized(share, *self.padded).projections
             for weight_name, matrix in self.matrices.items():
-                module = weight_name.module(block, index, rank)
+                module = weight_name.module(prefix, index, rank)
+                position = 0 if weight_name.per_expert else index
                 for suffix, data in matrix.encode(_join(weight_name, projections, module), module).items():
-                    yield module + suffix, 0 if weight_name.per_expert else index * data.nbytes, data
+                    yield module + suffix, position * data.nbytes, data
 
-    def decode(self, block: str, index: int, read: Read) -> Expert[np.ndarray]:
-        shares = [self.decode_rank(block, index, read, rank) for rank in range(self.tp)]
+    def decode(self, prefix: str, index: int, read: Read) -> Expert[np.ndarray]:
+        """Return expert `index` in plain order, without padding, and with all ranks' shares put together."""
+        shares = [self.decode_rank(prefix, index, read, rank) for rank in range(self.tp)]
         return shares[0] if self.tp == 1 else _merged(shares)
 
-    def decode_rank(self, block: str, index: int, read: Read, rank: int) -> Expert[np.ndarray]:
+    def decode_rank(self, prefix: str, index: int, read: Read, rank: int) -> Expert[np.ndarray]:
+        """Return one tensor-parallel rank's share of expert `index`, in plain order and without padding."""
+
+        def read_field(weight_name: WeightName, suffix: str) -> np.ndarray:
+            size = self.matrices[weight_name].types[suffix].nbytes
+            position = 0 if weight_name.per_expert else index
+            return read(weight_name.module(prefix, index, rank) + suffix, position * size, size)
+
         projections: dict[str, Matrix] = {}
         for weight_name, matrix in self.matrices.items():
-            module, position = weight_name.module(block, index, rank), 0 if weight_name.per_expert else index
-            sizes = {suffix: stored.nbytes for suffix, stored in matrix.types.items()}
-            joined = matrix.decode(lambda suffix: read(module + suffix, position * sizes[suffix], sizes[suffix]))  # noqa: B023
-            projections |= _split(weight_name, joined)
+            projections |= _split(weight_name, matrix.decode(partial(read_field, weight_name)))
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
 
 
-def _concatenated(matrices: list[Matrix], axis: int) -> Matrix:
-    parts = {name: [matrix.parts[name] for matrix in matrices] for name in matrices[0].parts_along(axis)}
-    return matrices[0].with_parts({name: np.concatenate(arrays, axis) for name, arrays in parts.items()})
+def _matrix_size(projection: str, hidden: int, intermediate: int) -> tuple[int, int]:
+    """Return the rows and columns of an expert's gate, up or down."""
+    return (hidden, intermediate) if projection == "down" else (intermediate, hidden)
+
+
+def _for_all_experts(one: TensorType, weight_name: WeightName, count: int) -> TensorType:
+    """Return the type of a stored tensor, given the type of one expert's piece of it."""
+    if weight_name.stacked:
+        return replace(one, shape=(count, *one.shape))
+    if weight_name.concatenated:
+        return replace(one, shape=(count * one.shape[0], *one.shape[1:]))
+    return one
 
 
 def _merged(shares: list[Expert[np.ndarray]]) -> Expert[np.ndarray]:
+    """Return the expert that the tensor-parallel ranks' shares were cut from."""
     merged = {}
-    for name in shares[0].projections:
-        matrices = [share.projections[name] for share in shares]
-        merged[name] = _concatenated(matrices, COLUMNS if name == "down" else ROWS)
+    for name, first in shares[0].projections.items():
+        axis = COLUMNS if name == "down" else ROWS
+        pieces = [share.projections[name].parts for share in shares]
+        parts = {part: np.concatenate([piece[part] for piece in pieces], axis) for part in first.parts_along(axis)}
+        merged[name] = first.with_parts(parts)
     return Expert.of(merged)
 
 
 def _join(weight_name: WeightName, projections: dict[str, Matrix], module: str) -> Matrix:
+    """Return the matrix that is stored under `weight_name`: one projection, or gate and up together."""
     if len(weight_name.projections) == 1:
         return projections[weight_name.projections[0]]
     gate, up = projections["gate"], projections["up"]
-    growing = gate.parts_along(ROWS)
-    for name in gate.parts.keys() - growing:
-        if not np.array_equal(gate.parts[name], up.parts[name]):
+    along_rows, joined = gate.parts_along(ROWS), {}
+    for name, part in gate.parts.items():
+        if name in along_rows:
+            pair = np.stack([part, up.parts[name]], axis=1 if weight_name.interleaved else 0)
+            joined[name] = pair.reshape(-1, pair.shape[-1])
+        elif not np.array_equal(part, up.parts[name]):
             raise MoeqError(
                 f"{module}: gate and up differ in their {name.replace('_', ' ')}, but this format stores one for "
                 "both, so converting would round again. Use `moeq quantize`."
             )
-    pairs = {name: np.stack([gate.parts[name], up.parts[name]], axis=int(weight_name.interleaved)) for name in growing}
-    return gate.with_parts({name: pair.reshape(-1, pair.shape[-1]) for name, pair in pairs.items()})
+    return gate.with_parts(joined)
 
 
 def _split(weight_name: WeightName, joined: Matrix) -> dict[str, Matrix]:
+    """Return, by name, the projections that `_join` put in one matrix."""
     if len(weight_name.projections) == 1:
         return {weight_name.projections[0]: joined}
-
-    def half(part: np.ndarray, which: int) -> np.ndarray:
-        return part[which::2] if weight_name.interleaved else part.reshape(2, -1, part.shape[-1])[which]
-
-    return {
-        projection: joined.with_parts({name: half(joined.parts[name], which) for name in joined.parts_along(ROWS)})
-        for which, projection in enumerate(weight_name.projections)
-    }
+    gate, up = {}, {}
+    for name in joined.parts_along(ROWS):
+        part = joined.parts[name]
+        if weight_name.interleaved:
+            gate[name], up[name] = part[0::2], part[1::2]
+        else:
+            gate[name], up[name] = part.reshape(2, -1, part.shape[-1])
+    return {"gate": joined.with_parts(gate), "up": joined.with_parts(up)}
 
 
 def _resized(expert: Expert[np.ndarray], hidden: int, intermediate: int) -> Expert[np.ndarray]:
-    """Cut, or padded with zeros, at the end of each axis."""
+    """Return an expert that is cut, or padded with zeros, at the end of each axis."""
     if expert.down.shape == (hidden, intermediate):
         return expert
     resized = {}
     for name, matrix in expert.projections.items():
-        rows, columns = (hidden, intermediate) if name == "down" else (intermediate, hidden)
-        parts = {key: _fitted(part, *part_shape(matrix.spec, key, rows, columns)) for key, part in matrix.parts.items()}
+        size = _matrix_size(name, hidden, intermediate)
+        parts = {part: _fitted(array, *part_shape(matrix.spec, part, *size)) for part, array in matrix.parts.items()}
         resized[name] = matrix.with_parts(parts)
     return Expert.of(resized)
 

@@ -5,22 +5,26 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightName:
-    """One stored matrix. Its tensors are named `<block>.<stem><suffix>`."""
+    """The name and arrangement of one stored matrix of an expert, whose tensors are `<prefix>.<stem><suffix>`."""
 
     stem: str
-    """With `{e}`, each expert has tensors of its own; without, experts are stacked on the first axis."""
+    """The module's name within the MoE layer. `{e}` stands for the expert's number, if each has its own tensors."""
     projections: tuple[str, ...]
+    """The projections that the matrix holds: one of gate, up and down, or gate and up together."""
     weight: str = ".weight"
+    """The suffix of the unquantized weight."""
     bias: str = ".bias"
+    """The suffix of the bias."""
     interleaved: bool = False
-    """Rows alternate between gate and up. Otherwise all of gate's come first."""
+    """Whether the rows alternate between gate and up. Otherwise all of gate's come first."""
     transposed: bool = False
-    """The unquantized weight is [in, out]."""
+    """Whether the unquantized weight is stored as [inputs, outputs]."""
     concatenated: bool = False
-    """Experts follow one another along the rows, with no axis of their own."""
+    """Whether the experts follow one another along the rows, with no axis of their own."""
 
     @property
     def per_expert(self) -> bool:
+        """Whether each expert has tensors of its own."""
         return "{e}" in self.stem
 
     @property
@@ -28,18 +32,20 @@ class WeightName:
         """Whether all experts are in one tensor, on a first axis of their own."""
         return not (self.per_expert or self.concatenated)
 
-    def module(self, block: str, expert: int = 0, rank: int = 0) -> str:
-        return f"{block}.{self.stem.format(e=expert, rank=rank)}"
+    def module(self, prefix: str, expert: int = 0, rank: int = 0) -> str:
+        """Return the full name of this matrix's module in the MoE layer `prefix`."""
+        return f"{prefix}.{self.stem.format(e=expert, rank=rank)}"
 
 
 @dataclass(frozen=True)
 class ExpertNaming:
-    """The last slot is always `down`."""
+    """One way in which checkpoints name and stack the matrices of an MoE layer's experts."""
 
     name: str
     weight_names: tuple[WeightName, ...]
+    """The stored matrices of an expert. The last one is always down."""
     needs_bias: bool = False
-    """Only its biases tell it from another form."""
+    """Whether only the presence of biases tells this naming from another one."""
 
     @property
     def gated(self) -> bool:
@@ -47,7 +53,7 @@ class ExpertNaming:
 
     @property
     def per_expert(self) -> "ExpertNaming":
-        """The form that engines load quantized experts from."""
+        """The naming, with tensors for each expert, under which engines load these experts once they are quantized."""
         return self if self.weight_names[0].per_expert else NAMINGS["per-expert"]
 
 
@@ -60,8 +66,8 @@ def _separate(pattern: str, **stems: str) -> tuple[WeightName, ...]:
 
 def _fused(gate_up: str, down: str, interleaved: bool = False, transposed: bool = False) -> tuple[WeightName, ...]:
     return (
-        WeightName(gate_up, GATE_UP, "", "_bias", interleaved, transposed),
-        WeightName(down, ("down",), "", "_bias", transposed=transposed),
+        WeightName(gate_up, GATE_UP, weight="", bias="_bias", interleaved=interleaved, transposed=transposed),
+        WeightName(down, ("down",), weight="", bias="_bias", transposed=transposed),
     )
 
 
@@ -72,18 +78,23 @@ NAMINGS = {
         ExpertNaming("per-expert-w123", _separate("experts.{e}.*", gate="w1", up="w3", down="w2")),
         ExpertNaming("per-expert-gateless", _separate("experts.{e}.*", up="up_proj", down="down_proj")),
         ExpertNaming("fused", _fused("experts.gate_up_proj", "experts.down_proj")),
-        ExpertNaming("gpt-oss", _fused("experts.gate_up_proj", "experts.down_proj", True, True), needs_bias=True),
+        ExpertNaming(
+            "gpt-oss",
+            _fused("experts.gate_up_proj", "experts.down_proj", interleaved=True, transposed=True),
+            needs_bias=True,
+        ),
         ExpertNaming("fused-transposed", _fused("experts.gate_up_proj", "experts.down_proj", transposed=True)),
         ExpertNaming("granite", (WeightName("input_linear", GATE_UP), WeightName("output_linear", ("down",)))),
         ExpertNaming(
             "dbrx",
             (
-                WeightName("experts.mlp.w1", ("gate",), "", concatenated=True),
-                WeightName("experts.mlp.v1", ("up",), "", concatenated=True),
-                WeightName("experts.mlp.w2", ("down",), "", transposed=True, concatenated=True),
+                WeightName("experts.mlp.w1", ("gate",), weight="", concatenated=True),
+                WeightName("experts.mlp.v1", ("up",), weight="", concatenated=True),
+                WeightName("experts.mlp.w2", ("down",), weight="", transposed=True, concatenated=True),
             ),
         ),
         ExpertNaming("stacked", _separate("*", gate="gate_proj", up="up_proj", down="down_proj")),
         ExpertNaming("fused-interleaved", _fused("experts.w13_weight", "experts.w2_weight", interleaved=True)),
     )
 }
+"""Every naming of experts that moeq knows, by the name that families and kernel-ready configs give it."""

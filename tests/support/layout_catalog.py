@@ -1,13 +1,11 @@
 """Every vendor's layout, by the name that checkpoints record."""
 
-from moeq.formats.layouts import ascend, nvidia, paddle, rocm, rows
+from moeq.formats.layouts import ascend, nvidia, paddle, rocm
 
 BOTH = (False, True)
 
 _ALL = [
-    rows.GATE_UP_INTERLEAVE,
-    rows.GATE_UP_DEINTERLEAVE,
-    rows.UP_GATE_SWAP,
+    nvidia.UP_GATE_SWAP,
     rocm.FP8_FN_TO_FNUZ,
     rocm.AITER_TILE16,
     rocm.AITER_E8M0,

@@ -1,1 +1,1 @@
-"""On-disk conventions for quantized experts. `table` lists them."""
+"""The checkpoint formats: one file for each convention of storing quantized experts. `registry` lists them."""

@@ -1,4 +1,4 @@
-"""`quant_method: fp8`, the form in which DeepSeek and Qwen publish."""
+"""The format `quant_method: fp8`, in which DeepSeek and Qwen publish, and DeepSeek-V4's variant of it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,8 @@ from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E8M0, FP32
 from moeq.formats.fields import Field, floats
-from moeq.formats.layouts.values import SCALAR, Narrow
+from moeq.formats.layouts.shapes import SCALAR
+from moeq.formats.layouts.values import Narrow
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import WeightName
 from moeq.formats.schemes import FP8_PER_TENSOR, MXFP4, MXFP8, SCHEMES, Scheme, identify
@@ -18,10 +19,13 @@ from moeq.json_types import Json
 
 PER_TENSOR = SCHEMES["fp8-tensor"]
 FP4_EXPERTS = replace(SCHEMES["mxfp4-a8"], activations=MXFP8)
+"""The scheme of DeepSeek-V4's FP4 experts."""
 CODES = Field(".weight", "F8_E4M3", "codes")
 
 
 class Fp8(CheckpointFormat):
+    """The format with one FP8 scheme for the whole model, with scales per tensor or per block."""
+
     name = quant_method = "fp8"
     summary = "fp8-tensor, and FP8 blocks with dynamic activations"
 
@@ -36,7 +40,7 @@ class Fp8(CheckpointFormat):
         # The second names are transformers'.
         scales = floats(".weight_scale", "scales", FP32, SCALAR).or_named(".weight_scale_inv")
         inputs = floats(".input_scale", "input_scale", FP32, SCALAR).or_named(".activation_scale")
-        return CODES, scales, *[inputs] * scheme.static
+        return (CODES, scales, inputs) if scheme.static else (CODES, scales)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         config, codes = metadata.quantization, metadata.tensors.get(f"{module}.weight")
@@ -59,7 +63,7 @@ class Fp8(CheckpointFormat):
 
 
 class DeepSeekV4(Fp8):
-    """Its scales are named `.scale`, and its experts may be FP4 under the same FP8 config."""
+    """DeepSeek-V4's format, whose scales are named `.scale`, and whose experts may be FP4 under an FP8 config."""
 
     name = "deepseek-v4"
     model_types = ("deepseek_v4", "deepseek_v41")
@@ -75,17 +79,18 @@ class DeepSeekV4(Fp8):
         return scheme == FP4_EXPERTS or is_block_fp8(scheme)
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return linear in experts or (FP4_EXPERTS in experts and is_block_fp8(linear) and linear.weights.scale == E8M0)
+        if FP4_EXPERTS in experts and is_block_fp8(linear) and linear.weights.scale == E8M0:
+            return True
+        return linear in experts
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
-        fp4 = scheme.weights == MXFP4
-        codes = Field(".weight", "I8", "codes") if fp4 else CODES
-        if fp4 or scheme.weights.scale == E8M0:
+        codes = Field(".weight", "I8", "codes") if scheme.weights == MXFP4 else CODES
+        if scheme.weights.scale == E8M0:
             return codes, Field(".scale", "F8_E8M0", "scales", (Narrow(E8M0),))
         return codes, floats(".scale", "scales", FP32)
 
     def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
-        if is_blocked(scheme):
+        if is_blocked(scheme):  # as in format fp8, the experts' block scales are FP32 even if powers of two
             return CODES, floats(".scale", "scales", FP32)
         return self.fields(scheme)
 

@@ -1,4 +1,4 @@
-"""`quant_method: mxfp4`, the form in which gpt-oss is published. Each engine chooses the activations' type itself."""
+"""The format `quant_method: mxfp4`, in which gpt-oss is published."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,29 +12,36 @@ from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOption
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.elements import E8M0
 from moeq.formats.fields import Field, floats
-from moeq.formats.layouts.base import Like
+from moeq.formats.layouts.base import ArrayType, Layout
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import NAMINGS, ExpertNaming, WeightName
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
 
 SCHEME, NAMING = SCHEMES["mxfp4"], NAMINGS["gpt-oss"]
+BLOCK_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """[N, K/2] to [N, K/32, 16]."""
+class Blocks(Layout):
+    """A layout that gives each MX block of codes a row of its own: [N, K / 2] becomes [N, K / 32, 16]."""
 
     name = "blocks"
 
-    def apply(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(len(array), -1, 16)
+    def output_type(self, original: ArrayType) -> ArrayType:
+        rows, row_bytes = original.shape
+        return ArrayType((rows, row_bytes // BLOCK_BYTES, BLOCK_BYTES), original.dtype)
 
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
-        return array.reshape(like.shape)
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(array), -1, BLOCK_BYTES)
+
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
+        return array.reshape(original.shape)
 
 
 class GptOss(CheckpointFormat):
+    """The format of stacked MXFP4 experts, for which each engine chooses the activations' type itself."""
+
     name = quant_method = "mxfp4"
     model_types = ("gpt_oss",)
     summary = "mxfp4, whose activations each engine chooses"
@@ -45,9 +52,11 @@ class GptOss(CheckpointFormat):
     def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         if not scheme.quantized:
             return "engines take all of its layers for MXFP4, so none can stay unquantized"
-        return super().unsupported_reason(scheme, shape) or (
-            None if shape.gated and shape.bias else "it needs gates and biases"
-        )
+        if reason := super().unsupported_reason(scheme, shape):
+            return reason
+        if not shape.gated or shape.bias is None:
+            return "it needs gates and biases"
+        return None
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return False
@@ -66,6 +75,6 @@ class GptOss(CheckpointFormat):
         return {"quantization_config": config}
 
     def read_layer(
-        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+        self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
-        return super().read_layer(metadata, block, NAMING, count)
+        return super().read_layer(metadata, prefix, NAMING, count)

@@ -1,34 +1,46 @@
-"""The names under which a config lists what stays unquantized."""
+"""The names under which a config lists the modules that stay unquantized."""
 
 import re
 
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 
-EXPERTS = re.compile(r".*\.experts(?=\.|$)")
-FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
-"""Engines join these modules with their siblings, and not every model of theirs looks up the parts."""
-MAMBA, MIXER = ".mamba.", ".mixer."
-"""vLLM and SGLang look up Granite's Mamba modules under the second name, and would take their weights for codes."""
+EXPERTS_MODULE = re.compile(r".*\.experts(?=\.|$)")
+"""The pattern of the start of a name inside an MoE layer's experts, up to and including `.experts`."""
+FUSED_NAMES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "q_a_proj": "fused_qkv_a_proj"}
+"""The module into which engines join each of these and its siblings. Not every model of theirs looks up the parts."""
+ENGINE_SPELLINGS = {".mamba.": ".mixer."}
+"""The pieces of module names that vLLM and SGLang spell otherwise, with their spelling.
+
+A module that an engine does not find in the list has its weights taken for codes.
+"""
 
 
 def ignored_experts(manifest: OutputManifest) -> list[str]:
-    """`<block>.experts` for layers left alone, and for the experts of prediction layers and towers."""
-    names = {f"{block}.experts" for block, codec in manifest.layers.items() if not codec.scheme.quantized}
-    return sorted(names | {match[0] for module in manifest.plain if (match := EXPERTS.match(module))})
+    """Return `<prefix>.experts` for each unquantized MoE layer, those of prediction layers and towers included."""
+    names = {f"{prefix}.experts" for prefix, codec in manifest.layers.items() if not codec.scheme.quantized}
+    for module in manifest.plain:
+        if experts := EXPERTS_MODULE.match(module):
+            names.add(experts[0])
+    return sorted(names)
 
 
 def ignored_modules(manifest: OutputManifest) -> list[str]:
-    """Full names, the one spelling that every engine matches.
+    """Return the full name of each unquantized module outside the experts, the one spelling that all engines match.
 
     Some engines take a name to cover all below it, so a module that holds a quantized one is left out.
     """
-    quantized = [*(f"{block}.experts" for block in manifest.layers), *manifest.linears]
+    quantized = [*(f"{prefix}.experts" for prefix in manifest.layers), *manifest.linears]
     parents = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
-    names = {module for module in manifest.plain if not EXPERTS.match(module)} - parents
-    names |= {name.replace(MAMBA, MIXER) for name in names}
-    split = [name.rpartition(".") for name in names]
-    return sorted(names | {f"{parent}.{FUSED[last]}" for parent, _, last in split if last in FUSED})
+    names = {module for module in manifest.plain if not EXPERTS_MODULE.match(module)} - parents
+    for ours, theirs in ENGINE_SPELLINGS.items():
+        names |= {name.replace(ours, theirs) for name in names}
+    for name in list(names):
+        parent, _, last = name.rpartition(".")
+        if last in FUSED_NAMES:
+            names.add(f"{parent}.{FUSED_NAMES[last]}")
+    return sorted(names)
 
 
 def ignored_names(manifest: OutputManifest) -> list[str]:
+    """Return the names of all that stays unquantized: first the other modules, and then the experts."""
     return [*ignored_modules(manifest), *ignored_experts(manifest)]

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's export, which TensorRT-LLM, vLLM and SGLang read."""
+"""The format that NVIDIA's ModelOpt exports, and that TensorRT-LLM, vLLM and SGLang read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, FP32, INT8
 from moeq.formats.fields import Field, floats
-from moeq.formats.layouts.values import FLAT, SCALAR
+from moeq.formats.layouts.shapes import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
@@ -34,11 +34,12 @@ ALGORITHMS = {
     "W8A16": SCHEMES["w8a16"],
     "INT8_PB_WO": SCHEMES["w8a16"].with_group(128),
 }
-"""Where two name one scheme, the first is written."""
-DTYPES = {E4M3: "F8_E4M3", E2M1: "U8", INT8: "I8"}
+"""The scheme of each `quant_algo`. Where two name one scheme, the first is written."""
+CODE_DTYPES = {E4M3: "F8_E4M3", E2M1: "U8", INT8: "I8"}
 
 
-def _scheme(entry: Json, config: Json) -> Scheme:
+def _parse_entry(entry: Json, config: Json) -> Scheme:
+    """Return the scheme that an entry with a `quant_algo` declares, under the `scale_fmt` of `config`."""
     algorithm = str(entry["quant_algo"]).upper()
     if algorithm not in ALGORITHMS:
         raise MoeqError(
@@ -50,30 +51,39 @@ def _scheme(entry: Json, config: Json) -> Scheme:
     return with_scale_fmt(scheme, config)
 
 
-def _entry(scheme: Scheme) -> Json | None:
-    entries = ({"quant_algo": name, "group_size": scheme.weights.block[1] or None} for name in ALGORITHMS)
-    return next((entry for entry in entries if _scheme(entry, scale_fmt([scheme])) == scheme), None)
+def _build_entry(scheme: Scheme) -> Json | None:
+    """Return the entry that reads back as `scheme`, or None if no `quant_algo` declares it."""
+    for algorithm in ALGORITHMS:
+        entry = {"quant_algo": algorithm, "group_size": scheme.weights.block[1] or None}
+        if _parse_entry(entry, scale_fmt([scheme])) == scheme:
+            return entry
+    return None
 
 
 class ModelOpt(CheckpointFormat):
+    """The format that names each scheme by a `quant_algo`, both in config.json and in a side file."""
+
     name = quant_method = "modelopt"
     side_files = (SIDE_FILE,)
-    mixes_schemes = one_scale_fmt = True
+    mixes_schemes = True
+    one_scale_fmt = True
     kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
     summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         method = metadata.quantization.get("quant_method")
-        return SIDE_FILE in metadata.documents if method is None else str(method).startswith("modelopt")
+        if method is None:
+            return SIDE_FILE in metadata.documents
+        return str(method).startswith("modelopt")
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         return ALGORITHMS["W4A8_MXFP4_MXFP8"] if scheme == SCHEMES["mxfp4-a8"] else scheme
 
     def supports(self, scheme: Scheme) -> bool:
-        return _entry(scheme) is not None
+        return _build_entry(scheme) is not None
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        """Outside the experts, engines disagree on the name and shape of the scales of FP8 blocks."""
+        """Refuse FP8 blocks too, since outside the experts engines disagree on the name and shape of their scales."""
         return not is_blocked(linear) and super().supports_linear(linear, experts)
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
@@ -85,9 +95,12 @@ class ModelOpt(CheckpointFormat):
             scales = floats(".weight_scale", "scales", FP32, SCALAR if spec.per_tensor else FLAT)
         else:
             scales = floats(".weight_scale", "scales", FP32 if spec.element.is_integer else spec.scale)
-        global_scale = [floats(".weight_scale_2", "global_scale", FP32, SCALAR)] * spec.has_global_scale
-        inputs = [floats(".input_scale", "input_scale", FP32, SCALAR)] * scheme.static
-        return Field(".weight", DTYPES[spec.element], "codes"), scales, *global_scale, *inputs
+        fields = [Field(".weight", CODE_DTYPES[spec.element], "codes"), scales]
+        if spec.has_global_scale:
+            fields.append(floats(".weight_scale_2", "global_scale", FP32, SCALAR))
+        if scheme.static:
+            fields.append(floats(".input_scale", "input_scale", FP32, SCALAR))
+        return tuple(fields)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         if not metadata.has(module, ".weight_scale", ".weight_scale_inv"):
@@ -95,10 +108,11 @@ class ModelOpt(CheckpointFormat):
         inline = metadata.quantization
         config = metadata.documents.get(SIDE_FILE, inline).get("quantization", inline)
         if str(config["quant_algo"]).upper() != MIXED:
-            return _scheme(config, inline)
-        parts, entries = module.split("."), config["quantized_layers"]
-        names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-        return next((_scheme(entries[name], inline) for name in names if name in entries), None)
+            return _parse_entry(config, inline)
+        entries = config["quantized_layers"]
+        while module and module not in entries:  # an entry covers all modules below it
+            module = module.rpartition(".")[0]
+        return _parse_entry(entries[module], inline) if module else None
 
     def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
         declaration = super().read_kv_cache(metadata)
@@ -108,12 +122,10 @@ class ModelOpt(CheckpointFormat):
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         schemes, excluded = manifest.schemes, ignored_names(manifest)
-        shared = _entry(schemes[0]) or {}
+        shared = _build_entry(schemes[0]) or {}
         if len(schemes) > 1:
-            experts = {
-                f"{block}.experts": scheme for scheme, blocks in manifest.layers_by_scheme.items() for block in blocks
-            }
-            entries = {scheme: _entry(scheme) for scheme in schemes}
+            experts = {f"{prefix}.experts": scheme for prefix, scheme in manifest.quantized_layers.items()}
+            entries = {scheme: _build_entry(scheme) for scheme in schemes}
             named = sorted((experts | dict(manifest.linears)).items())
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this

@@ -1,7 +1,6 @@
-"""msModelSlim's export, which vllm-ascend reads. A side file declares it, and config.json says nothing."""
+"""The format that Huawei's msModelSlim exports, and that vllm-ascend reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,12 +9,13 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import FP32, INT8
-from moeq.formats.fields import Field, Matrix, floats, scale_factor
-from moeq.formats.layouts.ascend import ASCEND_INT4_PACK, ascend_scale_bias
+from moeq.formats.fields import Constant, Field, Matrix, floats, scale_factor
+from moeq.formats.layouts.ascend import ASCEND_INT4_PACK
 from moeq.formats.layouts.values import Narrow
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import WeightName
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme
+from moeq.formats.targets.derived import ScaleBias
 from moeq.json_types import Json
 
 SIDE_FILE = "quant_model_description.json"
@@ -24,32 +24,13 @@ KV_CACHE_KEYS = ("kv_cache_type", "fa_quant_type")
 KV_CACHE_TENSORS = (".kv_cache_scale", ".kv_cache_offset", ".fa_q.", ".fa_k.", ".fa_v.")
 W8A8, W4A8 = SCHEMES["w8a8"], SCHEMES["w4a8"].with_group(WHOLE)
 TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC"}
-DOWN_CHUNKS = 16
-"""down's `scale_bias` has a column for each sixteenth of its inputs, so that each rank can sum its own."""
-
-
-@dataclass(frozen=True)
-class ScaleBias:
-    chunks: int
-
-    def __call__(self, matrix: Matrix) -> np.ndarray:
-        scales = matrix.parts["scales"][:, :1]  # only rows are written; groups need the shape alone, to be read
-        return ascend_scale_bias(matrix.codes, scales, self.chunks)
-
-
-def _row_zeros(matrix: Matrix) -> np.ndarray:
-    return np.zeros((matrix.shape[0], 1), np.float32)
-
-
-def _row_ones(matrix: Matrix) -> np.ndarray:
-    return _row_zeros(matrix) + 1
-
-
-def _group_zeros(matrix: Matrix) -> np.ndarray:
-    return np.zeros_like(matrix.parts["scales"])
+"""The name that the side file gives to each scheme that the format holds."""
+INPUT_CHUNKS = 16
+"""The number of columns of `scale_bias` where ranks split a matrix by its inputs, so that each can sum its own."""
 
 
 def _symmetric(matrix: Matrix, offsets: np.ndarray) -> Matrix:
+    """Return `matrix` as it is, after refusing any offset that is not zero."""
     if offsets.any():
         raise MoeqError(
             "A weight_offset is not zero, and moeq cannot read asymmetric weights. Start from the unquantized model."
@@ -57,50 +38,59 @@ def _symmetric(matrix: Matrix, offsets: np.ndarray) -> Matrix:
     return matrix
 
 
-OFFSET = Field(".weight_offset", "F32", _row_zeros, (Narrow(FP32),), _symmetric)
+OFFSET = Field(".weight_offset", "F32", Constant(0, shaped_like="bias"), (Narrow(FP32),), fold=_symmetric)
 PER_ROW = (floats(".weight_scale", "scales", FP32), OFFSET)
 PER_GROUP = (
     floats(".weight_scale_second", "scales", FP32),
-    Field(".weight_offset_second", "F32", _group_zeros, (Narrow(FP32),), _symmetric),
-    scale_factor(".weight_scale", _row_ones),
+    Field(".weight_offset_second", "F32", Constant(0, shaped_like="scales"), (Narrow(FP32),), fold=_symmetric),
+    scale_factor(".weight_scale", shaped_like="bias"),
     OFFSET,
 )
-"""Read, but not written: vllm-ascend has dropped it."""
+"""The scales of int4 in groups, which are read but not written, since vllm-ascend has dropped them."""
+
+
+def _fields(scheme: Scheme, bias_chunks: int) -> tuple[Field, ...]:
+    """Return the tensors of one matrix. In int4, its `scale_bias` has `bias_chunks` columns."""
+    if scheme.weights.element == INT8:
+        return Field(".weight", "I8", "codes"), *PER_ROW
+    scales = PER_ROW if scheme.weights.block[1] == WHOLE else PER_GROUP
+    scale_bias = Field(".scale_bias", "F32", ScaleBias(bias_chunks))
+    return Field(".weight", "I8", "codes", (ASCEND_INT4_PACK,)), *scales, scale_bias
 
 
 class ModelSlim(CheckpointFormat):
-    name, quant_method = "modelslim", "ascend"
+    """The format in which a side file gives the type of every tensor, and config.json says nothing."""
+
+    name = "modelslim"
+    quant_method = "ascend"
     side_files = (SIDE_FILE,)
     mixes_schemes = True
     summary = "w8a8 and w4a8, with one scale per row and dynamic activations"
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
-        return SIDE_FILE in metadata.documents and metadata.quantization.get("quant_method") in (
-            None,
-            self.quant_method,
-        )
+        method = metadata.quantization.get("quant_method")
+        return SIDE_FILE in metadata.documents and method in (None, self.quant_method)
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
-        return scheme.with_group(WHOLE) if scheme.name in (W8A8.name, W4A8.name) else scheme
+        if scheme.weights.element.is_integer and self.supports(scheme.with_group(WHOLE)):
+            return scheme.with_group(WHOLE)
+        return scheme
 
     def supports(self, scheme: Scheme) -> bool:
         return scheme in TYPES
 
     def size_multiple(self, scheme: Scheme) -> int:
-        return DOWN_CHUNKS if scheme == W4A8 else 1
+        return INPUT_CHUNKS if scheme == W4A8 else 1
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         return linear == W8A8
 
-    def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
-        return self.fields(scheme, DOWN_CHUNKS if "down" in weight_name.projections else 1)
+    def fields(self, scheme: Scheme) -> tuple[Field, ...]:
+        """Return a linear module's tensors. In int4, which is only read, it is taken to be split by its inputs."""
+        return _fields(scheme, INPUT_CHUNKS)
 
-    def fields(self, scheme: Scheme, chunks: int = DOWN_CHUNKS) -> tuple[Field, ...]:
-        if scheme.weights.element == INT8:
-            return Field(".weight", "I8", "codes"), *PER_ROW
-        scales = PER_ROW if scheme.weights.block[1] == WHOLE else PER_GROUP
-        bias = Field(".scale_bias", "F32", ScaleBias(chunks))
-        return Field(".weight", "I8", "codes", (ASCEND_INT4_PACK,)), *scales, bias
+    def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
+        return _fields(scheme, INPUT_CHUNKS if "down" in weight_name.projections else 1)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         description = metadata.documents[SIDE_FILE]
@@ -110,30 +100,30 @@ class ModelSlim(CheckpointFormat):
         if kind == TYPES[W8A8]:
             return W8A8
         if kind == TYPES[W4A8] and description.get("version") == VERSION:
-            return W4A8.with_group(
-                int(description["group_size"]) if metadata.has(module, PER_GROUP[0].suffix) else WHOLE
-            )
+            if metadata.has(module, PER_GROUP[0].suffix):
+                return W4A8.with_group(int(description["group_size"]))
+            return W4A8
         raise MoeqError(
             f"{SIDE_FILE} gives {module} the type {kind}, version {description.get('version')}, which moeq cannot "
             "read. Start from the unquantized model."
         )
 
     def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Returns also the types that the side file gives to the cache's scales and offsets."""
+        """Return the side file's keys for a quantized KV cache, and the types of the cache's scales and offsets."""
         description = metadata.documents[SIDE_FILE]
         declaration = {key: description[key] for key in KV_CACHE_KEYS if description.get(key)}
         if declaration:
-            declaration |= {
-                name: kind for name, kind in description.items() if any(p in name for p in KV_CACHE_TENSORS)
-            }
+            for name, kind in description.items():
+                if any(piece in name for piece in KV_CACHE_TENSORS):
+                    declaration[name] = kind
         return declaration
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        """Every tensor is listed, and so is a tied `lm_head`: the engine looks up each linear module's weight."""
+        """Return the side file, which lists even a tied `lm_head`: the engine looks up each linear module's weight."""
         types = dict.fromkeys([*manifest.tensors, "lm_head.weight"], "FLOAT")
-        for block, codec in manifest.layers.items():
+        for prefix, codec in manifest.layers.items():
             if codec.scheme.quantized:
-                names = (name for name in codec.tensors(block) if not name.endswith(".bias"))
+                names = (name for name in codec.tensors(prefix) if not name.endswith(".bias"))
                 types |= dict.fromkeys(names, TYPES[codec.scheme])
         for module, scheme in manifest.linears.items():
             types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme)}

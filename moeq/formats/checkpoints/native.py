@@ -1,43 +1,44 @@
-"""The kernel-ready format: experts stacked, padded and shuffled for one target, under a name that engines refuse."""
+"""The kernel-ready format: experts stacked, padded and shuffled for one target, under a name that engines refuse.
 
+Writing follows the target's table. Reading follows only what the config records, so the tables are free to change.
+"""
+
+import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
-from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
+from moeq.formats.checkpoints.native_config import (
+    RESTORE,
+    build_entry,
+    check_decodes,
+    parse_entry,
+    plain_fields,
+    stacked_names,
+)
+from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions, names_by_scheme
 from moeq.formats.codec import ExpertCodec
-from moeq.formats.dtypes import DTYPE_OF
-from moeq.formats.elements import ELEMENT_TYPES, FP32, INT8
-from moeq.formats.fields import Field, floats
-from moeq.formats.layouts.values import FLAT, SCALAR
+from moeq.formats.fields import Field
+from moeq.formats.layouts.shapes import FLAT
 from moeq.formats.moe import ExpertShape, rank_channels
-from moeq.formats.naming import GATE_UP, NAMINGS, ExpertNaming, WeightName
+from moeq.formats.naming import ExpertNaming
 from moeq.formats.schemes import Scheme
 from moeq.formats.targets import TARGETS, MatrixInfo, Target
+from moeq.formats.targets.base import with_layout
 from moeq.json_types import Json
 
+log = logging.getLogger("moeq")
+
 FORMAT_VERSION = 1
-
-
-def plain_fields(scheme: Scheme, prefix: str) -> dict[str, Field]:
-    """Each part of a matrix in its natural type and order, by the part's name."""
-    spec = scheme.weights
-    dtype = DTYPE_OF.get(spec.element, "I8" if spec.element == INT8 else "U8")
-    fields = {"codes": Field(f"{prefix}weight", dtype, "codes")}
-    if spec.scale is not None:
-        fields["scales"] = floats(f"{prefix}weight_scale", "scales", spec.scale, *[SCALAR] * spec.per_tensor)
-    if spec.has_global_scale:
-        fields["global_scale"] = floats(f"{prefix}weight_scale_2", "global_scale", FP32, SCALAR)
-    if scheme.static:
-        fields["input_scale"] = floats(f"{prefix}input_scale", "input_scale", FP32, SCALAR)
-    return fields
+FLATTEN_BIAS = with_layout(bias=FLAT)
+"""The last edit of every matrix's fields. Until then a bias is [N, 1], so that layouts of rows apply to it."""
 
 
 @dataclass(frozen=True)
 class Native(CheckpointFormat):
-    """Reading takes the target and the tensor-parallel size from the config, not from this instance."""
+    """The format `moeq`, for one target and tensor-parallel size. Without a target it can only read."""
 
     target: Target | None = None
     tp: int = 1
@@ -50,18 +51,19 @@ class Native(CheckpointFormat):
     kernel_ready = True
 
     def supports(self, scheme: Scheme) -> bool:
-        return self.target is not None and scheme.name in self.target.kernels
+        return self.target is not None and self.target.kernel(scheme) is not None
 
-    def read_target(self, metadata: CheckpointMetadata) -> str | None:
-        return str(metadata.quantization["target"])
+    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
+        """Return True, since no target lays out the modules outside the experts."""
+        return True
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
-        assert self.target is not None
-        return self.target.adapt(scheme, shape, self.tp)
+        return self.target.adapt(scheme, shape, self.tp) if self.target else scheme
 
     def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
-        assert self.target is not None
-        if reason := self.target.unsupported_reason(scheme, shape):
+        if self.target is None:
+            return "it needs --target"
+        if reason := self.target.unsupported_reason(scheme):
             return reason
         try:
             rank_channels(shape.intermediate, scheme, self.tp)
@@ -70,65 +72,56 @@ class Native(CheckpointFormat):
         return None
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
-        """Only for modules outside the experts, which no target rearranges."""
-        return tuple(plain_fields(scheme, ".").values())
-
-    def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return True
+        return tuple(plain_fields(scheme, None, ".").values())
 
     def codec(self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming) -> ExpertCodec:
+        if reason := self.unsupported_reason(scheme, shape):
+            raise MoeqError(f"These experts cannot be laid out: {reason}.")
         assert self.target is not None
-        adapted = self.adapt(scheme, shape)
-        if refusal := self.unsupported_reason(scheme, shape):
-            raise MoeqError(f"These experts cannot be laid out: {refusal}.")
-        if (adapted.weights, adapted.down_rotation) != (scheme.weights, scheme.down_rotation):
+        adapted, kernel = self.adapt(scheme, shape), self.target.kernel(scheme)
+        if kernel is None or (adapted.weights, adapted.down_rotation) != (scheme.weights, scheme.down_rotation):
             raise MoeqError(
                 f"Target {self.target.name} takes another variant of {scheme.name} than these experts have. "
                 f"Use `moeq quantize --target {self.target.name}` on the original model."
             )
-        kernel = self.target.kernel(scheme)
-        share = replace(shape, intermediate=len(rank_channels(shape.intermediate, scheme, self.tp)[0]))
-        multiples = kernel.padding(scheme, share)
-        fields = plain_fields(scheme, "_")
-        if shape.bias is not None:
-            fields["bias"] = floats("_bias", "bias", shape.bias)
-        prefix = "experts." if self.tp == 1 else "experts.rank{rank}."
-        sizes = ExpertCodec(scheme, shape, naming, (), self.tp, multiples).padded
-        weight_names = []
-        for weight_name in (
-            WeightName(prefix + "w13", GATE_UP if shape.gated else ("up",)),
-            WeightName(prefix + "w2", ("down",)),
-        ):
-            arranged = kernel.arrange(fields, MatrixInfo(scheme, weight_name.projections, *sizes))
-            weight_names.append((weight_name, tuple(one.then(FLAT) if one.part == "bias" else one for one in arranged)))
-        # Quantized experts forget a stacked origin, as in every other format, so that all routes give one config.
-        naming = naming.per_expert if scheme.quantized else naming
-        return ExpertCodec(scheme, shape, naming, tuple(weight_names), self.tp, multiples)
+        widest_share = rank_channels(shape.intermediate, scheme, self.tp)[0]
+        padded = kernel.padded(scheme, replace(shape, intermediate=len(widest_share)))
+        fields = []
+        for weight_name in stacked_names(shape.gated, self.tp):
+            info = MatrixInfo(scheme, weight_name.projections, *padded)
+            arranged = kernel.arrange(plain_fields(scheme, shape.bias, "_"), info)
+            fields.append((weight_name, tuple(FLATTEN_BIAS(arranged, info).values())))
+        if scheme.quantized:  # a stacked origin is forgotten, as in every format, so that all routes give one config
+            naming = naming.per_expert
+        return ExpertCodec(scheme, shape, naming, tuple(fields), self.tp, padded)
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         assert self.target is not None
         layers: dict[ExpertCodec, list[str]] = {}
-        linears: dict[Scheme, list[str]] = {}
-        for block, codec in manifest.layers.items():
-            layers.setdefault(codec, []).append(block)
-        for module, scheme in manifest.linears.items():
-            linears.setdefault(scheme, []).append(module)
+        for prefix, codec in manifest.layers.items():
+            layers.setdefault(codec, []).append(prefix)
+        linears = names_by_scheme(manifest.linears)
         config = {
             "quant_method": self.quant_method,
             "format_version": FORMAT_VERSION,
             "target": self.target.name,
             "tp": self.tp,
-            "experts": [_describe(codec) | {"blocks": blocks} for codec, blocks in layers.items()],
+            "experts": [build_entry(codec) | {"blocks": prefixes} for codec, prefixes in layers.items()],
             "linears": [{"scheme": scheme.to_json(), "modules": modules} for scheme, modules in linears.items()],
         }
         return {"quantization_config": config}
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
-        groups = metadata.quantization["linears"]
-        return next((Scheme.from_json(group["scheme"]) for group in groups if module in group["modules"]), None)
+        for entry in metadata.quantization["linears"]:
+            if module in entry["modules"]:
+                return Scheme.from_json(entry["scheme"])
+        return None
+
+    def read_target(self, metadata: CheckpointMetadata) -> str:
+        return str(metadata.quantization["target"])
 
     def read_layer(
-        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+        self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
         config = metadata.quantization
         if config.get("format_version") != FORMAT_VERSION:
@@ -136,39 +129,33 @@ class Native(CheckpointFormat):
                 f"config.json has moeq format version {config.get('format_version')!r}, and this moeq reads "
                 f"version {FORMAT_VERSION}. Upgrade moeq."
             )
-        group = next((group for group in config["experts"] if block in group["blocks"]), None)
-        if group is None:
+        entry = next((entry for entry in config["experts"] if prefix in entry["blocks"]), None)
+        if entry is None:
             return None
-        saved = group["shape"]
-        count, hidden, intermediate = sizes = [int(saved[key]) for key in ("count", "hidden", "intermediate")]
-        shape = ExpertShape(
-            count, hidden, intermediate, bool(saved["gated"]), saved["bias"] and ELEMENT_TYPES[saved["bias"]]
-        )
-        held = sum(tensor.nbytes for name, tensor in metadata.tensors.items() if name.startswith(f"{block}.experts."))
-        if min(sizes) < 1 or not 1 <= config["tp"] <= shape.intermediate or shape.count * shape.weights_each > 4 * held:
-            raise MoeqError(f"The tensors of {block} cannot hold what config.json describes. Fetch the model again.")
-        if config["target"] not in TARGETS:
-            raise MoeqError(f"config.json has target {config['target']!r}, which this moeq lacks. Upgrade moeq.")
-        writer = Native(TARGETS[config["target"]], config["tp"])
-        codec = writer.codec(Scheme.from_json(group["scheme"]), shape, NAMINGS[group["storage"]])
-        if _describe(codec) | {"blocks": group["blocks"]} != group:
-            raise MoeqError(
-                f"config.json gives {block} layouts that are not those of target {config['target']}. "
-                "Restore the config that moeq wrote, or upgrade moeq."
-            )
+        codec = parse_entry(entry, config["tp"], prefix, metadata.tensors)
+        if mismatch := target_mismatch(codec, self.read_target(metadata)):
+            check_decodes(codec, prefix, metadata.tensors)
+            if prefix == entry["blocks"][0]:
+                log.warning(
+                    "%s %s, so it is read as config.json says. If another version of moeq wrote it, `moeq convert "
+                    "--target` lays it out anew. Otherwise: %s",
+                    prefix,
+                    mismatch,
+                    RESTORE,
+                )
         return codec
 
 
-def _describe(codec: ExpertCodec) -> Json:
-    bias = codec.shape.bias
-    return {
-        "scheme": codec.scheme.to_json(),
-        "shape": asdict(codec.shape) | {"bias": bias and bias.name},
-        "padded_shape": dict(zip(("hidden", "intermediate_per_rank"), codec.padded, strict=True)),
-        "storage": codec.naming.name,
-        "layouts": {
-            weight_name.stem.rpartition(".")[2] + field.suffix: [layout.name for layout in field.chain]
-            for weight_name, fields in codec.fields
-            for field in fields
-        },
-    }
+def target_mismatch(codec: ExpertCodec, target_name: str) -> str | None:
+    """Return how a layer that was read differs from what this moeq writes for its target, or None if it does not.
+
+    The words follow the layer's name in a sentence. Either another version wrote the layer, or its config is damaged.
+    """
+    if target_name not in TARGETS:
+        return f"is declared for target {target_name!r}, which this moeq lacks"
+    try:
+        if Native(TARGETS[target_name], codec.tp).codec(codec.scheme, codec.shape, codec.naming) == codec:
+            return None
+    except MoeqError:
+        return f"is declared in a scheme that target {target_name} does not take"
+    return f"is declared with layouts or padding that are not those of target {target_name}"

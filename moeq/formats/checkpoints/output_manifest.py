@@ -33,9 +33,14 @@ class OutputManifest:
     engine: str | None = None
 
     @property
+    def quantized_layers(self) -> dict[str, Scheme]:
+        """The scheme of each quantized MoE layer, by the name of its module."""
+        return {name: codec.scheme for name, codec in self.layers.items() if codec.scheme.quantized}
+
+    @property
     def layers_by_scheme(self) -> dict[Scheme, list[str]]:
         """The names of the quantized MoE layers, grouped by scheme."""
-        return names_by_scheme({name: codec.scheme for name, codec in self.layers.items() if codec.scheme.quantized})
+        return names_by_scheme(self.quantized_layers)
 
     @property
     def linears_by_scheme(self) -> dict[Scheme, list[str]]:

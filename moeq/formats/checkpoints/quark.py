@@ -1,4 +1,4 @@
-"""AMD Quark's export, which vLLM, SGLang and ATOM read."""
+"""The format that AMD's Quark exports, and that vLLM, SGLang and ATOM read."""
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -8,56 +8,78 @@ import numpy as np
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
-from moeq.formats.checkpoints.ignore_lists import EXPERTS, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.ignore_lists import EXPERTS_MODULE, ignored_experts, ignored_modules
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
-from moeq.formats.fields import Field, Matrix, floats, scale_factor
+from moeq.formats.fields import Constant, Field, floats, scale_factor
 from moeq.formats.layouts.rocm import QUARK_INT4_PACK
-from moeq.formats.layouts.values import FLAT, SCALAR
+from moeq.formats.layouts.shapes import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import FP8_PER_ROW, FP8_PER_TENSOR, SCHEMES, WHOLE, QuantSpec, Scheme, identify
 from moeq.json_types import Json
 
 ELEMENTS = {"fp8_e4m3": E4M3, "fp4": E2M1, "int8": INT8, "int4": INT4}
 NAMES = {element: name for name, element in ELEMENTS.items()}
-DTYPES = {E4M3: "F8_E4M3", E2M1: "U8", INT8: "I8"}
+CODE_DTYPES = {E4M3: "F8_E4M3", E2M1: "U8", INT8: "I8"}
 W4A8 = SCHEMES["w4a8-fp8"].with_group(WHOLE)
-"""Quark rounds in two stages, to FP8 per tensor and then to int4 per row. Their scales multiply."""
+"""The one int4 scheme of Quark, which rounds to FP8 per tensor and then to int4 per row. The two scales multiply."""
+GRANULARITIES = {
+    "tensor": ("per_tensor", "PerTensorMinMaxObserver"),
+    "row": ("per_channel", "PerChannelMinMaxObserver"),
+    "group": ("per_group", "PerGroupMinMaxObserver"),
+    "block": ("per_block", "PerBlock2DMinMaxObserver"),
+}
+"""The `qscheme` and the observer class by which Quark names each granularity."""
+WEIGHT_ZERO_POINT = Field(".weight_zero_point", "I8", Constant(0, shaped_like="bias", dtype=np.int8), (FLAT,))
+INPUT_ZERO_POINT = Field(".input_zero_point", "I8", Constant(0, shaped_like="input_scale", dtype=np.int8), (SCALAR,))
 
 
 class Quark(CheckpointFormat):
+    """The format that declares one scheme for the whole model, and others for the modules that match a glob."""
+
     name = quant_method = "quark"
-    mixes_schemes = one_scale_fmt = True
+    mixes_schemes = True
+    one_scale_fmt = True
     kv_cache_keys = ("kv_cache_quant_config", "softmax_quant_spec")
     summary = "the FP8 and MX schemes, w8a8, and w4a8-fp8 with one scale per row"
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
-        return scheme.with_group(WHOLE) if scheme.name == W4A8.name else scheme
+        if scheme.weights.element == INT4 and self.supports(scheme.with_group(WHOLE)):
+            return scheme.with_group(WHOLE)
+        return scheme
 
     def supports(self, scheme: Scheme) -> bool:
         spec = scheme.weights
-        if spec.element.is_integer:
-            per_row = spec.block == (1, WHOLE) and scheme.activations is not None
-            return per_row and (spec.element == INT8 or scheme in (W4A8, W4A8.with_static_activations()))
-        return spec.element in NAMES and not spec.has_global_scale
+        if any(one.element not in NAMES for one in (spec, scheme.activations) if one):
+            return False
+        if spec.element == INT4:
+            return scheme in (W4A8, W4A8.with_static_activations())
+        if spec.element == INT8:
+            return spec.granularity == "row" and scheme.activations is not None
+        return not spec.has_global_scale
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         spec = scheme.weights
-        inputs = [floats(".input_scale", "input_scale", FP32, SCALAR)] * scheme.static
         if spec.element == INT4:
-            codes = Field(".weight", "I32", "codes", (QUARK_INT4_PACK,))
-            first = scale_factor(".weight_scale", _one, SCALAR)
-            return codes, first, floats(".weight_scale_2", "scales", FP32, FLAT), *inputs
-        if spec.block[1] == WHOLE:
-            scales = floats(".weight_scale", "scales", FP32, SCALAR if spec.per_tensor else FLAT)
+            fields = [
+                Field(".weight", "I32", "codes", (QUARK_INT4_PACK,)),
+                scale_factor(".weight_scale", "global_scale", SCALAR),
+                floats(".weight_scale_2", "scales", FP32, FLAT),
+            ]
         else:
-            scales = floats(".weight_scale", "scales", FP32 if is_blocked(scheme) else E8M0)
-        zeros = []
+            if spec.block[1] == WHOLE:
+                scales = floats(".weight_scale", "scales", FP32, SCALAR if spec.per_tensor else FLAT)
+            else:
+                scales = floats(".weight_scale", "scales", FP32 if is_blocked(scheme) else E8M0)
+            fields = [Field(".weight", CODE_DTYPES[spec.element], "codes"), scales.or_named(".weight_scale_inv")]
+        if scheme.static:
+            fields.append(floats(".input_scale", "input_scale", FP32, SCALAR))
         if spec.element == INT8:
-            zeros = [Field(".weight_zero_point", "I8", _zero_per_row)]
-            zeros += [Field(".input_zero_point", "I8", _zero)] * scheme.static
-        return Field(".weight", DTYPES[spec.element], "codes"), scales.or_named(".weight_scale_inv"), *inputs, *zeros
+            fields.append(WEIGHT_ZERO_POINT)
+            if scheme.static:
+                fields.append(INPUT_ZERO_POINT)
+        return tuple(fields)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         if not metadata.has(module, ".weight_scale", ".weight_scale_inv"):
@@ -65,8 +87,8 @@ class Quark(CheckpointFormat):
         config = metadata.quantization
         special = (config.get("layer_quant_config") or {}).items()
         layer = next((layer for glob, layer in special if fnmatchcase(module, glob)), config["global_quant_config"])
-        weights = [replace(spec, static=False) for spec in _stages(layer["weight"])]
-        inputs = _stages(layer.get("input_tensors"))
+        weights = [replace(spec, static=False) for spec in _parse_stages(layer["weight"])]
+        inputs = _parse_stages(layer.get("input_tensors"))
         if weights[0] == FP8_PER_TENSOR and weights[1:] == [QuantSpec(INT4, (1, WHOLE), FP32)] and len(inputs) == 1:
             if config["export"].get("pack_method") == "reorder":
                 return identify(weights[1], inputs[0] if inputs[0].static else FP8_PER_ROW)
@@ -75,7 +97,7 @@ class Quark(CheckpointFormat):
         raise _unreadable(f"{module} in a packing or in stages")
 
     def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Returns also the entries of the projections whose outputs are quantized, which is how Quark says it."""
+        """Return the KV cache's keys, and the entries of the projections whose outputs Quark quantizes for it."""
         config, declaration = metadata.quantization, super().read_kv_cache(metadata)
         if group := (config.get("export") or {}).get("kv_cache_group"):
             layers = (config.get("layer_quant_config") or {}).items()
@@ -84,90 +106,97 @@ class Quark(CheckpointFormat):
         return declaration
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        first = manifest.schemes[0]
-        special = {
-            f"{block}.experts*": scheme for scheme, blocks in manifest.layers_by_scheme.items() for block in blocks
-        }
-        for module, scheme in sorted(manifest.linears.items()):
-            special[f"{match[0]}*" if (match := EXPERTS.match(module)) else module] = scheme
-        # vLLM and ATOM ask for the layer's experts by name, and Quark for each of their matrices.
-        experts = [name + end for name in ignored_experts(manifest) for end in ("", ".*")]
         kv_cache = dict(options.kv_cache)
         kv_group, kv_layers = kv_cache.pop("kv_cache_group", []), kv_cache.pop("layer_quant_config", {})
-        layers = {glob: _layer(scheme) for glob, scheme in special.items() if scheme != first}
-        # A projection whose outputs are quantized keeps the source's entry, and gets no second one.
-        layers = {name: layer for name, layer in layers.items() if not any(fnmatchcase(name, kv) for kv in kv_layers)}
+        default, layers = manifest.schemes[0], dict(kv_layers)
+        for glob, scheme in _schemes_by_glob(manifest).items():
+            # A projection whose outputs are quantized keeps the source's entry, and gets no second one.
+            if scheme != default and not any(fnmatchcase(glob, kv_glob) for kv_glob in kv_layers):
+                layers[glob] = _build_layer(scheme)
+        exclude = ignored_modules(manifest)
+        for name in ignored_experts(manifest):
+            exclude += [name, f"{name}.*"]  # vLLM and ATOM ask for the experts by name, and Quark for each matrix
         config = {
             "quant_method": self.quant_method,
-            "global_quant_config": _layer(first),
-            "layer_quant_config": kv_layers | layers,
+            "global_quant_config": _build_layer(default),
+            "layer_quant_config": layers,
             "layer_type_quant_config": {},
-            "exclude": [*ignored_modules(manifest), *experts],
+            "exclude": exclude,
             "export": {"kv_cache_group": kv_group, "pack_method": "reorder", "weight_format": "real_quantized"},
             **kv_cache,
         }
         return {"quantization_config": config | scale_fmt(manifest.schemes)}
 
 
-def _one(matrix: Matrix) -> np.ndarray:
-    return np.ones((1, 1), np.float32)
+def _schemes_by_glob(manifest: OutputManifest) -> dict[str, Scheme]:
+    """Return the scheme of each quantized module. One glob stands for all the experts of a layer."""
+    schemes = {}
+    for scheme, prefixes in manifest.layers_by_scheme.items():
+        schemes |= {f"{prefix}.experts*": scheme for prefix in prefixes}
+    for module, scheme in sorted(manifest.linears.items()):
+        experts = EXPERTS_MODULE.match(module)
+        schemes[f"{experts[0]}*" if experts else module] = scheme
+    return schemes
 
 
-def _zero(matrix: Matrix) -> np.ndarray:
-    return np.zeros((), np.int8)
-
-
-def _zero_per_row(matrix: Matrix) -> np.ndarray:
-    return np.zeros(matrix.shape[0], np.int8)
-
-
-def _layer(scheme: Scheme) -> Json:
-    weights: Json | list[Json] = _specification(scheme.weights, dynamic=False, row_axis=0)
+def _build_layer(scheme: Scheme) -> Json:
+    """Return the entry in which Quark declares a module's scheme."""
+    weights: Json | list[Json] = _build_spec(scheme.weights, dynamic=False, row_axis=0)
     inputs = scheme.activations
     if scheme.weights.element == INT4:
-        weights = [_specification(spec, dynamic=False, row_axis=0) for spec in (FP8_PER_TENSOR, scheme.weights)]
-        inputs = inputs if scheme.static else FP8_PER_TENSOR  # Quark's own spelling; its kernel scales per token
+        weights = [_build_spec(spec, dynamic=False, row_axis=0) for spec in (FP8_PER_TENSOR, scheme.weights)]
+        if not scheme.static:
+            inputs = FP8_PER_TENSOR  # Quark's own spelling; its kernel scales per token
     return {
         "weight": weights,
-        "input_tensors": inputs and _specification(inputs, dynamic=not inputs.static, row_axis=1),
+        "input_tensors": None if inputs is None else _build_spec(inputs, dynamic=not inputs.static, row_axis=1),
         "output_tensors": None,
         "bias": None,
     }
 
 
-def _specification(spec: QuantSpec, dynamic: bool, row_axis: int) -> Json:
-    rows, columns = spec.block
-    kind = "per_block" if rows > 1 else "per_group" if columns else "per_channel" if rows else "per_tensor"
-    mx = spec.scale == E8M0 and spec.block == (1, 32)
-    observers = {"per_block": "PerBlock2D", "per_group": "PerGroup", "per_channel": "PerChannel"}
+def _build_spec(spec: QuantSpec, dynamic: bool, row_axis: int) -> Json:
+    """Return a spec in Quark's words. `row_axis` is the axis that it names where there is a scale for each row."""
+    qscheme, observer = GRANULARITIES[spec.granularity]
+    is_mx = spec.scale == E8M0 and spec.block == (1, 32)
     return {
         "dtype": NAMES[spec.element],
         "is_dynamic": dynamic,
-        "qscheme": kind,
-        "ch_axis": {"per_group": -1, "per_channel": row_axis}.get(kind),
-        "group_size": columns if kind == "per_group" else None,
-        "block_size": [rows, columns] if kind == "per_block" else None,
-        "symmetric": None if mx else True,
+        "qscheme": qscheme,
+        "ch_axis": {"group": -1, "row": row_axis}.get(spec.granularity),
+        "group_size": spec.block[1] if spec.granularity == "group" else None,
+        "block_size": list(spec.block) if spec.granularity == "block" else None,
+        "symmetric": None if is_mx else True,
         "round_method": "half_even",
         "scale_type": "float",
-        "scale_format": "e8m0" if mx else None,
-        "scale_calculation_mode": "even" if mx else None,
-        "observer_cls": "PerBlockMXObserver" if mx else f"{observers.get(kind, 'PerTensor')}MinMaxObserver",
+        "scale_format": "e8m0" if is_mx else None,
+        "scale_calculation_mode": "even" if is_mx else None,
+        "observer_cls": "PerBlockMXObserver" if is_mx else observer,
     }
 
 
-def _stages(specifications: Json | list[Json] | None) -> list[QuantSpec]:
-    return [_spec(one) for one in ([specifications] if isinstance(specifications, dict) else specifications or [])]
+def _parse_stages(declared: Json | list[Json] | None) -> list[QuantSpec]:
+    """Return the spec of each stage in which an operand is rounded. Quark declares none, one, or a list."""
+    if isinstance(declared, dict):
+        return [_parse_spec(declared)]
+    return [_parse_spec(stage) for stage in declared or []]
 
 
-def _spec(specification: Json) -> QuantSpec:
-    element, kind = ELEMENTS.get(specification["dtype"]), specification["qscheme"]
-    if element is None or (element.is_integer and not specification.get("symmetric")):
-        raise _unreadable(f"{specification['dtype']} numbers of a kind")
-    block = {"per_tensor": (WHOLE, WHOLE), "per_channel": (1, WHOLE)}.get(kind)
-    rows, columns = block or (specification["block_size"] if kind == "per_block" else (1, specification["group_size"]))
-    mx = specification.get("scale_format") == "e8m0" or specification.get("scale_type") == "float8_e8m0fnu"
-    return QuantSpec(element, (int(rows), int(columns)), E8M0 if mx else FP32, static=not specification["is_dynamic"])
+def _parse_spec(declared: Json) -> QuantSpec:
+    element = ELEMENTS.get(declared["dtype"])
+    if element is None or (element.is_integer and not declared.get("symmetric")):
+        raise _unreadable(f"{declared['dtype']} numbers of a kind")
+    match declared["qscheme"]:
+        case "per_tensor":
+            rows, columns = WHOLE, WHOLE
+        case "per_channel":
+            rows, columns = 1, WHOLE
+        case "per_block":
+            rows, columns = declared["block_size"]
+        case _:
+            rows, columns = 1, declared["group_size"]
+    is_mx = declared.get("scale_format") == "e8m0" or declared.get("scale_type") == "float8_e8m0fnu"
+    return QuantSpec(element, (int(rows), int(columns)), E8M0 if is_mx else FP32, static=not declared["is_dynamic"])
 
 
 def _unreadable(what: str) -> MoeqError:

@@ -1,4 +1,4 @@
-"""Every format, by the name that `--format` takes."""
+"""The table of checkpoint formats, by the name that `--format` takes."""
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
@@ -29,13 +29,15 @@ FORMATS: dict[str, CheckpointFormat] = {
         UNQUANTIZED,
     )
 }
-"""The first that recognises a checkpoint reads it."""
+"""Every format by its name, in the order in which they are asked whether they recognise a checkpoint."""
 STANDARD = (FORMATS["fp8"], FORMATS["compressed-tensors"])
-"""Those that no flag need ask for, as no vendor owns them."""
+"""The formats that may be written without a flag that asks for them, since no vendor owns them."""
 SIDE_FILES = tuple(name for format in FORMATS.values() for name in format.side_files)
+"""The names of all formats' side files."""
 
 
 def format_of(metadata: CheckpointMetadata) -> CheckpointFormat:
+    """Return the format that a checkpoint is in."""
     for format in FORMATS.values():
         if format.recognises(metadata):
             return format

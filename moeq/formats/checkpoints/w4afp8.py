@@ -1,4 +1,4 @@
-"""`quant_method: w4afp8`: int4 experts for FP8 activations, and block FP8 for the other linear modules."""
+"""The format `quant_method: w4afp8`, which SGLang reads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,37 +11,42 @@ from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOption
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.elements import BF16, FP32
 from moeq.formats.fields import Field, fields_as_found, floats
-from moeq.formats.layouts.values import FLAT
+from moeq.formats.layouts.shapes import FLAT
 from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
 
-EXPERTS, LINEARS = SCHEMES["w4a8-fp8"], SCHEMES["fp8-block"]
+EXPERT_SCHEME = SCHEMES["w4a8-fp8"]
+LINEAR_SCHEME = SCHEMES["fp8-block"]
 INPUT_SCALE = ".input_scale"
 SHORT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class W4AFp8(CheckpointFormat):
+    """The format with int4 experts for FP8 activations, and block FP8 for the other linear modules."""
+
     name = quant_method = "w4afp8"
     summary = "w4a8-fp8 in groups of 128"
 
     def supports(self, scheme: Scheme) -> bool:
-        return scheme in (EXPERTS, EXPERTS.with_static_activations())
+        return scheme in (EXPERT_SCHEME, EXPERT_SCHEME.with_static_activations())
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return linear == LINEARS
+        return linear == LINEAR_SCHEME
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         if not scheme.weights.element.is_integer:
             return Fp8().fields(scheme)
-        inputs = [floats(INPUT_SCALE, "input_scale", FP32, FLAT)] * scheme.static
-        return Field(".weight", "I8", "codes"), floats(".weight_scale_inv", "scales", BF16), *inputs
+        fields = [Field(".weight", "I8", "codes"), floats(".weight_scale_inv", "scales", BF16)]
+        if scheme.static:
+            fields.append(floats(INPUT_SCALE, "input_scale", FP32, FLAT))
+        return tuple(fields)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         codes = metadata.tensors.get(f"{module}.weight")
         if codes is None or codes.dtype != "I8":
             return Fp8().parse_config(metadata, module)
-        scheme = EXPERTS.with_group(int(metadata.quantization.get("group_size", 128)))
+        scheme = EXPERT_SCHEME.with_group(int(metadata.quantization.get("group_size", 128)))
         static = metadata.has(module, INPUT_SCALE) or metadata.has(module.rpartition(".")[0], f".w2{INPUT_SCALE}")
         return scheme.with_static_activations() if static else scheme
 
@@ -50,22 +55,27 @@ class W4AFp8(CheckpointFormat):
         return {"quantization_config": config}
 
     def read_layer(
-        self, metadata: CheckpointMetadata, block: str, naming: ExpertNaming, count: int | None
+        self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
-        codec = super().read_layer(metadata, block, naming, count)
-        if codec is None or not codec.scheme.static or metadata.has(codec.weight_names[-1].module(block), INPUT_SCALE):
+        codec = super().read_layer(metadata, prefix, naming, count)
+        if codec is None or not codec.scheme.static or metadata.has(codec.weight_names[-1].module(prefix), INPUT_SCALE):
             return codec
-        return replace(
-            codec,
-            fields=tuple(_with_short_name(block, metadata, *weight_name) for weight_name in codec.fields),
-        )
+        renamed = [_with_short_name(metadata, prefix, weight_name, fields) for weight_name, fields in codec.fields]
+        return replace(codec, fields=tuple(renamed))
 
 
 def _with_short_name(
-    block: str, metadata: CheckpointMetadata, weight_name: WeightName, fields: tuple[Field, ...]
+    metadata: CheckpointMetadata, prefix: str, weight_name: WeightName, fields: tuple[Field, ...]
 ) -> tuple[WeightName, tuple[Field, ...]]:
-    """The published DeepSeek files have `w1.input_scale` beside `gate_proj.weight`, and so on."""
-    stem, _, name = weight_name.stem.rpartition(".")
-    weight_name, short = replace(weight_name, stem=stem), SHORT_NAMES[weight_name.projections[0]]
-    renamed = [replace(one, suffix=f".{short if one.suffix == INPUT_SCALE else name}{one.suffix}") for one in fields]
-    return weight_name, fields_as_found(renamed, weight_name.module(block), metadata.tensors)
+    """Return a matrix's name and fields as DeepSeek's published files have them, with the input scale set apart.
+
+    Those files have `w1.input_scale` beside `gate_proj.weight`, and so on. So the projection's name moves from the
+    stem into each suffix.
+    """
+    stem, _, projection = weight_name.stem.rpartition(".")
+    renamed = []
+    for field in fields:
+        owner = SHORT_NAMES[weight_name.projections[0]] if field.suffix == INPUT_SCALE else projection
+        renamed.append(replace(field, suffix=f".{owner}{field.suffix}"))
+    weight_name = replace(weight_name, stem=stem)
+    return weight_name, fields_as_found(renamed, weight_name.module(prefix), metadata.tensors)

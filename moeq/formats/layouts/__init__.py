@@ -1,1 +1,1 @@
-"""Invertible pad, permute and pack steps."""
+"""Layouts: the invertible pads, permutations and recodings between a plain array and its stored bytes."""

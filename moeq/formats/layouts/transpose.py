@@ -14,18 +14,18 @@ Sizes = tuple[int, ...]
 Move = Callable[[np.ndarray], np.ndarray]
 
 LONG_RUN = 16
-"""Bytes. From here on numpy's strided copy beats its gather."""
+"""The length in bytes of a run from which numpy's strided copy beats its gather."""
 WORTH_COMPILING = 128 << 10
-"""Bytes. Below this the kernel does not repay the import of numba."""
+"""The size in bytes of an array from which the compiled kernel repays the import of numba."""
 
 
 def transpose(array: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -> np.ndarray:
-    """The bytes of `array`, seen as items of `bits` in the shape `sizes`, with the axes put in `order`. Flat uint8."""
+    """Return `array` as flat uint8, after viewing it as items of `bits` in shape `sizes` and putting axes in `order`."""
     return _route(bits, sizes, order)(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 
 def transpose_plainly(data: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -> np.ndarray:
-    """The specification: flat uint8 in and out."""
+    """Transpose flat uint8 data in plain numpy. The faster routes are tested against this one."""
     if bits == 4:
         nibbles = transpose_plainly(np.stack([data & 15, data >> 4], axis=-1), 8, sizes, order)
         return nibbles[0::2] | nibbles[1::2] << 4
@@ -34,16 +34,19 @@ def transpose_plainly(data: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -
 
 @lru_cache(maxsize=64)
 def _route(bits: int, sizes: Sizes, order: Sizes) -> Move:
+    """Return the fastest function for one transposition."""
+    # Last axes that keep their place become part of the item.
     while order and order[-1] == len(order) - 1:
         bits, sizes, order = bits * sizes[-1], sizes[:-1], order[:-1]
     large = math.prod(sizes) * bits >= 8 * WORTH_COMPILING
     if large and bits < 64:
-        from moeq.formats.layouts.words import plan_transpose
+        from moeq.formats.layouts.transpose_numba import plan_transpose
 
         if move := plan_transpose(bits, sizes, order):
             return move
     if large or bits == 4 or bits >= 8 * LONG_RUN or not order:
         return partial(transpose_plainly, bits=bits, sizes=sizes, order=order)
     kept = next(place for place, axis in enumerate(order) if axis != place)
-    index = np.arange(math.prod(sizes[kept:])).reshape(sizes[kept:]).transpose([a - kept for a in order[kept:]]).ravel()
+    index = np.arange(math.prod(sizes[kept:])).reshape(sizes[kept:])
+    index = index.transpose([axis - kept for axis in order[kept:]]).ravel()
     return lambda data: data.reshape(-1, len(index), bits // 8).take(index, axis=1).reshape(-1)

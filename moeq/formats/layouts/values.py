@@ -1,13 +1,15 @@
-"""Steps that change how values are spelled, not where they lie."""
+"""Layouts that change how values are encoded, and not where they lie."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from moeq.errors import MoeqError
+from moeq.formats.dtypes import DTYPE_OF
 from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32, ElementType
-from moeq.formats.layouts.base import Like
-from moeq.formats.layouts.transpose import transpose
+from moeq.formats.layouts.base import ArrayType, Layout
 
 
 def _e4m3_values() -> np.ndarray:
@@ -30,14 +32,39 @@ def widen(bits: np.ndarray, element: ElementType) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Narrow:
-    """float32 to the bits of a narrower float type. It never rounds: a value that does not fit is refused."""
+class Recode(Layout):
+    """A layout made of a function that keeps an array's shape and dtype, and its inverse."""
+
+    name: str
+    forward: Callable[[np.ndarray], np.ndarray]
+    backward: Callable[[np.ndarray], np.ndarray]
+    label: str | None = None
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return self.forward(array)
+
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
+        return self.backward(array)
+
+
+@dataclass(frozen=True)
+class Narrow(Layout):
+    """A layout that stores float32 values as the bits of a float type. It refuses a value that it would round."""
 
     element: ElementType
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"as_{self.element.name}"
+
+    @cached_property
+    def label(self) -> str:
+        return DTYPE_OF[self.element]
+
+    def output_type(self, original: ArrayType) -> ArrayType:
+        if self.element == FP32:
+            return original
+        return ArrayType(original.shape, np.dtype(f"u{self.element.packed_bytes(1)}"))
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         if self.element == FP32:
@@ -61,48 +88,33 @@ class Narrow:
             )
         return bits
 
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
         return widen(array, self.element)
 
 
 @dataclass(frozen=True)
-class Reshape:
-    shape: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return f"reshape({','.join(map(str, self.shape))})"
-
-    def apply(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(self.shape)
-
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
-        return array.reshape(like.shape)
-
-
-FLAT, SCALAR = Reshape((-1,)), Reshape(())
-
-
-@dataclass(frozen=True)
-class FlipBits:
-    """Flipping each code's top bit turns two's complement into offset binary."""
+class FlipBits(Layout):
+    """A layout that XORs each byte with `mask`. Flipping codes' top bits turns two's complement into offset binary."""
 
     mask: int
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"xor({self.mask:#x})"
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         return array ^ np.uint8(self.mask)
 
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
         return self.apply(array)
 
 
 @dataclass(frozen=True)
-class Reciprocal:
-    """Exact for powers of two, as moeq's global scales are; another writer's can move by one float32 step."""
+class Reciprocal(Layout):
+    """A layout that stores one over each value.
+
+    It is exact for powers of two, as moeq's global scales are. Another writer's can move by one float32 ulp.
+    """
 
     name = "reciprocal"
 
@@ -110,15 +122,22 @@ class Reciprocal:
         with np.errstate(divide="ignore", over="ignore"):
             return np.float32(1) / array
 
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
         return self.apply(array)
 
 
 @dataclass(frozen=True)
-class OnePerByte:
-    """Packed int4 [N, K/2] to int8 [N, K]."""
+class OnePerByte(Layout):
+    """A layout that unpacks int4 codes [N, K / 2] to int8 [N, K]."""
 
     name = "one_per_byte"
+
+    def output_type(self, original: ArrayType) -> ArrayType:
+        rows, row_bytes = original.shape
+        return ArrayType((rows, 2 * row_bytes), np.dtype(np.int8))
+
+    def input_shape(self, rows: int, row_bytes: int) -> tuple[int, int]:
+        return rows, row_bytes // 2
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         pairs = array.astype(np.uint16, order="C")
@@ -129,21 +148,6 @@ class OnePerByte:
         codes -= 8
         return codes
 
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
         pairs = array.view(np.uint16) & 0x0F0F
         return (pairs | pairs >> 4).astype(np.uint8)
-
-
-@dataclass(frozen=True)
-class Transposed:
-    """Rows of bytes that hold [N, K] elements of `itemsize` bytes, to those of [K, N]."""
-
-    itemsize: int
-    name = "transposed"
-
-    def apply(self, array: np.ndarray) -> np.ndarray:
-        columns = array.shape[1] * array.itemsize // self.itemsize
-        return transpose(array, 8 * self.itemsize, (len(array), columns), (1, 0)).reshape(columns, -1)
-
-    def undo(self, array: np.ndarray, like: Like) -> np.ndarray:
-        return self.apply(array)

@@ -1,6 +1,6 @@
 """Targets: for each chip, a table from scheme to the padding and the layouts that its kernel reads.
 
-Checkpoints are read back through these tables, so a released row never changes: a new layout needs a new target.
+The tables serve writing alone. A checkpoint is read through the layout names that it records, so a row may change.
 """
 
 from moeq.errors import look_up
@@ -17,4 +17,5 @@ ALIASES = {"mi355": "rocm", "mi300": "rocm-mi300", "cuda": "hopper", "h100": "ho
 
 
 def target_named(name: str) -> Target:
+    """Return the target that a user's text names."""
     return look_up("target", name, TARGETS, ALIASES)

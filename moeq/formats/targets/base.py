@@ -1,4 +1,4 @@
-"""What a target is, and the words that its table is written in."""
+"""The class of targets, and the building blocks that their tables are written in."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from moeq.formats.fields import Field
 from moeq.formats.layouts.base import Layout
+from moeq.formats.layouts.shapes import round_up
 from moeq.formats.moe import ExpertShape
-from moeq.formats.schemes import MXFP8, SCHEMES, Scheme
+from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 
 
 @dataclass(frozen=True)
@@ -33,82 +34,105 @@ class MatrixInfo:
 
 
 Fields = Mapping[str, Field]
-"""A matrix's tensors by part: codes, scales, outer, input_scale and bias, as far as it has them, then derived ones."""
-Step = Callable[[Fields, MatrixInfo], Fields]
+"""The stored tensors of a matrix, each by the name of its part (such as "scales") or of what it derives."""
+FieldEdit = Callable[[Fields, MatrixInfo], Fields]
+"""A function that returns a matrix's fields with one change that a kernel wants, such as one more layout."""
 Variant = Callable[[Scheme, ExpertShape, int], Scheme]
-"""From a scheme, the experts' shape and the tensor-parallel size. A second application changes nothing."""
+"""A function that returns the variant of a scheme that a kernel takes, given the experts' shape and the TP size.
+
+Applying it twice changes nothing.
+"""
 
 
-def with_layout(**layouts: Layout | Callable[[MatrixInfo], Layout | None]) -> Step:
-    """Add a layout to the chain of each named part."""
+def with_layout(**layouts: Layout | Callable[[MatrixInfo], Layout | None]) -> FieldEdit:
+    """Return an edit that adds a layout to each named field that a matrix has. A function may choose the layout."""
 
-    def step(fields: Fields, info: MatrixInfo) -> Fields:
-        chosen = {part: layout(info) if callable(layout) else layout for part, layout in layouts.items()}
-        return {part: field.then(layout) if (layout := chosen.get(part)) else field for part, field in fields.items()}
+    def edit(fields: Fields, info: MatrixInfo) -> Fields:
+        edited = dict(fields)
+        for name, choice in layouts.items():
+            layout = choice if isinstance(choice, Layout) else choice(info)
+            if layout is not None and name in fields:
+                edited[name] = fields[name].then(layout)
+        return edited
 
-    return step
+    return edit
 
 
-def label(part: str, dtype: str) -> Step:
-    """Declare the same bytes as another type."""
-    return lambda fields, _: {**fields, part: replace(fields[part], dtype=dtype)}
+def as_fp32(part: str) -> FieldEdit:
+    """Return an edit that stores a float part, if the matrix has it, as float32."""
 
+    def edit(fields: Fields, info: MatrixInfo) -> Fields:
+        return {name: field.stored_as("F32") if name == part else field for name, field in fields.items()}
 
-def as_fp32(part: str) -> Step:
-    return lambda fields, _: {name: one.as_found("F32") if name == part else one for name, one in fields.items()}
+    return edit
 
 
 def mxfp8_activations(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
+    """Return the variant of `scheme` with MXFP8 activations, unless its activations are static."""
     return scheme if scheme.static else replace(scheme, activations=MXFP8)
 
 
 @dataclass(frozen=True)
 class KernelLayout:
-    """What one of a vendor's kernels reads."""
+    """The padding, layouts and variant of a scheme that one of a vendor's kernels reads."""
 
-    steps: tuple[Step, ...] = ()
+    edits: tuple[FieldEdit, ...] = ()
+    """The changes, in order, from a matrix's plain fields to those that the kernel reads."""
     multiples: tuple[int, int] | Callable[[ExpertShape], tuple[int, int]] = (1, 1)
-    """Of H, and of I per rank. A function is given the shape of a rank's share."""
+    """The multiples that the hidden size and a rank's intermediate size are padded to, or a function of its share."""
     groups: tuple[int, ...] = ()
-    """The inputs that may share a scale, the usual number first. If empty, only the scheme's own."""
+    """The group sizes that the kernel takes, the usual one first; empty if it takes only the preset's."""
     variant: Variant = lambda scheme, shape, tp: scheme
     rotates: bool = False
-    """It applies the Hadamard matrix to the input of down."""
+    """Whether the kernel multiplies the input of down by a Hadamard matrix."""
 
-    def padding(self, scheme: Scheme, share: ExpertShape) -> tuple[int, int]:
-        """`multiples`, raised to whole blocks."""
-        blocks = [size for size in scheme.weights.block if size]
+    def padded(self, scheme: Scheme, share: ExpertShape) -> tuple[int, int]:
+        """Return the hidden and intermediate sizes of a rank's share, padded to `multiples` and to whole blocks."""
+        blocks = math.lcm(*(size for size in scheme.weights.block if size != WHOLE))
         hidden, intermediate = self.multiples(share) if callable(self.multiples) else self.multiples
-        return math.lcm(hidden, *blocks), math.lcm(intermediate, *blocks)
+        return (
+            round_up(share.hidden, math.lcm(hidden, blocks)),
+            round_up(share.intermediate, math.lcm(intermediate, blocks)),
+        )
 
-    def arrange(self, fields: Fields, info: MatrixInfo) -> tuple[Field, ...]:
-        for step in self.steps:
-            fields = step(fields, info)
-        return tuple(fields.values())
+    def arrange(self, fields: Fields, info: MatrixInfo) -> Fields:
+        """Return a matrix's plain `fields` as the kernel reads them."""
+        for edit in self.edits:
+            fields = edit(fields, info)
+        return fields
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
+    """A family of chips with a library of kernels, and what those kernels read for each scheme."""
+
     name: str
     chips: str
+    """The chips that the kernels run on, as `moeq list targets` shows them."""
     kernels: Mapping[str, KernelLayout]
-    """By the scheme's name. That of bf16 takes all unquantized experts."""
+    """What the kernel for each scheme reads, by the preset's name. The entry "bf16" takes all unquantized experts."""
 
-    def kernel(self, scheme: Scheme) -> KernelLayout:
-        return self.kernels[scheme.name if scheme.quantized else "bf16"]
+    def kernel(self, scheme: Scheme) -> KernelLayout | None:
+        """Return what the target's kernel for `scheme` reads, or None if it has no such kernel."""
+        if not scheme.quantized:
+            return self.kernels["bf16"]
+        return self.kernels.get(scheme.preset) if scheme.preset else None
 
     def adapt(self, scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
-        """The variant of `scheme` that the kernel takes. Adapting twice changes nothing."""
-        if not scheme.quantized or self.unsupported_reason(scheme, shape):
-            return scheme
+        """Return the variant of `scheme` that the target's kernel takes. Adapting twice changes nothing."""
         kernel = self.kernel(scheme)
+        if kernel is None or not scheme.quantized:
+            return scheme
         blocks = [(1, group) for group in kernel.groups] or [SCHEMES[scheme.name].weights.block]
         if scheme.weights.block not in blocks:
             scheme = replace(scheme, weights=replace(scheme.weights, block=blocks[0]))
-        return kernel.variant(scheme if kernel.rotates else replace(scheme, down_rotation=0), shape, tp)
+        if not kernel.rotates:
+            scheme = replace(scheme, down_rotation=0)
+        return kernel.variant(scheme, shape, tp)
 
-    def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
-        if scheme.quantized and scheme.preset not in self.kernels:
-            known = ", ".join(name for name in SCHEMES if name in self.kernels)
-            return f"target {self.name} has no kernel for {scheme.preset or scheme}; it has {known}"
-        return None
+    def unsupported_reason(self, scheme: Scheme) -> str | None:
+        """Return a refusal that lists the target's schemes if it has no kernel for `scheme`, and otherwise None."""
+        if self.kernel(scheme) is not None:
+            return None
+        known = ", ".join(name for name in SCHEMES if name in self.kernels)
+        return f"target {self.name} has no kernel for {scheme.preset or scheme}; it has {known}"

@@ -1,14 +1,14 @@
-"""AMD Instinct, through AITER."""
+"""The targets for AMD Instinct, whose kernels are AITER's."""
 
 from dataclasses import replace
 
 from moeq.formats.layouts import rocm
 from moeq.formats.schemes import WHOLE
-from moeq.formats.targets.base import KernelLayout, Target, as_fp32, label, mxfp8_activations, with_layout
+from moeq.formats.targets.base import KernelLayout, Target, as_fp32, mxfp8_activations, with_layout
 
 TILED = KernelLayout((as_fp32("scales"), with_layout(codes=rocm.AITER_TILE16)), multiples=(32, 32))
 # The 16-bit kernel works in tiles of 64 channels on narrow experts, and of 128 on the rest.
-UNQUANTIZED = replace(TILED, multiples=lambda share: (32, 64 if share.intermediate <= 192 else 128))
+TILED_16_BIT = replace(TILED, multiples=lambda share: (32, 64 if share.intermediate <= 192 else 128))
 FP8 = ("fp8-tensor", "fp8-channel", "fp8-block", "fp8-block-ue8m0")
 W4A8 = KernelLayout((as_fp32("scales"), with_layout(codes=rocm.AITER_INT4_W4A8)), multiples=(256, 256), groups=(WHOLE,))
 
@@ -31,7 +31,7 @@ MI355 = Target(
     "rocm",
     "MI350, MI355 (gfx950)",
     {
-        "bf16": UNQUANTIZED,
+        "bf16": TILED_16_BIT,
         **dict.fromkeys([*FP8, "w8a8"], TILED),
         "mxfp8": MX_INTERLEAVED,
         "mxfp4": MX_INTERLEAVED,
@@ -41,12 +41,10 @@ MI355 = Target(
     },
 )
 
-# The codes are labelled U8 because a safetensors reader that does not know e4m3fnuz refuses the whole file.
 FNUZ = (
     as_fp32("scales"),
     with_layout(codes=rocm.FP8_FN_TO_FNUZ, scales=rocm.FNUZ_SCALE, input_scale=rocm.FNUZ_SCALE),
     with_layout(codes=rocm.AITER_TILE16),
-    label("codes", "U8"),
 )
 FNUZ_INPUTS = with_layout(input_scale=rocm.FNUZ_SCALE)
 
@@ -54,12 +52,12 @@ MI300 = Target(
     "rocm-mi300",
     "MI300, MI325 (gfx942)",
     {
-        "bf16": UNQUANTIZED,
+        "bf16": TILED_16_BIT,
         "w8a8": TILED,
-        **dict.fromkeys(FP8, replace(TILED, steps=FNUZ)),
+        **dict.fromkeys(FP8, replace(TILED, edits=FNUZ)),
         **dict.fromkeys(["mxfp4", "mxfp4-a4"], KernelLayout((as_fp32("bias"),), multiples=(256, 256))),
         "mxfp4-a8": KernelLayout((as_fp32("bias"), FNUZ_INPUTS), multiples=(256, 256)),
-        "w4a8-fp8": replace(W4A8, steps=(*W4A8.steps, FNUZ_INPUTS)),
+        "w4a8-fp8": replace(W4A8, edits=(*W4A8.edits, FNUZ_INPUTS)),
         "w4a16": KernelLayout(
             (with_layout(codes=rocm.AITER_INT4_W4A16_WEIGHT, scales=rocm.AITER_INT4_W4A16_SCALE),),
             multiples=(64, 64),

@@ -11,7 +11,8 @@ import pytest
 
 from moeq.formats.layouts import rocm, transpose
 from moeq.formats.layouts.ascend import ascend_scale_bias
-from moeq.formats.layouts.steps import Pad, call
+from moeq.formats.layouts.base import with_arguments
+from moeq.formats.layouts.shapes import Pad
 from tests.support.layout_catalog import LAYOUTS
 
 GOLDENS = json.loads((Path(__file__).parents[2] / "data" / "layout-goldens.json").read_text())
@@ -36,7 +37,7 @@ def function_of(entry):
         return lambda codes: ascend_scale_bias(codes, np.ones((len(codes), 1), np.float32), **arguments)
     if name == "fastdeploy_w4afp8_scale":
         arguments = {"grouped": entry["in_shape"][2] > 1}
-    return LAYOUTS[call(name, **arguments) if arguments else name].apply
+    return LAYOUTS[with_arguments(name, **arguments) if arguments else name].apply
 
 
 def check(entry, function):

@@ -1,4 +1,4 @@
-"""The bytes of every target and scheme, against recipes written apart from the tables. Released rows never change."""
+"""The bytes of every target and scheme, against recipes written apart from the tables."""
 
 import math
 from dataclasses import dataclass, replace
@@ -174,7 +174,7 @@ def test_static_fp8_inputs_double_their_scale_on_mi300(name):
 
 def test_a_recipe_catches_a_fault_that_a_round_trip_cannot(monkeypatch):
     kernel = TARGETS["rocm"].kernels["mxfp4"]
-    shuffled_twice = replace(kernel, steps=(*kernel.steps, with_layout(codes=AITER_TILE16)))
+    shuffled_twice = replace(kernel, edits=(*kernel.edits, with_layout(codes=AITER_TILE16)))
     monkeypatch.setitem(TARGETS["rocm"].kernels, "mxfp4", shuffled_twice)
     with pytest.raises(AssertionError, match="w13"):
         check_bytes("rocm", SCHEMES["mxfp4"], ExpertShape(1, 64, 64), [range(64)])

@@ -9,7 +9,7 @@ from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import NAMINGS
 from moeq.formats.schemes import MXFP8, PLAIN, SCHEMES, WHOLE
 from moeq.formats.targets import TARGETS, target_named
-from tests.support.random_experts import PAIRS, codec_of, manifest, read, write
+from tests.support.random_experts import PAIRS, manifest, read, write
 
 SHAPE = ExpertShape(2, 2048, 1024)
 # No tile divides these sizes, and at four ranks the last share is short.
@@ -85,9 +85,7 @@ def test_aiter_pads_16_bit_experts_to_its_tile(tp, padded):
 
 def test_a_scheme_without_a_kernel_is_refused_with_those_that_have_one():
     assert (
-        TARGETS["ascend"]
-        .unsupported_reason(SCHEMES["nvfp4"], SHAPE)
-        .endswith("no kernel for nvfp4; it has w8a8, w4a8, bf16")
+        TARGETS["ascend"].unsupported_reason(SCHEMES["nvfp4"]).endswith("no kernel for nvfp4; it has w8a8, w4a8, bf16")
     )
 
 
@@ -102,17 +100,6 @@ def test_a_scheme_without_a_kernel_is_refused_with_those_that_have_one():
 def test_weights_of_another_variant_are_never_laid_out(target, scheme):
     with pytest.raises(MoeqError, match="another variant"):
         Native(TARGETS[target]).codec(scheme, SHAPE, NAMINGS["fused"])
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "message"),
-    [("target", "rocm-mi300", "not those of target"), ("target", "tpu", "Upgrade"), ("format_version", 2, "Upgrade")],
-)
-def test_a_config_that_does_not_describe_the_bytes_is_refused(key, value, message):
-    _, stored, _ = write("rocm", SCHEMES["mxfp4"], *AWKWARD[0])
-    stored.quantization[key] = value
-    with pytest.raises(MoeqError, match=message):
-        codec_of(stored)
 
 
 def test_names_as_users_type_them():

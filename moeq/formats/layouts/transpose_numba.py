@@ -13,13 +13,18 @@ import numpy as np
 from moeq.jit import cpu_kernel
 
 WORD = 6
-"""Address bits inside a word."""
+"""The number of address bits that pick a bit inside a 64-bit word."""
 BATCH = 256
-"""Words of each plane that are swapped together: enough to fill vectors, few enough to stay in the first cache."""
+"""The number of words of a plane that are swapped together: enough to fill vectors, few enough to stay in L1."""
 
 Swap = tuple[int, int, int]
-"""(planes, shift, mask): the bits under `mask << shift` change places with those under `mask` in the plane whose
-number differs by `planes`, or with 0 in the same word."""
+"""One masked swap of bits, as (planes, shift, mask).
+
+The bits under `mask << shift` change places with those under `mask` in the plane whose number differs by `planes`, or
+in the same word if `planes` is 0.
+"""
+Factor = tuple[int, int, int]
+"""One factor of an axis's size, as (size, axis, place in the axis). The last two only tell factors apart."""
 
 _WORDS = numba.types.Array(numba.uint64, 1, "C", readonly=True)
 _TABLE = numba.uint64[:, ::1]
@@ -29,7 +34,10 @@ _TABLE = numba.uint64[:, ::1]
 def _gather_swap_scatter(
     source: np.ndarray, out: np.ndarray, batches: np.ndarray, planes: np.ndarray, lanes: np.ndarray, swaps: np.ndarray
 ) -> None:
-    """A word's place is the sum of its batch's, plane's and lane's: [0] in `source`, [1] in `out`."""
+    """Gather each batch of words from `source`, apply the swaps, and scatter it to `out`.
+
+    A word's offset is the sum of its batch's, plane's and lane's. Row 0 of a table is for `source`, 1 for `out`.
+    """
     count = lanes.shape[1]
     held = np.empty((planes.shape[1], count), np.uint64)
     for batch in range(batches.shape[1]):
@@ -57,7 +65,7 @@ def _gather_swap_scatter(
 
 
 def plan_transpose(bits: int, sizes: Sequence[int], order: Sequence[int]) -> Callable[[np.ndarray], np.ndarray] | None:
-    """A function from flat uint8 to flat uint8, or None if the axes do not divide into whole words."""
+    """Return a function that transposes flat uint8 data, or None if the axes do not divide into whole words."""
     factors = [_factors(axis, size) for axis, size in enumerate([*sizes, bits])]
     source = [factor for axis in factors for factor in axis][::-1]  # fastest first, so that a place is an address bit
     result = [factor for axis in [*order, len(sizes)] for factor in factors[axis]][::-1]
@@ -65,21 +73,7 @@ def plan_transpose(bits: int, sizes: Sequence[int], order: Sequence[int]) -> Cal
     if len(word) < WORD or any(size != 2 for size, *_ in word + wanted):
         return None
 
-    swaps: list[Swap] = []
-    entering = [factor for factor in wanted if factor not in word]
-    leaving = []
-    for number, factor in enumerate(entering):
-        place = wanted.index(factor)
-        while word[place] in wanted:  # following the chain leaves the fewest swaps inside the word
-            place = wanted.index(word[place])
-        swaps.append((1 << number, 1 << place, _mask(clear=place)))
-        leaving.append(word[place])
-        word[place] = factor
-    for low, factor in enumerate(wanted):
-        if (high := word.index(factor)) != low:
-            swaps.append((0, (1 << high) - (1 << low), _mask(clear=high) & ~_mask(clear=low)))
-            word[low], word[high] = word[high], word[low]
-
+    swaps, entering, leaving = _swaps(word, wanted)
     rest = [factor for factor in result[WORD:] if factor not in leaving]
     rest.sort(key=lambda factor: min(_stride(factor, source), _stride(factor, result)))  # whole cache lines both ways
     split = next((n for n in range(len(rest)) if math.prod(size for size, *_ in rest[:n]) >= BATCH), len(rest))
@@ -99,18 +93,35 @@ def plan_transpose(bits: int, sizes: Sequence[int], order: Sequence[int]) -> Cal
     return move
 
 
-Factor = tuple[int, int, int]
-"""Its size, then the axis and the place in it that tell it from the others."""
+def _swaps(word: list[Factor], wanted: list[Factor]) -> tuple[list[Swap], list[Factor], list[Factor]]:
+    """Return the swaps that put the factors `wanted` inside a word, with the factors that enter and that leave it."""
+    word = list(word)
+    swaps: list[Swap] = []
+    entering = [factor for factor in wanted if factor not in word]
+    leaving = []
+    for number, factor in enumerate(entering):
+        place = wanted.index(factor)
+        while word[place] in wanted:  # following the chain leaves the fewest swaps inside the word
+            place = wanted.index(word[place])
+        swaps.append((1 << number, 1 << place, _mask(clear=place)))
+        leaving.append(word[place])
+        word[place] = factor
+    for low, factor in enumerate(wanted):
+        high = word.index(factor)
+        if high != low:
+            swaps.append((0, (1 << high) - (1 << low), _mask(clear=high) & ~_mask(clear=low)))
+            word[low], word[high] = word[high], word[low]
+    return swaps, entering, leaving
 
 
 def _factors(axis: int, size: int) -> list[Factor]:
-    """Slowest first: the odd part, then every 2."""
+    """Return the factors of an axis's size, slowest first: the odd part, then every 2."""
     twos = (size & -size).bit_length() - 1
     return [(factor, axis, place) for place, factor in enumerate([size >> twos] + [2] * twos) if factor > 1]
 
 
 def _mask(clear: int) -> int:
-    """The bits of a word whose address has this bit clear."""
+    """Return the mask of the bits of a word whose address has bit `clear` unset."""
     return sum(1 << bit for bit in range(64) if not bit >> clear & 1)
 
 
@@ -119,7 +130,7 @@ def _stride(factor: Factor, memory: Sequence[Factor]) -> int:
 
 
 def _offsets(factors: Sequence[Factor], memory: Sequence[Factor]) -> np.ndarray:
-    """The word offset of each combination of `factors`. Both lists have the fastest first."""
+    """Return the word offset of each combination of `factors`. Both lists have the fastest first."""
     offsets = np.zeros(1, np.uint64)
     for factor in factors:
         offsets = np.add.outer(np.arange(factor[0], dtype=np.uint64) * _stride(factor, memory), offsets).ravel()

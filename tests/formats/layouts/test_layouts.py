@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moeq.formats.layouts import ascend, paddle, rocm, words
-from moeq.formats.layouts.base import Like
-from moeq.formats.layouts.steps import ELEMENT, Pad, Shuffle
+from moeq.formats.layouts import ascend, paddle, rocm, transpose_numba
+from moeq.formats.layouts.base import ArrayType
+from moeq.formats.layouts.shapes import Pad, Transposed
+from moeq.formats.layouts.shuffle import ELEMENT, Shuffle
 from moeq.formats.layouts.transpose import transpose, transpose_plainly
-from moeq.formats.layouts.values import OnePerByte, Transposed
+from moeq.formats.layouts.values import OnePerByte
 from tests.support.layout_catalog import LAYOUTS
 
 seeds = st.integers(0, 2**32)
@@ -43,8 +44,9 @@ def test_undo_inverts_apply(layout, seed, height, width, short, wide):
         array = array.view(np.uint16)
     array.flags.writeable = False
     laid_out = layout.apply(array)
+    assert layout.output_type(ArrayType.of(array)) == ArrayType.of(laid_out)
     laid_out.flags.writeable = False
-    back = layout.undo(laid_out, Like(array.shape, array.dtype))
+    back = layout.undo(laid_out, ArrayType.of(array))
     assert (back.shape, back.dtype, back.tobytes()) == (array.shape, array.dtype, array.tobytes())
 
 
@@ -64,7 +66,7 @@ def test_every_route_equals_the_plain_transpose(seed, bits, sizes, data):
     array = random_bytes(seed, math.prod(sizes) * bits // 8)
     expected = transpose_plainly(array, bits, sizes, order).tobytes()
     assert transpose(array, bits, sizes, order).tobytes() == expected
-    if compiled := words.plan_transpose(bits, sizes, order):
+    if compiled := transpose_numba.plan_transpose(bits, sizes, order):
         assert compiled(array).tobytes() == expected
 
 
@@ -76,7 +78,7 @@ def test_pad_grows_each_part_at_its_own_end(rows, columns, row_multiple, column_
     extra = (0, -rows % row_multiple), (0, -columns % column_multiple)
     expected = np.vstack([np.pad(part, extra, constant_values=0x7F) for part in np.split(array, parts)])
     assert np.array_equal(pad.apply(array), expected)
-    assert np.array_equal(pad.undo(expected, Like(array.shape, array.dtype)), array)
+    assert np.array_equal(pad.undo(expected, ArrayType.of(array)), array)
 
 
 @pytest.mark.parametrize("shape", [(6, 10), (360, 264), (301, 263)], ids=["small", "whole words", "odd"])
@@ -90,7 +92,7 @@ def test_one_per_byte_extends_the_sign():
     codes = np.arange(256, dtype=np.uint8)[None]
     signed = [*range(8), *range(-8, 0)]
     assert OnePerByte().apply(codes).tolist() == [[value for high in signed for low in signed for value in (low, high)]]
-    assert np.array_equal(OnePerByte().undo(OnePerByte().apply(codes), Like(codes.shape, codes.dtype)), codes)
+    assert np.array_equal(OnePerByte().undo(OnePerByte().apply(codes), ArrayType.of(codes)), codes)
 
 
 def test_fnuz_halves_every_finite_code():
