@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from moeq.formats.elements import ElementType
-from moeq.formats.layouts.values import widen
+from moeq.formats.layouts.values import to_float32
 from moeq.formats.tensor import QuantizedTensor
 
 
@@ -14,7 +14,7 @@ def absmax(data: np.ndarray, element: ElementType) -> float:
     size, sign = element.packed_bytes(1), 1 << (element.bits - 1)
     # Read as signed integers the largest bits are the highest value; read as unsigned, the lowest.
     above, below = int(data.view(f"i{size}").max(initial=0)), int(data.view(f"u{size}").max(initial=sign))
-    return float(widen(np.array([max(above, below - sign)], f"u{size}"), element)[0])
+    return float(to_float32(np.array([max(above, below - sign)], f"u{size}"), element)[0])
 
 
 def is_finite(matrix: QuantizedTensor[np.ndarray]) -> bool:

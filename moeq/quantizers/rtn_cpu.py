@@ -9,7 +9,7 @@ import numpy as np
 from moeq.errors import NotFinite
 from moeq.formats.elements import BF16, E4M3, FP16, FP32, ElementType
 from moeq.formats.finite import absmax
-from moeq.formats.layouts.values import VALUES_BY_BYTE, widen
+from moeq.formats.layouts.values import VALUES_BY_BYTE, to_float32
 from moeq.formats.schemes import SMALLEST_GLOBAL_SCALE, QuantSpec, Scheme
 from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers import rtn_numba as kernels
@@ -98,7 +98,7 @@ def _bands(matrix: Matrix, multiple: int, rotation: int) -> Iterator[tuple[int, 
     for first in range(0, rows, height):
         band = buffer[: rows - first]
         if element in (BF16, FP32):
-            band[:] = widen(codes[first : first + height], element)
+            band[:] = to_float32(codes[first : first + height], element)
         else:
             table = _values_by_code(element)
             kernels.decode(codes[first : first + height].reshape(-1), table, band.reshape(-1).view(table.dtype))
@@ -113,7 +113,7 @@ def _bands(matrix: Matrix, multiple: int, rotation: int) -> Iterator[tuple[int, 
 def _values_by_code(element: ElementType) -> np.ndarray:
     """The float32 bits of each code, or of each byte's two codes."""
     if element == FP16:
-        return widen(np.arange(1 << 16, dtype=np.uint16), FP16).view(np.uint32)
+        return to_float32(np.arange(1 << 16, dtype=np.uint16), FP16).view(np.uint32)
     byte = np.arange(256, dtype=np.uint8)
     if element.bits == 8:
         return (byte.view(np.int8).astype(np.float32) if element.is_integer else VALUES_BY_BYTE[element]).view(

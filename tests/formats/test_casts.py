@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from moeq.formats.casts import decode, encode, round_to
 from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, FP16, INT4, INT8
-from moeq.formats.layouts.values import VALUES_BY_BYTE, widen
+from moeq.formats.layouts.values import VALUES_BY_BYTE, to_float32
 
 FLOATS = {E2M1: ml_dtypes.float4_e2m1fn, E4M3: ml_dtypes.float8_e4m3fn, BF16: ml_dtypes.bfloat16, FP16: np.float16}
 GFLOAT = {E2M1: gfloat.formats.format_info_ocp_e2m1, E4M3: gfloat.formats.format_info_ocp_e4m3}
@@ -48,7 +48,7 @@ def test_every_code_decodes_as_in_ml_dtypes(element):
         expected = codes.view(FLOATS[element]).astype(np.float32)
     np.testing.assert_array_equal(decode(packed(codes, element), element).numpy(), expected)
     if element.bits > 4:
-        np.testing.assert_array_equal(widen(codes, element), expected)
+        np.testing.assert_array_equal(to_float32(codes, element), expected)
 
 
 def test_every_e8m0_scale_decodes_as_in_ml_dtypes():

@@ -20,7 +20,7 @@ WORTH_COMPILING = 128 << 10
 
 
 def transpose(array: np.ndarray, bits: int, sizes: Sizes, order: Sizes) -> np.ndarray:
-    """Return `array` as flat uint8, after viewing it as items of `bits` in shape `sizes` and putting axes in `order`."""
+    """View `array` as items of `bits` in the shape `sizes`, put the axes in `order`, and return flat uint8."""
     return _route(bits, sizes, order)(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 

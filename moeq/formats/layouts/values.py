@@ -11,19 +11,12 @@ from moeq.formats.dtypes import DTYPE_OF
 from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32, ElementType
 from moeq.formats.layouts.base import ArrayType, Layout
 
-
-def _e4m3_values() -> np.ndarray:
-    byte = np.arange(256)
-    exponent, mantissa = (byte >> 3) & 15, byte & 7
-    size = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
-    return np.where(byte & 127 == 127, np.nan, np.where(byte < 128, size, -size)).astype(np.float32)
+VALUES_BY_BYTE = {element: np.array(element.values, np.float32) for element in (E4M3, E8M0)}
+"""The float32 value of each byte, for each 8-bit float type."""
 
 
-VALUES_BY_BYTE = {E4M3: _e4m3_values(), E8M0: np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)}
-
-
-def widen(bits: np.ndarray, element: ElementType) -> np.ndarray:
-    """The bits of floats of type `element`, to float32."""
+def to_float32(bits: np.ndarray, element: ElementType) -> np.ndarray:
+    """Return as float32 the floats of type `element` whose bits are given as unsigned integers."""
     if element == BF16:
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
     if element.bits == 8:
@@ -72,14 +65,14 @@ class Narrow(Layout):
         if self.element == FP16:
             with np.errstate(over="ignore"):
                 bits = array.astype(np.float16).view(np.uint16)
-            exact = np.array_equal(widen(bits, FP16), array)
+            exact = np.array_equal(to_float32(bits, FP16), array)
         else:
             # Rebiased like this, the narrow type's bits are the top bits of a float32, subnormals included.
             words = (array * np.float32(2.0**-120) if self.element == E4M3 else array).view(np.uint32)
             shift = {BF16: 16, E4M3: 20, E8M0: 23}[self.element]
             bits = (words >> shift).astype(f"u{self.element.packed_bytes(1)}")
             # E8M0's byte 0 is 2^-127, which float32 holds as a subnormal.
-            exact = not (words & ((1 << shift) - 1)).any() or np.array_equal(widen(bits, self.element), array)
+            exact = not (words & ((1 << shift) - 1)).any() or np.array_equal(to_float32(bits, self.element), array)
             exact = exact and (self.element == BF16 or 0 <= array.min() <= array.max() <= self.element.max)
         if not exact:
             raise MoeqError(
@@ -89,7 +82,7 @@ class Narrow(Layout):
         return bits
 
     def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
-        return widen(array, self.element)
+        return to_float32(array, self.element)
 
 
 @dataclass(frozen=True)
