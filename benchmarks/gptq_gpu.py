@@ -15,8 +15,8 @@ import torch
 
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import scheme_named
-from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
-from moeq.quantizers.hessian import expert_inputs
+from moeq.quantizers.calibrated import MatrixGroup, batch_size, quantize_groups
+from moeq.quantizers.hessian import expert_stats
 from moeq.quantizers.rtn import quantize
 
 
@@ -46,9 +46,9 @@ def calibrate(experts, spec):
         gate, up, down = (weight.float() for weight in weights)
         hidden = torch.nn.functional.silu(rows @ gate.T) * (rows @ up.T)
         hidden @ down.T  # the layer's output, which the next layer would read
-        first, second = expert_inputs(rows, hidden, gains)
-        firsts.append(Group({"gate": gate, "up": up}, first))
-        seconds.append(Group({"down": down}, second))
+        first, second = expert_stats(rows, hidden, gains)
+        firsts.append(MatrixGroup({"gate": gate, "up": up}, first))
+        seconds.append(MatrixGroup({"down": down}, second))
     groups = [group for side in (firsts, seconds) for group in quantize_groups(side, spec, "gptq")]
     return [{name: matrix.map(torch.Tensor.cpu) for name, matrix in group.items()} for group in groups]
 

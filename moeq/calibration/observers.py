@@ -13,15 +13,15 @@ from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
-from moeq.formats.schemes import QuantSpec, Scheme
+from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import LayerActivations, LayerwiseModel
 from moeq.modeling.source_experts import gather_inputs, run_source_experts, tokens_by_expert
 from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import read_excerpt
 from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.hessian import Inputs, expert_inputs
-from moeq.quantizers.rtn import global_scale_for, scales_for
+from moeq.quantizers.hessian import HessianStats, expert_stats
+from moeq.quantizers.rtn import input_scale_for
 
 log = logging.getLogger("moeq")
 
@@ -29,12 +29,6 @@ CALIBRATION_TOKENS = 32768
 """The number of tokens of the text that calibration reads, unless the user gives another."""
 FEW_TOKENS = 32
 """The number of tokens under which an expert counts as rarely visited."""
-
-
-def static_scale(amax: Tensor, spec: QuantSpec) -> Tensor:
-    """[1, 1], for activations whose largest magnitude is `amax`."""
-    amax = amax.reshape(1, 1)
-    return global_scale_for(amax, spec) if spec.has_global_scale else scales_for(-amax, amax, spec)
 
 
 class LayerObserver:
@@ -71,10 +65,10 @@ class LayerObserver:
             self._gate_up_amaxes.append(rows.abs().max())
             self._down_amaxes.append(down_input.abs().max())
 
-    def hessian_stats(self, index: int) -> tuple[Inputs, Inputs]:
+    def hessian_stats(self, index: int) -> tuple[HessianStats, HessianStats]:
         """Return the statistics of an expert's inputs: those of gate and up, and those of down."""
         rows, output_weights = gather_inputs(self._activations, self._routed[index])
-        return expert_inputs(rows, self._down_inputs[index].float(), output_weights[:, 0])
+        return expert_stats(rows, self._down_inputs[index].float(), output_weights[:, 0])
 
     def input_scales(self) -> dict[str, Tensor]:
         """Return the static activation scale [1, 1] of each projection, or nothing if the scheme has none.
@@ -88,8 +82,8 @@ class LayerObserver:
             gate_up_amax, down_amax = torch.stack(self._gate_up_amaxes).max(), torch.stack(self._down_amaxes).max()
         else:  # every token went to an expert without weights
             gate_up_amax = down_amax = self._activations.x.abs().max()
-        gate_up = static_scale(gate_up_amax, spec)
-        return {"gate": gate_up, "up": gate_up, "down": static_scale(down_amax, spec)}
+        gate_up = input_scale_for(gate_up_amax, spec)
+        return {"gate": gate_up, "up": gate_up, "down": input_scale_for(down_amax, spec)}
 
 
 class CalibrationPass:

@@ -59,7 +59,7 @@ def decode(codes: Tensor, element: ElementType) -> Tensor:
     """Return the values, float32 [..., K], of packed codes, uint8 [..., bytes of K codes]."""
     if not element.values:
         return codes.contiguous().view(TORCH_DTYPES[element]).float()
-    if element.packed_bytes(element.codes_per_pack) > 1:  # codes straddle bytes
+    if element.bytes_per_pack > 1:  # codes straddle bytes
         return _look_up(codes, element)
     # One look-up per byte is several times faster on a CPU than torch's FP8 cast, or than unpacking the codes.
     every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None]

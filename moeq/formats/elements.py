@@ -52,6 +52,11 @@ class ElementType:
         """The fewest codes that fill whole bytes. A row's length, and every cut in it, is a multiple of this."""
         return 8 // math.gcd(self.bits, 8)
 
+    @property
+    def bytes_per_pack(self) -> int:
+        """The number of bytes that `codes_per_pack` codes fill."""
+        return self.packed_bytes(self.codes_per_pack)
+
     def packed_bytes(self, codes: int) -> int:
         """Return the number of bytes that a row of so many codes takes."""
         return codes * self.bits // 8
@@ -89,13 +94,13 @@ def _regroup_bits(pieces: Array, old_bits: int, new_bits: int, stack: Callable[.
     return stack(lanes, -1).reshape(*pieces.shape[:-1], pieces.shape[-1] * old_bits // new_bits)
 
 
-def _integer(name: str, bits: int, min: float, max: float) -> ElementType:
+def integer(name: str, bits: int, min: float, max: float) -> ElementType:
     """Return a two's complement integer type."""
     half = 2 ** (bits - 1)
     return ElementType(name, bits, min, max, values=tuple(map(float, [*range(half), *range(-half, 0)])))
 
 
-def _minifloat(
+def minifloat(
     name: str, exponent_bits: int, mantissa_bits: int, max: float, writes_negative_zero: bool = True
 ) -> ElementType:
     """Return a float type of up to 8 bits with a sign, subnormals and the usual bias. Codes past `max` are NaN."""
@@ -109,19 +114,19 @@ def _minifloat(
     return ElementType(name, bits, -max, max, mantissa_bits, min_exponent, values, writes_negative_zero)
 
 
-def _ieee_float(name: str, exponent_bits: int, mantissa_bits: int) -> ElementType:
+def ieee_float(name: str, exponent_bits: int, mantissa_bits: int) -> ElementType:
     """Return a float type of 16 or 32 bits, whose top exponent is kept for infinity and NaN."""
     bias = 2 ** (exponent_bits - 1) - 1
     largest = math.ldexp(2 - 2.0**-mantissa_bits, bias)
     return ElementType(name, 1 + exponent_bits + mantissa_bits, -largest, largest, mantissa_bits, 1 - bias)
 
 
-FP32 = _ieee_float("fp32", exponent_bits=8, mantissa_bits=23)
-BF16 = _ieee_float("bf16", exponent_bits=8, mantissa_bits=7)
-FP16 = _ieee_float("fp16", exponent_bits=5, mantissa_bits=10)
+FP32 = ieee_float("fp32", exponent_bits=8, mantissa_bits=23)
+BF16 = ieee_float("bf16", exponent_bits=8, mantissa_bits=7)
+FP16 = ieee_float("fp16", exponent_bits=5, mantissa_bits=10)
 # Negative zero's code is NaN in gfx942's FNUZ type. Without it, the two FP8 types convert byte for byte.
-E4M3 = _minifloat("e4m3", exponent_bits=4, mantissa_bits=3, max=448.0, writes_negative_zero=False)
-E2M1 = _minifloat("e2m1", exponent_bits=2, mantissa_bits=1, max=6.0)
+E4M3 = minifloat("e4m3", exponent_bits=4, mantissa_bits=3, max=448.0, writes_negative_zero=False)
+E2M1 = minifloat("e2m1", exponent_bits=2, mantissa_bits=1, max=6.0)
 E8M0 = ElementType(
     "e8m0",
     bits=8,
@@ -131,10 +136,10 @@ E8M0 = ElementType(
     min_exponent=-127,
     values=(*(2.0**exponent for exponent in range(-127, 128)), math.nan),
 )
-INT8 = _integer("int8", bits=8, min=-127.0, max=127.0)
-INT4 = _integer("int4", bits=4, min=-8.0, max=7.0)
+INT8 = integer("int8", bits=8, min=-127.0, max=127.0)
+INT4 = integer("int4", bits=4, min=-8.0, max=7.0)
 # For kernels that store a sign and a magnitude, and so have no -8.
-INT4_BALANCED = _integer("int4-balanced", bits=4, min=-7.0, max=7.0)
+INT4_BALANCED = integer("int4-balanced", bits=4, min=-7.0, max=7.0)
 
 ELEMENT_TYPES = {element.name: element for element in (FP32, BF16, FP16, E4M3, E2M1, E8M0, INT8, INT4, INT4_BALANCED)}
 """Every element type, by the name that configs record."""

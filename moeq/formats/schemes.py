@@ -19,6 +19,11 @@ SMALLEST_E4M3 = 2.0**-9
 """The smallest block scale under a global scale, which is the smallest positive E4M3 value."""
 SMALLEST_GLOBAL_SCALE = SMALLEST_SCALE / SMALLEST_E4M3
 """The smallest global scale, whose product with any block scale is still a normal number."""
+E8M0_CARRY = 1 << 21
+"""A quarter in a float32's mantissa, which is added to a block's absmax before its E8M0 exponent is taken.
+
+It carries into the exponent from a mantissa of 1.75 up, so the scaled absmax stays under 7 for E2M1 and 448 for E4M3.
+"""
 
 
 class InvalidScheme(MoeqError, ValueError):

@@ -11,15 +11,15 @@ from moeq.calibration.observers import LayerObserver
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.formats.casts import dequantize
 from moeq.formats.tensor import QuantizedTensor
-from moeq.quantizers.calibrated import Group, batch_size, quantize_groups
+from moeq.quantizers.calibrated import MatrixGroup, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
 
 
 class PreparedExpert(NamedTuple):
     """One expert on the device: its float32 weights with the statistics of their inputs, and its biases."""
 
-    gate_up: Group
-    down: Group
+    gate_up: MatrixGroup
+    down: MatrixGroup
     biases: Mapping[str, np.ndarray | None]
 
 
@@ -53,7 +53,7 @@ class CalibratedRounding:
         down = {"down": rotate(weights.pop("down"), rotation)}
         gate_up_stats, down_stats = self._observer.hessian_stats(index)
         biases = {name: matrix.bias for name, matrix in matrices.items()}
-        return PreparedExpert(Group(weights, gate_up_stats), Group(down, down_stats), biases)
+        return PreparedExpert(MatrixGroup(weights, gate_up_stats), MatrixGroup(down, down_stats), biases)
 
     def solve(self, experts: Sequence[PreparedExpert]) -> Iterator[dict[str, QuantizedTensor[np.ndarray]]]:
         """Quantize a batch of experts together, and yield each one's matrices."""

@@ -1,25 +1,37 @@
-"""Matrices that already lie on the wanted grid are never rounded a second time."""
+"""The test for matrices that already have the wanted scheme, and so are never rounded a second time."""
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from moeq.errors import MoeqError
+from moeq.formats.fields import Matrix
 from moeq.formats.layouts.values import Narrow
 from moeq.formats.schemes import Scheme
-from moeq.formats.tensor import QuantizedTensor
 
 
-def already_quantized(matrices: Mapping[str, QuantizedTensor[np.ndarray]], old: Scheme, new: Scheme) -> bool:
-    """Other writers use wider scales than engines keep, and give gate and up one each where kernels take one."""
+def already_quantized(matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) -> bool:
+    """Return whether the matrices of one MLP, stored under `old`, can be written under `new` as they are.
+
+    Equal specs are not enough. Other writers use wider scales than engines keep, and give gate and up a whole-matrix
+    scale each where kernels take one for both.
+    """
     if (old.weights, old.down_rotation) != (new.weights, new.down_rotation):
         return False
-    for matrix in matrices.values():
-        if matrix.scales is not None and matrix.spec.scale is not None:
-            try:
-                Narrow(matrix.spec.scale).apply(matrix.scales)
-            except MoeqError:
-                return False
-    inputs = [matrix for name, matrix in matrices.items() if name != "down"]
-    whole = [matrix.scales if matrix.spec.per_tensor else matrix.global_scale for matrix in inputs]
-    return len({None if scale is None else scale.item() for scale in whole}) <= 1
+    if not all(_scales_fit_their_type(matrix) for matrix in matrices.values()):
+        return False
+    shared_scales = {_whole_matrix_scale(matrix) for name, matrix in matrices.items() if name != "down"}
+    return len(shared_scales) <= 1
+
+
+def _scales_fit_their_type(matrix: Matrix) -> bool:
+    if matrix.scales is None or matrix.spec.scale is None:
+        return True
+    try:
+        Narrow(matrix.spec.scale).apply(matrix.scales)
+    except MoeqError:
+        return False
+    return True
+
+
+def _whole_matrix_scale(matrix: Matrix) -> float | None:
+    scale = matrix.scales if matrix.spec.per_tensor else matrix.global_scale
+    return None if scale is None else scale.item()

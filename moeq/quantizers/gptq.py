@@ -1,8 +1,8 @@
-"""GPTQ (Frantar, Ashkboos, Hoefler and Alistarh, 2022): columns not yet rounded make up for the errors of the others.
+"""GPTQ (Frantar, Ashkboos, Hoefler and Alistarh, 2022), with act-order and static groups.
 
-With the Hessian H = L Lᵀ, a row's error e costs |e L|², and term j of that involves only columns j and later. So
-columns are rounded from the last to the first, each aiming at what zeroes its term. That needs one Cholesky
-factorisation and no inverse.
+Columns that are not yet rounded make up for the errors of the others. With the Hessian H = L Lᵀ, a row's error e costs
+|e L|², and term j of that involves only columns j and later. So columns are rounded from the last to the first, each
+aiming at what zeroes its term. That needs one Cholesky factorisation and no inverse.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,76 +15,87 @@ from torch import Tensor
 
 from moeq.formats.casts import round_to
 from moeq.formats.elements import ElementType
-from moeq.quantizers.hessian import Inputs
-from moeq.quantizers.magic_round import rounding_of
+from moeq.quantizers.hessian import HessianStats
+from moeq.quantizers.magic_round import magic_rounding
 
-RUN = 32
-"""This many columns pass errors on one by one. Between runs, matmuls do it."""
+BLOCK_SIZE = 32
+"""The number of columns that pass their errors on one by one. Between such blocks, matmuls pass them on."""
 
 
 class Problem(NamedTuple):
+    """One matrix for GPTQ to round, under scales that are already fixed."""
+
     columns: Tensor
-    """float32 [K, N], the transposed weight."""
+    """The transposed weight, float32 [K, N]."""
     steps: Tensor
-    """[column blocks, N], the fixed scales."""
-    inputs: Inputs
+    """What multiplies each row's codes in each group of columns, [groups, N]."""
+    stats: HessianStats
 
 
-def solve(problems: Sequence[Problem], width: int, element: ElementType) -> list[Tensor]:
-    """For each problem, all of one shape, the values of `element` [K, N] that its steps multiply."""
+def solve(problems: Sequence[Problem], group_size: int, element: ElementType) -> list[Tensor]:
+    """Run GPTQ on problems of one shape, and return each one's rounded values [K, N], which its steps multiply."""
     errors = problems[0].columns.new_empty(len(problems), *problems[0].columns.shape)
-    size = errors.shape[1]
-    steps, feedback = torch.empty_like(errors), errors.new_empty(len(problems), size, size)
-    # The columns with the most energy go last, and so are rounded first, while many others can still make up for them.
-    orders = [problem.inputs.energy.argsort(stable=True) for problem in problems]
-    for at, (problem, order) in enumerate(zip(problems, orders, strict=True)):
-        torch.index_select(problem.columns, 0, order, out=errors[at])
-        torch.index_select(problem.steps, 0, order // width, out=steps[at])
-        hessian = problem.inputs.hessian().index_select(0, order).index_select(1, order)
+    column_count = errors.shape[1]
+    steps, L = torch.empty_like(errors), errors.new_empty(len(problems), column_count, column_count)
+    # Act-order: the columns with the largest Hessian diagonal go last, and so are rounded first, while many others
+    # can still make up for them.
+    orders = [problem.stats.hessian_diag.argsort(stable=True) for problem in problems]
+    for index, (problem, order) in enumerate(zip(problems, orders, strict=True)):
+        torch.index_select(problem.columns, 0, order, out=errors[index])
+        torch.index_select(problem.steps, 0, order // group_size, out=steps[index])
+        hessian = problem.stats.hessian().index_select(0, order).index_select(1, order)
         lower = torch.linalg.cholesky(hessian.T, upper=True).T  # LAPACK's order is by columns, so this copies least
-        torch.div(lower, lower.diagonal().contiguous(), out=feedback[at])
+        torch.div(lower, lower.diagonal().contiguous(), out=L[index])
     targets = errors.clone()
-    _sweep(targets, errors, steps, feedback, element)
-    return [torch.index_select(targets[at], 0, order.argsort(), out=errors[at]) for at, order in enumerate(orders)]
+    _quantize_columns(targets, errors, steps, L, element)
+    for index, order in enumerate(orders):  # the errors are spent, so their memory takes the results
+        torch.index_select(targets[index], 0, order.argsort(), out=errors[index])
+    return list(errors)
 
 
-def _sweep(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
-    """`round_run` for any number of columns: the later half, then its errors in one matmul, then the earlier half."""
-    if targets.shape[1] <= RUN:
-        _fastest_run(targets.device)(targets, errors, steps, feedback, element)
+def _quantize_columns(targets: Tensor, errors: Tensor, steps: Tensor, L: Tensor, element: ElementType) -> None:
+    """Apply `quantize_block` to any number of columns: the later half, a matmul of its errors, the earlier half."""
+    if targets.shape[1] <= BLOCK_SIZE:
+        _block_kernel(targets.device)(targets, errors, steps, L, element)
         return
-    middle = -(-targets.shape[1] // (2 * RUN)) * RUN
+    middle = -(-targets.shape[1] // (2 * BLOCK_SIZE)) * BLOCK_SIZE
     early, late = slice(middle), slice(middle, None)
-    _sweep(targets[:, late], errors[:, late], steps[:, late], feedback[:, late, late], element)
-    targets[:, early].baddbmm_(feedback[:, late, early].mT, errors[:, late])
-    _sweep(targets[:, early], errors[:, early], steps[:, early], feedback[:, early, early], element)
+    _quantize_columns(targets[:, late], errors[:, late], steps[:, late], L[:, late, late], element)
+    targets[:, early].baddbmm_(L[:, late, early].mT, errors[:, late])
+    _quantize_columns(targets[:, early], errors[:, early], steps[:, early], L[:, early, early], element)
 
 
-def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
-    """In place, `targets` [E, B, N] become values of `element`, and `errors` go from the weights to their errors.
+def quantize_block(targets: Tensor, errors: Tensor, steps: Tensor, L: Tensor, element: ElementType) -> None:
+    """Round a block of B columns one by one, in place, passing each column's error on to the earlier ones.
 
-    feedback[e, i, j] is the share of column i's error that column j takes on.
+    `targets` [E, B, N] become values of `element`, and `errors` go from the weights to their errors. L [E, B, B] is
+    the Hessian's Cholesky factor with a unit diagonal: L[e, i, j] is the share of column i's error that j takes on.
     """
     for column in reversed(range(targets.shape[1])):
         target, error, step = targets[:, column], errors[:, column], steps[:, column]
         target.copy_(round_to(target / step, element))
         error.addcmul_(target, step, value=-1)
-        targets[:, :column].addcmul_(feedback[:, column, :column, None], error[:, None])
+        targets[:, :column].addcmul_(L[:, column, :column, None], error[:, None])
 
 
-def round_run_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
-    from moeq.quantizers import gptq_numba as kernels
+def quantize_block_in_numba(targets: Tensor, errors: Tensor, steps: Tensor, L: Tensor, element: ElementType) -> None:
+    """Do what `quantize_block` does, in a fused CPU kernel."""
+    from moeq.quantizers import calibrated_numba
 
-    for arrays in zip(targets.numpy(), errors.numpy(), steps.numpy(), feedback.contiguous().numpy(), strict=True):
-        kernels.round_run(*arrays, rounding_of(element))
+    L, rounding = L.contiguous(), magic_rounding(element)
+    for expert in range(len(targets)):
+        calibrated_numba.quantize_block(
+            targets[expert].numpy(), errors[expert].numpy(), steps[expert].numpy(), L[expert].numpy(), rounding
+        )
 
 
 @cache
-def _fastest_run(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, ElementType], None]:
+def _block_kernel(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor, ElementType], None]:
+    """Return the fastest form of `quantize_block` that runs on a device."""
     if device.type == "cpu":
-        return round_run_in_numba
+        return quantize_block_in_numba
     if not find_spec("triton"):
-        return round_run
+        return quantize_block
     from moeq.quantizers import gptq_triton
 
-    return gptq_triton.round_run
+    return gptq_triton.quantize_block

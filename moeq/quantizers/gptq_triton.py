@@ -1,4 +1,7 @@
-"""`gptq.round_run` in one launch. A GPU would spend nearly all its time waiting for the twin's hundreds of them."""
+"""GPTQ's inner loop as one Triton kernel, for any element type.
+
+With the torch twin, `gptq.quantize_block`, a GPU would spend nearly all its time waiting for hundreds of launches.
+"""
 
 import torch
 import triton
@@ -6,44 +9,63 @@ import triton.language as tl
 from torch import Tensor
 
 from moeq.formats.elements import ElementType
-from moeq.quantizers.magic_round import rounding_of
+from moeq.quantizers.magic_round import magic_rounding
 
-OUTPUTS = 64
+BLOCK_N = 64
+"""The number of a matrix's outputs that one program rounds."""
 
 
 @triton.jit
-def _round_run(
-    targets, errors, steps, feedback, outputs, expert_stride, feedback_expert_stride, feedback_stride,
-    low, high, growth, least, COLUMNS: tl.constexpr, RUN: tl.constexpr, OUTPUTS: tl.constexpr,
+def _quantize_block_kernel(
+    targets, errors, steps, L, N, expert_stride, L_expert_stride, L_row_stride,
+    low, high, magic_per_binade, min_magic, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
+    """Round COLUMNS columns of BLOCK_N outputs of one expert, held in registers, from the last column to the first."""
     expert = tl.program_id(1).to(tl.int64)
-    k, n = tl.arange(0, RUN)[:, None], tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-    first = expert * expert_stride + n
-    live, inside = n < outputs, (k < COLUMNS) & (n < outputs)
-    tile = tl.load(targets + first + k * outputs, inside, 0.0)
+    k, n = tl.arange(0, BLOCK_K)[:, None], tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    base = expert * expert_stride + n
+    n_mask, tile_mask = n < N, (k < COLUMNS) & (n < N)
+    tile = tl.load(targets + base + k * N, tile_mask, 0.0)
     for done in range(COLUMNS):
         column = COLUMNS - 1 - done
-        step = tl.load(steps + first + column * outputs, live, 1.0)
+        step = tl.load(steps + base + column * N, n_mask, 1.0)
         target = tl.sum(tl.where(k == column, tile, 0.0), 0, keep_dims=True)
         value = tl.minimum(tl.maximum(tl.div_rn(target, step), low), high)
-        power = (value.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        shift = tl.maximum(power * growth, least)
-        value = (value + shift) - shift
-        error = tl.load(errors + first + column * outputs, live, 0.0) - value * step
-        shares = feedback + expert * feedback_expert_stride + column * feedback_stride + k
+        binade = (value.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        magic = tl.maximum(binade * magic_per_binade, min_magic)
+        value = (value + magic) - magic
+        error = tl.load(errors + base + column * N, n_mask, 0.0) - value * step
+        shares = L + expert * L_expert_stride + column * L_row_stride + k
         tile = tl.where(k == column, value, tile + tl.load(shares, k < column, 0.0) * error)
     tl.debug_barrier()  # other threads may still be reading the weights that are overwritten below
-    places = first + k * outputs
-    tl.store(errors + places, tl.load(errors + places, inside) - tile * tl.load(steps + places, inside), inside)
-    tl.store(targets + places, tile, inside)
+    offs = base + k * N
+    tl.store(errors + offs, tl.load(errors + offs, tile_mask) - tile * tl.load(steps + offs, tile_mask), tile_mask)
+    tl.store(targets + offs, tile, tile_mask)
 
 
-def round_run(targets: Tensor, errors: Tensor, steps: Tensor, feedback: Tensor, element: ElementType) -> None:
-    """The first three are like slices of contiguous [E, K, N] tensors."""
+def quantize_block(targets: Tensor, errors: Tensor, steps: Tensor, L: Tensor, element: ElementType) -> None:
+    """Do what `gptq.quantize_block` does, in one launch.
+
+    `targets`, `errors` and `steps` are the same slice of the columns of three contiguous [E, K, N] tensors.
+    """
     experts, columns, outputs = targets.shape
-    strides = targets.stride(0), *feedback.stride()[:2]
+    rounding = magic_rounding(element)
     with torch.cuda.device_of(targets):  # Triton launches on the current GPU, whichever holds the tensors
-        _round_run[triton.cdiv(outputs, OUTPUTS), experts](
-            targets, errors, steps, feedback, outputs, *strides, *map(float, rounding_of(element)),
-            columns, triton.next_power_of_2(columns), OUTPUTS, num_warps=2,
-        )  # fmt: skip
+        _quantize_block_kernel[triton.cdiv(outputs, BLOCK_N), experts](
+            targets,
+            errors,
+            steps,
+            L,
+            N=outputs,
+            expert_stride=targets.stride(0),
+            L_expert_stride=L.stride(0),
+            L_row_stride=L.stride(1),
+            low=float(rounding.low),
+            high=float(rounding.high),
+            magic_per_binade=float(rounding.magic_per_binade),
+            min_magic=float(rounding.min_magic),
+            COLUMNS=columns,
+            BLOCK_K=triton.next_power_of_2(columns),
+            BLOCK_N=BLOCK_N,
+            num_warps=2,
+        )

@@ -1,4 +1,4 @@
-"""What calibration learns about the inputs of a matrix, and how far to trust it. docs/accuracy.md has the method."""
+"""The Hessian of a matrix's rounding error, estimated from calibration inputs. docs/accuracy.md has the method."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,80 +6,97 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-LOUD = 2.0
-"""A token whose input of `down` is over this many times the median size counts for more, in proportion,"""
-MOST_EMPHASIS = 6.0
-"""up to this. Attention sinks, up to a thousand times the rest, decide much, but must not be all that counts."""
+OUTLIER_RATIO = 2.0
+"""The multiple of the median norm of `down`'s inputs from which a token is an outlier, and is weighted up in step."""
+MAX_OUTLIER_WEIGHT = 6.0
+"""The largest factor by which an outlier token's input is scaled up in the Hessian.
+
+Attention sinks, up to a thousand times the other tokens' size, decide much, but must not be all that counts.
+"""
 DAMPING = 0.35
+"""The least damping of the Hessian of gate and up, relative to its mean diagonal."""
 DOWN_DAMPING = 0.7
-"""Which channels fire together changes more from text to text than the layer's input does."""
-TRUSTED_TOKENS = 16
-"""At this many tokens, the scale search goes half as far from nearest rounding's scales as it can."""
-SMALLEST_HALF = 128
+"""The least damping of the Hessian of `down`, relative to its mean diagonal.
+
+Which channels fire together changes more from text to text than the layer's input does.
+"""
+SHRINKAGE_TOKENS = 16
+"""The number of tokens at which the scale search may go half as far from RTN's scales as it can."""
+MIN_GRAM_BLOCK = 128
+"""The fewest columns in a block into which the Gram matrix's product is split."""
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The rows that a matrix read. Their second moments, plus damping, weigh its rounding errors."""
+class HessianStats:
+    """The calibration inputs of a matrix, whose second moments plus damping are the Hessian of its rounding error."""
 
     rows: Tensor
-    """[n, K], weighted, and scaled so that without emphasis a column's energy is 1 on average."""
+    """The inputs [n, K], weighted, and scaled so that without outliers the undamped Hessian's mean diagonal is 1."""
     tokens: float
-    """How many equally weighted tokens would tell as much. With none, `rows` means nothing."""
+    """The effective sample size: how many equally weighted tokens would tell as much. At 0, `rows` means nothing."""
     damping: float
-    """The energy that every direction is taken to have on top, whether or not the text showed it."""
+    """The constant added to the Hessian's diagonal, so that directions which the text never showed still count."""
 
     @classmethod
-    def of(cls, rows: Tensor, gains: Tensor, emphasis: Tensor | float = 1.0, damping: float = DAMPING) -> "Inputs":
-        """Only the directions of rows [n, K] count. `gains` [n] multiply each token's output, and so its error."""
-        norms = torch.linalg.vector_norm(rows, dim=1)
-        live = norms * gains != 0
+    def of(
+        cls, rows: Tensor, topk_weights: Tensor, outlier_weights: Tensor | float = 1.0, damping: float = DAMPING
+    ) -> "HessianStats":
+        """Return the statistics of input rows [n, K], each normalised and then weighted.
+
+        A token's router weight, in `topk_weights` [n], multiplies its output, and so its error.
+        """
+        norms, columns = torch.linalg.vector_norm(rows, dim=1), rows.shape[1]
+        live = norms * topk_weights != 0
         if not live.any():
             return cls(rows, 0.0, float("inf"))
-        gains = gains.abs() * live
+        gains = topk_weights.abs().where(live, 0)
         shares = (gains / gains.max()).square()
         shares /= shares.sum()
         tokens = 1 / float(shares.square().sum())
-        lengths = (shares * rows.shape[1]).sqrt() * emphasis
-        # Sampling noise grows with columns per token, and as the damping swamps it, GPTQ becomes nearest rounding.
-        return cls(
-            rows * torch.where(live, lengths / norms, 0)[:, None], tokens, damping * (1 + 2 * rows.shape[1] / tokens)
-        )
+        lengths = (shares * columns).sqrt() * outlier_weights
+        weighted = rows * torch.where(live, lengths / norms, 0)[:, None]
+        # Sampling noise grows with columns per token, and as the damping swamps it, GPTQ becomes RTN.
+        return cls(weighted, tokens, damping * (1 + 2 * columns / tokens))
 
     @property
-    def trust(self) -> float:
-        return self.tokens / (self.tokens + TRUSTED_TOKENS)
+    def shrinkage(self) -> float:
+        """The factor that shrinks the scale search towards RTN's scales: 0 with no tokens, and near 1 with many."""
+        return self.tokens / (self.tokens + SHRINKAGE_TOKENS)
 
     @cached_property
-    def energy(self) -> Tensor:
-        """[K], the diagonal of `hessian`."""
+    def hessian_diag(self) -> Tensor:
+        """The diagonal [K] of the damped Hessian."""
         return self.rows.square().sum(0) + self.damping
 
     def hessian(self) -> Tensor:
-        """[K, K]"""
+        """Return the damped Hessian [K, K]."""
         out = self.rows.new_empty(self.rows.shape[1], self.rows.shape[1])
         _gram(self.rows, out)
         out.diagonal().add_(self.damping)
         return out
 
 
-def expert_inputs(rows: Tensor, hidden: Tensor, gains: Tensor) -> tuple[Inputs, Inputs]:
-    """Of gate and up, which read rows [n, H], and of down, which read hidden [n, I].
+def expert_stats(inputs: Tensor, down_inputs: Tensor, topk_weights: Tensor) -> tuple[HessianStats, HessianStats]:
+    """Return an expert's statistics for gate and up, which read inputs [n, H], and for down, which read [n, I].
 
-    Normalisation hides a sink's size from the rows, so the emphasis of both comes from `hidden`.
+    The layer's norm hides an attention sink's size from `inputs`, so both find their outliers in `down_inputs`.
     """
-    sizes = torch.linalg.vector_norm(hidden, dim=1)
-    emphasis = (sizes / (LOUD * sizes.median())).nan_to_num(1).clamp(1, MOST_EMPHASIS)
-    return Inputs.of(rows, gains, emphasis), Inputs.of(hidden, gains, emphasis, DOWN_DAMPING)
+    norms = torch.linalg.vector_norm(down_inputs, dim=1)
+    outlier_weights = (norms / (OUTLIER_RATIO * norms.median())).nan_to_num(1).clamp(1, MAX_OUTLIER_WEIGHT)
+    return (
+        HessianStats.of(inputs, topk_weights, outlier_weights),
+        HessianStats.of(down_inputs, topk_weights, outlier_weights, DOWN_DAMPING),
+    )
 
 
 def _gram(rows: Tensor, out: Tensor) -> None:
-    """torch has no symmetric product, and this does little more than half the work of a full one."""
+    """Write rowsᵀ rows to `out`, with little more than half a full product's work. torch has no symmetric product."""
     half = rows.shape[1] // 2
-    if half < SMALLEST_HALF:
+    if half < MIN_GRAM_BLOCK:
         out.copy_(rows.T @ rows)
         return
-    out[half:, :half] = corner = rows[:, half:].T @ rows[:, :half]
+    corner = rows[:, half:].T @ rows[:, :half]
+    out[half:, :half] = corner
     out[:half, half:] = corner.T
     _gram(rows[:, :half], out[:half, :half])
     _gram(rows[:, half:], out[half:, half:])

@@ -1,4 +1,4 @@
-"""Nearest rounding of numpy arrays by the torch twins, on a GPU."""
+"""RTN of numpy arrays on a GPU, by the plain torch of `rtn`, which takes every element type."""
 
 import threading
 from collections.abc import Mapping
@@ -8,23 +8,24 @@ import torch
 from torch import Tensor
 
 from moeq.errors import NotFinite
+from moeq.formats.fields import Matrix
 from moeq.formats.finite import is_finite
 from moeq.formats.schemes import Scheme
-from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers import rtn
-
-Matrix = QuantizedTensor[np.ndarray]
 
 _thread = threading.local()
 
 
 def pinned_bytes(count: int) -> np.ndarray:
-    """Memory that the GPU reads directly. torch keeps it for reuse, since pinning is slow."""
+    """Allocate pinned host memory, which a GPU reads directly. torch keeps it for reuse, since pinning is slow."""
     return torch.empty(count, dtype=torch.uint8, pin_memory=True).numpy()
 
 
 def quantize_mlp(matrices: Mapping[str, Matrix], scheme: Scheme, device: str) -> dict[str, Matrix]:
-    """Each thread has a stream of its own, so that one's copies overlap another's arithmetic, reads and writes."""
+    """Quantize the matrices of one MLP as `rtn.quantize_mlp` does, and raise `NotFinite` for NaN or infinity.
+
+    Each thread has a CUDA stream of its own, so that one's copies overlap another's arithmetic, reads and writes.
+    """
     for name, matrix in matrices.items():
         if not is_finite(matrix):
             raise NotFinite(name)

@@ -1,4 +1,4 @@
-"""numba kernels for nearest rounding. Each step mirrors one in `nearest` or `codecs`, operation for operation.
+"""The numba kernels of RTN. Each step mirrors one in `rtn` or `formats.casts`, operation for operation.
 
 Floats come in as their bits, uint16 for bf16 and uint32 for fp32. The kernels release the GIL, and
 the pipeline gives each thread an expert. Inner loops index from zero over slices, so that they vectorize,
@@ -13,29 +13,44 @@ import numpy as np
 from numba import njit
 from numpy import float32, int32, uint8, uint16, uint32
 
-from moeq.formats.elements import BF16, E2M1, E4M3, E8M0
-from moeq.formats.schemes import SMALLEST_SCALE, QuantSpec
+from moeq.formats.elements import BF16, E4M3, E8M0, FP32
+from moeq.formats.schemes import E8M0_CARRY, SMALLEST_SCALE, QuantSpec
 from moeq.jit import cpu_kernel
 
-step = njit(nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = njit(nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 SIGN, MAGNITUDE, INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
-BF16_HIGH = BF16.max
+BF16_MAX = BF16.max
+CODE_BITS = (4, 8)
+"""The widths of the codes that the kernels read and write: two to a byte, or one."""
 
 
-@step
+def can_read(spec: QuantSpec) -> bool:
+    """Return whether the kernels can dequantize a matrix of this spec."""
+    return spec.scale is None or spec.element.bits in CODE_BITS
+
+
+def can_write(spec: QuantSpec) -> bool:
+    """Return whether the kernels can quantize to this spec. They check no bounds, so no other may reach them."""
+    if spec.scale is None:
+        return spec.element == BF16
+    scale_types = (E4M3,) if spec.has_global_scale else (FP32, BF16, E8M0)
+    return spec.element.bits in CODE_BITS and spec.scale in scale_types
+
+
+@inlined
 def _bits(value: float) -> Any:
     return np.float32(value).view(np.uint32)
 
 
-@step
+@inlined
 def _float(bits: Any) -> Any:
     return np.uint32(bits).view(np.float32)
 
 
-@step
+@inlined
 def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> Any:
-    """The code, without a sign, of the small float nearest to `size`, ties to even.
+    """Return the code, without a sign, of the minifloat nearest to `size`, with ties to even.
 
     Adding a power of two whose last place is the format's step makes the hardware do the rounding.
     """
@@ -45,57 +60,66 @@ def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> Any:
     return uint32(steps + uint32(uint32(exponent - ((127 + min_exponent) << 23)) >> (23 - mantissa_bits)))
 
 
-@step
+@inlined
 def _round_bf16(value: float) -> Any:
+    """Return the bits of the bf16 nearest to a float32, with ties to even."""
     bits = _bits(value)
     return uint32(uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 
 
 @cache
 def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
-    """A kernel that reads each band of rows for its ranges, and again, from the cache, for its codes."""
-    assert spec.scale is not None
+    """Return the kernel that quantizes bf16 or fp32 (`input_bits` 16 or 32) to a spec with scales.
+
+    The kernel reads each band of rows once for its blocks' ranges, and again, from the cache, for its codes.
+    """
+    if spec.scale is None or not can_write(spec):
+        raise ValueError(f"No numba kernel writes {spec}.")
     element = spec.element
     low, high, largest_scale = np.float32(element.min), np.float32(element.max), np.float32(spec.largest_scale)
-    is_integer, packed, is_e2m1 = element.is_integer, element.bits == 4, element == E2M1
+    is_integer, packed, writes_negative_zero = element.is_integer, element.is_packed, element.writes_negative_zero
+    sign_shift, sign_bit = 32 - element.bits, 1 << (element.bits - 1)
     mantissa_bits, min_exponent, top_exponent = element.mantissa_bits or 0, element.min_exponent, int(np.log2(high))
     scale_is_e8m0, scale_is_e4m3, scale_is_bf16 = spec.scale == E8M0, spec.scale == E4M3, spec.scale == BF16
 
     def quantize(
         x: np.ndarray, height: int, width: int, amax: float, global_scale: float, codes: np.ndarray, scales: np.ndarray
     ) -> bool:
-        """x [N, K] into codes and scales; False if it is not finite. A `amax` from zero up replaces the ranges."""
+        """Quantize x [N, K] into `codes` and `scales`, and return whether it was finite.
+
+        Blocks are `height` by `width`. An `amax` from zero up stands in for every block's own range.
+        """
         rows, columns = x.shape
         blocks, shift = scales.shape[1], 32 - input_bits
-        above, below = np.empty(blocks, np.int32), np.empty(blocks, np.uint32)
+        highest, lowest = np.empty(blocks, np.int32), np.empty(blocks, np.uint32)
         steps, row_codes = np.empty(blocks * width, np.float32), np.empty(columns, np.uint8)
         for band in range(len(scales)):
             first, last = band * height, min(rows, (band + 1) * height)
             # Read as signed integers the largest bits are the highest value; read as unsigned, the lowest.
-            above[:], below[:] = 0, SIGN
+            highest[:], lowest[:] = 0, SIGN
             if amax >= 0:
-                above[:], below[:] = _bits(amax), _bits(-amax)
+                highest[:], lowest[:] = _bits(amax), _bits(-amax)
             else:
                 for row in range(first, last):
                     values = x[row]
                     for block in range(blocks):
-                        signed, unsigned = above[block], below[block]
+                        signed, unsigned = highest[block], lowest[block]
                         start = np.uint64(block * width)
                         for k in range(np.uint64(min(width, columns - block * width))):
                             bits = uint32(values[start + k] << shift)
                             signed, unsigned = max(signed, int32(bits)), max(unsigned, bits)
-                        above[block], below[block] = signed, unsigned
+                        highest[block], lowest[block] = signed, unsigned
 
             worst = uint32(0)
             band_scales = scales[band]
             for block in range(blocks):
-                largest = max(uint32(above[block]), uint32(below[block] & MAGNITUDE))
+                largest = max(uint32(highest[block]), uint32(lowest[block] & MAGNITUDE))
                 worst = max(worst, largest)
                 if scale_is_e8m0:
-                    exponent = max(int32((uint32(largest + (1 << 21)) >> 23) - top_exponent), int32(1))
+                    exponent = max(int32((uint32(largest + E8M0_CARRY) >> 23) - top_exponent), int32(1))
                     scale = min(_float(exponent << 23), largest_scale)
                 else:
-                    scale = max(_float(below[block]) / low, _float(above[block]) / high)
+                    scale = max(_float(lowest[block]) / low, _float(highest[block]) / high)
                     scale = min(max(scale, float32(SMALLEST_SCALE)), largest_scale)
                     if scale_is_bf16:
                         scale = _float(_round_bf16(scale) << 16)
@@ -120,8 +144,8 @@ def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
                     else:
                         size = min(uint32(_bits(scaled) & MAGNITUDE), _bits(high))
                         code = _round_minifloat(_float(size), mantissa_bits, min_exponent)
-                        sign = uint32(_bits(scaled) >> 28 & 8) if is_e2m1 else uint32(_bits(scaled) >> 24 & 128)
-                        code = uint32(code | sign) if is_e2m1 or code else code
+                        sign = uint32(_bits(scaled) >> sign_shift & sign_bit)
+                        code = uint32(code | sign) if writes_negative_zero or code else code
                     target[k] = uint8(code)
                 if packed:
                     for k in range(len(out)):
@@ -135,7 +159,7 @@ def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
 
 @cpu_kernel()
 def decode(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
-    """codes [n] to out [n] through a table. A pair of floats travels as one uint64."""
+    """Write each code's entry in `table` to `out`. The two floats of a packed byte travel as one uint64."""
     for k in range(len(codes)):
         out[k] = table[codes[k]]
 
@@ -153,14 +177,14 @@ def apply_scales(x: np.ndarray, steps: np.ndarray, first_row: int, height: int, 
 
 @cpu_kernel()
 def to_bf16(x: np.ndarray, out: np.ndarray) -> None:
-    """float32 [n] to the bits of bf16 [n], saturating."""
+    """Round float32 [n] to bf16, saturating, and write the bits to `out`."""
     for k in range(len(x)):
-        out[k] = uint16(_round_bf16(min(max(x[k], float32(-BF16_HIGH)), float32(BF16_HIGH))))
+        out[k] = uint16(_round_bf16(min(max(x[k], float32(-BF16_MAX)), float32(BF16_MAX))))
 
 
 @cpu_kernel()
 def rotate(x: np.ndarray, size: int, norm: float) -> None:
-    """The butterflies of `hadamard.rotate`, in place on float32 [n]."""
+    """Apply the Hadamard rotation of `hadamard.rotate` to float32 [n], in place."""
     half = 1
     while half < size:
         for start in range(0, len(x), 2 * half):

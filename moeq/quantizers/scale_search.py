@@ -1,4 +1,4 @@
-"""Scale search: each block takes the scale that least disturbs the outputs, judged by the energy of its inputs."""
+"""Scale search: each block takes the scale with the least rounding error, weighted by the Hessian's diagonal."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,12 @@ from torch import Tensor
 from moeq.formats.casts import round_to, to_blocks
 from moeq.formats.elements import E8M0, ElementType
 from moeq.formats.schemes import QuantSpec
-from moeq.quantizers.magic_round import rounding_of
+from moeq.quantizers.magic_round import magic_rounding
 from moeq.quantizers.rtn import scales_for
 
 
-def stretches(spec: QuantSpec) -> list[float]:
-    """What a block's range is multiplied by for each scale to try, besides nearest rounding's own."""
+def clip_ratios(spec: QuantSpec) -> list[float]:
+    """Return the factors on a block's range that the search tries, besides RTN's own factor of 1."""
     if spec.scale == E8M0:
         return [0.5, 2.0]
     if spec.element.is_integer:
@@ -21,45 +21,55 @@ def stretches(spec: QuantSpec) -> list[float]:
 
 
 def search_scales(
-    weight: Tensor, spec: QuantSpec, global_scale: Tensor | None, energy: Tensor, reach: float = 1.0
+    weight: Tensor, spec: QuantSpec, global_scale: Tensor | None, hessian_diag: Tensor, strength: float = 1.0
 ) -> Tensor:
-    """The block scales of float32 [N, K] whose columns have this `energy` [K]. `reach` 0 gives nearest rounding's."""
+    """Return the best block scales of float32 [N, K], whose columns' errors are weighted by `hessian_diag` [K].
+
+    Each clip ratio is raised to the power `strength`, so a strength of 0 gives RTN's scales.
+    """
     blocks, columns = to_blocks(weight, spec), weight.T.contiguous()
     lowest, highest = blocks.amin((-3, -1)), blocks.amax((-3, -1))
-    height, width = spec.block_shape(*weight.shape)
+    block_rows, group_size = spec.block_shape(*weight.shape)
     measure = block_errors_in_numba if weight.is_cpu else block_errors
-    nearest = scales_for(lowest, highest, spec, global_scale)
+    rtn_scales = scales_for(lowest, highest, spec, global_scale)
 
     def cost(scales: Tensor) -> Tensor:
-        errors = measure(columns, energy, row_steps(scales, global_scale, height, len(weight)), width, spec.element)
-        errors = torch.nn.functional.pad(errors, (0, -len(weight) % height)).unflatten(1, (-1, height)).sum(2)
-        return errors.T * (scales / nearest).square()  # in one unit, and far from overflow
+        steps = row_steps(scales, global_scale, block_rows, len(weight))
+        by_row = measure(columns, hessian_diag, steps, group_size, spec.element)
+        by_block = torch.nn.functional.pad(by_row, (0, -len(weight) % block_rows)).unflatten(1, (-1, block_rows)).sum(2)
+        return by_block.T * (scales / rtn_scales).square()  # in one unit, and far from overflow
 
-    best, least = nearest, cost(nearest)
-    for stretch in stretches(spec):
-        scales = scales_for(lowest * stretch**reach, highest * stretch**reach, spec, global_scale)
-        errors = cost(scales)
-        best, least = torch.where(errors < least, scales, best), errors.minimum(least)
-    return best.contiguous()
+    best_scales, best_cost = rtn_scales, cost(rtn_scales)
+    for ratio in clip_ratios(spec):
+        scales = scales_for(lowest * ratio**strength, highest * ratio**strength, spec, global_scale)
+        new_cost = cost(scales)
+        best_scales = torch.where(new_cost < best_cost, scales, best_scales)
+        best_cost = new_cost.minimum(best_cost)
+    return best_scales.contiguous()
 
 
-def row_steps(scales: Tensor, global_scale: Tensor | None, height: int, rows: int) -> Tensor:
-    """[column blocks, N]: what multiplies each row's codes in each block of columns."""
+def row_steps(scales: Tensor, global_scale: Tensor | None, block_rows: int, rows: int) -> Tensor:
+    """Return the step (scale times global scale) of each row in each group of columns, as [groups, N]."""
     steps = scales if global_scale is None else scales * global_scale
-    return steps[:, None].expand(-1, height, -1).flatten(0, 1)[:rows].T.contiguous()
+    return steps[:, None].expand(-1, block_rows, -1).flatten(0, 1)[:rows].T.contiguous()
 
 
-def block_errors(columns: Tensor, energy: Tensor, steps: Tensor, width: int, element: ElementType) -> Tensor:
-    """The weighted squared rounding error of columns [K, N], in units of `steps` and with their shape."""
-    padding = -len(columns) % width
-    scaled = torch.nn.functional.pad(columns, (0, 0, 0, padding)).unflatten(0, (-1, width)) / steps[:, None]
-    weights = torch.nn.functional.pad(energy, (0, padding)).view(-1, width, 1)
-    return ((scaled - round_to(scaled, element)).square_() * weights).sum(1)
+def block_errors(columns: Tensor, hessian_diag: Tensor, steps: Tensor, group_size: int, element: ElementType) -> Tensor:
+    """Return the weighted squared rounding error [groups, N] of columns [K, N], in units of `steps` [groups, N]."""
+    padding = -len(columns) % group_size
+    scaled = torch.nn.functional.pad(columns, (0, 0, 0, padding)).unflatten(0, (-1, group_size)) / steps[:, None]
+    importance = torch.nn.functional.pad(hessian_diag, (0, padding)).view(-1, group_size, 1)
+    return ((scaled - round_to(scaled, element)).square_() * importance).sum(1)
 
 
-def block_errors_in_numba(columns: Tensor, energy: Tensor, steps: Tensor, width: int, element: ElementType) -> Tensor:
-    from moeq.quantizers import gptq_numba as kernels
+def block_errors_in_numba(
+    columns: Tensor, hessian_diag: Tensor, steps: Tensor, group_size: int, element: ElementType
+) -> Tensor:
+    """Return what `block_errors` does, from a fused CPU kernel."""
+    from moeq.quantizers import calibrated_numba
 
     out = torch.zeros_like(steps)
-    kernels.block_errors(columns.numpy(), energy.numpy(), steps.numpy(), width, rounding_of(element), out.numpy())
+    calibrated_numba.block_errors(
+        columns.numpy(), hessian_diag.numpy(), steps.numpy(), group_size, magic_rounding(element), out.numpy()
+    )
     return out

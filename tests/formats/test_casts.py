@@ -1,4 +1,4 @@
-"""The element codecs against ml_dtypes and gfloat, on every code and on both sides of every tie."""
+"""The casts against ml_dtypes and gfloat, on every code and on both sides of every tie."""
 
 import gfloat
 import gfloat.formats
@@ -11,10 +11,23 @@ from hypothesis import strategies as st
 
 from moeq.formats.casts import decode, encode, round_to
 from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, FP16, INT4, INT8
-from moeq.formats.layouts.values import VALUES_BY_BYTE, to_float32
+from moeq.formats.layouts.values import to_float32
+from tests.support.quantizer_cases import E2M3, E3M2
 
-FLOATS = {E2M1: ml_dtypes.float4_e2m1fn, E4M3: ml_dtypes.float8_e4m3fn, BF16: ml_dtypes.bfloat16, FP16: np.float16}
-GFLOAT = {E2M1: gfloat.formats.format_info_ocp_e2m1, E4M3: gfloat.formats.format_info_ocp_e4m3}
+FLOATS = {
+    E2M1: ml_dtypes.float4_e2m1fn,
+    E2M3: ml_dtypes.float6_e2m3fn,
+    E3M2: ml_dtypes.float6_e3m2fn,
+    E4M3: ml_dtypes.float8_e4m3fn,
+    BF16: ml_dtypes.bfloat16,
+    FP16: np.float16,
+}
+GFLOAT = {
+    E2M1: gfloat.formats.format_info_ocp_e2m1,
+    E2M3: gfloat.formats.format_info_ocp_e2m3,
+    E3M2: gfloat.formats.format_info_ocp_e3m2,
+    E4M3: gfloat.formats.format_info_ocp_e4m3,
+}
 
 
 def all_codes(element):
@@ -22,7 +35,9 @@ def all_codes(element):
 
 
 def packed(codes, element):
-    return torch.from_numpy(codes[0::2] | codes[1::2] << 4 if element.bits == 4 else codes.view(np.uint8))
+    """The codes as one little-endian stream of bits, by numpy's own bit packing."""
+    bits = np.unpackbits(codes.view(np.uint8).reshape(len(codes), -1), axis=1, bitorder="little")
+    return torch.from_numpy(np.packbits(bits[:, : element.bits], bitorder="little"))
 
 
 def values_of(element):
@@ -38,7 +53,7 @@ def hard_cases(element):
     ties = (values[:-1].astype(np.float64) / 2 + values[1:] / 2).astype(np.float32)
     beside = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
     cases = np.concatenate([values, ties, *beside, np.float32([3.4e38, -3.4e38, 1e-45, -1e-45])])
-    return np.resize(cases, len(cases) + len(cases) % 2)
+    return np.resize(cases, len(cases) + -len(cases) % 4)
 
 
 @pytest.mark.parametrize("element", FLOATS, ids=str)
@@ -47,13 +62,13 @@ def test_every_code_decodes_as_in_ml_dtypes(element):
     with np.errstate(invalid="ignore"):
         expected = codes.view(FLOATS[element]).astype(np.float32)
     np.testing.assert_array_equal(decode(packed(codes, element), element).numpy(), expected)
-    if element.bits > 4:
+    if element.bits >= 8:
         np.testing.assert_array_equal(to_float32(codes, element), expected)
 
 
 def test_every_e8m0_scale_decodes_as_in_ml_dtypes():
     expected = all_codes(E8M0).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-    np.testing.assert_array_equal(VALUES_BY_BYTE[E8M0], expected)
+    np.testing.assert_array_equal(to_float32(all_codes(E8M0), E8M0), expected)
 
 
 @pytest.mark.parametrize("element", FLOATS, ids=str)

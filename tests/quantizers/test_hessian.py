@@ -5,47 +5,49 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeq.quantizers.calibrated import Group, quantize_groups
-from moeq.quantizers.hessian import DAMPING, Inputs, expert_inputs
-from tests.support.quantizer_samples import GRIDS, activations, inputs_of, output_error, random
+from moeq.quantizers.calibrated import MatrixGroup, quantize_groups
+from moeq.quantizers.hessian import DAMPING, HessianStats, expert_stats
+from tests.support.quantizer_samples import SPECS, activations, output_error, random, stats_of
 
 
 def test_the_hessian_weighs_each_tokens_direction_by_its_squared_router_weight():
     rows, gains = activations(50, 600), random(50, seed=1)
-    inputs, directions = Inputs.of(rows, gains), (rows / rows.norm(dim=1, keepdim=True)).double()
+    stats, directions = HessianStats.of(rows, gains), (rows / rows.norm(dim=1, keepdim=True)).double()
     expected = torch.einsum("n,ni,nj->ij", gains.double() ** 2, directions, directions)
-    expected = expected / expected.diagonal().mean() + inputs.damping * torch.eye(600)
-    torch.testing.assert_close(inputs.hessian(), expected.float())
-    torch.testing.assert_close(inputs.energy, expected.diagonal().float())
+    expected = expected / expected.diagonal().mean() + stats.damping * torch.eye(600)
+    torch.testing.assert_close(stats.hessian(), expected.float())
+    torch.testing.assert_close(stats.hessian_diag, expected.diagonal().float())
 
 
 @pytest.mark.parametrize("tokens", [8, 32])
 def test_damping_keeps_gptq_from_fitting_the_noise_of_a_few_tokens(tokens):
     """Independent inputs have nothing to teach, so all that GPTQ moves adds to the error on unseen ones."""
-    weight, inputs, unseen = random(256, 128), inputs_of(random(tokens, 128, seed=1)), torch.eye(128)
+    weight, stats, unseen = random(256, 128), stats_of(random(tokens, 128, seed=1)), torch.eye(128)
 
     def error(damping):
-        (matrices,) = quantize_groups([Group({"up": weight}, replace(inputs, damping=damping))], GRIDS["w4a16"], "gptq")
+        (matrices,) = quantize_groups(
+            [MatrixGroup({"up": weight}, replace(stats, damping=damping))], SPECS["w4a16"], "gptq"
+        )
         return output_error(matrices["up"], weight, unseen)
 
     unmoved = error(1e6)
-    harm, harm_if_fixed = error(inputs.damping) - unmoved, error(DAMPING) - unmoved
+    harm, harm_if_fixed = error(stats.damping) - unmoved, error(DAMPING) - unmoved
     assert abs(harm) < harm_if_fixed / 2
 
 
 def test_damping_falls_as_tokens_get_many_but_never_vanishes():
     rows = activations(4096, 32)
-    none, one, some, many = (inputs_of(rows[:count]).damping for count in (0, 1, 64, 4096))
+    none, one, some, many = (stats_of(rows[:count]).damping for count in (0, 1, 64, 4096))
     assert none == float("inf") > one > some > many > DAMPING
 
 
 def test_tokens_that_say_nothing_do_not_count():
     rows, gains = activations(10, 32), torch.tensor([1.0] * 7 + [1e-6, 0, 1])
     rows[9] = 0
-    inputs = Inputs.of(rows, gains)
-    assert inputs.tokens == pytest.approx(7)
-    torch.testing.assert_close(inputs.hessian(), inputs_of(rows[:7]).hessian())
-    assert [side.tokens for side in expert_inputs(rows[:7], torch.zeros(7, 8), gains[:7])] == pytest.approx([7, 0])
+    stats = HessianStats.of(rows, gains)
+    assert stats.tokens == pytest.approx(7)
+    torch.testing.assert_close(stats.hessian(), stats_of(rows[:7]).hessian())
+    assert [side.tokens for side in expert_stats(rows[:7], torch.zeros(7, 8), gains[:7])] == pytest.approx([7, 0])
 
 
 def test_an_attention_sink_is_served_far_better_at_little_cost_to_the_rest():
@@ -53,8 +55,8 @@ def test_an_attention_sink_is_served_far_better_at_little_cost_to_the_rest():
     rows[:2] = random(256, seed=2)
 
     def errors(sink_size):
-        inputs, _ = expert_inputs(rows, torch.cat([hidden[:2] * sink_size, hidden[2:]]), torch.ones(1000))
-        (matrices,) = quantize_groups([Group({"up": weight}, inputs)], GRIDS["w4a16"], "gptq")
+        stats, _ = expert_stats(rows, torch.cat([hidden[:2] * sink_size, hidden[2:]]), torch.ones(1000))
+        (matrices,) = quantize_groups([MatrixGroup({"up": weight}, stats)], SPECS["w4a16"], "gptq")
         return [output_error(matrices["up"], weight, part) for part in (rows[:2], rows[2:])]
 
     (sink, rest), (sink_before, rest_before) = errors(1e6), errors(1)
@@ -65,12 +67,12 @@ def test_an_attention_sink_is_served_far_better_at_little_cost_to_the_rest():
 def test_a_batchs_memory_is_given_back_without_the_garbage_collector(monkeypatch):
     made, clone = [], torch.Tensor.clone
     monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: made.append(weakref.ref(out := clone(tensor))) or out)
-    group = Group({"up": random(8, 128)}, inputs_of(activations(50, 128)))
-    quantize_groups([group], GRIDS["w4a16"], "gptq")  # compiling leaves cycles of its own
+    group = MatrixGroup({"up": random(8, 128)}, stats_of(activations(50, 128)))
+    quantize_groups([group], SPECS["w4a16"], "gptq")  # compiling leaves cycles of its own
     made.clear()
     gc.disable()
     try:
-        quantize_groups([group], GRIDS["w4a16"], "gptq")
+        quantize_groups([group], SPECS["w4a16"], "gptq")
         assert [reference() for reference in made] == [None]
     finally:
         gc.enable()

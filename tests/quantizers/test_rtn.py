@@ -11,8 +11,8 @@ from moeq.quantizers.rtn import quantize, quantize_mlp, round_activations
 from moeq.verification.layers.weight_deviation import weight_deviation
 from tests.support.quantizer_cases import VARIANTS, hard_expert, hard_matrix
 
-GRIDS = {name: scheme.weights for name, scheme in VARIANTS.items() if scheme.quantized}
-each_spec = pytest.mark.parametrize("spec", GRIDS.values(), ids=GRIDS)
+SPECS = {name: scheme.weights for name, scheme in VARIANTS.items() if scheme.quantized}
+each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 
 
 @each_spec
@@ -43,7 +43,7 @@ def test_scales_are_exact_in_the_type_that_holds_them(spec):
 
 @pytest.mark.parametrize(("amax", "scale"), [(3.49, 0.5), (3.5, 1), (6, 1), (6.99, 1), (7, 2)])
 def test_the_mx_exponent_steps_up_where_the_maximum_would_round_past_the_largest_code(amax, scale):
-    assert quantize(torch.full((1, 32), -amax), GRIDS["mxfp4"]).scales.item() == scale
+    assert quantize(torch.full((1, 32), -amax), SPECS["mxfp4"]).scales.item() == scale
 
 
 def test_int4_uses_its_lowest_code():

@@ -1,4 +1,4 @@
-"""Weights that are hard to round, for every implementation of nearest rounding."""
+"""Weights that are hard to round, for every implementation of RTN."""
 
 from dataclasses import replace
 
@@ -6,9 +6,13 @@ import numpy as np
 import torch
 
 from moeq.formats.casts import unquantized
-from moeq.formats.elements import INT4_BALANCED
+from moeq.formats.elements import INT4_BALANCED, minifloat
 from moeq.formats.schemes import SCHEMES, WHOLE
 from moeq.quantizers import rtn
+
+E2M3 = minifloat("e2m3", exponent_bits=2, mantissa_bits=3, max=7.5)
+E3M2 = minifloat("e3m2", exponent_bits=3, mantissa_bits=2, max=28.0)
+"""Types that no preset has, whose codes straddle bytes."""
 
 W4 = SCHEMES["w4a8"]
 VARIANTS = {

@@ -4,12 +4,13 @@ import torch
 
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import SCHEMES
-from moeq.quantizers.calibrated import Group, quantize_groups
-from moeq.quantizers.hessian import Inputs
+from moeq.quantizers.calibrated import MatrixGroup, quantize_groups
+from moeq.quantizers.hessian import HessianStats
+from tests.support.quantizer_cases import E2M3
 
-GRIDS = {scheme.weights: scheme.name for scheme in SCHEMES.values() if scheme.quantized}
-GRIDS = {name: spec for spec, name in GRIDS.items()}
-ELEMENTS = list(dict.fromkeys(spec.element for spec in GRIDS.values()))
+NAMES = {scheme.weights: scheme.name for scheme in SCHEMES.values() if scheme.quantized}
+SPECS = {name: spec for spec, name in NAMES.items()}
+ELEMENTS = list(dict.fromkeys([*(spec.element for spec in SPECS.values()), E2M3]))
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
@@ -24,12 +25,12 @@ def activations(tokens, columns, seed=0):
     return (shared + random(tokens, columns, seed=seed + 50)) * random(columns, seed=101).mul(0.7).exp()
 
 
-def inputs_of(rows):
-    return Inputs.of(rows, rows.new_ones(len(rows)))
+def stats_of(rows):
+    return HessianStats.of(rows, rows.new_ones(len(rows)))
 
 
 def rounded(weight, rows, spec, method):
-    return quantize_groups([Group({"down": weight}, inputs_of(rows))], spec, method)[0]["down"]
+    return quantize_groups([MatrixGroup({"down": weight}, stats_of(rows))], spec, method)[0]["down"]
 
 
 def output_error(matrix, weight, rows):

@@ -8,19 +8,22 @@ import numpy as np
 
 from moeq.errors import MoeqError
 from moeq.formats.dtypes import DTYPE_OF
-from moeq.formats.elements import BF16, E4M3, E8M0, FP16, FP32, ElementType
+from moeq.formats.elements import BF16, E4M3, E8M0, ELEMENT_TYPES, FP16, FP32, ElementType
 from moeq.formats.layouts.base import ArrayType, Layout
 
-VALUES_BY_BYTE = {element: np.array(element.values, np.float32) for element in (E4M3, E8M0)}
-"""The float32 value of each byte, for each 8-bit float type."""
+VALUE_TABLES = {element: np.array(element.values, np.float32) for element in ELEMENT_TYPES.values() if element.values}
+"""The float32 value of each code, for each element type of up to 8 bits."""
 
 
 def to_float32(bits: np.ndarray, element: ElementType) -> np.ndarray:
-    """Return as float32 the floats of type `element` whose bits are given as unsigned integers."""
+    """Return as float32 the floats of type `element` whose bits are given as unsigned integers.
+
+    For bf16 and E4M3, a shift and a table are faster than ml_dtypes' casts.
+    """
     if element == BF16:
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-    if element.bits == 8:
-        return VALUES_BY_BYTE[element].take(bits)
+    if element in VALUE_TABLES:
+        return VALUE_TABLES[element].take(bits)
     return bits.view(np.float16 if element == FP16 else np.float32).astype(np.float32, copy=False)
 
 

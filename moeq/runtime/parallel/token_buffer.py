@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moeq.formats.casts import decode, dequantize, encode, to_blocks
+from moeq.formats.casts import decode, dequantize, encode
 from moeq.formats.elements import E8M0, ElementType
 from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import QuantizedTensor
-from moeq.quantizers.rtn import choose_scales, quantize_with, scales_for
+from moeq.quantizers.rtn import activation_scales, quantize_with
 
 FP32_MANTISSA_BITS = 23
 
@@ -41,7 +41,9 @@ class TokenBuffer:
         if spec is None:
             columns.append(x)
         else:
-            quantized = _quantize(x.float(), spec, input_scale)
+            x = x.float()
+            scales, global_scale = activation_scales(x, spec, input_scale)
+            quantized = quantize_with(x, spec, scales, global_scale)
             assert spec.scale is not None and quantized.scales is not None
             columns += [quantized.codes, _encode_scales(quantized.scales.expand(len(x), -1), spec.scale)]
             self.global_scale = quantized.global_scale  # the same on every rank
@@ -73,17 +75,6 @@ def _aligned_copy(column: Tensor) -> Tensor:
     `contiguous` would leave a single row at its odd offset.
     """
     return column.new_empty(column.shape).copy_(column)
-
-
-def _quantize(x: Tensor, spec: QuantSpec, input_scale: Tensor | None) -> QuantizedTensor[Tensor]:
-    if not spec.static:
-        return quantize_with(x, spec, *choose_scales(x, spec))
-    assert input_scale is not None
-    stored = input_scale.reshape(1, 1)
-    if not spec.has_global_scale:
-        return quantize_with(x, spec, stored, None)
-    blocks = to_blocks(x, spec)
-    return quantize_with(x, spec, scales_for(blocks.amin((-3, -1)), blocks.amax((-3, -1)), spec, stored), stored)
 
 
 def _encode_scales(scales: Tensor, element: ElementType) -> Tensor:
