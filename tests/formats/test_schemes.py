@@ -8,7 +8,6 @@ import pytest
 import moeq
 from moeq.errors import MoeqError
 from moeq.formats.elements import BF16, E2M1, E4M3, E8M0, FP32, INT4, INT8
-from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import FP8_PER_ROW, MXFP4, SCHEMES, WHOLE, QuantSpec, Scheme, identify, rotation_between
 from moeq.formats.targets import TARGETS
 
@@ -53,7 +52,7 @@ def test_no_target_lays_out_weights_that_only_resemble_a_preset():
     scheme = identify(QuantSpec(E4M3, (1, 32), FP32), QuantSpec(E4M3, (1, 32), FP32))
     assert (scheme.name, scheme.preset) == ("mxfp8", None)
     for target in TARGETS.values():
-        assert "no kernel for mxfp8 (fp32 scales)" in target.unsupported_reason(scheme, ExpertShape(4, 256, 256))
+        assert "no kernel for mxfp8 (fp32 scales)" in target.unsupported_reason(scheme)
 
 
 def test_a_group_size_is_even_or_the_whole_row_and_only_for_integers():
