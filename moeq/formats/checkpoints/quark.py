@@ -130,7 +130,7 @@ class Quark(CheckpointFormat):
 
 def _schemes_by_glob(manifest: OutputManifest) -> dict[str, Scheme]:
     """Return the scheme of each quantized module. One glob stands for all the experts of a layer."""
-    schemes = {}
+    schemes: dict[str, Scheme] = {}
     for scheme, prefixes in manifest.layers_by_scheme.items():
         schemes |= {f"{prefix}.experts*": scheme for prefix in prefixes}
     for module, scheme in sorted(manifest.linears.items()):

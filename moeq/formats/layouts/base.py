@@ -23,10 +23,15 @@ class ArrayType(NamedTuple):
 class Layout(ABC):
     """An invertible change to one array of one expert. Instances are hashable, and never write to their input."""
 
-    name: str
-    """The name that kernel-ready checkpoints record, with any arguments."""
-    label: str | None = None
-    """The safetensors dtype that a tensor is given once this layout is applied, or None if it keeps its own."""
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The name that kernel-ready checkpoints record, with any arguments."""
+
+    @property
+    def label(self) -> str | None:
+        """The safetensors dtype that a tensor is given once this layout is applied, or None if it keeps its own."""
+        return None
 
     @abstractmethod
     def apply(self, array: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class Pad(Layout):
     parts: int = 1
     """The number of equal runs of rows, such as gate and up, that each grow at their own end."""
 
-    @cached_property
+    @property
     def name(self) -> str:
         return with_arguments("pad", rows=self.rows, columns=self.columns, fill=self.fill, parts=self.parts)
 
@@ -60,7 +59,7 @@ class Reshape(Layout):
 
     shape: Shape
 
-    @cached_property
+    @property
     def name(self) -> str:
         return f"reshape({','.join(map(str, self.shape))})"
 
@@ -89,7 +88,7 @@ class RepeatRows(Layout):
 
     times: int
 
-    @cached_property
+    @property
     def name(self) -> str:
         return f"repeat_rows({self.times})"
 

@@ -29,7 +29,7 @@ class Shuffle(Layout):
     (padded) input, unless a comma parts its rows from its columns.
     """
 
-    name: str
+    recorded_name: str
     pattern: str
     unit: int = ELEMENT
     """The width in bits of the items that the pattern counts."""
@@ -38,6 +38,10 @@ class Shuffle(Layout):
     then: Recode | None = None
     """A recoding that is applied last, so that padding is recoded too. It may overwrite the array that it gets."""
     label: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.recorded_name
 
     def output_type(self, original: ArrayType) -> ArrayType:
         return ArrayType(_permutation(self, original).shape, original.dtype)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -31,10 +30,14 @@ def to_float32(bits: np.ndarray, element: ElementType) -> np.ndarray:
 class Recode(Layout):
     """A layout made of a function that keeps an array's shape and dtype, and its inverse."""
 
-    name: str
+    recorded_name: str
     forward: Callable[[np.ndarray], np.ndarray]
     backward: Callable[[np.ndarray], np.ndarray]
     label: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.recorded_name
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         return self.forward(array)
@@ -49,11 +52,11 @@ class Narrow(Layout):
 
     element: ElementType
 
-    @cached_property
+    @property
     def name(self) -> str:
         return f"as_{self.element.name}"
 
-    @cached_property
+    @property
     def label(self) -> str:
         return DTYPE_OF[self.element]
 
@@ -94,7 +97,7 @@ class FlipBits(Layout):
 
     mask: int
 
-    @cached_property
+    @property
     def name(self) -> str:
         return f"xor({self.mask:#x})"
 

@@ -1,21 +1,20 @@
 """Each digest in the data file was computed by the vendor's own function, which its entry names."""
 
 import hashlib
-import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from moeq.formats.layouts import rocm, transpose
 from moeq.formats.layouts.ascend import ascend_scale_bias
-from moeq.formats.layouts.base import with_arguments
+from moeq.formats.layouts.registry import LAYOUT_FACTORIES, LAYOUTS
 from moeq.formats.layouts.shapes import Pad
-from tests.support.layout_catalog import LAYOUTS
+from tests.support.layout_catalog import GOLDENS, layout_of
 
-GOLDENS = json.loads((Path(__file__).parents[2] / "data" / "layout-goldens.json").read_text())
+WITHOUT_GOLDEN = {"block_major_k", "doubled", "pad", "repeat_rows", "reshape", "xor"}
+"""The layouts that no vendor has a function for. tests/formats/targets/test_bytes.py checks them by formulas."""
 
 
 def experts_of(entry):
@@ -31,13 +30,9 @@ def experts_of(entry):
 
 
 def function_of(entry):
-    name = entry["layout"]
-    arguments = {key: value for key, value in entry["args"].items() if key not in ("pad_to", "halves")}
-    if name == "ascend_scale_bias":
-        return lambda codes: ascend_scale_bias(codes, np.ones((len(codes), 1), np.float32), **arguments)
-    if name == "fastdeploy_w4afp8_scale":
-        arguments = {"grouped": entry["in_shape"][2] > 1}
-    return LAYOUTS[with_arguments(name, **arguments) if arguments else name].apply
+    if entry["layout"] == "ascend_scale_bias":
+        return lambda codes: ascend_scale_bias(codes, np.ones((len(codes), 1), np.float32), **entry["args"])
+    return layout_of(entry).apply
 
 
 def check(entry, function):
@@ -61,7 +56,8 @@ def test_golden_digest(entry, either_route):
 
 
 def test_every_vendor_layout_has_a_golden():
-    assert {name.split("(")[0] for name in LAYOUTS} | {"ascend_scale_bias"} == {entry["layout"] for entry in GOLDENS}
+    registered = {name for name in [*LAYOUTS, *LAYOUT_FACTORIES] if not name.startswith("as_")}
+    assert registered - {entry["layout"] for entry in GOLDENS} == WITHOUT_GOLDEN
 
 
 @pytest.mark.parametrize(

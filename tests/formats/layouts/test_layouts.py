@@ -12,7 +12,7 @@ from moeq.formats.layouts.shapes import Pad, Transposed
 from moeq.formats.layouts.shuffle import ELEMENT, Shuffle
 from moeq.formats.layouts.transpose import transpose, transpose_plainly
 from moeq.formats.layouts.values import OnePerByte
-from tests.support.layout_catalog import LAYOUTS
+from tests.support.layout_catalog import VENDOR_LAYOUTS
 
 seeds = st.integers(0, 2**32)
 quick = settings(deadline=None, derandomize=True)
@@ -33,7 +33,7 @@ def valid_input(layout, seed, rows, columns):
     return array
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("layout", VENDOR_LAYOUTS.values(), ids=VENDOR_LAYOUTS)
 @settings(quick, max_examples=8)
 @given(seed=seeds, height=st.integers(1, 5), width=st.integers(1, 5), short=st.integers(0, 63), wide=st.booleans())
 def test_undo_inverts_apply(layout, seed, height, width, short, wide):
@@ -86,6 +86,11 @@ def test_pad_grows_each_part_at_its_own_end(rows, columns, row_multiple, column_
 def test_transposed_equals_numpy(shape, dtype):
     array = np.random.default_rng(0).integers(2**16, size=shape, dtype=dtype)
     assert np.array_equal(Transposed(array.itemsize).apply(array.view(np.uint8)).view(dtype), array.T)
+
+
+@pytest.mark.parametrize("layout", [OnePerByte(), Transposed(2), ascend.ASCEND_INT4_PACK, ascend.ASCEND_NZ_INT4])
+def test_input_shape_gives_back_the_size_of_the_codes(layout):
+    assert layout.input_shape(*layout.apply(random_bytes(0, 128, 48)).shape) == (128, 48)
 
 
 def test_one_per_byte_extends_the_sign():
