@@ -1,1 +1,1 @@
-"""Checkpoints as files: safetensors, side files, model families and the Hub."""
+"""Checkpoints as files, in a folder or on the Hub: safetensors shards, side files and moeq's own records."""

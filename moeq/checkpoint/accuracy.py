@@ -1,4 +1,4 @@
-"""moeq-accuracy.json: what `verify` found of a checkpoint's bytes, kept for `upload`. It holds no local path."""
+"""The file moeq-accuracy.json, in which `verify` keeps what it found for `upload`. It holds no local path."""
 
 import os
 import uuid
@@ -18,7 +18,7 @@ class _Strict(BaseModel):
 
 
 class Measurement(_Strict):
-    """The whole model's figures against its recorded source. A figure that was not finite is None."""
+    """A whole model's accuracy against its recorded source. A figure that was not finite is None."""
 
     text: str
     """The text file's name without its folder, or a description of the default text."""
@@ -36,14 +36,14 @@ class Measurement(_Strict):
 
 
 class Checks(_Strict):
-    """How strict a verify was. The defaults are the checks that every verify makes."""
+    """The checks that one run of `verify` made. The defaults are those that every run makes."""
 
     with_source: bool = False
     tp: int = 1
     ep: int = 1
     whole_model: bool = False
     with_activations: bool = False
-    """The whole model ran with its activations quantized, that is, without --weights-only."""
+    """Whether the whole model ran with its activations quantized, that is, without --weights-only."""
     text_sha256: str | None = None
     tokens: int = 0
     max_kl: float | None = None
@@ -51,10 +51,10 @@ class Checks(_Strict):
     def covers(self, other: "Checks") -> bool:
         """Return whether these checks are at least as strict as `other` in every way."""
         return (
-            self.with_source >= other.with_source
+            (self.with_source or not other.with_source)
             and (other.tp, other.ep) in ((1, 1), (self.tp, self.ep))
-            and self.whole_model >= other.whole_model
-            and self.with_activations >= other.with_activations
+            and (self.whole_model or not other.whole_model)
+            and (self.with_activations or not other.with_activations)
             and other.text_sha256 in (None, self.text_sha256)
             and self.tokens >= other.tokens
             and (other.max_kl is None or (self.max_kl is not None and self.max_kl <= other.max_kl))
@@ -75,8 +75,11 @@ class Checks(_Strict):
         return f"{command} on the same text" if self.text_sha256 else command
 
 
-class _Header(_Strict):
-    """The keys of the file beside a measurement's. The first release wrote only `crc32` and `passed`."""
+class _Status(_Strict):
+    """The keys of moeq-accuracy.json that are not a measurement's.
+
+    The first release wrote only `crc32` and `passed`.
+    """
 
     crc32: dict[str, str]
     passed: bool
@@ -87,7 +90,7 @@ class _Header(_Strict):
 
 @dataclass(frozen=True)
 class Accuracy:
-    """What is known of a checkpoint. With no failure and no measurement, nothing is."""
+    """What `verify` has found of a checkpoint. With no failure and no measurement, it has found nothing."""
 
     crc32: dict[str, str]
     """The checksums of the shards, as moeq.json records them."""
@@ -98,19 +101,22 @@ class Accuracy:
     measurement: Measurement | None = None
 
     def after_pass(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
-        """Return this without the failures that `checks` cover. Earlier figures stay unless there are new ones."""
+        """Return the findings after a verify that passed, which clears the failures that its `checks` cover.
+
+        Earlier figures stay unless there are new ones.
+        """
         standing = tuple(failure for failure in self.failures if not checks.covers(failure))
         return Accuracy(self.crc32, self.files, standing, measurement or self.measurement)
 
     def after_failure(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
-        """Return this with one more failure, and without the earlier figures, which may no longer be true."""
+        """Return the findings after a verify that failed. Earlier figures go, since they may no longer be true."""
         return Accuracy(self.crc32, self.files, tuple(dict.fromkeys([*self.failures, checks])), measurement)
 
     def to_bytes(self) -> bytes:
-        """Return the file's contents."""
-        header = _Header(crc32=self.crc32, passed=not self.failures, files=self.files, failures=list(self.failures))
+        """Return the bytes of moeq-accuracy.json."""
+        status = _Status(crc32=self.crc32, passed=not self.failures, files=self.files, failures=list(self.failures))
         figures = self.measurement.model_dump() if self.measurement else {}
-        return json_bytes(header.model_dump(exclude={"kl"}) | figures)
+        return json_bytes(status.model_dump(exclude={"kl"}) | figures)
 
 
 def file_checksums(folder: Path) -> dict[str, str]:
@@ -122,7 +128,7 @@ def file_checksums(folder: Path) -> dict[str, str]:
 
 
 def read_accuracy(folder: Path, record: Record) -> Accuracy:
-    """Return what is known of the bytes that are in `folder` now. A file that verify did not write is refused.
+    """Return what `verify` found of the bytes now in `folder`. A file that verify did not write is refused.
 
     A failure stands while the shards are the same, so that an edit of the config does not clear it.
     Figures stand only while the loader's files are the same too.
@@ -132,21 +138,24 @@ def read_accuracy(folder: Path, record: Record) -> Accuracy:
         return Accuracy(record.shards, files)
     saved = read_json(path)
     try:
-        header = _Header.model_validate(saved)
-        is_current = header.files == files and header.kl is not None
+        status = _Status.model_validate(saved)
+        is_current = status.files == files and status.kl is not None
         measurement = Measurement.model_validate(saved) if is_current else None
     except ValidationError:
         raise MoeqError(f"{ACCURACY} is not as `moeq verify` wrote it. Move it away, and run that again.") from None
-    if header.crc32 != record.shards:
+    if status.crc32 != record.shards:
         return Accuracy(record.shards, files)
-    if header.passed or header.failures:
-        return Accuracy(record.shards, files, tuple(header.failures), measurement)
+    if status.passed or status.failures:
+        return Accuracy(record.shards, files, tuple(status.failures), measurement)
     # The first release recorded a failure only for --max-kl, and did not say what the limit or the other model was.
-    return Accuracy(record.shards, files, (Checks(with_source=True, whole_model=True, max_kl=header.kl),))
+    return Accuracy(record.shards, files, (Checks(with_source=True, whole_model=True, max_kl=status.kl),))
 
 
 def write_accuracy(folder: Path, accuracy: Accuracy) -> None:
-    """Replace the file in one step. Call `read_accuracy` first, which refuses a file that is not verify's own."""
+    """Replace moeq-accuracy.json in one step.
+
+    Call `read_accuracy` first, which refuses a file that is not verify's own.
+    """
     path, draft = folder / ACCURACY, folder / f".{ACCURACY}.{uuid.uuid4().hex}"
     if path.is_symlink():
         raise MoeqError(f"{ACCURACY} is a link, and verify writes through none. Remove the link.")

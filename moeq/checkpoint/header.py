@@ -1,4 +1,7 @@
-"""Parses and builds safetensors headers. The library hides offsets, and writes only whole shards from memory."""
+"""Parsing and building safetensors headers.
+
+This is done by hand because the library hides offsets, and writes only whole shards from memory.
+"""
 
 import json
 import math
@@ -11,15 +14,15 @@ from moeq.checkpoint.documents import LFS_POINTER, parse_object, refuse_lfs_poin
 from moeq.errors import MoeqError
 from moeq.formats.dtypes import BITS, TensorType
 
-LARGEST_HEADER = 100_000_000  # safetensors' own limit
-MOST_AXES = 16
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_AXES = 16
 
 Header = dict[str, tuple[TensorType, int]]
-"""Each tensor's type, and the offset of its first byte in the file."""
+"""A parsed safetensors header: each tensor's type, and the offset of its first byte in the file."""
 
 
 @dataclass(frozen=True, slots=True)
-class Located(TensorType):
+class StoredTensor(TensorType):
     """A tensor's type, with the file and the offset at which its bytes begin."""
 
     file: str
@@ -27,7 +30,7 @@ class Located(TensorType):
 
 
 def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> Header:
-    """Parses and checks the header of a file of `size` bytes. `read` takes an offset and a length in that file."""
+    """Parse and check the header of a file of `size` bytes. `read` takes an offset and a length in that file."""
 
     def refuse(cause: str) -> MoeqError:
         return MoeqError(f"{path} {cause}. Fetch or export this file again.")
@@ -35,9 +38,10 @@ def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> He
     start = read(0, min(size, len(LFS_POINTER)))
     refuse_lfs_pointer(start, path)
     length = int.from_bytes(start[:8], "little")
-    if length > LARGEST_HEADER:
-        raise refuse(f"is not a safetensors file: its header would be {length:,} bytes, over {LARGEST_HEADER:,}")
-    if size < 8 + length:
+    if length > MAX_HEADER_BYTES:
+        raise refuse(f"is not a safetensors file: its header would be {length:,} bytes, over {MAX_HEADER_BYTES:,}")
+    data_start = 8 + length
+    if size < data_start:
         raise refuse(f"is truncated: it ends inside its header, after {size:,} bytes")
     entries = parse_object(read(8, length), f"The header of {path}")
     entries.pop("__metadata__", None)
@@ -49,14 +53,19 @@ def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> He
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         begin, end = entry["data_offsets"]
         if begin != covered:
-            raise refuse(f"has {'overlapping offsets' if begin < covered else 'a gap'} at tensor {name}")
-        tensors[name], covered = (TensorType(entry["dtype"], tuple(entry["shape"])), 8 + length + begin), end
-    if size != (whole := 8 + length + covered):
-        raise refuse(f"is {'truncated' if size < whole else 'too long'}: {size:,} bytes where {whole:,} are expected")
+            fault = "overlapping offsets" if begin < covered else "a gap"
+            raise refuse(f"has {fault} at tensor {name}")
+        tensors[name] = (TensorType(entry["dtype"], tuple(entry["shape"])), data_start + begin)
+        covered = end
+    expected = data_start + covered
+    if size != expected:
+        fault = "truncated" if size < expected else "too long"
+        raise refuse(f"is {fault}: {size:,} bytes where {expected:,} are expected")
     return tensors
 
 
 def _problem_with(entry: Any) -> str | None:
+    """Return what is wrong with one tensor's entry in a header, or None if it is sound."""
     if not isinstance(entry, dict):
         return "it is not an object"
     dtype, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
@@ -70,11 +79,13 @@ def _problem_with(entry: Any) -> str | None:
 
 
 def _are_sizes(values: Any) -> TypeGuard[list[int]]:
-    return type(values) is list and len(values) <= MOST_AXES and all(type(v) is int and 0 <= v < 2**63 for v in values)
+    if type(values) is not list or len(values) > MAX_AXES:
+        return False
+    return all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 
 def build_header(tensors: Mapping[str, TensorType]) -> tuple[bytes, dict[str, int]]:
-    """Returns the bytes before the data, and each tensor's offset in the file.
+    """Return the header of a safetensors file that holds `tensors`, and each tensor's offset in that file.
 
     The format allows no padding, so tensors of odd lengths go last, widest first, and all stay aligned.
     """

@@ -1,25 +1,49 @@
-"""Requests to the Hugging Face Hub. The client does the retrying; moeq adds time limits, and words the failures."""
+"""Requests to the Hugging Face Hub.
+
+The huggingface_hub client does the retrying. moeq adds time limits, and puts the failures into words.
+"""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
 from moeq.errors import MoeqError
 
 FIRST_CONTACT_SECONDS = 10
+"""The time that the Hub has to answer a run's first request, after which it counts as unreachable."""
 SILENCE_SECONDS = 15
-"""How long a request may go unanswered. The client makes it six times."""
-LONGEST_MESSAGE = 400
+"""The time for which a later request to the Hub may go unanswered. The client tries each six times."""
+MAX_MESSAGE_LENGTH = 400
 
 
 class HubError(MoeqError):
-    """The Hub refused a request, or did not answer it."""
+    """An error for a request that the Hub refused, or did not answer."""
+
+
+def parse_address(text: str) -> tuple[str, str | None] | None:
+    """Return the Hub id and the revision in `owner/name`, an hf:// address or a model's web address."""
+    from huggingface_hub import parse_hf_uri
+
+    text = text.strip()
+    if "://" not in text and not text.startswith(("/", "huggingface.co/", "hf.co/")):
+        text = f"hf://{text}"
+    try:
+        address = parse_hf_uri(text)
+    except ValueError:
+        return None
+    if address.type != "model" or address.path_in_repo:
+        return None
+    return address.id, address.revision
 
 
 def list_files(hub_id: str, revision: str | None) -> list[str]:
-    """Returns the names of a repository's files. A busy Hub is waited for, and one that cannot be reached is not."""
+    """Return the names of a model repository's files.
+
+    A busy Hub is waited for, and one that cannot be reached is not. `HfApi.model_info` would wait for neither.
+    """
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
@@ -33,27 +57,26 @@ def list_files(hub_id: str, revision: str | None) -> list[str]:
 
 
 def read_range(url: str, offset: int, length: int) -> bytes:
-    """Returns some bytes of a file on the Hub, also through a mirror that ignores the range and sends it all."""
+    """Return some bytes of a file on the Hub, also through a mirror that ignores the range and sends it all."""
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-    if not length:  # which no range can say
+    if length == 0:  # HTTP has no empty range
         return b""
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
     with http_stream_backoff("GET", url, headers=headers, timeout=SILENCE_SECONDS) as response:
         hf_raise_for_status(response)
-        if response.status_code == 206:
-            return response.read()
+        start = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
         data = bytearray()
         for chunk in response.iter_bytes():
             data += chunk
-            if len(data) >= offset + length:
+            if len(data) >= start + length:
                 break
-    return bytes(data[offset : offset + length])
+    return bytes(data[start : start + length])
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Gives a time limit to the client's requests that have none, such as its listing of a repository."""
+    """Give a time limit to the client's requests that have none, such as its listing of a repository."""
     from huggingface_hub.utils import get_session, httpx
 
     def limit(request: httpx.Request) -> None:
@@ -69,7 +92,10 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def client_errors() -> tuple[type[Exception], ...]:
-    """Returns what the client raises for a failed request: hf_xet raises RuntimeError, and bad JSON is a ValueError."""
+    """Return the exception types that the Hub client raises for a failed request.
+
+    hf_xet raises RuntimeError, and an answer that is not JSON raises ValueError.
+    """
     from huggingface_hub.utils import httpx
 
     return OSError, RuntimeError, ValueError, httpx.HTTPError, httpx.InvalidURL
@@ -77,7 +103,7 @@ def client_errors() -> tuple[type[Exception], ...]:
 
 @contextmanager
 def hub_errors(hub_id: str, file: str | None = None) -> Iterator[None]:
-    """Limits the time of the requests inside, and turns their failure into a HubError that gives the way out."""
+    """Give the Hub requests in a `with` block a time limit, and raise their failure as a HubError with a way out."""
     from huggingface_hub import errors
 
     advice = {
@@ -96,12 +122,13 @@ def hub_errors(hub_id: str, file: str | None = None) -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str:
-    """Returns the server's or the client's message on one line, with no secret in it and no final stop."""
+    """Return the message of a failed Hub request on one line, with no secret in it and no final stop."""
     from huggingface_hub import get_token
 
     causes = list(_causes(error))
     if (response := _response_of(error)) is not None:
-        said = next(filter(None, (getattr(one, "server_message", None) for one in causes)), response.reason_phrase)
+        server_messages = (getattr(cause, "server_message", None) for cause in causes)
+        said = next(filter(None, server_messages), response.reason_phrase)
         text = f"HTTP {response.status_code}: {said}"
     else:
         text = str(causes[-1]) or type(causes[-1]).__name__
@@ -109,22 +136,26 @@ def explain(error: BaseException) -> str:
         text = text.replace(token, "***")
     text = re.sub(r"(?<=Bearer )\S+|\bhf_[A-Za-z0-9]{20,}", "***", text)
     text = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s?)]*)(?:\?[^\s)]*)?", r"\1\2", text)  # passwords and signatures
-    return "".join(filter(str.isprintable, " ".join(text.split())))[:LONGEST_MESSAGE].rstrip(".")
+    one_line = " ".join(text.split())
+    printable = "".join(filter(str.isprintable, one_line))
+    return printable[:MAX_MESSAGE_LENGTH].rstrip(".")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an exception, and then each one that it was raised from."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def _response_of(error: BaseException) -> Any:
-    responses = (getattr(one, "response", None) for one in _causes(error))
+    """Return the HTTP response that an exception or one of its causes carries, or None if none does."""
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
     return next((response for response in responses if response is not None), None)
 
 
 def status_of(error: BaseException) -> int:
-    """Returns the HTTP status of a failed request, or 0 if no answer came."""
+    """Return the HTTP status of a failed request, or 0 if no answer came."""
     if (response := _response_of(error)) is not None:
         return int(response.status_code)
     match = re.search(r"HTTP status \w+ error \((\d{3})", " ".join(map(str, _causes(error))))  # hf_xet gives only text

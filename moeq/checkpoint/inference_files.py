@@ -1,4 +1,4 @@
-"""Which files, beside the shards, decide what a loaded model reads and computes."""
+"""The files beside the shards that inference depends on: configs, tokenizers, processors and model code."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,7 +21,7 @@ def is_inference_file(name: str) -> bool:
 
 
 def inference_files(folder: Path) -> list[str]:
-    """Return the paths of the loader's files at the top of `folder`, and of its additional chat templates."""
+    """Return the relative paths of the files in `folder` that a loader reads, with any additional chat templates."""
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return sorted(filter(is_inference_file, names))

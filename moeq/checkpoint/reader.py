@@ -7,20 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from moeq.checkpoint.consistency import loading_problems
+from moeq.checkpoint.discovery import find_layers, find_linears
 from moeq.checkpoint.documents import read_json
-from moeq.checkpoint.index import find_weights
-from moeq.checkpoint.layers import Layer, find_layers, find_linears
+from moeq.checkpoint.index import open_shards
+from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.location import Location, locate
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
 from moeq.families import family_of
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.registry import SIDE_FILES, format_of
+from moeq.formats.dtypes import TensorType
 from moeq.formats.fields import Matrix
 from moeq.formats.tensor import Expert
 
 CONFIG = "config.json"
 Allocate = Callable[[int], np.ndarray]
+"""A function that returns a buffer of a given number of bytes, for a read to fill."""
 NEW_BYTES: Allocate = partial(np.empty, dtype=np.uint8)
 
 
@@ -29,8 +32,8 @@ class Checkpoint:
 
     def __init__(self, location: Location) -> None:
         self.location, self.folder = location, location.folder
-        self._weights = find_weights(location)
-        self.tensors = self._weights.tensors
+        self._shard_set = open_shards(location)
+        self.tensors = self._shard_set.tensors
         present = [name for name in SIDE_FILES if location.has(name)]
         self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
         self.config = self.documents[CONFIG]
@@ -44,6 +47,7 @@ class Checkpoint:
             ) from error
 
     def _classify(self, metadata: CheckpointMetadata) -> None:
+        """Find the family and the format, and sort the tensors into `layers`, `linears` and `others`."""
         self.family, self.format = family_of(self.config), format_of(metadata)
         self.layers = find_layers(metadata, self.format, self.family)
         if not self.layers:
@@ -51,22 +55,25 @@ class Checkpoint:
                 f"No experts were found in {self.location.model} (model_type {self.config.get('model_type')!r}). "
                 "It looks like a dense model, and moeq is only for mixtures of experts."
             )
-        taken = {name for layer in self.layers for name in layer.codec.tensors(layer.name)}
+        taken = self._expert_tensors()
         self.linears = find_linears(metadata, self.format, (name for name in self.tensors if name not in taken))
         taken.update(module + suffix for module, linear in self.linears.items() for suffix in linear.codec.types)
         self.others = [name for name in self.tensors if name not in taken]
         for name in self.others:
             tensor = self.tensors[name]
-            packed = name.endswith("weight_packed") or (name.endswith(".weight") and tensor.dtype in ("I8", "U8"))
-            if packed or (tensor.dtype.startswith("F8") and len(tensor.shape) > 1):
+            if _looks_quantized(name, tensor):
                 raise MoeqError(
                     f"Tensor {name} is quantized ({tensor}), but its scale is missing or the config does not declare "
                     "it. Fetch the checkpoint again, or start from the unquantized model."
                 )
 
+    def _expert_tensors(self) -> set[str]:
+        """Return the names of the tensors of all the routed experts."""
+        return {name for layer in self.layers for name in layer.codec.tensors(layer.name)}
+
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, weights: bool = True) -> "Checkpoint":
-        """Opens a folder or a Hub id. Without `weights`, only the headers of a Hub model are read, until `fetch`."""
+        """Open a folder or a Hub id. Without `weights`, only the headers of a Hub model are read, until `fetch`."""
         checkpoint = cls(locate(model, revision))
         if weights:
             checkpoint.fetch()
@@ -78,30 +85,33 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
+        """The total size of the tensors."""
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
     def shards(self) -> list[str]:
+        """The names of the files that hold the tensors."""
         return sorted({tensor.file for tensor in self.tensors.values()})
 
     @cached_property
     def side_files(self) -> SideFiles:
         """The files beside the weights, config.json among them. Those of a Hub model are all present after `fetch`."""
-        experts = {name for layer in self.layers for name in layer.codec.tensors(layer.name)}
+        experts = self._expert_tensors()
         blocks = tuple(f"{layer.name}.experts." for layer in self.layers)
 
         def is_expert(name: str) -> bool:
             return name in experts or name.startswith(blocks)
 
-        return find_side_files(self.location, {*self._weights.shards, self._weights.entry}, self.nbytes, is_expert)
+        weight_files = {*self._shard_set.shards, self._shard_set.entry}
+        return find_side_files(self.location, weight_files, self.nbytes, is_expert)
 
     def fetch(self) -> None:
-        """Downloads what is still missing of a Hub model's shards and side files."""
+        """Download what is still missing of a Hub model's shards and side files."""
         if self.location.hub_id and not self.location.offline:
             self.location.fetch([*self.shards, *self.side_files.sizes])
 
     def check_loadable(self) -> None:
-        """Refuses a checkpoint whose headers show that it is not the whole model that its config describes.
+        """Refuse a checkpoint whose headers show that it is not the whole model that its config describes.
 
         Opening does not check this, since a part of a model is enough to inspect it or to run one of its layers.
         """
@@ -114,7 +124,7 @@ class Checkpoint:
             )
 
     def layer(self, index: int) -> Layer:
-        """Returns the MoE block of decoder layer `index`."""
+        """Return the MoE block of decoder layer `index`."""
         for layer in self.layers:
             if layer.index == index:
                 return layer
@@ -122,16 +132,28 @@ class Checkpoint:
         raise MoeqError(f"Layer {index!r} of {self.location.model} has no experts. These layers have: {indexes}.")
 
     def read(self, name: str, offset: int = 0, length: int | None = None, allocate: Allocate = NEW_BYTES) -> np.ndarray:
-        """Returns a tensor's bytes, or some. They are copied, not mapped, so memory is given back with the array."""
+        """Return a tensor's bytes, or `length` of them from `offset` on.
+
+        They are copied, not mapped, so the memory is given back with the array.
+        """
         tensor = self.tensors[name]
         data = allocate(tensor.nbytes - offset if length is None else length)
-        self._weights.shards[tensor.file].read_into(tensor.start + offset, data)
+        self._shard_set.shards[tensor.file].read_into(tensor.start + offset, data)
         return data
 
     def read_expert(self, layer: Layer, index: int, allocate: Allocate = NEW_BYTES) -> Expert[np.ndarray]:
-        """Returns one expert in the logical form, whatever the format, layout and tensor-parallel size on disk."""
+        """Return one expert in the logical form, whatever the format, layout and tensor-parallel size on disk."""
         return layer.codec.decode(layer.name, index, partial(self.read, allocate=allocate))
 
     def read_linear(self, module: str) -> Matrix:
-        """Returns one of `linears`, still quantized."""
+        """Return the weight of a module in `linears`, still quantized."""
         return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix))
+
+
+def _looks_quantized(name: str, tensor: TensorType) -> bool:
+    """Return whether a tensor's name and type show that it holds codes, which mean nothing without their scales."""
+    if name.endswith("weight_packed"):
+        return True
+    if tensor.dtype in ("I8", "U8"):
+        return name.endswith(".weight")
+    return tensor.dtype.startswith("F8") and len(tensor.shape) > 1

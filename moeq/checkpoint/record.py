@@ -1,4 +1,4 @@
-"""moeq.json: where a checkpoint came from, the recipe that makes it, and its files' checksums."""
+"""The record moeq.json, which holds a checkpoint's source, the recipe that makes it, and its files' checksums."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,17 +15,17 @@ from moeq.version import __version__
 RECORD = "moeq.json"
 RECIPE = "moeq-recipe.yaml"
 ACCURACY = "moeq-accuracy.json"
-"""What the last full `verify` measured, with the checksums of the shards that it measured."""
+"""The name of the file in which `verify` keeps what it found, with the checksums of the shards that it checked."""
 FORMAT_VERSION = 1
-PIECE_BYTES = 1 << 22
+READ_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
 class Record:
-    """What an output says of itself."""
+    """The contents of moeq.json, in which an output says how it was made."""
 
     source: str
-    """A Hub id, or the absolute path of a folder."""
+    """The source model's Hub id, or the absolute path of its folder."""
     revision: str | None
     scheme: str
     method: str
@@ -35,11 +35,12 @@ class Record:
     """Each shard's CRC-32, in hexadecimal. Unlike a hash, it can be put together from pieces written in any order."""
     moeq_version: str = __version__
     files: dict[str, str] | None = None
-    """The CRC-32 of every other file that the run wrote, this one aside. moeq 0.1 did not list them."""
+    """The CRC-32 of every file that the run wrote, but the shards and moeq.json. moeq 0.1 did not list them."""
     linked_files: list[str] = field(default_factory=list)
-    """Those of `files` that were copied through a link out of the source's folder."""
+    """The names in `files` that were copied through a link out of the source's folder."""
 
     def to_bytes(self) -> bytes:
+        """Return the bytes of moeq.json."""
         return json_bytes({"format_version": FORMAT_VERSION, **_RECORD.dump_python(self, by_alias=True)})
 
 
@@ -64,19 +65,19 @@ def read_record(folder: Path) -> Record | None:
 
 
 def crc32_of(path: Path) -> str:
-    """Return a file's CRC-32, as the record spells it."""
+    """Return a file's CRC-32 as eight hexadecimal digits, the way moeq.json records it."""
     crc = 0
     with path.open("rb", buffering=0) as file:
-        while piece := file.read(PIECE_BYTES):
+        while piece := file.read(READ_BYTES):
             crc = zlib_ng.crc32(piece, crc)
     return f"{crc:08x}"
 
 
 def damaged_shards(folder: Path, record: Record, shards: list[str]) -> list[str]:
     """Return a message for each of `shards` whose bytes are not those that moeq wrote, and for each that is gone."""
-    gone = [f"Shard {name} was written, but is not in the index." for name in record.shards if name not in shards]
-    return gone + [
-        f"Shard {name} has changed since it was written: its CRC-32 is {crc}, not {record.shards.get(name)}."
-        for name in shards
-        if (crc := crc32_of(folder / name)) != record.shards.get(name)
-    ]
+    problems = [f"Shard {name} was written, but is not in the index." for name in record.shards if name not in shards]
+    for name in shards:
+        found, recorded = crc32_of(folder / name), record.shards.get(name)
+        if found != recorded:
+            problems.append(f"Shard {name} has changed since it was written: its CRC-32 is {found}, not {recorded}.")
+    return problems

@@ -19,34 +19,46 @@ log = logging.getLogger("moeq")
 TRAINER_FOLDER = re.compile(r"(tmp-)?checkpoint-\d+|global_step_?\d+")
 TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args)\b.*|rng_state_\d+.*|.*optim_states.*")
 MODEL_FILE = re.compile(r"((pytorch|tf|flax|adapter)_)?model([-_.].*)|consolidated.*")
-"""What libraries call the weights of the folder's own model."""
+"""The pattern of the names that libraries give to the weights of a folder's own model."""
 EXPORT_FOLDERS = {"original", "metal", "onnx", "openvino", "coreml", "gguf"}
-"""Where publishers keep the same model for another runtime."""
+"""The subfolders in which publishers keep the same model for another runtime."""
 SMALLEST_COPY = 1 / 5
 """The share of the checkpoint's bytes from which weights that cannot be looked into count as a copy of it."""
 ADAPTER_CONFIG = "adapter_config.json"
-"""Beside config.json it stays behind with the adapter's weights, for which it would make transformers look."""
+"""The config of a PEFT adapter, which is left behind with the adapter's weights.
+
+Beside config.json, it would make transformers look for them.
+"""
 TOKENIZER = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|[^/]*\.(model|tiktoken)")
-SETTINGS = ("tokenizer_config.json", "generation_config.json")
-"""Without these a model still loads, and behaves otherwise."""
+NEEDED_CONFIGS = ("tokenizer_config.json", "generation_config.json")
+"""The configs without which a model still loads, but behaves otherwise."""
 
 
 @dataclass(frozen=True)
 class SideFiles:
-    """A checkpoint's other files, by their paths in its folder. Hidden files and work folders are in no list."""
+    """The files beside a checkpoint's shards, by their paths in its folder.
+
+    Hidden files and moeq's work folders are in no list.
+    """
 
     sizes: dict[str, int]
-    """The bytes of each file that is copied: tokenizers, licences, code, and other models such as a speech codec."""
+    """The size of each file that is copied: tokenizers, licences, code, and other models such as a speech codec."""
     left_behind: list[str]
-    """Other copies of the weights, a trainer's state, and links that lead nowhere. A folder's name ends in `/`."""
+    """The paths that are not copied: other copies of the weights, a trainer's state, and links that lead nowhere.
+
+    A folder's path ends in `/`.
+    """
     linked: list[str]
-    """Those of `sizes` that are reached through a link out of the folder, other than the Hub cache's own links."""
+    """The copied files that are reached through a link out of the folder, other than the Hub cache's own links."""
 
 
 def find_side_files(
     location: Location, weight_files: Collection[str], nbytes: int, is_expert: Callable[[str], bool]
 ) -> SideFiles:
-    """Sorts the files beside `weight_files`, which take `nbytes`. `is_expert` knows their experts' tensor names."""
+    """Sort the files beside a model's weights into those that an output carries and those that it leaves behind.
+
+    `weight_files` take `nbytes` in all, and `is_expert` says whether a tensor name is one of their experts'.
+    """
     listed = {name: size for name, size in location.listing.items() if not any(map(_is_hidden, name.split("/")))}
     found = listed | dict(_walk(location.folder, "", set()))
     files = {name: size for name, size in sorted(found.items()) if size is not None and name not in weight_files}
@@ -64,12 +76,15 @@ def find_side_files(
 
 
 def _cached_only(location: Location, sizes: dict[str, int]) -> dict[str, int]:
-    """Returns the files that the Hub cache holds, and names the rest. A cache that lacks the tokenizer is refused."""
+    """Return the files that the Hub cache holds, and names the rest. A cache that lacks the tokenizer is refused."""
     cached = {name: size for name, size in sizes.items() if (location.folder / name).is_file()}
     missing = [name for name in sizes if name not in cached]
-    needed = [name for name in missing if name in SETTINGS]
+    needed = [name for name in missing if name in NEEDED_CONFIGS]
     if not any(map(TOKENIZER.fullmatch, cached)):
-        needed += filter(TOKENIZER.fullmatch, missing) if location.listing else ["a tokenizer"]
+        if location.listing:
+            needed += [name for name in missing if TOKENIZER.fullmatch(name)]
+        else:
+            needed.append("a tokenizer")
     if needed:
         raise MoeqError(
             f"The cached copy of {location.hub_id} lacks {', '.join(needed)}. Run once with access to the Hub, "
@@ -89,7 +104,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _walk(root: Path, prefix: str, followed: set[Path]) -> Iterator[tuple[str, int | None]]:
-    """Yields each file under `root / prefix` with its size, and what cannot be reached with None.
+    """Yield each file under `root / prefix` with its size, and what cannot be reached with None.
 
     A link to a folder is followed once, and never to a folder that holds the link or `root`, so loops end.
     """
@@ -117,24 +132,25 @@ def _walk(root: Path, prefix: str, followed: set[Path]) -> Iterator[tuple[str, i
 
 
 def _other_runs(files: Collection[str], weight_files: Collection[str]) -> tuple[str, ...]:
-    """Returns the outermost subfolders that are a trainer's checkpoint or an output of moeq."""
+    """Return the outermost subfolders that are a trainer's checkpoint or an output of moeq."""
     folders = {parent for name in files for parent in PurePosixPath(name).parents[:-1]}
     folders -= {parent for name in weight_files for parent in PurePosixPath(name).parents}
-    runs = {
-        folder
-        for folder in folders
-        if TRAINER_FOLDER.fullmatch(folder.name) or (f"{folder}/{RECORD}" in files and f"{folder}/config.json" in files)
-    }
+    runs = set()
+    for folder in folders:
+        is_moeq_output = f"{folder}/{RECORD}" in files and f"{folder}/config.json" in files
+        if is_moeq_output or TRAINER_FOLDER.fullmatch(folder.name):
+            runs.add(folder)
     return tuple(f"{folder}/" for folder in runs if runs.isdisjoint(folder.parents))
 
 
 def _other_copies(location: Location, files: dict[str, int], nbytes: int, is_expert: Callable[[str], bool]) -> set[str]:
-    """Returns the weight files, and their indexes, that hold the checkpoint's own model or its trainer's state."""
+    """Return the weight files, and their indexes, that hold the checkpoint's own model or its trainer's state."""
     paths = {name: PurePosixPath(name.removesuffix(".index.json")) for name in files}
     weights = {name: path for name, path in paths.items() if path.suffix.lower() in WEIGHT_SUFFIXES}
     copies = {name for name, path in weights.items() if _is_named_as_a_copy(path)}
     unknown = {name: path for name, path in weights.items() if name not in copies}
 
+    # A safetensors file shows by its tensor names whether it is the same model. Other files can be judged only by size.
     same_model: set[PurePosixPath] = set()
     opaque_bytes: Counter[tuple[PurePosixPath, str]] = Counter()
     for name, path in unknown.items():
@@ -151,6 +167,7 @@ def _other_copies(location: Location, files: dict[str, int], nbytes: int, is_exp
 
 
 def _is_named_as_a_copy(path: PurePosixPath) -> bool:
+    """Return whether a weight file's path alone shows that it is a copy of the model, or a trainer's state."""
     *folders, name = (part.lower() for part in path.parts)
     if name.endswith(".gguf") or TRAINER_STATE.fullmatch(name):
         return True
@@ -161,7 +178,7 @@ def _is_named_as_a_copy(path: PurePosixPath) -> bool:
 
 
 def _tensor_names(location: Location, file: str) -> list[str]:
-    """Returns no names for a damaged file: moeq only copies it."""
+    """Return the names of the tensors in a safetensors file, or none if it is damaged, since moeq only copies it."""
     try:
         return list(location.open_shard(file).header)
     except HubError:
@@ -171,6 +188,7 @@ def _tensor_names(location: Location, file: str) -> list[str]:
 
 
 def _leads_out(folder: Path, name: str) -> bool:
+    """Return whether a file is reached through a link out of `folder`, other than the Hub cache's own links."""
     path = folder / name
     if path.resolve().is_relative_to(folder):
         return False

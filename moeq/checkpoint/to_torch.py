@@ -1,4 +1,4 @@
-"""Loads a checkpoint's contents as torch tensors."""
+"""Loading a checkpoint's tensors and experts as torch tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,21 +28,23 @@ TORCH_DTYPES = {
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """Returns the array as a tensor, which shares its memory if it is contiguous and writable."""
+    """Return a numpy array as a tensor, which shares its memory if the array is contiguous and writable."""
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def has_tensor(checkpoint: Checkpoint, name: str) -> bool:
-    """Says whether `load_tensor` can give `name`."""
-    return name in checkpoint.tensors or (
-        name.endswith(".weight") and name.removesuffix(".weight") in checkpoint.linears
-    )
+    """Return whether a checkpoint has the tensor `name`, as it is or as the weight of a quantized module."""
+    return name in checkpoint.tensors or _is_quantized_weight(checkpoint, name)
+
+
+def _is_quantized_weight(checkpoint: Checkpoint, name: str) -> bool:
+    return name.endswith(".weight") and name.removesuffix(".weight") in checkpoint.linears
 
 
 def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
-    """Returns a tensor outside the routed experts. A quantized module's `.weight` comes dequantized, as float32."""
-    if name.endswith(".weight") and (module := name.removesuffix(".weight")) in checkpoint.linears:
-        return dequantize(checkpoint.read_linear(module).map(as_tensor))
+    """Return a tensor outside the routed experts. A quantized module's `.weight` comes dequantized, as float32."""
+    if _is_quantized_weight(checkpoint, name):
+        return dequantize(checkpoint.read_linear(name.removesuffix(".weight")).map(as_tensor))
     stored = checkpoint.tensors.get(name)
     if stored is None or stored.dtype not in TORCH_DTYPES:
         raise MoeqError(f"Tensor {name} is {stored or 'missing'} in {checkpoint.location.model}. Fetch it again.")
@@ -54,7 +56,7 @@ def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
 def load_experts(
     checkpoint: Checkpoint, layer: Layer, indexes: Sequence[int] | None = None, device: torch.device | str = "cpu"
 ) -> Expert[Tensor]:
-    """Returns the experts `indexes`, or all of them, stacked [E, ...] and still packed."""
+    """Return a layer's experts at `indexes`, or all of them, stacked [E, ...] and still packed."""
     indexes = range(layer.shape.count) if indexes is None else indexes
     return stack_experts(partial(checkpoint.read_expert, layer), indexes, device)
 
@@ -62,7 +64,7 @@ def load_experts(
 def stack_experts(
     read: Callable[[int], Expert[np.ndarray]], indexes: Sequence[int], device: torch.device | str
 ) -> Expert[Tensor]:
-    """Stacks the experts that `read` gives, one at a time, so that only the stack itself is ever in memory."""
+    """Stack the experts that `read` gives, one at a time, so that only the stack itself is ever in memory."""
     stacked = None
     for position, index in enumerate(indexes):
         expert = read(index).map(as_tensor)

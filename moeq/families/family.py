@@ -60,11 +60,6 @@ class Family:
     transformers_types: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The model types that transformers knows only by another name, each with that name."""
 
-    @property
-    def takes_token_ids(self) -> bool:
-        """Whether some of the family's layers route by token id, from a table."""
-        return "table" in self.router_parts
-
     def router_rows(self, config: LayerConfig, num_experts: int) -> int:
         """Return how many rows the router's weight must have in a layer of `num_experts` routed experts."""
         if self.extra_router_rows is None:

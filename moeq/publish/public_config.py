@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from moeq.checkpoint.documents import json_bytes, read_json
-from moeq.checkpoint.location import cached_origin
+from moeq.checkpoint.hub_cache import cached_origin
 
 ORIGIN_KEYS = ("_name_or_path", "name_or_path")
 """The keys of any config that `upload` rewrites, since they hold a local path and no loader reads them."""

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from moeq.checkpoint.documents import read_bytes, read_json
+from moeq.checkpoint.hub_cache import cached_origin
 from moeq.checkpoint.index import INDEX
-from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import SIDE_FILES

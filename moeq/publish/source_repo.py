@@ -9,7 +9,8 @@ from huggingface_hub import HfApi, RepoFile, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from moeq.checkpoint.hub import status_of
-from moeq.checkpoint.location import Location, cached_origin
+from moeq.checkpoint.hub_cache import cached_origin
+from moeq.checkpoint.location import Location
 from moeq.checkpoint.record import Record
 from moeq.publish.hub_calls import hub_call, retried
 from moeq.publish.repository import repo_files

@@ -11,7 +11,8 @@ from huggingface_hub import HfApi, ModelCard, get_token
 from huggingface_hub.utils import disable_progress_bars
 
 from moeq.checkpoint.accuracy import Accuracy, read_accuracy
-from moeq.checkpoint.location import expanded, parse_address
+from moeq.checkpoint.hub import parse_address
+from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
 from moeq.display.text import size_text

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from moeq.checkpoint.accuracy import Checks
-from moeq.checkpoint.location import Location, cached_origin
+from moeq.checkpoint.hub_cache import cached_origin
+from moeq.checkpoint.location import Location
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record
 from moeq.errors import MoeqError

@@ -11,7 +11,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import moeq
-from moeq.checkpoint.location import cached_origin, locate
+from moeq.checkpoint.hub_cache import cached_origin
+from moeq.checkpoint.location import locate
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.errors import MoeqError, RunError

@@ -12,7 +12,7 @@ import matplotlib.style
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from moeq.checkpoint.location import cached_origin
+from moeq.checkpoint.hub_cache import cached_origin
 from moeq.json_types import Json
 from moeq.verification.report import charts
 from moeq.verification.result import Figures

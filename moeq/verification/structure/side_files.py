@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moeq.checkpoint.documents import read_json
+from moeq.checkpoint.hub_cache import cached_origin
 from moeq.checkpoint.inference_files import inference_files, is_inference_file
-from moeq.checkpoint.location import cached_origin
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import Record, crc32_of
 from moeq.errors import MoeqError
