@@ -25,6 +25,7 @@ from moeq.publish.manifest import UploadManifest, build_manifest
 from moeq.publish.repository import Repository, check_access, create_repository
 from moeq.publish.source_repo import SourceRepo, fetch_source, recorded_source
 from moeq.publish.transfer import check_arrival, commit_files, store_files
+from moeq.verification.declaration.target_check import target_problem
 
 log = logging.getLogger("moeq")
 
@@ -134,6 +135,8 @@ def _open_checkpoint(checkpoint: str | Path) -> tuple[Checkpoint, Record]:
             f"{checkpoint} has no {RECORD}, so it is incomplete or moeq did not write it, and it cannot be checked. "
             "Give the output of `moeq quantize` or `moeq convert`."
         )
+    if problem := target_problem(opened):
+        raise MoeqError(f"{checkpoint} cannot be uploaded. {problem}")
     return opened, record
 
 

@@ -21,6 +21,7 @@ from moeq.verification.declaration.engine_lookup import (
 from moeq.verification.declaration.name_matching import NameList
 from moeq.verification.declaration.pattern_check import RESTORE_ADVICE, PatternCheck, subject_phrase
 from moeq.verification.declaration.stored_modules import stored_modules
+from moeq.verification.declaration.target_check import target_problem
 
 
 def declaration_problems(checkpoint: Checkpoint) -> list[str]:
@@ -53,10 +54,12 @@ def _modelslim_problems(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _kernel_ready_problems(checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield a message if a kernel-ready checkpoint declares a module quantized that is not stored so.
+    """Yield a message if a kernel-ready config does not fit its target, or declares a module that is not quantized.
 
     Opening the checkpoint has already shown that all that is quantized is declared.
     """
+    if problem := target_problem(checkpoint):
+        yield problem
     stored = {layer.name for layer in checkpoint.layers} | set(checkpoint.linears)
     for declaration in declarations_of(checkpoint):
         names = [block for group in declaration.config.get("experts", []) for block in group["blocks"]]
