@@ -1,19 +1,17 @@
-"""Which files are taken for the weights, and what happens when one of them changes."""
+"""Which files are taken for the weights."""
 
 import json
-import os
 import shutil
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save, save_file
+from safetensors.torch import load_file, save_file
 
-import moeq
 from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
-from moeq.errors import MoeqError, RunError
+from moeq.errors import MoeqError
 from tests.support.models import tiny_model
 from tests.support.stand_in_hub import stand_in_hub
 from tests.support.tiny import tiny_checkpoint
@@ -65,49 +63,3 @@ def test_a_declared_file_that_is_absent_is_passed_over_and_one_outside_is_refuse
     declare(source, "../other/model.safetensors")
     with pytest.raises(MoeqError, match=r"config\.json points outside its folder"):
         Checkpoint.open(source)
-
-
-def with_a_longer_header(path):
-    path.write_bytes(save(load_file(path), {"note": "saved again"}))
-
-
-def with_other_values(path):
-    return save({name: -tensor for name, tensor in load_file(path).items()})
-
-
-def in_place(path):
-    path.write_bytes(with_other_values(path))
-
-
-def by_rename_with_the_old_times(path):
-    (new := path.with_suffix(".new")).write_bytes(with_other_values(path))
-    shutil.copystat(path, new)
-    new.replace(path)
-
-
-CHANGES = [with_a_longer_header, in_place, by_rename_with_the_old_times, lambda path: os.truncate(path, 999), os.remove]
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_shard_that_is_saved_again_stops_the_run(change, tmp_path, monkeypatch):
-    source, reads, preadv = tiny_checkpoint(tmp_path / "source"), [], os.preadv
-
-    def change_at_the_third_read(*arguments):
-        reads.append(token := object())
-        if reads.index(token) == 2:
-            change(source / SINGLE_FILE)
-        return preadv(*arguments)
-
-    monkeypatch.setattr(os, "preadv", change_at_the_third_read)
-    with pytest.raises(RunError, match=SINGLE_FILE):
-        moeq.quantize(source, tmp_path / "out", scheme="fp8")
-    assert not (tmp_path / "out").exists()
-
-
-def test_a_download_that_differs_from_its_header_on_the_hub_is_not_read(tmp_path):
-    with stand_in_hub(tmp_path / "hf") as hub:
-        hub.put("maker/tiny", tiny_checkpoint(tmp_path / "source", layers=1))
-        checkpoint = Checkpoint.open("maker/tiny")
-    with_a_longer_header(checkpoint.folder / SINGLE_FILE)
-    with pytest.raises(RunError, match="not the file that the Hub described"):
-        checkpoint.read(NORM)

@@ -30,14 +30,13 @@ def rows(schemes: str, format: str, chips: tuple[str, ...], **details: Any) -> l
     return [Support(scheme, format, chips, **details) for scheme in schemes.split()]
 
 
-def fp8_block_rows(
-    format: str, chips: tuple[str, ...], alignment: tuple[int, int] = FP8_BLOCK, **details: Any
-) -> Iterator[Support]:
+def fp8_block_rows(format: str, chips: tuple[str, ...], **details: Any) -> Iterator[Support]:
     """Yield the rows of the support table for the two schemes of FP8 blocks.
 
     Blackwell gets a row of its own, since DeepGEMM rounds the scales to powers of two as it loads them there.
     """
-    float_scales, ue8m0_scales = rows("fp8-block fp8-block-ue8m0", format, chips, alignment=alignment, **details)
+    details.setdefault("alignment", FP8_BLOCK)
+    float_scales, ue8m0_scales = rows("fp8-block fp8-block-ue8m0", format, chips, **details)
     other_chips = tuple(chip for chip in chips if chip not in BLACKWELL)
     if other_chips:
         yield replace(float_scales, chips=other_chips)

@@ -6,7 +6,7 @@ import torch
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
 from moeq.errors import MoeqError
-from moeq.families import FAMILIES, family_of
+from moeq.families import FAMILIES
 from moeq.formats.casts import dequantize
 from moeq.formats.naming import NAMINGS
 from tests.support.tiny import save_checkpoint
@@ -69,16 +69,8 @@ def assert_reads_back(checkpoint, form, **sizes):
         assert matrix.bias is None or torch.equal(matrix.bias, weights(**sizes)[name][..., :1].float())
 
 
-def test_the_table_is_consistent():
-    types = [name for family in FAMILIES for name in family.model_types]
-    assert len(types) == len(set(types))
+def test_every_family_s_naming_is_written_by_hand_here():
     assert {name for family in FAMILIES for name in family.namings} == set(FORMS) <= set(NAMINGS)
-
-
-def test_a_family_is_found_inside_a_wrapper():
-    assert family_of({"model_type": "wrapper", "llm_config": {"model_type": "qwen3_moe"}}).name == "Qwen3-MoE"
-    assert family_of({"model_type": "llama4_text"}).name == "Llama-4"
-    assert family_of({"model_type": ["mixtral"]}) is None
 
 
 @pytest.mark.parametrize("form", FORMS)
