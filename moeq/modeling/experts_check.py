@@ -9,7 +9,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from moeq.checkpoint.layers import EXPERT_NUMBER, Layer
+from moeq.checkpoint.discovery import EXPERT_NUMBER
+from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts
 from moeq.modeling import adapter
