@@ -1,1 +1,1 @@
-"""What quantized experts are, in memory and on disk. Only `codecs` imports torch."""
+"""What a quantized tensor is, and how it lies in bytes, in memory and on disk. Only `casts` imports torch."""

@@ -51,7 +51,7 @@ def quantize_groups(
     """
     rows = max(len(weight) for weight in groups[0].weights.values())
     padding = -rows % (spec.block[0] or 1)
-    joined, problems = [], {}
+    joined, batch = [], {}
     for index, (weights, stats) in enumerate(groups):
         weight = torch.cat([torch.nn.functional.pad(one, (0, 0, 0, padding)) for one in weights.values()])
         if not stats.tokens:
@@ -65,10 +65,10 @@ def quantize_groups(
         joined.append(QuantizedTensor(spec, weight[:0], scales, global_scale))  # the codes are filled in below
         block_rows, group_size = spec.block_shape(*weight.shape)
         steps = row_steps(scales, global_scale, block_rows, len(weight))
-        problems[index] = gptq.Problem(weight.T.contiguous(), steps, stats)
-    if problems:
-        solutions = gptq.solve(list(problems.values()), group_size, spec.element)
-        for index, values in zip(problems, solutions, strict=True):
+        batch[index] = gptq.GptqInput(weight.T.contiguous(), steps, stats)
+    if batch:
+        solutions = gptq.solve(list(batch.values()), group_size, spec.element)
+        for index, values in zip(batch, solutions, strict=True):
             joined[index] = replace(joined[index], codes=encode(values.T.contiguous(), spec.element))
     starts = {name: position * (rows + padding) for position, name in enumerate(groups[0].weights)}
     return [{name: matrix.rows(start, start + rows) for name, start in starts.items()} for matrix in joined]

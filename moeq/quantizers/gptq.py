@@ -22,7 +22,7 @@ BLOCK_SIZE = 32
 """The number of columns that pass their errors on one by one. Between such blocks, matmuls pass them on."""
 
 
-class Problem(NamedTuple):
+class GptqInput(NamedTuple):
     """One matrix for GPTQ to round, under scales that are already fixed."""
 
     columns: Tensor
@@ -32,18 +32,18 @@ class Problem(NamedTuple):
     stats: HessianStats
 
 
-def solve(problems: Sequence[Problem], group_size: int, element: ElementType) -> list[Tensor]:
-    """Run GPTQ on problems of one shape, and return each one's rounded values [K, N], which its steps multiply."""
-    errors = problems[0].columns.new_empty(len(problems), *problems[0].columns.shape)
+def solve(batch: Sequence[GptqInput], group_size: int, element: ElementType) -> list[Tensor]:
+    """Run GPTQ on a batch of matrices of one shape, and return their rounded values [K, N], in units of steps."""
+    errors = batch[0].columns.new_empty(len(batch), *batch[0].columns.shape)
     column_count = errors.shape[1]
-    steps, L = torch.empty_like(errors), errors.new_empty(len(problems), column_count, column_count)
+    steps, L = torch.empty_like(errors), errors.new_empty(len(batch), column_count, column_count)
     # Act-order: the columns with the largest Hessian diagonal go last, and so are rounded first, while many others
     # can still make up for them.
-    orders = [problem.stats.hessian_diag.argsort(stable=True) for problem in problems]
-    for index, (problem, order) in enumerate(zip(problems, orders, strict=True)):
-        torch.index_select(problem.columns, 0, order, out=errors[index])
-        torch.index_select(problem.steps, 0, order // group_size, out=steps[index])
-        hessian = problem.stats.hessian().index_select(0, order).index_select(1, order)
+    orders = [matrix.stats.hessian_diag.argsort(stable=True) for matrix in batch]
+    for index, (matrix, order) in enumerate(zip(batch, orders, strict=True)):
+        torch.index_select(matrix.columns, 0, order, out=errors[index])
+        torch.index_select(matrix.steps, 0, order // group_size, out=steps[index])
+        hessian = matrix.stats.hessian().index_select(0, order).index_select(1, order)
         lower = torch.linalg.cholesky(hessian.T, upper=True).T  # LAPACK's order is by columns, so this copies least
         torch.div(lower, lower.diagonal().contiguous(), out=L[index])
     targets = errors.clone()

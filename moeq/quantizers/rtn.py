@@ -17,7 +17,7 @@ from moeq.formats.schemes import E8M0_CARRY, SMALLEST_E4M3, SMALLEST_GLOBAL_SCAL
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.hadamard import rotate
 
-MANTISSA_BITS = 0x007FFFFF
+MANTISSA_MASK = 0x007FFFFF
 """The mask of a float32's mantissa."""
 
 
@@ -32,7 +32,7 @@ def global_scale_for(amax: Tensor, spec: QuantSpec) -> Tensor:
     Some formats store the global scale and others its reciprocal, and both are exact only for a power of two.
     """
     wanted = (amax / amax.new_tensor(spec.element.max * E4M3.max)).clamp(min=SMALLEST_GLOBAL_SCALE)
-    return ((wanted.view(torch.int32) + MANTISSA_BITS) & EXPONENT_BITS).view(torch.float32)
+    return ((wanted.view(torch.int32) + MANTISSA_MASK) & EXPONENT_BITS).view(torch.float32)
 
 
 def scales_for(lowest: Tensor, highest: Tensor, spec: QuantSpec, global_scale: Tensor | None = None) -> Tensor:

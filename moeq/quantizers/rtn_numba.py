@@ -40,23 +40,25 @@ def can_write(spec: QuantSpec) -> bool:
 
 @inlined
 def _bits(value: float) -> Any:
+    """Return a float32's bits as a uint32."""
     return np.float32(value).view(np.uint32)
 
 
 @inlined
 def _float(bits: Any) -> Any:
+    """Return the float32 that has these bits."""
     return np.uint32(bits).view(np.float32)
 
 
 @inlined
-def _round_minifloat(size: float, mantissa_bits: int, min_exponent: int) -> Any:
-    """Return the code, without a sign, of the minifloat nearest to `size`, with ties to even.
+def _round_minifloat(magnitude: float, mantissa_bits: int, min_exponent: int) -> Any:
+    """Return the code, without a sign, of the minifloat nearest to `magnitude`, with ties to even.
 
     Adding a power of two whose last place is the format's step makes the hardware do the rounding.
     """
-    exponent = uint32(max(uint32(_bits(size) & INFINITY), uint32((127 + min_exponent) << 23)))
-    shifter = uint32(exponent + ((23 - mantissa_bits) << 23))
-    steps = uint32(_bits(size + _float(shifter)) - shifter)
+    exponent = uint32(max(uint32(_bits(magnitude) & INFINITY), uint32((127 + min_exponent) << 23)))
+    magic = uint32(exponent + ((23 - mantissa_bits) << 23))
+    steps = uint32(_bits(magnitude + _float(magic)) - magic)
     return uint32(steps + uint32(uint32(exponent - ((127 + min_exponent) << 23)) >> (23 - mantissa_bits)))
 
 
@@ -142,8 +144,8 @@ def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
                     if is_integer:
                         code = _bits(min(max(scaled, low), high) + float32(1.5 * 2**23))
                     else:
-                        size = min(uint32(_bits(scaled) & MAGNITUDE), _bits(high))
-                        code = _round_minifloat(_float(size), mantissa_bits, min_exponent)
+                        magnitude = min(uint32(_bits(scaled) & MAGNITUDE), _bits(high))
+                        code = _round_minifloat(_float(magnitude), mantissa_bits, min_exponent)
                         sign = uint32(_bits(scaled) >> sign_shift & sign_bit)
                         code = uint32(code | sign) if writes_negative_zero or code else code
                     target[k] = uint8(code)

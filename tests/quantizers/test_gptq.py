@@ -34,14 +34,14 @@ def by_the_paper(weight, hessian, steps, element):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("element", [element for element in ELEMENTS if element.bits == 4])
 def test_a_batch_gets_the_codes_of_the_papers_algorithm(element, device):
-    problems, expected = [], []
+    batch, expected = [], []
     for seed in range(2):
         weight, steps = random(12, 104, seed=seed), 0.3 + random(7, 12, seed=seed + 2).abs() / 10
         rows = activations(300, 104, seed)
         hessian = stats_of(rows).hessian()
         expected.append(by_the_paper(weight, hessian, steps.repeat_interleave(16, 0).T, element))
-        problems.append(gptq.Problem(weight.T.contiguous().to(device), steps.to(device), stats_of(rows.to(device))))
-    for found, wanted in zip(gptq.solve(problems, 16, element), expected, strict=True):
+        batch.append(gptq.GptqInput(weight.T.contiguous().to(device), steps.to(device), stats_of(rows.to(device))))
+    for found, wanted in zip(gptq.solve(batch, 16, element), expected, strict=True):
         assert torch.equal(found.T.cpu(), wanted)
 
 
