@@ -17,10 +17,10 @@ CLAMPED = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 
 @dataclass(frozen=True)
 class Shape:
-    experts: int
+    num_experts: int
     top_k: int
-    hidden: int
-    inner: int
+    hidden_size: int
+    intermediate_size: int
     clamped: bool = False
 
     @property
@@ -67,7 +67,7 @@ LAYERS = [
 def quantized_experts(shape, scheme, device="cuda"):
     """DISTINCT experts of Gaussian weights, which keep activations near unit size."""
     generator = torch.Generator(device).manual_seed(0)
-    sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
+    sizes = [(shape.intermediate_size, shape.hidden_size)] * 2 + [(shape.hidden_size, shape.intermediate_size)]
     weights = [torch.randn(DISTINCT, *size, generator=generator, device=device) * size[1] ** -0.5 for size in sizes]
     scales = (STATIC_SCALE, STATIC_SCALE) if scheme == "fp8-tensor" else None
     rounding = chosen_scheme(scheme, None, scales is not None)
@@ -76,7 +76,7 @@ def quantized_experts(shape, scheme, device="cuda"):
 
 def repeated(tensor, shape):
     """[DISTINCT, ...] to all the layer's experts, each in memory of its own."""
-    return tensor.repeat(shape.experts // DISTINCT, *[1] * (tensor.dim() - 1))
+    return tensor.repeat(shape.num_experts // DISTINCT, *[1] * (tensor.dim() - 1))
 
 
 def expected_output(experts, x, ids, weights):
@@ -87,11 +87,11 @@ def expected_output(experts, x, ids, weights):
 def random_inputs(shape, tokens, skewed=False):
     """x, ids and weights from Gaussian logits. Skewed, expert i is favoured by Zipf's law."""
     generator = torch.Generator("cuda").manual_seed(tokens)
-    logits = torch.randn(tokens, shape.experts, device="cuda", generator=generator)
+    logits = torch.randn(tokens, shape.num_experts, device="cuda", generator=generator)
     if skewed:
-        logits -= torch.arange(1, shape.experts + 1, device="cuda").log()
+        logits -= torch.arange(1, shape.num_experts + 1, device="cuda").log()
     best, ids = logits.topk(shape.top_k)
-    x = torch.randn(tokens, shape.hidden, device="cuda", generator=generator)
+    x = torch.randn(tokens, shape.hidden_size, device="cuda", generator=generator)
     return x.bfloat16(), ids.int(), best.softmax(-1)
 
 
@@ -111,7 +111,7 @@ def _timing_gear():
 def time_graph(call, inputs, shape):
     """The median microseconds of a CUDA graph of the call, with L2 evicted before each replay; and its result."""
     stream, ballast, keeper = _timing_gear()
-    operations = 6 * len(inputs[0]) * shape.top_k * shape.hidden * shape.inner
+    operations = 6 * len(inputs[0]) * shape.top_k * shape.hidden_size * shape.intermediate_size
     replays = 11 if operations > 5e11 else 31
     if operations > 1e11:
         time.sleep(0.1)  # each starts below the power cap

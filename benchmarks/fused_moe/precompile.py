@@ -13,20 +13,19 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
 from benchmarks.fused_moe.cells import quantized_experts
-from moeq.runtime.backends.triton.backend import operands_of, pack, read_layout, typed
-from moeq.runtime.backends.triton.launch import Call
-from moeq.runtime.backends.triton.packing import padded
-from moeq.runtime.backends.triton.slots import Choice
+from moeq.runtime.backends.triton.backend import pack, read_packed
+from moeq.runtime.backends.triton.launch import FusedExpertsCall
+from moeq.runtime.backends.triton.weight_format import padded
 
 
 class AbsentGpu:
-    """Triton's driver for a process that only compiles, and lists the kernels in `compiled`."""
+    """Triton's driver for a process that only compiles for an H100, and lists the kernels in `compiled`."""
 
-    def __init__(self, capability):
-        self.capability, self.compiled, self.with_launcher, self.waits = capability, [], set(), True
+    def __init__(self):
+        self.compiled, self.with_launcher, self.waits = [], set(), True
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+        return GPUTarget("cuda", arch=90, warp_size=32)
 
     def get_current_device(self):
         return 0
@@ -35,9 +34,12 @@ class AbsentGpu:
         return 0
 
 
-def stop_launching(locks, capability=90):
-    """Processes that share the folder `locks` never compile one kernel at the same time."""
-    run, compile_kernel, gpu = triton.JITFunction.run, triton.compiler.compile, AbsentGpu(capability)
+def stop_launching(locks):
+    """Make every launch in this process only compile its kernel.
+
+    Processes that share the folder `locks` never compile one kernel at the same time.
+    """
+    run, compile_kernel, gpu = triton.JITFunction.run, triton.compiler.compile, AbsentGpu()
 
     def compile_alone(source, **settings):
         with Path(locks, sha256(f"{source.hash()}{settings}".encode()).hexdigest()).open("w") as lock:
@@ -55,25 +57,26 @@ def stop_launching(locks, capability=90):
 
 @cache
 def stand_in(shape, scheme):
-    """The spec of a layer, with tensors of the right types but a small size."""
-    small = quantized_experts(replace(shape, hidden=256, inner=256), scheme, "cpu")
-    packed = pack(small)
-    info, dtypes = read_layout(packed.layout)
-    hidden, inner = padded(shape.hidden), padded(shape.inner)
-    first = replace(info.first, channels=2 * inner, columns=hidden)
-    second = replace(info.second, channels=hidden, columns=inner)
-    return replace(info, first=first, second=second, experts=shape.experts), typed(operands_of(packed), dtypes)
+    """Return a layer's `LayerInfo`, and tensors of the right types but a small size."""
+    small = quantized_experts(replace(shape, hidden_size=256, intermediate_size=256), scheme, "cpu")
+    info, tensors = read_packed(pack(small))
+    hidden_size, intermediate_size = padded(shape.hidden_size), padded(shape.intermediate_size)
+    w13 = replace(info.w13, N=2 * intermediate_size, K=hidden_size)
+    w2 = replace(info.w2, N=hidden_size, K=intermediate_size)
+    return replace(info, w13=w13, w2=w2, num_experts=shape.num_experts), tensors
 
 
-def precompile(shape, scheme, tokens, plan, launchers=True):
-    """The `launchers`, in C, need the driver's library."""
-    gpu, (info, tensors) = triton.runtime.driver.active, stand_in(shape, scheme)
-    x = torch.empty(tokens, shape.hidden, dtype=torch.bfloat16, device="meta")
-    ids = torch.empty(tokens, shape.top_k, dtype=torch.int32, device="meta")
+def precompile(shape, scheme, tokens, config):
+    """Compile the kernels of one call, and their launchers, which are in C and need the driver's library."""
+    gpu = triton.runtime.driver.active
+    info, tensors = stand_in(shape, scheme)
+    x = torch.empty(tokens, shape.hidden_size, dtype=torch.bfloat16, device="meta")
+    topk_ids = torch.empty(tokens, shape.top_k, dtype=torch.int32, device="meta")
+    topk_weights = torch.empty(topk_ids.shape, device="meta")
     for waits in (False, True):  # first what no other process is compiling
         gpu.waits, gpu.compiled = waits, []
-        Call(info, plan, x, Choice(ids, None), torch.empty(ids.shape, device="meta")).run(*tensors)
-    for kernel in gpu.compiled if launchers else ():
+        FusedExpertsCall(info, config, tensors, x, topk_ids, topk_weights).run()
+    for kernel in gpu.compiled:
         if kernel.hash not in gpu.with_launcher:
             CudaLauncher(kernel.src, kernel.metadata)
             gpu.with_launcher.add(kernel.hash)

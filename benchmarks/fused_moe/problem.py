@@ -25,7 +25,7 @@ class Problem:
 
     def __init__(self, shape, scheme, experts):
         self.shape, self.scheme, self.experts = shape, scheme, experts
-        self.E, self.topk, self.H, self.I = shape.experts, shape.top_k, shape.hidden, shape.inner
+        self.E, self.topk, self.H, self.I = shape.num_experts, shape.top_k, shape.hidden_size, shape.intermediate_size
         self.act = "swigluoai" if shape.clamped else "silu"
         self.w1, self.w2 = self._stack(experts.weights.gate, experts.weights.up), self._stack(experts.weights.down)
 

@@ -28,8 +28,9 @@ class Shape:
 
 
 RAGGED = Shape("ragged", 3, 2, 168, 88, (1, 21, 150) if GPU else (1, 21))
+QWEN3 = Shape("qwen3", 128, 8, 2048, 768)
 REAL = [
-    Shape("qwen3", 128, 8, 2048, 768),
+    QWEN3,
     Shape("deepseek", 256, 8, 7168, 256),
     Shape("mixtral", 8, 2, 4096, 14336),
     Shape("gpt-oss", 32, 4, 2880, 2880),

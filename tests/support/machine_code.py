@@ -4,14 +4,15 @@ import json
 import re
 import subprocess
 import sys
-import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
 
 READS_REGISTERS = re.compile(r"[HQI]GMMA\S* R\d+, R(\d+),")
 WRITES_REGISTER = re.compile(r"(?!ST|[HQI]GMMA)\S+ (?:P\w, )?R(\d+),")
 
 
 def overwritten_operands(listing):
-    """The instructions that, on some path, write a register which Hopper's tensor cores may still be reading."""
+    """Return the instructions that, on some path, write a register which the tensor cores may still be reading."""
     code, labels = [], {}
     for label, instruction in re.findall(r"^(\.L_x_\d+):|^\s+/\*\w+\*/\s+(.*?)\s*;", listing, re.MULTILINE):
         if label:
@@ -41,22 +42,50 @@ def overwritten_operands(listing):
     return sorted(found)
 
 
-def main(scratch, capability, layers):
-    """Each layer is a scheme, a number of tokens, and the KiB of shared memory that its plan is made for."""
+def compile_without_launching(capability):
+    """Make every launch in this process only compile its kernel, and return the list that the kernels will go to."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    absent_gpu = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, warp_size=32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(absent_gpu)
+    run, kernels = triton.JITFunction.run, []
+    triton.JITFunction.run = lambda *args, **options: kernels.append(run(*args, **options | {"warmup": True}))
+    return kernels
+
+
+def call_layer(scheme, tokens, caps):
+    """Call a layer of Qwen3-30B-A3B's shape. Since nothing runs, one expert's weights stand in for all."""
+    import torch
+
+    from moeq.runtime.backends.triton.backend import pack, read_packed
+    from moeq.runtime.backends.triton.kernel_config import choose_config
+    from moeq.runtime.backends.triton.launch import FusedExpertsCall
+    from tests.support.kernel_cases import QWEN3, experts_of
+
+    info, tensors = read_packed(pack(experts_of(replace(QWEN3, experts=1), scheme)))
+    info = replace(info, num_experts=QWEN3.experts)
+    x = torch.empty(tokens, QWEN3.hidden, dtype=torch.bfloat16, device="meta")
+    topk_ids = torch.empty(tokens, QWEN3.top_k, dtype=torch.int32, device="meta")
+    topk_weights = torch.empty(topk_ids.shape, device="meta")
+    FusedExpertsCall(info, choose_config(info, topk_ids.numel(), caps), tensors, x, topk_ids, topk_weights).run()
+
+
+def main(capability, layers):
+    """Compile each layer, given as a scheme, a number of tokens, and the KiB of shared memory to choose tiles for."""
     import triton
 
-    from benchmarks.fused_moe.cells import SHAPES
-    from benchmarks.fused_moe.precompile import precompile, stand_in, stop_launching
-    from moeq.runtime.backends.triton.tiles import plan_for
     from moeq.runtime.device_caps import DeviceCaps
 
-    stop_launching(scratch, capability)
-    shape = SHAPES["Qwen3-30B-A3B"]
+    kernels = compile_without_launching(capability)
     for scheme, tokens, kibibytes in layers:
-        info, caps = stand_in(shape, scheme)[0], DeviceCaps.nvidia(capability, 132, kibibytes << 10)
-        plan = plan_for(info.first, info.second, info.experts, tokens * shape.top_k, caps)
-        precompile(shape, scheme, tokens, plan, launchers=False)
-        matmuls = [kernel for kernel in triton.runtime.driver.active.compiled if kernel.name == "grouped_matmul"]
+        kernels.clear()
+        call_layer(scheme, tokens, DeviceCaps.nvidia(capability, num_sms=132, shared_bytes=kibibytes << 10))
+        matmuls = [kernel for kernel in kernels if kernel.name == "grouped_matmul"]
         cubins = [kernel.metadata_group["grouped_matmul.cubin"] for kernel in matmuls]
         disassembler = triton.knobs.nvidia.nvdisasm.path
         listings = [subprocess.check_output([disassembler, "-c", cubin], text=True) for cubin in cubins]
@@ -69,5 +98,4 @@ def main(scratch, capability, layers):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(folder, *json.loads(sys.argv[1]))
+    main(*json.loads(sys.argv[1]))

@@ -1,7 +1,15 @@
-"""The launches of one call of the routed experts. None of them makes the host wait for the device."""
+"""The kernel launches that make up one call of the routed experts. None makes the host wait for the device.
+
+1. `count_slots` (for many slots) and `sort_slots` sort the slots by expert, unless they are very few.
+2. `prepare_input` quantizes or weights the tokens, if the layer does either.
+3. `grouped_matmul` multiplies by w13, and its epilogue activates and quantizes as far as one tile allows.
+4. `prepare_input` does what that epilogue could not: split-K's sum, a rotation, or a scale that spans tiles.
+5. `grouped_matmul` multiplies by w2.
+6. `combine` adds up each token's weighted outputs.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,158 +17,271 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moeq.formats.moe import Activation
-from moeq.runtime.backends.triton.matmul import Job, Rows, grouped_matmul
-from moeq.runtime.backends.triton.packing import Packed
-from moeq.runtime.backends.triton.rows import Rounding, combine, prepare_rows
-from moeq.runtime.backends.triton.slots import Choice, count_slots, most_tiles, sort, sort_slots
-from moeq.runtime.backends.triton.tiles import Matmul, Plan, Tile
+from moeq.runtime.backends.triton.kernel_config import KernelConfig, TileConfig
+from moeq.runtime.backends.triton.kernels.combine import combine
+from moeq.runtime.backends.triton.kernels.epilogue import Epilogue
+from moeq.runtime.backends.triton.kernels.grouped_matmul import grouped_matmul
+from moeq.runtime.backends.triton.kernels.mainloop import Mainloop
+from moeq.runtime.backends.triton.kernels.prepare_input import prepare_input
+from moeq.runtime.backends.triton.kernels.quantize import ActivationBuffer
+from moeq.runtime.backends.triton.kernels.sort_by_expert import count_slots, max_m_tiles, sort_by_expert, sort_slots
+from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
+from moeq.runtime.backends.triton.weight_format import PAD_MULTIPLE, MatmulWeights
 
-OPERANDS = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
-MODEL_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+OPERAND_DTYPES = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
+"""The torch dtype of quantized activations, by `MatmulInfo.operand`."""
+MODEL_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+"""The dtypes of x that the kernels take, each with Triton's name for it."""
 
 # Triton's key for a kernel depends on which it has hashed before. In one order, every process finds them on the disk.
-for kernel in (count_slots, sort_slots, grouped_matmul, prepare_rows, combine):
+for kernel in (count_slots, sort_slots, grouped_matmul, prepare_input, combine):
     getattr(kernel, "cache_key", None)
 
 
-@dataclass(frozen=True)
-class LayerInfo:
-    """All that the kernels know of a layer, but for its tensors."""
+class LayerTensors(NamedTuple):
+    """The tensors of a packed layer that the kernels read."""
 
-    first: Matmul
-    second: Matmul
-    experts: int
-    activation: Activation
-    gated: bool
-    rounding: Rounding | None
-    rotation: int
+    w13: MatmulWeights
+    w2: MatmulWeights
+    w13_input_scale: Tensor | None
+    """The static scale of the tokens, if the scheme has one."""
+    w2_input_scale: Tensor | None
+    """The static scale of the intermediate activations, if the scheme has one."""
 
 
 @dataclass
-class Call:
-    """x [T, H] through the experts that `choice` names, with weights [T, k]."""
+class FusedExpertsCall:
+    """One call of a layer's routed experts, on contiguous x [T, H], `topk_ids` [T, k] and `topk_weights` [T, k]."""
 
     info: LayerInfo
-    plan: Plan
+    config: KernelConfig
+    tensors: LayerTensors
     x: Tensor
-    choice: Choice
-    weights: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    expert_map: Tensor | None = None
     weight_on_input: bool = False
 
     def __post_init__(self) -> None:
-        self.slots, self.top_k = self.weights.numel(), self.weights.shape[1]
-        self.known = self.info.experts if self.choice.expert_map is None else len(self.choice.expert_map)
-        self.order: Tensor | None = None
-        self.tiles: Any = (None, None)
+        self.num_slots = self.topk_weights.numel()
+        self.top_k = self.topk_weights.shape[1]
+        self.num_global_experts = self.info.num_experts if self.expert_map is None else len(self.expert_map)
+        self.sorted_token_ids: Tensor | None = None
+        self.w13_tile_table: Tensor | None = None
+        self.w2_tile_table: Tensor | None = None
 
-    def run(self, first: Packed, second: Packed, static_scales: tuple[Tensor | None, Tensor | None]) -> Tensor:
-        info, plan, x = self.info, self.plan, self.x
-        if plan.sort:
-            heights = plan.first.tokens, plan.second.tokens
-            self.order, self.tiles = sort(self.choice, self.known, info.experts, heights, plan.overlap)
-        tokens = Rows(x, None, None, x.shape[1])
-        if info.rounding is not None or self.weight_on_input:
-            tokens = self._rows(self.slots if self.weight_on_input else len(x), info.first.columns, static_scales[0])
-            self._prepare(x, tokens, hidden=False)
-        hidden = self._hidden(tokens, first, static_scales[1])
+    def run(self) -> Tensor:
+        """Launch every kernel, and return the weighted sum [T, H] of the chosen experts' outputs."""
+        if self.config.sort:
+            self._sort()
+        tokens = self._prepare_tokens()
+        intermediate = self._run_w13(tokens)
+        expert_out = self._run_w2(intermediate)
+        return self._combine(expert_out)
 
-        split, width = plan.second.split, info.second.channels
-        results = x.new_empty(split * self.slots, width, dtype=torch.float32 if split > 1 else x.dtype)
-        self._matmul(hidden, second, Rows(results, None, None, width), first=False, early=True)
-        return self._combine(results)
-
-    def _hidden(self, tokens: Rows, weights: Packed, static_scale: Tensor | None) -> Rows:
-        """The input of down. The matmul's own epilogue makes it whenever a tile holds all that this needs."""
-        info, tile, rounding = self.info, self.plan.first, self.info.rounding
-        hidden = self._rows(self.slots, info.second.columns, static_scale)
-        early = tokens.data is not self.x
-        activating = {"activation": info.activation, "gated": info.gated}
-        local = rounding is None or rounding.scale == "static" or 0 < rounding.group <= tile.channels >> info.gated
-        if tile.split == 1 and local and not info.rotation:
-            self._matmul(tokens, weights, hidden, True, early, **activating, rounding=rounding)
-            return hidden
-        # The rows of absent slots are never written, and must not count towards a scale for the whole tensor.
-        new = self.x.new_zeros if rounding is not None and rounding.scale == "tensor" else self.x.new_empty
-        if tile.split > 1:
-            sums, activating = new(tile.split * self.slots, info.first.channels, dtype=torch.float32), {}
-        else:
-            sums = new(self.slots, hidden.width)
-        self._matmul(tokens, weights, Rows(sums, None, None, sums.shape[1]), True, early, **activating)
-        self._prepare(sums, hidden, hidden=True)
-        return hidden
-
-    def _rows(self, count: int, width: int, static_scale: Tensor | None) -> Rows:
-        rounding, x = self.info.rounding, self.x
-        if rounding is None:
-            return Rows(x.new_empty(count, width), None, None, width)
-        scales = None
-        if not rounding.emulated and rounding.scale != "static":
-            scales = x.new_empty(count, triton.cdiv(width, rounding.group or width), dtype=torch.float32)
-        whole = x.new_zeros(1, dtype=torch.float32) if rounding.scale == "tensor" else static_scale
-        return Rows(x.new_empty(count, width, dtype=OPERANDS[self.info.first.operand]), scales, whole, width)
-
-    def _prepare(self, source: Tensor, out: Rows, hidden: bool) -> None:
-        info, rounding, count, overlap = self.info, self.info.rounding, len(out.data), self.plan.overlap
-        rotation, width = info.rotation * hidden, triton.next_power_of_2(out.width)
-        per_tensor = rounding is not None and rounding.scale == "tensor"
-        if rounding is None or rounding.group or per_tensor or rounding.scale == "static":
-            width = min(width, max(1024, rotation, rounding.group if rounding else 0))
-        height = max(4096 // width, 1) if count > 1024 else 1
-        split = self.plan.first.split if hidden else 1
-        warps = min(max(height * width // (2048 if count > 1024 else 256), 1), 16)
-        weighted = self.weight_on_input and not hidden
-        for peak_only in (True, False) if per_tensor else (False,):
-            topk_ids = self.choice.ids if peak_only and not hidden and not weighted else None
-            prepare_rows[triton.cdiv(count, height), triton.cdiv(out.width, width)](
-                *(source, out, self.choice if weighted else None, self.weights if weighted else None, topk_ids),
-                *(count, source.shape[1], self.top_k, self.known, MODEL_TYPES[self.x.dtype]),
-                *((split, info.activation, info.gated) if split > 1 else (1, None, False)),
-                *(rotation, rounding, peak_only, height, width, hidden, overlap),
-                num_warps=warps,
-                launch_pdl=overlap,
-            )
-
-    def _matmul(self, x: Rows, weights: Packed, out: Rows, first: bool, early: bool, **epilogue: Any) -> None:
-        info, overlap = self.info, self.plan.overlap
-        matmul, tile = (info.first, self.plan.first) if first else (info.second, self.plan.second)
-        ragged = x.width != matmul.columns or matmul.columns % tile.depth != 0
-        slots_per_row = self.top_k if first and not self.weight_on_input else 1
-        job = Job(first, matmul.x_group, ragged, early, overlap, dtype=MODEL_TYPES[self.x.dtype], **epilogue)
-        x_tma = _descriptor(x.data, tile.tokens, tile) if not first else None
-        w_tma = _descriptor(weights.codes, tile.channels, tile) if matmul.form.codec == "plain" else None
-        tiles = most_tiles(self.slots, info.experts, tile.tokens) if self.plan.sort else self.slots
-        specialised = replace(tile, split=min(tile.split, 2), span=min(tile.span, 2))  # only whether, not how many
-        grouped_matmul[tiles * triton.cdiv(matmul.channels, tile.channels * tile.span), tile.split](
-            *(x, x_tma, weights, w_tma, out, None if self.plan.sort else self.choice),
-            *(self.order, self.tiles[int(not first)], self._columns_to_prefetch(first) if early else None),
-            *(self.slots, slots_per_row, self.known, tile.span, matmul.channels, matmul.columns),
-            *(0 if weights.factors is None else weights.factors.shape[1], matmul.form, specialised, job),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            maxnreg=tile.registers,
-            launch_pdl=overlap,
+    def _sort(self) -> None:
+        """Sort the slots by expert, and keep their order and both tile tables."""
+        self.sorted_token_ids, (self.w13_tile_table, self.w2_tile_table) = sort_by_expert(
+            self.topk_ids,
+            self.expert_map,
+            num_experts=self.info.num_experts,
+            num_global_experts=self.num_global_experts,
+            w13_block_m=self.config.w13.BLOCK_M,
+            w2_block_m=self.config.w2.BLOCK_M,
+            use_pdl=self.config.use_pdl,
         )
 
-    def _columns_to_prefetch(self, first: bool) -> int | None:
-        plan, matmul = self.plan, self.info.first if first else self.info.second
-        tile, mebibytes = (plan.first, plan.prefetch_first) if first else (plan.second, plan.prefetch_second)
-        if plan.sort or not plan.overlap:
-            return None
-        column_bytes = self.slots * tile.split * matmul.channels * matmul.weight_bits // 8
-        return (mebibytes << 20) // column_bytes // 64 * 64
+    def _prepare_tokens(self) -> ActivationBuffer:
+        """Return w13's input: x itself, or a quantized or weighted copy. A weighted one has a row for each slot."""
+        if self.info.quant is None and not self.weight_on_input:
+            return ActivationBuffer.unquantized(self.x)
+        num_rows = self.num_slots if self.weight_on_input else len(self.x)
+        tokens = self._new_input(num_rows, self.info.w13.K, self.tensors.w13_input_scale)
+        self._prepare_input(self.x, tokens, for_w2=False)
+        return tokens
 
-    def _combine(self, results: Tensor) -> Tensor:
-        out, (tokens, width) = torch.empty_like(self.x), self.x.shape
-        chunk, warps = (256, 2) if tokens <= 64 else (1024, 4)
-        combine[(tokens * triton.cdiv(width, chunk),)](
-            *(results, out, self.choice, None if self.weight_on_input else self.weights),
-            *(self.known, results.shape[1], width, self.top_k, self.plan.second.split, chunk, self.plan.overlap),
-            num_warps=warps,
-            launch_pdl=self.plan.overlap,
+    def _run_w13(self, tokens: ActivationBuffer) -> ActivationBuffer:
+        """Multiply by w13 and return w2's input: activated, rotated and quantized, in sorted rows."""
+        info, split_k = self.info, self.config.w13.SPLIT_K
+        intermediate = self._new_input(self.num_slots, info.w2.K, self.tensors.w2_input_scale)
+        if self._epilogue_can_finish():
+            epilogue = Epilogue(info.activation, info.gated, info.quant, MODEL_DTYPES[self.x.dtype])
+            self._matmul(tokens, intermediate, epilogue, is_w13=True)
+            return intermediate
+
+        # The rows of absent slots are never written, and must not count towards a scale for the whole tensor.
+        allocate = self.x.new_zeros if self._needs_tensor_amax else self.x.new_empty
+        if split_k > 1:
+            unfinished = allocate(split_k * self.num_slots, info.w13.N, dtype=torch.float32)
+            epilogue = Epilogue()
+        else:
+            unfinished = allocate(self.num_slots, info.w2.K)
+            epilogue = Epilogue(info.activation, info.gated)
+        self._matmul(tokens, ActivationBuffer.unquantized(unfinished), epilogue, is_w13=True)
+        self._prepare_input(unfinished, intermediate, for_w2=True)
+        return intermediate
+
+    def _epilogue_can_finish(self) -> bool:
+        """Return whether one tile of w13 holds all that is needed to make its part of w2's input."""
+        info, tile = self.info, self.config.w13
+        if tile.SPLIT_K > 1 or info.hadamard_size:
+            return False
+        if info.quant is None or info.quant.scaling == "static":
+            return True
+        activated_columns = tile.BLOCK_N // 2 if info.gated else tile.BLOCK_N
+        return 0 < info.quant.group_size <= activated_columns
+
+    def _run_w2(self, intermediate: ActivationBuffer) -> Tensor:
+        """Multiply by w2 and return each slot's output, [SPLIT_K * slots, padded H]."""
+        split_k = self.config.w2.SPLIT_K
+        dtype = torch.float32 if split_k > 1 else self.x.dtype
+        expert_out = self.x.new_empty(split_k * self.num_slots, self.info.w2.N, dtype=dtype)
+        self._matmul(intermediate, ActivationBuffer.unquantized(expert_out), Epilogue(), is_w13=False)
+        return expert_out
+
+    @property
+    def _needs_tensor_amax(self) -> bool:
+        """Whether the activations have one dynamic scale, whose amax takes a launch of its own."""
+        return self.info.quant is not None and self.info.quant.scaling == "tensor"
+
+    def _new_input(self, num_rows: int, width: int, static_scale: Tensor | None) -> ActivationBuffer:
+        """Allocate a matmul's input, with room for whatever scales the layer's activations have."""
+        quant, x = self.info.quant, self.x
+        if quant is None:
+            return ActivationBuffer.unquantized(x.new_empty(num_rows, width))
+        scales = None
+        if not quant.emulated_fp4 and quant.scaling != "static":
+            scales = x.new_empty(num_rows, triton.cdiv(width, quant.group_size or width), dtype=torch.float32)
+        return ActivationBuffer(
+            data=x.new_empty(num_rows, width, dtype=OPERAND_DTYPES[self.info.w13.operand]),
+            scales=scales,
+            scale_or_amax=x.new_zeros(1, dtype=torch.float32) if self._needs_tensor_amax else static_scale,
+            width=width,
+        )
+
+    def _prepare_input(self, source: Tensor, out: ActivationBuffer, *, for_w2: bool) -> None:
+        """Launch `prepare_input` to fill `out`, after a pass for the amax if one dynamic scale covers all of it."""
+        info, num_rows = self.info, len(out.data)
+        hadamard_size = info.hadamard_size if for_w2 else 0
+        split_k = self.config.w13.SPLIT_K if for_w2 else 1
+        weighted = self.weight_on_input and not for_w2
+        block_m, block_n, num_warps = self._prepare_input_tile(num_rows, out.width, hadamard_size)
+        passes = (True, False) if self._needs_tensor_amax else (False,)
+        for amax_only in passes:
+            skips_padding = amax_only and not for_w2
+            prepare_input[triton.cdiv(num_rows, block_m), triton.cdiv(out.width, block_n)](
+                source=source,
+                out=out,
+                topk_ids=self.topk_ids if weighted or skips_padding else None,
+                expert_map=self.expert_map if weighted else None,
+                topk_weights=self.topk_weights if weighted else None,
+                num_rows=num_rows,
+                source_width=source.shape[1],
+                top_k=self.top_k,
+                num_global_experts=self.num_global_experts,
+                DTYPE=MODEL_DTYPES[self.x.dtype],
+                SPLIT_K=split_k,
+                ACTIVATION=info.activation if split_k > 1 else None,
+                GATED=info.gated and split_k > 1,
+                HADAMARD_SIZE=hadamard_size,
+                QUANT=info.quant,
+                AMAX_ONLY=amax_only,
+                BLOCK_M=block_m,
+                BLOCK_N=block_n,
+                LAUNCH_NEXT_EARLY=for_w2,
+                USE_PDL=self.config.use_pdl,
+                num_warps=num_warps,
+                launch_pdl=self.config.use_pdl,
+            )
+
+    def _prepare_input_tile(self, num_rows: int, width: int, hadamard_size: int) -> tuple[int, int, int]:
+        """Return BLOCK_M, BLOCK_N and the number of warps for `prepare_input`."""
+        quant = self.info.quant
+        block_n = triton.next_power_of_2(width)
+        scale_per_row = quant is not None and not quant.group_size and quant.scaling not in ("tensor", "static")
+        if not scale_per_row:  # a program then needs only whole groups and rotations, not a whole row
+            block_n = min(block_n, max(1024, hadamard_size, quant.group_size if quant else 0))
+        if num_rows > 1024:
+            block_m, values_per_warp = max(4096 // block_n, 1), 2048
+        else:  # too few rows to fill the GPU, so spread them thinly
+            block_m, values_per_warp = 1, 256
+        return block_m, block_n, min(max(block_m * block_n // values_per_warp, 1), 16)
+
+    def _matmul(self, x: ActivationBuffer, out: ActivationBuffer, epilogue: Epilogue, *, is_w13: bool) -> None:
+        """Launch `grouped_matmul` on w13 or on w2."""
+        config = self.config
+        if is_w13:
+            matmul, weights, tile = self.info.w13, self.tensors.w13, config.w13
+            tile_table, prefetch_mib = self.w13_tile_table, config.w13_prefetch_mib
+        else:
+            matmul, weights, tile = self.info.w2, self.tensors.w2, config.w2
+            tile_table, prefetch_mib = self.w2_tile_table, config.w2_prefetch_mib
+        # Unless it reads the caller's x, it follows a kernel that itself waited for the routing and the sort.
+        routing_is_ready = x.data is not self.x
+        prefetches = routing_is_ready and config.use_pdl and not config.sort
+        ragged_k = x.width != matmul.K or matmul.K % tile.BLOCK_K != 0
+        m_tiles = max_m_tiles(self.num_slots, self.info.num_experts, tile.BLOCK_M) if config.sort else self.num_slots
+        programs_along_n = triton.cdiv(matmul.N, tile.BLOCK_N * tile.N_TILES_PER_CTA)
+        grouped_matmul[m_tiles * programs_along_n, tile.SPLIT_K](
+            x=x,
+            x_tma=None if is_w13 else _tma_descriptor(x.data, tile.BLOCK_M, tile),
+            w=weights,
+            w_tma=_tma_descriptor(weights.codes, tile.BLOCK_N, tile) if matmul.format.word_layout == "plain" else None,
+            out=out,
+            topk_ids=None if config.sort else self.topk_ids,
+            expert_map=None if config.sort else self.expert_map,
+            sorted_token_ids=self.sorted_token_ids,
+            tile_table=tile_table,
+            prefetch_k=self._columns_within(prefetch_mib, matmul, tile) if prefetches else None,
+            num_slots=self.num_slots,
+            slots_per_x_row=self.top_k if is_w13 and not self.weight_on_input else 1,
+            num_global_experts=self.num_global_experts,
+            n_tiles_per_cta=tile.N_TILES_PER_CTA,
+            N=matmul.N,
+            K=matmul.K,
+            num_channel_scales=0 if weights.channel_scales is None else weights.channel_scales.shape[1],
+            FORMAT=matmul.format,
+            # The kernel is specialised only on whether these two exceed 1, so that fewer variants are compiled.
+            TILE=replace(tile, SPLIT_K=min(tile.SPLIT_K, 2), N_TILES_PER_CTA=min(tile.N_TILES_PER_CTA, 2)),
+            MAINLOOP=Mainloop(gather_tokens=is_w13, x_group_size=matmul.x_group_size, ragged_k=ragged_k),
+            EPILOGUE=epilogue,
+            ROUTING_IS_READY=routing_is_ready,
+            USE_PDL=config.use_pdl,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            maxnreg=tile.maxnreg,
+            launch_pdl=config.use_pdl,
+        )
+
+    def _columns_within(self, mib: int, matmul: MatmulInfo, tile: TileConfig) -> int:
+        """Return how many columns of its weights each program can prefetch, if all together may fetch `mib` MiB."""
+        bytes_per_column = self.num_slots * tile.SPLIT_K * matmul.N * matmul.weight_bits // 8
+        return (mib << 20) // bytes_per_column // PAD_MULTIPLE * PAD_MULTIPLE
+
+    def _combine(self, expert_out: Tensor) -> Tensor:
+        """Launch `combine`, and return the layer's output [T, H]."""
+        out = torch.empty_like(self.x)
+        num_tokens, hidden_size = out.shape
+        block_n, num_warps = (256, 2) if num_tokens <= 64 else (1024, 4)
+        combine[(num_tokens * triton.cdiv(hidden_size, block_n),)](
+            expert_out=expert_out,
+            out=out,
+            topk_ids=self.topk_ids,
+            expert_map=self.expert_map,
+            topk_weights=None if self.weight_on_input else self.topk_weights,
+            num_global_experts=self.num_global_experts,
+            padded_hidden_size=expert_out.shape[1],
+            hidden_size=hidden_size,
+            TOP_K=self.top_k,
+            SPLIT_K=self.config.w2.SPLIT_K,
+            BLOCK_N=block_n,
+            USE_PDL=self.config.use_pdl,
+            num_warps=num_warps,
+            launch_pdl=self.config.use_pdl,
         )
         return out
 
 
-def _descriptor(matrix: Tensor, rows: int, tile: Tile) -> TensorDescriptor | None:
-    return TensorDescriptor.from_tensor(matrix, [rows, tile.depth]) if tile.tma else None
+def _tma_descriptor(matrix: Tensor, block_rows: int, tile: TileConfig) -> TensorDescriptor | None:
+    """Return a descriptor for loading [block_rows, BLOCK_K] of `matrix`, or None if the tile does not use TMA."""
+    return TensorDescriptor.from_tensor(matrix, [block_rows, tile.BLOCK_K]) if tile.USE_TMA else None

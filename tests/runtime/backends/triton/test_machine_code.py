@@ -32,8 +32,8 @@ def test_compiled_matmuls(capability, pytestconfig):
         assert found["shared_kibibytes"] <= room
 
 
-def test_plans_are_cut_to_the_shared_memory_that_the_compiler_counts(pytestconfig):
-    """On the GPUs with the least, with the largest tiles. The last plan is made for an H100's memory."""
+def test_tiles_are_cut_to_the_shared_memory_that_the_compiler_counts(pytestconfig):
+    """On the GPUs with the least, with the largest tiles. The last layer's are chosen for an H100's memory."""
     room = SHARED_KIBIBYTES[89]
     jobs = [("bf16", 4096, room), ("fp8-block", 4096, room), ("bf16", 4096, SHARED_KIBIBYTES[90])]
     fits = [found["shared_kibibytes"] <= room for found in compiled(pytestconfig.rootpath, 89, jobs)]

@@ -1,11 +1,10 @@
-"""The routing kernel against `routing.route`, and the sorting kernels against torch's stable sort."""
+"""The routing kernel against its twin in torch."""
 
 import pytest
 import torch
 
 from moeq.formats.moe import Routing
-from moeq.runtime.backends.triton.route import route_in_triton
-from moeq.runtime.backends.triton.slots import Choice, sort
+from moeq.runtime.backends.triton.kernels.topk_routing import route_in_triton
 from moeq.runtime.router import Router, route_in_torch
 from tests.support.kernel_cases import DEVICE, GPU, randn
 
@@ -52,16 +51,3 @@ def test_nan_logits_give_ids_in_range():
     ids, weights = route_in_triton(Router(Routing(2, groups=3, top_groups=2), None), logits, logits)
     assert ((ids >= 0) & (ids < 12)).all()
     assert weights.isnan().all()
-
-
-@pytest.mark.parametrize(
-    ("slots", "experts"), [(1, 3), (300, 40), (5000, 5), pytest.param(70000, 512, marks=pytest.mark.gpu)]
-)
-def test_sort(slots, experts):
-    ids = torch.randint(-1, experts, (slots,), generator=torch.Generator().manual_seed(1)).to(DEVICE)
-    order, tables = sort(Choice(ids, None), experts, experts, (16, 64), False)
-    assert torch.equal(order[: (ids >= 0).sum()].long(), ids.argsort(stable=True)[(ids < 0).sum() :])
-    counts = ids[ids >= 0].bincount(minlength=experts)
-    for table, height in zip(tables, (16, 64), strict=True):
-        owners = torch.arange(experts, device=DEVICE).repeat_interleave(-(-counts // height))
-        assert table[:, 0].tolist() == owners.tolist() + [-1] * (len(table) - len(owners))
