@@ -12,11 +12,13 @@ from moeq.formats.moe import Activation
 from moeq.loading.from_floats import build_experts, chosen_scheme
 
 CLAMPED = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
-"""gpt-oss's SwiGLU."""
+"""The clamped SwiGLU of gpt-oss."""
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a timed layer, and whether its SwiGLU is clamped."""
+
     num_experts: int
     top_k: int
     hidden_size: int
@@ -51,10 +53,11 @@ OURS, SHIPPED = "moeq", "vLLM Triton"
 SKEWED = ("Qwen3-30B-A3B", "fp8-block")
 """The layer that is timed with skewed routing too."""
 DISTINCT = 4
-"""Copies of so many experts fill a layer, which makes it quick to build and to check."""
+"""The number of distinct experts. Their copies fill a layer, which makes it quick to build and to check."""
 CHECKED = 256
+"""The number of tokens whose outputs are checked."""
 STATIC_SCALE = 16 / 448
-"""Of both inputs under fp8-tensor."""
+"""The static scale of both matmuls' inputs under fp8-tensor."""
 
 LAYERS = [
     (name, scheme)
@@ -65,27 +68,27 @@ LAYERS = [
 
 
 def quantized_experts(shape, scheme, device="cuda"):
-    """DISTINCT experts of Gaussian weights, which keep activations near unit size."""
+    """Return DISTINCT experts of Gaussian weights, which keep activations near unit size."""
     generator = torch.Generator(device).manual_seed(0)
     sizes = [(shape.intermediate_size, shape.hidden_size)] * 2 + [(shape.hidden_size, shape.intermediate_size)]
     weights = [torch.randn(DISTINCT, *size, generator=generator, device=device) * size[1] ** -0.5 for size in sizes]
     scales = (STATIC_SCALE, STATIC_SCALE) if scheme == "fp8-tensor" else None
-    rounding = chosen_scheme(scheme, None, scales is not None)
-    return build_experts([weight.bfloat16() for weight in weights], None, rounding, shape.activation, scales)
+    chosen = chosen_scheme(scheme, None, scales is not None)
+    return build_experts([weight.bfloat16() for weight in weights], None, chosen, shape.activation, scales)
 
 
 def repeated(tensor, shape):
-    """[DISTINCT, ...] to all the layer's experts, each in memory of its own."""
+    """Repeat a tensor [DISTINCT, ...] for all the layer's experts, each in memory of its own."""
     return tensor.repeat(shape.num_experts // DISTINCT, *[1] * (tensor.dim() - 1))
 
 
 def expected_output(experts, x, ids, weights):
-    """Of the torch backend, for the first CHECKED tokens."""
+    """Return the torch backend's output for the first CHECKED tokens."""
     return FusedMoE(experts, backend="torch").run_experts(x[:CHECKED], ids[:CHECKED] % DISTINCT, weights[:CHECKED])
 
 
 def random_inputs(shape, tokens, skewed=False):
-    """x, ids and weights from Gaussian logits. Skewed, expert i is favoured by Zipf's law."""
+    """Return x, and `topk_ids` and `topk_weights` from Gaussian logits. Skewed routing follows Zipf's law."""
     generator = torch.Generator("cuda").manual_seed(tokens)
     logits = torch.randn(tokens, shape.num_experts, device="cuda", generator=generator)
     if skewed:
@@ -96,12 +99,13 @@ def random_inputs(shape, tokens, skewed=False):
 
 
 def relative_error(result, expected):
+    """Return the relative L2 error of the first CHECKED tokens."""
     return ((result[:CHECKED].float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 @cache
 def _timing_gear():
-    """A stream to capture on, 256 MiB to read, and an empty graph that keeps one memory pool alive for all."""
+    """Return a stream to capture on, 256 MiB to read, and an empty graph that keeps one memory pool alive."""
     stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(keeper, stream=stream):
         torch.zeros(1, device="cuda")
@@ -109,7 +113,7 @@ def _timing_gear():
 
 
 def time_graph(call, inputs, shape):
-    """The median microseconds of a CUDA graph of the call, with L2 evicted before each replay; and its result."""
+    """Return the median microseconds of a CUDA graph of the call, and its result. L2 is evicted before each replay."""
     stream, ballast, keeper = _timing_gear()
     operations = 6 * len(inputs[0]) * shape.top_k * shape.hidden_size * shape.intermediate_size
     replays = 11 if operations > 5e11 else 31
@@ -125,13 +129,14 @@ def time_graph(call, inputs, shape):
         finally:
             graph.capture_end()
     result.fill_(torch.nan)
-    spans = []
+    events = []
     for _ in range(2 + replays):
-        spans.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         ballast.sum()
-        spans[-1][0].record()
+        start.record()
         graph.replay()
-        spans[-1][1].record()
+        stop.record()
+        events.append((start, stop))
     result = result.clone()
     torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(stop) for start, stop in spans[2:]), result
+    return 1000 * statistics.median(start.elapsed_time(stop) for start, stop in events[2:]), result

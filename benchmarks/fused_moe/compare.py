@@ -48,7 +48,7 @@ def run_once(name, scheme, kernel):
 
 
 def warm_up(job):
-    """Whether it worked."""
+    """Run a (shape, scheme, kernel) once to fill the compilers' caches, and return whether that worked."""
     try:
         try:
             run_once(*job)
@@ -62,6 +62,7 @@ def warm_up(job):
 
 
 def warm_all(layers, jobs):
+    """Warm up every kernel of every layer, in `jobs` processes."""
     work = [(*layer, kernel) for layer, kernels in layers.items() for kernel in kernels]
     order, first_shape = [*peers.PEERS, OURS], work[0][0]
     # The first shape compiles much that the others need too.
@@ -75,6 +76,7 @@ def warm_all(layers, jobs):
 
 
 def contenders(kernels, problem):
+    """Return each kernel that can be built for the problem, by name."""
     runs = {}
     for kernel in kernels:
         try:
@@ -86,7 +88,10 @@ def contenders(kernels, problem):
 
 @torch.no_grad()
 def time_layer(name, scheme, kernels):
-    """Rows of COLUMNS. Errors are from the torch backend on the same weights, with activations not quantized."""
+    """Time each kernel on one layer, and yield rows of COLUMNS.
+
+    Errors are from the torch backend on the same weights, with activations not quantized.
+    """
     problem = problem_of(name, scheme)
     shape, runs = problem.shape, contenders(kernels, problem)
     plain = replace(problem.experts, scheme=replace(problem.experts.scheme, activations=None))
@@ -110,11 +115,13 @@ def time_layer(name, scheme, kernels):
 
 
 def main(out, only, jobs):
-    layers = {
-        (name, scheme): kernels
-        for name, scheme in cells.LAYERS
-        if (kernels := [k for k in (OURS, *peers.installed(scheme)) if re.search(only, f"{name}/{scheme}/{k}")])
-    }
+    layers = {}
+    for name, scheme in cells.LAYERS:
+        kernels = [
+            kernel for kernel in (OURS, *peers.installed(scheme)) if re.search(only, f"{name}/{scheme}/{kernel}")
+        ]
+        if kernels:
+            layers[name, scheme] = kernels
     began = time.monotonic()
     if jobs:
         warm_all(layers, jobs)

@@ -25,7 +25,7 @@ UNUSED = {"llguidance", "xgrammar", "mistral_common"}
 
 
 class Hollow(types.ModuleType):
-    """Stands in for an absent package: every name in it is an empty class."""
+    """A stand-in for an absent package, in which every name is an empty class."""
 
     def __getattr__(self, name):
         if name.startswith("__"):
@@ -112,7 +112,7 @@ def vllm_triton(p):
 
 
 def vllm_triton_with(tiles, p):
-    """With one (M, N, K, group of M, warps, stages) for 16 tokens or fewer, one for 256, and one for more."""
+    """Build vLLM's Triton kernel with three given tiles: for 16 tokens or fewer, for 256, and for more."""
     run, module = vllm_triton(p), layers("fused_moe")
     names = "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"
 
@@ -177,7 +177,7 @@ def marlin(p):
 
 @triton.jit
 def mark_experts(ids, bits, tokens, TOPK: tl.constexpr, WORDS: tl.constexpr):
-    """One bit per (token, chosen expert), 32 experts to a word. WORDS is a power of two."""
+    """Set one bit per (token, chosen expert), 32 experts to a word. WORDS is a power of two."""
     row, word = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, WORDS)[None, :]
     marks = tl.zeros((32, WORDS), tl.int32)
     for slot in tl.static_range(TOPK):
@@ -187,7 +187,7 @@ def mark_experts(ids, bits, tokens, TOPK: tl.constexpr, WORDS: tl.constexpr):
 
 
 def triton_kernels(p):
-    """Its fused activation is the gpt-oss one, so it is checked against that on every shape."""
+    """Build the layer of OpenAI's triton_kernels, which has gpt-oss's activation on every shape."""
     oai, c = layers("fused_moe.experts.gpt_oss_triton_kernels_moe"), layers("fused_moe.config")
     from triton_kernels.matmul_ogs import FlexCtx, PrecisionConfig
     from triton_kernels.matmul_ogs_details.opt_flags import reset_opt_flags_constraints
@@ -276,7 +276,7 @@ def humming(kind, p):
 
 
 def torch_grouped(p):
-    """PyTorch's grouped GEMMs between vLLM's CUDA permute, activation, quantize and combine ops."""
+    """Build a layer of PyTorch's grouped GEMMs between vLLM's CUDA permute, activation, quantize and combine ops."""
     from vllm import _custom_ops as ops
 
     move, acts = layers("fused_moe.moe_permute_unpermute"), layers("fused_moe.activation")
@@ -349,9 +349,10 @@ PEERS = {  # name: how to build it, the package that it needs, its schemes. Slow
 
 
 def installed(scheme):
-    """The names of the peers that are here, and have this scheme."""
+    """Return the names of the peers that are installed and have this scheme."""
     found = {name for name in ("vllm", "transformers") if importlib.util.find_spec(name)}
-    found |= {"humming"} if "vllm" in found and importlib.util.find_spec("humming") else set()
+    if "vllm" in found and importlib.util.find_spec("humming"):
+        found.add("humming")
     return [name for name, (_, package, schemes) in PEERS.items() if package in found and scheme in schemes.split()]
 
 

@@ -11,7 +11,7 @@ from moeq.formats.elements import BF16, E4M3, E8M0, INT4
 
 @dataclass(frozen=True)
 class Stack:
-    """Codes [E, N, K or K / 2]; their scales; and one more scale for each expert."""
+    """One matmul's codes [E, N, K or K / 2], their scales, and each expert's global scale."""
 
     q: torch.Tensor
     scale: torch.Tensor | None
@@ -19,7 +19,10 @@ class Stack:
 
 
 class Problem:
-    """w1 is gate's rows and then up's, or with gpt-oss's activation a row of each in turn. w2 is down."""
+    """One layer's weights under vLLM's names, from which each peer is built.
+
+    w1 is gate's rows and then up's, or with gpt-oss's activation a row of each in turn. w2 is down.
+    """
 
     static_scale = STATIC_SCALE
 

@@ -11,25 +11,28 @@ class DeviceCaps:
     """The sizes of a GPU, and the features of it that the kernels may use."""
 
     arch: str
-    """Such as sm_90. Tuned tiles are for one architecture."""
+    """The architecture's name, such as sm_90, which selects the file of tuned configs."""
     num_sms: int
+    """The number of streaming multiprocessors."""
     shared_bytes: int
     """The most shared memory that one program can have."""
     has_bf16: bool
+    """Whether the tensor cores multiply bf16."""
     has_fp8: bool
+    """Whether the GPU converts and multiplies FP8."""
     has_tma: bool
-    """The tensor memory accelerator, which copies whole tiles."""
+    """Whether the kernels may use the tensor memory accelerator (TMA), which copies whole tiles."""
     has_pdl: bool
-    """Programmatic dependent launch, by which a kernel starts while the one before it still runs."""
+    """Whether a kernel may start while the one before it still runs, by programmatic dependent launch (PDL)."""
 
     @classmethod
     def nvidia(cls, capability: int, num_sms: int, shared_bytes: int) -> "DeviceCaps":
-        """The caps of an NVIDIA GPU. `capability` is 89 for compute capability 8.9."""
+        """Return the caps of an NVIDIA GPU. `capability` is 89 for compute capability 8.9."""
         hopper = capability // 10 == 9  # later chips have TMA and PDL too, but those paths have not run on one
         return cls(
-            f"sm_{capability}",
-            num_sms,
-            shared_bytes,
+            arch=f"sm_{capability}",
+            num_sms=num_sms,
+            shared_bytes=shared_bytes,
             has_bf16=capability >= 80,
             has_fp8=capability >= 89,
             has_tma=hopper,
@@ -42,7 +45,7 @@ H100 = DeviceCaps.nvidia(90, num_sms=132, shared_bytes=227 << 10)
 
 @cache
 def device_caps(device: torch.device) -> DeviceCaps | None:
-    """The caps of a device, or None if it is not an NVIDIA GPU."""
+    """Return the caps of a device, or None if it is not an NVIDIA GPU."""
     if device.type != "cuda" or torch.version.hip:
         return None
     gpu = torch.cuda.get_device_properties(device)

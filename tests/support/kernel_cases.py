@@ -200,3 +200,17 @@ def poison_free_memory():
     """So that what a kernel fails to write is NaN, not the right value from an earlier call."""
     blocks = [torch.full((2**power,), 255, dtype=torch.uint8, device=DEVICE) for power in range(9, 30 if GPU else 18)]
     del blocks
+
+
+def assert_same_bits(found, expected):
+    assert list(found) == list(expected)
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(found[name].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)), name
+
+
+def far_from_unit_size():
+    """Return weights whose smallest scales the Triton backend raises, or packs in another format."""
+    gate, up, down = weights_of(RAGGED)
+    up[:, :8, :128], up[:, 8:16, :128], down[:, :, 32:64] = 0, up[:, 8:16, :128] * 2.0**-40, 0
+    return gate, up * 2.0**-30, down * 2.0**40

@@ -10,7 +10,7 @@ import torch
 from moeq.formats.schemes import SCHEMES
 from moeq.runtime.backends.registry import BACKENDS, REFERENCE_BACKEND, get_backend
 from moeq.runtime.layer import MoELayer
-from tests.support.kernel_cases import DEVICE, RAGGED, VARIANTS, assert_agree, experts_of, inputs_of
+from tests.support.kernel_cases import DEVICE, RAGGED, VARIANTS, assert_agree, assert_same_bits, experts_of, inputs_of
 from tests.support.skips import UNSUPPORTED
 
 EVERY_SCHEME = SCHEMES | VARIANTS
@@ -26,13 +26,6 @@ def backend_for(name, experts):
     if not supported:
         pytest.skip(f"{UNSUPPORTED}: {reason}")
     return get_backend(name)
-
-
-def assert_same_bits(found, expected):
-    assert list(found) == list(expected)
-    for key, tensor in expected.items():
-        assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape), key
-        assert torch.equal(found[key].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)), key
 
 
 def assert_follows_the_reference(name, experts, x, topk_ids, topk_weights, **options):

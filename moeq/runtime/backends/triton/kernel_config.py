@@ -17,7 +17,7 @@ from moeq.runtime.device_caps import DeviceCaps
 TUNED_FILES = {"sm_90": Path(__file__).parent / "configs" / "h100.json"}
 """The file of measured configs for each architecture, which benchmarks/fused_moe/tune.py writes."""
 TUNED_FROM, TUNED_UP_TO = 0.7, 1.2
-"""The multiples of its own number of slots between which a measured config is used."""
+"""The range in which a measured config is used, in multiples of the number of slots that it was measured at."""
 OTHER_SHARED_BYTES = 1024
 """The shared memory that a matmul is assumed to need beside its pipeline stages."""
 

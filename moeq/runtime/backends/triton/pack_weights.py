@@ -65,11 +65,11 @@ def pack_weights(
 
 
 def static_input_scale(matrix: QuantizedTensor[Tensor], activations: QuantSpec | None) -> Tensor | None:
-    """Return the static scale of a stack's input, if it has one: as in the engines, the largest of its experts'."""
+    """Return the static scale of a stack's input, or None if `activations` have no static scale."""
     if activations is None or not activations.static:
         return None
     assert matrix.input_scale is not None
-    return matrix.input_scale.max()
+    return matrix.shared_input_scale
 
 
 def packed_group_size(spec: QuantSpec, columns: int) -> int:

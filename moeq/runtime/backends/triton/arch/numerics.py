@@ -7,7 +7,7 @@ from moeq.runtime.backends.triton.arch.float_bits import INT8_MAX
 from moeq.runtime.backends.triton.arch.interpreter import INTERPRETED, from_float32_by_bits, to_float32_by_bits
 
 INTEGER_MAGIC = tl.constexpr(1.5 * 2.0**23)
-"""Adding this to a small float32 rounds it to an integer, and leaves that integer in the sum's low bits."""
+"""The number whose addition rounds a small float32 to an integer, and leaves that integer in the sum's low bits."""
 
 
 @triton.jit

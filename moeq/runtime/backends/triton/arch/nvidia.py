@@ -8,7 +8,7 @@ from moeq.runtime.backends.triton.arch.numerics import from_float32, to_float32
 
 WARP_SIZE = tl.constexpr(32)
 PREFETCH_BYTES = tl.constexpr(1024)
-"""The share of a row that one thread prefetches is a multiple of this many bytes."""
+"""The unit, in bytes, in which a row is shared out among the threads that prefetch it."""
 
 
 @triton.jit

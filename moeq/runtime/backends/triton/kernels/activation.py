@@ -15,7 +15,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 SQRT_8_OVER_PI = tl.constexpr(1.5957691216057308)
 GELU_CUBIC = tl.constexpr(0.044715)
 TANH_SERIES_BELOW = tl.constexpr(0.06)
-"""Under this size, a tanh made from the sigmoid loses its argument's digits, and its series stands in."""
+"""The size under which tanh is computed by its series, because the sigmoid would lose the argument's digits."""
 
 
 @triton.jit

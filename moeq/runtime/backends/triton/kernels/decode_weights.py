@@ -46,7 +46,7 @@ E4M3_SIGN_AND_ONE = tl.constexpr(0x81)
 E5M2_TABLE_LOW, E5M2_TABLE_HIGH = _word(0x0A080400), _word(0x12100E0C)
 """E2M1's eight magnitudes as E5M2 bytes in the lowest binade: 0, 0.5, 1 and 1.5 (low), and 2, 3, 4 and 6 (high)."""
 E5M2_BINADE_LOW, E5M2_BINADE_HIGH = _word(0x04040400), _word(0x04040404)
-"""What doubles each magnitude of the two E5M2 tables, and leaves the zero as it is."""
+"""The addends that double each magnitude in the two E5M2 tables, and leave the zero as it is."""
 
 # Selectors of `permute_bytes`, where byte 4 is a zero.
 LOW_HALF_TWICE, HIGH_HALF_TWICE = _word(0x1010), _word(0x3232)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from moeq.formats.schemes import SMALLEST_SCALE
 from moeq.runtime.backends.triton import weight_format
 from moeq.runtime.backends.triton.arch.intrinsics import wait_for_dots
 from moeq.runtime.backends.triton.arch.numerics import dot, to_16_bits
@@ -12,7 +13,7 @@ from moeq.runtime.backends.triton.kernels.decode_weights import decode_scales, e
 from moeq.runtime.backends.triton.kernels.load_weights import load_scale_words, load_weight_tile
 
 SCALE_RANGE = tl.constexpr(weight_format.SCALE_RANGE)
-SMALLEST_TOP_SCALE = tl.constexpr(2.0**-126 * weight_format.SCALE_RANGE)
+SMALLEST_TOP_SCALE = tl.constexpr(SMALLEST_SCALE * weight_format.SCALE_RANGE)
 """The smallest number that is still a normal float32 after division by `SCALE_RANGE`."""
 
 
@@ -21,7 +22,7 @@ class Mainloop:
     """How one launch of the grouped matmul reads its input."""
 
     gather_tokens: bool
-    """Whether it gathers tokens and writes sorted rows (w13), or reads sorted rows and scatters them to slots (w2)."""
+    """Whether the launch gathers tokens into sorted rows (w13), or scatters sorted rows to their slots (w2)."""
     x_group_size: int
     """The number of input columns that share a scale, or 0 if a whole row does."""
     ragged_k: bool

@@ -20,10 +20,9 @@ from moeq.runtime.backends.triton.kernels.activation import KEEP_NAN
 
 SMALLEST_SCALE = tl.constexpr(schemes.SMALLEST_SCALE)
 SMALLEST_E4M3 = tl.constexpr(schemes.SMALLEST_E4M3)
+E8M0_CARRY = tl.constexpr(schemes.E8M0_CARRY)
 E2M1_MAX_EXPONENT = tl.constexpr(2)
 E4M3_MAX_EXPONENT = tl.constexpr(8)
-QUARTER_BINADE = tl.constexpr(1 << 21)
-"""Adding this to a float32's bits carries into the exponent if the mantissa is 1.75 or more."""
 
 
 class ActivationBuffer(NamedTuple):
@@ -90,7 +89,7 @@ def _scale_from_amax(amax, global_scale, QUANT: tl.constexpr):
     """Return the scale for a group with this amax, by the rule of `quantizers/rtn.py`."""
     if QUANT.scaling == "e8m0":
         MAX_EXPONENT: tl.constexpr = E2M1_MAX_EXPONENT if QUANT.emulated_fp4 else E4M3_MAX_EXPONENT
-        exponent = ((amax.to(tl.int32, bitcast=True) + QUARTER_BINADE) >> FP32_MANTISSA_BITS) - MAX_EXPONENT
+        exponent = ((amax.to(tl.int32, bitcast=True) + E8M0_CARRY) >> FP32_MANTISSA_BITS) - MAX_EXPONENT
         scale = (tl.maximum(exponent, 1) << FP32_MANTISSA_BITS).to(tl.float32, bitcast=True)
         scale = tl.minimum(scale, QUANT.largest_scale)
     else:

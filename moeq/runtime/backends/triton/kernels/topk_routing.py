@@ -21,7 +21,7 @@ REQUIRED_DEFAULTS = {field.name: field.default for field in fields(Routing) if f
 NO_INDEX = tl.constexpr(2**30)
 """A number above every index, which a minimum therefore ignores."""
 SERIES_BELOW = tl.constexpr(0.06)
-"""Under this u, log(1 + u) loses too many of u's digits, and its series stands in."""
+"""The u under which log(1 + u) is computed by its series, because the sum would lose u's digits."""
 RENORMALIZE_EPSILON = tl.constexpr(1e-20)
 
 
