@@ -298,25 +298,25 @@ def test_kimi_k3_against_its_equations(built, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "module", "block", "packed"),
+    ("variant", "module", "block_size", "packed"),
     [
         ("deepseek_v3", "shared_experts", 32, True),
         ("granitemoeshared", "shared_mlp", 32, True),
         ("granitemoeshared", "shared_mlp", 128, False),
     ],
 )
-def test_a_shared_expert_that_the_source_quantized(built, tmp_path, variant, module, block, packed):
+def test_a_shared_expert_that_the_source_quantized(built, tmp_path, variant, module, block_size, packed):
     tensors = load_all(built(variant)[0])
     quantized, widened = dict(tensors), dict(tensors)
     for name in (name for name in tensors if f".{module}." in name):
         rows, columns = tensors[name].shape
-        blocks = -(-rows // block), -(-columns // block)
+        blocks = -(-rows // block_size), -(-columns // block_size)
         scales = 2.0 ** torch.randint(-9, -5, blocks, generator=torch.Generator().manual_seed(rows))
-        steps = scales.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
+        steps = scales.repeat_interleave(block_size, 0).repeat_interleave(block_size, 1)[:rows, :columns]
         codes = (tensors[name] / steps).to(torch.float8_e4m3fn)
         quantized |= {name: codes, f"{name}_scale_inv": scales}
         widened[name] = (codes.float() * steps).bfloat16()
-    declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [block, block]}
+    declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [block_size, block_size]}
     source = Checkpoint.open(
         edited(built(variant)[0], tmp_path / "a", lambda _: quantized, quantization_config=declared)
     )
