@@ -63,10 +63,11 @@ def wait_for_dots():
 def gdc_wait(USE_PDL: tl.constexpr):
     """Wait until the previous kernel is complete, if programmatic dependent launch (PDL) started this one early.
 
-    Every kernel calls this before it ends, and none writes before it.
+    Every kernel calls this before it ends, and none writes before it. It is inline PTX because with the functions of
+    `tl.extra.cuda`, Triton 3.9 compiles the code around it to other instructions than those that were timed.
     """
     if USE_PDL:
-        tl.extra.cuda.gdc_wait()
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -76,7 +77,7 @@ def gdc_launch_dependents(USE_PDL: tl.constexpr):
     If a kernel calls this only after `gdc_wait`, the next may read the results of all earlier kernels without waiting.
     """
     if USE_PDL:
-        tl.extra.cuda.gdc_launch_dependents()
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
