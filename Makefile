@@ -2,8 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --strict-skips -n auto --maxprocesses 8 --dist loadfile
+# The tests that reach moeq/modeling/adapter.py, and so also run with the oldest transformers that moeq accepts.
+ADAPTER_TESTS := tests/modeling tests/integrations tests/calibration/test_observers.py \
+	tests/calibration/test_bit_allocation.py tests/verification/whole_model/test_compare_models.py
 
-.PHONY: demo test
+.PHONY: demo test test-oldest
 
 demo: .venv/product
 	$(BIN)/moeq quantize $(MODEL) --scheme mxfp4 --target rocm -o out --overwrite
@@ -14,7 +18,12 @@ test: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --strict-skips -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST)
+	$(MAKE) test-oldest
+
+# The newer huggingface_hub in .venv registers a pytest plug-in, which the older one does not have.
+test-oldest: .venv/test .venv/oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) --oldest-transformers -p no:huggingface_hub $(ADAPTER_TESTS)
 
 .venv/product: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,3 +33,10 @@ test: .venv/test
 .venv/test: .venv/product
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@
+
+# A folder that goes first on the path. Its numpy is removed, since numba needs the one in .venv.
+.venv/oldest: .venv/product
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --target $@.partial transformers==5.17.0 huggingface_hub==1.33.0
+	rm -rf $@.partial/numpy*
+	mv $@.partial $@

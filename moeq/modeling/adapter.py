@@ -22,6 +22,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin as Qu
 stock_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
 """The `from_pretrained` that transformers has before `moeq.hf` wraps it, as a function that takes the class first."""
 
+HARD_CODED_SETTINGS = {"GptOssExperts": {"limit": "swiglu_limit"}}
+"""The attributes that transformers 5.17 hard-codes, by class, each with the config key that later releases follow."""
+TRANSPOSED_EXPERTS = ("Llama4TextExperts",)
+"""The experts classes that store their matrices as [K, N], and have no `is_transposed` flag to say so."""
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
@@ -45,7 +50,11 @@ def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
 def empty_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     """Build a model on the meta device, all in `dtype`, whatever `config` and the configs inside it say."""
     with torch.device("meta"):
-        return model_class._from_config(config, dtype=dtype).eval()
+        model = model_class._from_config(config, dtype=dtype).eval()
+    for module in model.modules():
+        for attribute, key in HARD_CODED_SETTINGS.get(type(module).__name__, {}).items():
+            setattr(module, attribute, getattr(config, key, getattr(module, attribute)))
+    return model
 
 
 def initialize_buffers(model: Any) -> None:
@@ -150,8 +159,8 @@ def expert_parameters(
     if hasattr(experts, "mlp"):  # DBRX
         return {"mlp.w1": weights["gate"], "mlp.v1": weights["up"], "mlp.w2": weights["down"].T}
 
-    is_concatenated = getattr(experts, "is_concatenated", True)  # Llama-4's experts have neither flag
-    is_transposed = getattr(experts, "is_transposed", True)
+    is_concatenated = getattr(experts, "is_concatenated", True)
+    is_transposed = getattr(experts, "is_transposed", type(experts).__name__ in TRANSPOSED_EXPERTS)
     parameters = {}
     for name, matrix in _fuse_gate_up(weights, is_concatenated).items():
         parameters[name] = matrix.T[None] if is_transposed else matrix[None]

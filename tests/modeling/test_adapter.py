@@ -4,6 +4,7 @@ import ast
 import tomllib
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers
 from packaging.requirements import Requirement
@@ -52,10 +53,21 @@ def test_a_private_name_is_seen(line):
     assert private_uses(line)
 
 
-def test_the_tests_run_at_one_end_of_the_versions_that_moeq_accepts():
+def bounds_of(package):
+    """Return the bounds that pyproject.toml puts on a dependency, as (major, minor) by operator."""
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text("utf-8"))["project"]
-    (accepted,) = [need.specifier for need in map(Requirement, project["dependencies"]) if need.name == "transformers"]
-    bounds = {bound.operator: tuple(map(int, bound.version.split("."))) for bound in accepted}
-    major, minor = map(int, transformers.__version__.split(".")[:2])
-    assert bounds.keys() == {">=", "<"}
-    assert (major, minor) == bounds[">="] or (major, minor + 1) == bounds["<"]
+    (accepted,) = [need.specifier for need in map(Requirement, project["dependencies"]) if need.name == package]
+    return {bound.operator: release_of(bound.version) for bound in accepted}
+
+
+def release_of(version):
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def test_the_tests_run_at_the_end_of_the_accepted_versions_that_they_claim_to(pytestconfig):
+    major, minor = release_of(transformers.__version__)
+    if pytestconfig.getoption("oldest_transformers"):
+        assert (major, minor) == bounds_of("transformers")[">="]
+        assert release_of(huggingface_hub.__version__) == bounds_of("huggingface_hub")[">="]
+    else:
+        assert (major, minor + 1) == bounds_of("transformers")["<"]

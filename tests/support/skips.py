@@ -14,10 +14,13 @@ EXPECTED = (
     "torch has no oneDNN beside MKL",  # as on Arm
 )
 """How the reason for each expected skip begins."""
+EXPECTED_WITH_OLDEST = ("this transformers ",)
+"""How the reason begins for a skip of a model that the oldest transformers lacks, or cannot save as it was released."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--strict-skips", action="store_true", help="fail on a skip that is not expected")
+    parser.addoption("--oldest-transformers", action="store_true", help="the oldest supported release is on the path")
 
 
 def pytest_collection_modifyitems(items):
@@ -38,7 +41,8 @@ def unexpected_skips(config):
         return []
     reports = config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped", [])
     reasons = {report.nodeid: report.longrepr[2].removeprefix("Skipped: ") for report in reports}
-    return [f"{test}: {reason}" for test, reason in reasons.items() if not reason.startswith(EXPECTED)]
+    expected = EXPECTED + EXPECTED_WITH_OLDEST if config.getoption("oldest_transformers") else EXPECTED
+    return [f"{test}: {reason}" for test, reason in reasons.items() if not reason.startswith(expected)]
 
 
 def pytest_terminal_summary(terminalreporter, config):
