@@ -1,4 +1,4 @@
-"""Import this, and transformers' `from_pretrained` loads every checkpoint that moeq writes.
+"""The module whose import makes transformers' `from_pretrained` load every checkpoint that moeq writes.
 
 Registering a quantization method is not enough: most outputs name a standard one, for the engines' sake, and
 transformers would misread some of those, so their config makes it raise. Hence `from_pretrained` is wrapped, and

@@ -75,6 +75,7 @@ class _MoeqConfig(QuantizationConfigMixin):
         return self
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what the loaded model's config shows as its `quantization_config`."""
         return {
             "quant_method": QUANT_METHOD,
             "schemes": sorted({layer.scheme.name for layer in self.checkpoint.layers}),
@@ -91,6 +92,7 @@ class _MoeqQuantizer(HfQuantizer):
         return False
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        """Refuse a `device_map` that would offload part of the model."""
         devices = {str(device) for device in device_map.values()} if isinstance(device_map, dict) else set()
         if "disk" in devices or ("cpu" in devices and len(devices) > 1):
             raise MoeqError(
