@@ -114,9 +114,8 @@ class Target:
 
     def kernel(self, scheme: Scheme) -> KernelLayout | None:
         """Return what the target's kernel for `scheme` reads, or None if it has no such kernel."""
-        if not scheme.quantized:
-            return self.kernels["bf16"]
-        return self.kernels.get(scheme.preset) if scheme.preset else None
+        preset = scheme.preset if scheme.quantized else "bf16"
+        return None if preset is None else self.kernels.get(preset)
 
     def adapt(self, scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
         """Return the variant of `scheme` that the target's kernel takes. Adapting twice changes nothing."""

@@ -102,6 +102,11 @@ def test_weights_of_another_variant_are_never_laid_out(target, scheme):
         Native(TARGETS[target]).codec(scheme, SHAPE, NAMINGS["fused"])
 
 
+def test_a_target_without_a_16_bit_kernel_refuses_unquantized_layers():
+    target = replace(TARGETS["ascend"], kernels={"w8a8": TARGETS["ascend"].kernels["w8a8"]})
+    assert target.unsupported_reason(SCHEMES["bf16"]).endswith("no kernel for bf16; it has w8a8")
+
+
 def test_names_as_users_type_them():
     typed = ["MI355", "mi300", "cuda", "H100", "blackwell_trtllm"]
     assert [target_named(name).name for name in typed] == ["rocm", "rocm-mi300", "hopper", "hopper", "blackwell-trtllm"]
