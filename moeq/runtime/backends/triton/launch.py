@@ -9,6 +9,7 @@
 """
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -241,8 +242,7 @@ class FusedExpertsCall:
             K=matmul.K,
             num_channel_scales=0 if weights.channel_scales is None else weights.channel_scales.shape[1],
             FORMAT=matmul.format,
-            # The kernel is specialised only on whether these two exceed 1, so that fewer variants are compiled.
-            TILE=replace(tile, SPLIT_K=min(tile.SPLIT_K, 2), N_TILES_PER_CTA=min(tile.N_TILES_PER_CTA, 2)),
+            TILE=_specialised(tile),
             MAINLOOP=Mainloop(gather_tokens=is_w13, x_group_size=matmul.x_group_size, ragged_k=ragged_k),
             EPILOGUE=epilogue,
             ROUTING_IS_READY=routing_is_ready,
@@ -280,6 +280,15 @@ class FusedExpertsCall:
             launch_pdl=self.config.use_pdl,
         )
         return out
+
+
+@cache
+def _specialised(tile: TileConfig) -> TileConfig:
+    """Return the tile with SPLIT_K and N_TILES_PER_CTA capped at 2, so that fewer kernels are compiled.
+
+    At compile time the kernel needs only whether each exceeds 1. The grid and `n_tiles_per_cta` give the numbers.
+    """
+    return replace(tile, SPLIT_K=min(tile.SPLIT_K, 2), N_TILES_PER_CTA=min(tile.N_TILES_PER_CTA, 2))
 
 
 def _tma_descriptor(matrix: Tensor, block_rows: int, tile: TileConfig) -> TensorDescriptor | None:
