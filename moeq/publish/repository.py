@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import HfApi, RepoFile
+from huggingface_hub import HfApi, RepoFile, get_session
 from huggingface_hub.errors import RepositoryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import disable_progress_bars, hf_raise_for_status
 
 from moeq.checkpoint.hub import FIRST_CONTACT_SECONDS
 from moeq.checkpoint.record import RECORD
@@ -94,6 +94,26 @@ def _may_create_repo(repo: str) -> bool:
     owners = [account, *(org for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
     is_owner = repo.partition("/")[0].lower() in (owner.get("name", "").lower() for owner in owners)
     return is_owner and account.get("auth", {}).get("accessToken", {}).get("role") == "write"
+
+
+def check_card(card: str) -> None:
+    """Refuse a card that the Hub rejects. The commit checks it too, but only once every shard has been sent.
+
+    `ModelCard.validate` would do, but huggingface_hub 1.33 sends that to huggingface.co whatever HF_ENDPOINT says.
+    """
+
+    @retried
+    def validate() -> None:
+        url = f"{HfApi().endpoint}/api/validate-yaml"
+        response = get_session().post(
+            url, json={"repoType": "model", "content": card}, headers={"Accept": "text/plain"}
+        )
+        if response.status_code == 400:
+            raise ValueError(response.text)
+        hf_raise_for_status(response)
+
+    with hub_call("use the metadata of README.md"), optional_check():
+        validate()
 
 
 def create_repository(repo: str, *, private: bool, public: bool) -> None:

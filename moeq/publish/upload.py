@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelCard, get_token
+from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import disable_progress_bars
 
 from moeq.checkpoint.accuracy import Accuracy, read_accuracy
@@ -20,9 +20,9 @@ from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.output_folder import is_unfinished
 from moeq.publish.destination import Visibility, check_overwrites, choose_visibility, recheck_repository, stale_files
-from moeq.publish.hub_calls import QUOTA_NOTE, hub_call, optional_check, retried
+from moeq.publish.hub_calls import QUOTA_NOTE
 from moeq.publish.manifest import UploadManifest, build_manifest
-from moeq.publish.repository import Repository, check_access, create_repository
+from moeq.publish.repository import Repository, check_access, check_card, create_repository
 from moeq.publish.source_repo import SourceRepo, fetch_source, recorded_source
 from moeq.publish.transfer import check_arrival, commit_files, store_files
 from moeq.verification.declaration.target_check import target_problem
@@ -81,7 +81,7 @@ def upload(
     stamps = _file_stamps(manifest)
     overwritten = check_overwrites(existing, manifest, overwrite) if existing else []
     if has_token:
-        _check_card(manifest.card)
+        check_card(manifest.card)
     _warn_of_limits(repo, visibility, source, sum(sizes.values()))
 
     # A new repository waits for the checksums, so that a damaged checkpoint leaves none, unless the token is in doubt.
@@ -161,12 +161,6 @@ def _has_token(repo: str, dry_run: bool) -> bool:
         raise MoeqError(f"Writing to {repo} needs a token. Run `hf auth login`, or set HF_TOKEN.")
     log.warning("There is no Hub token, so the repository and the source were not checked. Run `hf auth login`.")
     return False
-
-
-def _check_card(card: str) -> None:
-    """Refuse a card that the Hub rejects. The commit checks it too, but only once every shard has been sent."""
-    with hub_call("use the metadata of README.md"), optional_check():
-        retried(ModelCard(card).validate)()
 
 
 def _warn_of_limits(repo: str, visibility: Visibility, source: SourceRepo, size: int) -> None:
