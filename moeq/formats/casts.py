@@ -15,7 +15,7 @@ TORCH_DTYPES = {
     INT8: torch.int8,
 }
 """The element types that torch has a dtype for. All others are cast by their own description and table of values."""
-EXPONENT_BITS = 0x7F800000
+EXPONENT_MASK = 0x7F800000
 """The mask of a float32's exponent."""
 
 
@@ -26,7 +26,7 @@ def round_to(x: Tensor, element: ElementType) -> Tensor:
         return x.round()
     if element in TORCH_DTYPES:
         return x.to(TORCH_DTYPES[element]).float()
-    binade = (x.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=2.0**element.min_exponent)
+    binade = (x.view(torch.int32) & EXPONENT_MASK).view(torch.float32).clamp(min=2.0**element.min_exponent)
     step = binade * 2.0**-element.mantissa_bits
     return (x / step).round() * step
 
@@ -49,9 +49,10 @@ def _minifloat_codes(values: Tensor, element: ElementType) -> Tensor:
     """Return one uint8 code for each float32 that is exactly a value of `element`."""
     assert element.mantissa_bits is not None
     mantissa_bits, min_exponent, magnitude = element.mantissa_bits, element.min_exponent, values.abs()
-    subnormal = (magnitude * 2.0 ** (mantissa_bits - min_exponent)).int()
-    normal = (magnitude.view(torch.int32) >> (23 - mantissa_bits)) - ((126 + min_exponent) << mantissa_bits)
-    codes = torch.where(magnitude < 2.0**min_exponent, subnormal, normal).to(torch.uint8)
+    # Doubling normal values, and adding the smallest of them to subnormals, lines up float32's bits with the codes.
+    aligned = magnitude + magnitude.clamp(min=2.0**min_exponent)
+    exponent_and_mantissa = aligned.view(torch.int32) >> (23 - mantissa_bits)
+    codes = (exponent_and_mantissa - ((127 + min_exponent) << mantissa_bits)).to(torch.uint8)
     return codes | values.signbit().to(torch.uint8) << (element.bits - 1)
 
 

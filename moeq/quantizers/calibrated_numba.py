@@ -9,7 +9,7 @@ import numpy as np
 from moeq.jit import cpu_kernel
 from moeq.quantizers.magic_round import MagicRounding
 
-EXPONENT_BITS = 0x7F800000
+EXPONENT_MASK = 0x7F800000
 
 
 @cpu_kernel()
@@ -17,7 +17,7 @@ def _round(x: np.float32, rounding: MagicRounding) -> np.float32:
     """Round a float32 to the nearest value of an element type, saturating."""
     low, high, magic_per_binade, min_magic = rounding
     x = np.float32(min(max(x, low), high))
-    binade = np.int32(x.view(np.int32) & EXPONENT_BITS).view(np.float32)
+    binade = np.int32(x.view(np.int32) & EXPONENT_MASK).view(np.float32)
     magic = max(binade * magic_per_binade, min_magic)
     return (x + magic) - magic
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moeq.formats.casts import EXPONENT_BITS, block_steps, dequantize, encode, from_blocks, round_to, to_blocks
+from moeq.formats.casts import EXPONENT_MASK, block_steps, dequantize, encode, from_blocks, round_to, to_blocks
 from moeq.formats.elements import E4M3, E8M0
 from moeq.formats.schemes import E8M0_CARRY, SMALLEST_E4M3, SMALLEST_GLOBAL_SCALE, SMALLEST_SCALE, QuantSpec, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
@@ -32,7 +32,7 @@ def global_scale_for(amax: Tensor, spec: QuantSpec) -> Tensor:
     Some formats store the global scale and others its reciprocal, and both are exact only for a power of two.
     """
     wanted = (amax / amax.new_tensor(spec.element.max * E4M3.max)).clamp(min=SMALLEST_GLOBAL_SCALE)
-    return ((wanted.view(torch.int32) + MANTISSA_MASK) & EXPONENT_BITS).view(torch.float32)
+    return ((wanted.view(torch.int32) + MANTISSA_MASK) & EXPONENT_MASK).view(torch.float32)
 
 
 def scales_for(lowest: Tensor, highest: Tensor, spec: QuantSpec, global_scale: Tensor | None = None) -> Tensor:

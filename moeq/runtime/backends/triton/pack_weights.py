@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeq.formats.casts import EXPONENT_BITS, TORCH_DTYPES
+from moeq.formats.casts import EXPONENT_MASK, TORCH_DTYPES
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import SMALLEST_SCALE, WHOLE, QuantSpec
 from moeq.formats.tensor import QuantizedTensor
@@ -82,7 +82,7 @@ def packed_group_size(spec: QuantSpec, columns: int) -> int:
 
 def top_binade(scales: Tensor) -> Tensor:
     """Return the power of two [E, 1, 1] at or under each matrix's largest scale."""
-    top = (scales.abs().amax((1, 2), keepdim=True).view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+    top = (scales.abs().amax((1, 2), keepdim=True).view(torch.int32) & EXPONENT_MASK).view(torch.float32)
     return top.clamp(min=SMALLEST_SCALE)
 
 
