@@ -24,6 +24,7 @@ ORDER = {
 """Each part of a package may import only from the parts before it."""
 FILE_LIBRARIES = {"fsspec", "huggingface_hub", "mmap", "pickle", "safetensors", "transformers"}
 FILE_CALLS = {"open", "read_text", "read_bytes", "fromfile", "memmap", "load"}
+KERNEL_LOADS = {"tl.load", "x_tma.load", "w_tma.load"}
 
 
 def module_name(path):
@@ -62,7 +63,7 @@ def upward_imports(sources):
 def file_access(source):
     libraries = {name.partition(".")[0] for name in imported_modules(source)}
     calls = {ast.unparse(node.func) for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)}
-    return (libraries & FILE_LIBRARIES) | ({call.rpartition(".")[2] for call in calls - {"tl.load"}} & FILE_CALLS)
+    return (libraries & FILE_LIBRARIES) | ({call.rpartition(".")[2] for call in calls - KERNEL_LOADS} & FILE_CALLS)
 
 
 def test_no_files_import_each_other_in_a_circle():
@@ -75,7 +76,7 @@ def test_no_file_imports_from_a_later_part():
 
 def test_the_runtime_reads_only_its_own_tile_configs():
     runtime = {name: file_access(source) for name, source in SOURCES.items() if name.startswith("moeq.runtime")}
-    assert [name for name, found in runtime.items() if found] == ["moeq.runtime.backends.triton.configs"]
+    assert [name for name, found in runtime.items() if found] == ["moeq.runtime.backends.triton.kernel_config"]
 
 
 def test_a_planted_circle_inside_a_function_and_a_folder_is_seen():
