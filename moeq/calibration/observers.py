@@ -47,8 +47,8 @@ class LayerObserver:
         self._activations = activations
         self._routed = tokens_by_expert(activations)
         self._down_inputs: dict[int, Tensor] = {}
-        self._gate_up_amaxes: list[Tensor] = []
-        self._down_amaxes: list[Tensor] = []
+        self._gate_up_absmaxes: list[Tensor] = []
+        self._down_absmaxes: list[Tensor] = []
 
     @property
     def token_counts(self) -> list[int]:
@@ -62,8 +62,8 @@ class LayerObserver:
             self._down_inputs[index] = down_input.bfloat16()
         if self.scheme.static and len(down_input):
             rows, _ = gather_inputs(self._activations, self._routed[index])
-            self._gate_up_amaxes.append(rows.abs().max())
-            self._down_amaxes.append(down_input.abs().max())
+            self._gate_up_absmaxes.append(rows.abs().max())
+            self._down_absmaxes.append(down_input.abs().max())
 
     def hessian_stats(self, index: int) -> tuple[HessianStats, HessianStats]:
         """Return the statistics of an expert's inputs: those of gate and up, and those of down."""
@@ -78,12 +78,15 @@ class LayerObserver:
         spec = self.scheme.activations
         if spec is None or not spec.static:
             return {}
-        if self._down_amaxes:
-            gate_up_amax, down_amax = torch.stack(self._gate_up_amaxes).max(), torch.stack(self._down_amaxes).max()
+        if self._down_absmaxes:
+            gate_up_absmax, down_absmax = (
+                torch.stack(self._gate_up_absmaxes).max(),
+                torch.stack(self._down_absmaxes).max(),
+            )
         else:  # every token went to an expert without weights
-            gate_up_amax = down_amax = self._activations.x.abs().max()
-        gate_up = input_scale_for(gate_up_amax, spec)
-        return {"gate": gate_up, "up": gate_up, "down": input_scale_for(down_amax, spec)}
+            gate_up_absmax = down_absmax = self._activations.x.abs().max()
+        gate_up = input_scale_for(gate_up_absmax, spec)
+        return {"gate": gate_up, "up": gate_up, "down": input_scale_for(down_absmax, spec)}
 
 
 class CalibrationPass:

@@ -12,7 +12,7 @@ from moeq.formats.schemes import QuantSpec
 from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers import gptq
 from moeq.quantizers.hessian import HessianStats
-from moeq.quantizers.rtn import absmax, global_scale_for, quantize, quantize_with
+from moeq.quantizers.rtn import absmax_of, global_scale_for, quantize, quantize_with
 from moeq.quantizers.scale_search import row_steps, search_scales
 
 GPU_BATCH_BYTES = 1 << 33
@@ -57,7 +57,7 @@ def quantize_groups(
         if not stats.tokens:
             joined.append(quantize(weight, spec))
             continue
-        global_scale = global_scale_for(absmax(weight), spec) if spec.has_global_scale else None
+        global_scale = global_scale_for(absmax_of(weight), spec) if spec.has_global_scale else None
         scales = search_scales(weight, spec, global_scale, stats.hessian_diag, stats.shrinkage)
         if method == "search":
             joined.append(quantize_with(weight, spec, scales, global_scale))

@@ -21,17 +21,17 @@ MANTISSA_MASK = 0x007FFFFF
 """The mask of a float32's mantissa."""
 
 
-def absmax(x: Tensor) -> Tensor:
+def absmax_of(x: Tensor) -> Tensor:
     """Return the largest magnitude of each matrix of [..., N, K], as [..., 1, 1]."""
     return x.abs().amax((-2, -1), keepdim=True)
 
 
-def global_scale_for(amax: Tensor, spec: QuantSpec) -> Tensor:
-    """Return the global scale: the smallest power of two that fits `amax` under the largest code and block scale.
+def global_scale_for(absmax: Tensor, spec: QuantSpec) -> Tensor:
+    """Return the global scale: the smallest power of two that fits `absmax` under the largest code and block scale.
 
     Some formats store the global scale and others its reciprocal, and both are exact only for a power of two.
     """
-    wanted = (amax / amax.new_tensor(spec.element.max * E4M3.max)).clamp(min=SMALLEST_GLOBAL_SCALE)
+    wanted = (absmax / absmax.new_tensor(spec.element.max * E4M3.max)).clamp(min=SMALLEST_GLOBAL_SCALE)
     return ((wanted.view(torch.int32) + MANTISSA_MASK) & EXPONENT_MASK).view(torch.float32)
 
 
@@ -39,8 +39,8 @@ def scales_for(lowest: Tensor, highest: Tensor, spec: QuantSpec, global_scale: T
     """Return the scales of blocks whose values run from `lowest` to `highest`, rounded to the spec's scale type."""
     assert spec.scale is not None
     if spec.scale == E8M0:
-        amax = torch.maximum(lowest.abs(), highest.abs())
-        exponent = ((amax.view(torch.int32) + E8M0_CARRY) >> 23) - int(math.log2(spec.element.max))
+        absmax = torch.maximum(lowest.abs(), highest.abs())
+        exponent = ((absmax.view(torch.int32) + E8M0_CARRY) >> 23) - int(math.log2(spec.element.max))
         return (exponent.clamp(min=1) << 23).view(torch.float32).clamp(max=spec.largest_scale)
     low, high = lowest.new_tensor(spec.element.min), lowest.new_tensor(spec.element.max)
     wanted = torch.maximum(lowest / low, highest / high).clamp(SMALLEST_SCALE, spec.largest_scale)
@@ -49,18 +49,18 @@ def scales_for(lowest: Tensor, highest: Tensor, spec: QuantSpec, global_scale: T
     return round_to(wanted / global_scale, spec.scale).clamp(min=SMALLEST_E4M3)
 
 
-def choose_scales(x: Tensor, spec: QuantSpec, amax: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def choose_scales(x: Tensor, spec: QuantSpec, absmax: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """Return RTN's block scales of float32 [..., N, K], and its global scale if the spec has one.
 
-    `amax` [..., 1, 1] stands in for the matrix's own absmax, so that gate and up can share a scale.
+    `absmax` [..., 1, 1] stands in for the matrix's own absmax, so that gate and up can share a scale.
     """
     if not (spec.per_tensor or spec.has_global_scale):
         return _block_scales(x, spec, None), None
-    if amax is None:
-        amax = absmax(x)
+    if absmax is None:
+        absmax = absmax_of(x)
     if spec.per_tensor:
-        return scales_for(-amax, amax, spec), None
-    global_scale = global_scale_for(amax, spec)
+        return scales_for(-absmax, absmax, spec), None
+    global_scale = global_scale_for(absmax, spec)
     return _block_scales(x, spec, global_scale), global_scale
 
 
@@ -75,12 +75,12 @@ def quantize_with(x: Tensor, spec: QuantSpec, scales: Tensor, global_scale: Tens
     return QuantizedTensor(spec, encode(scaled, spec.element), scales, global_scale)
 
 
-def quantize(x: Tensor, spec: QuantSpec, amax: Tensor | None = None) -> QuantizedTensor[Tensor]:
-    """Quantize [..., N, K] of any float type by RTN. `amax` is as in `choose_scales`."""
+def quantize(x: Tensor, spec: QuantSpec, absmax: Tensor | None = None) -> QuantizedTensor[Tensor]:
+    """Quantize [..., N, K] of any float type by RTN. `absmax` is as in `choose_scales`."""
     x = x.float()
     if spec.scale is None:
         return QuantizedTensor(spec, encode(x, spec.element))
-    scales, global_scale = choose_scales(x, spec, amax)
+    scales, global_scale = choose_scales(x, spec, absmax)
     return quantize_with(x, spec, scales, global_scale)
 
 
@@ -94,11 +94,11 @@ def quantize_mlp(matrices: Mapping[str, QuantizedTensor[Tensor]], scheme: Scheme
     weights = {name: dequantize(matrix) for name, matrix in matrices.items()}
     if "down" in weights:
         weights["down"] = rotate(weights["down"], scheme.down_rotation)
-    amaxes, sharing = {}, weights.keys() - {"down"}
+    absmaxes, sharing = {}, weights.keys() - {"down"}
     if sharing and (spec.per_tensor or spec.has_global_scale):
-        amaxes = dict.fromkeys(sharing, torch.stack([absmax(weights[name]) for name in sharing]).amax(0))
+        absmaxes = dict.fromkeys(sharing, torch.stack([absmax_of(weights[name]) for name in sharing]).amax(0))
     return {
-        name: replace(quantize(weight, spec, amaxes.get(name)), bias=matrices[name].bias)
+        name: replace(quantize(weight, spec, absmaxes.get(name)), bias=matrices[name].bias)
         for name, weight in weights.items()
     }
 
@@ -108,10 +108,10 @@ def quantize_expert(expert: Expert[Tensor], scheme: Scheme) -> Expert[Tensor]:
     return Expert.of(quantize_mlp(expert.projections, scheme))
 
 
-def input_scale_for(amax: Tensor, spec: QuantSpec) -> Tensor:
-    """Return the static input scale [1, 1] to store for activations whose calibrated absmax is `amax`."""
-    amax = amax.reshape(1, 1)
-    return global_scale_for(amax, spec) if spec.has_global_scale else scales_for(-amax, amax, spec)
+def input_scale_for(absmax: Tensor, spec: QuantSpec) -> Tensor:
+    """Return the static input scale [1, 1] to store for activations whose calibrated absmax is `absmax`."""
+    absmax = absmax.reshape(1, 1)
+    return global_scale_for(absmax, spec) if spec.has_global_scale else scales_for(-absmax, absmax, spec)
 
 
 def activation_scales(x: Tensor, spec: QuantSpec, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

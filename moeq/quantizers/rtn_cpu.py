@@ -12,7 +12,7 @@ import numpy as np
 from moeq.errors import NotFinite
 from moeq.formats.elements import BF16, E4M3, FP16, FP32, ElementType
 from moeq.formats.fields import Matrix
-from moeq.formats.finite import absmax, is_finite
+from moeq.formats.finite import absmax_of, is_finite
 from moeq.formats.layouts.values import to_float32
 from moeq.formats.schemes import SMALLEST_GLOBAL_SCALE, QuantSpec, Scheme
 from moeq.formats.tensor import QuantizedTensor
@@ -30,12 +30,14 @@ def quantize_mlp(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Ma
     rotations = {name: scheme.down_rotation if name == "down" else 0 for name in matrices}
     if spec.scale is None:
         return {name: _cast_to_bf16(name, matrix, rotations[name]) for name, matrix in matrices.items()}
-    amaxes = {}
+    absmaxes = {}
     if spec.per_tensor or spec.has_global_scale:
-        amaxes = {name: _matrix_absmax(name, matrix, rotations[name]) for name, matrix in matrices.items()}
-        sharing = amaxes.keys() - {"down"}
-        amaxes |= dict.fromkeys(sharing, max((amaxes[name] for name in sharing), default=0.0))
-    return {name: _quantize(name, matrix, spec, rotations[name], amaxes.get(name)) for name, matrix in matrices.items()}
+        absmaxes = {name: _matrix_absmax(name, matrix, rotations[name]) for name, matrix in matrices.items()}
+        sharing = absmaxes.keys() - {"down"}
+        absmaxes |= dict.fromkeys(sharing, max((absmaxes[name] for name in sharing), default=0.0))
+    return {
+        name: _quantize(name, matrix, spec, rotations[name], absmaxes.get(name)) for name, matrix in matrices.items()
+    }
 
 
 def _quantize_in_torch(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[str, Matrix]:
@@ -52,35 +54,35 @@ def _quantize_in_torch(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[s
 
 def _finite_absmax(name: str, bits: np.ndarray) -> float:
     """Return the absmax of a band of the matrix called `name`, or raise `NotFinite`."""
-    amax = absmax(bits, BF16 if bits.dtype == np.uint16 else FP32)
-    if not math.isfinite(amax):
+    absmax = absmax_of(bits, BF16 if bits.dtype == np.uint16 else FP32)
+    if not math.isfinite(absmax):
         raise NotFinite(name)
-    return amax
+    return absmax
 
 
 def _matrix_absmax(name: str, matrix: Matrix, rotation: int) -> float:
     return max(_finite_absmax(name, bits) for _, bits in _bands(matrix, 1, rotation))
 
 
-def _global_scale_for(amax: float, spec: QuantSpec) -> np.float32:
+def _global_scale_for(absmax: float, spec: QuantSpec) -> np.float32:
     """Return the power of two that `rtn.global_scale_for` returns."""
-    wanted = max(float(np.float32(amax) / np.float32(spec.element.max * E4M3.max)), SMALLEST_GLOBAL_SCALE)
+    wanted = max(float(np.float32(absmax) / np.float32(spec.element.max * E4M3.max)), SMALLEST_GLOBAL_SCALE)
     return np.float32(2.0 ** math.ceil(math.log2(wanted)))
 
 
-def _quantize(name: str, matrix: Matrix, spec: QuantSpec, rotation: int, amax: float | None) -> Matrix:
-    """Quantize one matrix to a spec with scales. `amax` is given if a scale covers the whole matrix."""
+def _quantize(name: str, matrix: Matrix, spec: QuantSpec, rotation: int, absmax: float | None) -> Matrix:
+    """Quantize one matrix to a spec with scales. `absmax` is given if a scale covers the whole matrix."""
     rows, columns = matrix.shape
     block_rows, block_columns = spec.block_shape(rows, columns)
     codes = np.empty((rows, spec.element.packed_bytes(columns)), np.uint8)
     scales = np.empty(spec.scales_shape(rows, columns), np.float32)
-    global_scale = _global_scale_for(amax, spec) if spec.has_global_scale and amax is not None else np.float32(1)
-    fixed_amax = np.float32(amax if spec.per_tensor else -1)
+    global_scale = _global_scale_for(absmax, spec) if spec.has_global_scale and absmax is not None else np.float32(1)
+    fixed_absmax = np.float32(absmax if spec.per_tensor else -1)
     for first, bits in _bands(matrix, 1 if spec.per_tensor else block_rows, rotation):
         last = first + len(bits)
         kernel = kernels.quantize_kernel(spec, input_bits=8 * bits.itemsize)
         band_scales = scales[first // block_rows : -(-last // block_rows)]
-        if not kernel(bits, block_rows, block_columns, fixed_amax, global_scale, codes[first:last], band_scales):
+        if not kernel(bits, block_rows, block_columns, fixed_absmax, global_scale, codes[first:last], band_scales):
             raise NotFinite(name)
     stored_global_scale = np.full((1, 1), global_scale) if spec.has_global_scale else None
     return QuantizedTensor(spec, codes, scales, stored_global_scale, bias=matrix.bias)

@@ -85,11 +85,17 @@ def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
     scale_is_e8m0, scale_is_e4m3, scale_is_bf16 = spec.scale == E8M0, spec.scale == E4M3, spec.scale == BF16
 
     def quantize(
-        x: np.ndarray, height: int, width: int, amax: float, global_scale: float, codes: np.ndarray, scales: np.ndarray
+        x: np.ndarray,
+        height: int,
+        width: int,
+        absmax: float,
+        global_scale: float,
+        codes: np.ndarray,
+        scales: np.ndarray,
     ) -> bool:
         """Quantize x [N, K] into `codes` and `scales`, and return whether it was finite.
 
-        Blocks are `height` by `width`. An `amax` from zero up stands in for every block's own range.
+        Blocks are `height` by `width`. An `absmax` from zero up stands in for every block's own range.
         """
         rows, columns = x.shape
         blocks, shift = scales.shape[1], 32 - input_bits
@@ -99,8 +105,8 @@ def quantize_kernel(spec: QuantSpec, input_bits: int) -> Callable[..., bool]:
             first, last = band * height, min(rows, (band + 1) * height)
             # Read as signed integers the largest bits are the highest value; read as unsigned, the lowest.
             highest[:], lowest[:] = 0, SIGN
-            if amax >= 0:
-                highest[:], lowest[:] = _bits(amax), _bits(-amax)
+            if absmax >= 0:
+                highest[:], lowest[:] = _bits(absmax), _bits(-absmax)
             else:
                 for row in range(first, last):
                     values = x[row]

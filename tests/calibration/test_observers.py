@@ -58,9 +58,9 @@ def test_static_scales_just_cover_what_transformers_own_forward_saw(name, mixtra
     for (layer, index), expert in experts.items():
         x, ids, _ = routed[layer]
         gate, up = torch.einsum("th,tkih->tki", x, model.model.layers[layer].mlp.experts.gate_up_proj[ids]).chunk(2, 2)
-        amaxes = {"gate": x, "up": x, "down": torch.nn.functional.silu(gate) * up}
+        absmaxes = {"gate": x, "up": x, "down": torch.nn.functional.silu(gate) * up}
         for projection, matrix in expert.projections.items():
-            wanted = float(amaxes[projection].abs().max()) / {"fp8-tensor": 448, "w8a8": 127, "nvfp4": 6 * 448}[name]
+            wanted = float(absmaxes[projection].abs().max()) / {"fp8-tensor": 448, "w8a8": 127, "nvfp4": 6 * 448}[name]
             wanted = 2.0 ** math.ceil(math.log2(wanted)) if name == "nvfp4" else pytest.approx(wanted, rel=1e-4)
             assert matrix.input_scale.item() == wanted
         plain = parts_of(quantize_expert(source.read_expert(source.layer(layer), index).map(as_tensor), scheme))

@@ -41,9 +41,9 @@ def test_scales_are_exact_in_the_type_that_holds_them(spec):
     assert torch.equal(scales, exact)
 
 
-@pytest.mark.parametrize(("amax", "scale"), [(3.49, 0.5), (3.5, 1), (6, 1), (6.99, 1), (7, 2)])
-def test_the_mx_exponent_steps_up_where_the_maximum_would_round_past_the_largest_code(amax, scale):
-    assert quantize(torch.full((1, 32), -amax), SPECS["mxfp4"]).scales.item() == scale
+@pytest.mark.parametrize(("absmax", "scale"), [(3.49, 0.5), (3.5, 1), (6, 1), (6.99, 1), (7, 2)])
+def test_the_mx_exponent_steps_up_where_the_maximum_would_round_past_the_largest_code(absmax, scale):
+    assert quantize(torch.full((1, 32), -absmax), SPECS["mxfp4"]).scales.item() == scale
 
 
 def test_int4_uses_its_lowest_code():

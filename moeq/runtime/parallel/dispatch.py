@@ -121,7 +121,7 @@ class AllToAll(Dispatch):
             topk_weights,
             spec=self.spec,
             input_scale=None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32),
-            filler_value=self._global_amax(x),
+            filler_value=self._global_absmax(x),
             filler_id=self.replicas.absent_id,
         )
         received = self._all_to_all(buffer.rows[send_tokens], send_counts, recv_counts)
@@ -133,7 +133,7 @@ class AllToAll(Dispatch):
             out[tokens] += part  # rank by rank, since atomic adds would come in another order on each run
         return out.to(x.dtype)
 
-    def _global_amax(self, x: Tensor) -> Tensor | None:
+    def _global_absmax(self, x: Tensor) -> Tensor | None:
         """Return the absmax of all ranks' tokens where one dynamic scale covers them all, and otherwise None.
 
         A filler row of this value gives every rank that same scale.
@@ -141,9 +141,9 @@ class AllToAll(Dispatch):
         spec = self.spec
         if spec is None or spec.static or not (spec.per_tensor or spec.has_global_scale):
             return None
-        amax = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
-        dist.all_reduce(amax, dist.ReduceOp.MAX, self.context.group)
-        return amax
+        absmax = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
+        dist.all_reduce(absmax, dist.ReduceOp.MAX, self.context.group)
+        return absmax
 
 
 class MaskedAllToAll(Dispatch):

@@ -111,7 +111,7 @@ class FusedExpertsCall:
             return intermediate
 
         # The rows of absent slots are never written, and must not count towards a scale for the whole tensor.
-        allocate = self.x.new_zeros if self._needs_tensor_amax else self.x.new_empty
+        allocate = self.x.new_zeros if self._needs_tensor_absmax else self.x.new_empty
         if split_k > 1:
             unfinished = allocate(split_k * self.num_slots, info.w13.N, dtype=torch.float32)
             epilogue = Epilogue()
@@ -141,8 +141,8 @@ class FusedExpertsCall:
         return expert_out
 
     @property
-    def _needs_tensor_amax(self) -> bool:
-        """Whether the activations have one dynamic scale, whose amax takes a launch of its own."""
+    def _needs_tensor_absmax(self) -> bool:
+        """Whether the activations have one dynamic scale, whose absmax takes a launch of its own."""
         return self.info.quant is not None and self.info.quant.scaling == "tensor"
 
     def _new_input(self, num_rows: int, width: int, static_scale: Tensor | None) -> ActivationBuffer:
@@ -156,20 +156,20 @@ class FusedExpertsCall:
         return ActivationBuffer(
             data=x.new_empty(num_rows, width, dtype=OPERAND_DTYPES[self.info.w13.operand]),
             scales=scales,
-            scale_or_amax=x.new_zeros(1, dtype=torch.float32) if self._needs_tensor_amax else static_scale,
+            scale_or_absmax=x.new_zeros(1, dtype=torch.float32) if self._needs_tensor_absmax else static_scale,
             width=width,
         )
 
     def _prepare_input(self, source: Tensor, out: ActivationBuffer, *, for_w2: bool) -> None:
-        """Launch `prepare_input` to fill `out`, after a pass for the amax if one dynamic scale covers all of it."""
+        """Launch `prepare_input` to fill `out`, after a pass for the absmax if one dynamic scale covers all of it."""
         info, num_rows = self.info, len(out.data)
         hadamard_size = info.hadamard_size if for_w2 else 0
         split_k = self.config.w13.SPLIT_K if for_w2 else 1
         weighted = self.weight_on_input and not for_w2
         block_m, block_n, num_warps = self._prepare_input_tile(num_rows, out.width, hadamard_size)
-        passes = (True, False) if self._needs_tensor_amax else (False,)
-        for amax_only in passes:
-            skips_padding = amax_only and not for_w2
+        passes = (True, False) if self._needs_tensor_absmax else (False,)
+        for absmax_only in passes:
+            skips_padding = absmax_only and not for_w2
             prepare_input[triton.cdiv(num_rows, block_m), triton.cdiv(out.width, block_n)](
                 source=source,
                 out=out,
@@ -186,7 +186,7 @@ class FusedExpertsCall:
                 GATED=info.gated and split_k > 1,
                 HADAMARD_SIZE=hadamard_size,
                 QUANT=info.quant,
-                AMAX_ONLY=amax_only,
+                ABSMAX_ONLY=absmax_only,
                 BLOCK_M=block_m,
                 BLOCK_N=block_n,
                 LAUNCH_NEXT_EARLY=for_w2,

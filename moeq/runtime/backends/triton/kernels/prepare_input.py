@@ -29,7 +29,7 @@ def prepare_input(
     GATED: tl.constexpr,
     HADAMARD_SIZE: tl.constexpr,
     QUANT: tl.constexpr,
-    AMAX_ONLY: tl.constexpr,
+    ABSMAX_ONLY: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LAUNCH_NEXT_EARLY: tl.constexpr,
@@ -40,7 +40,7 @@ def prepare_input(
     1. With `topk_weights`, row r is token r // top_k times slot r's weight. With `topk_ids` alone, padding is skipped.
     2. With SPLIT_K > 1, `source` holds w13's partial sums [SPLIT_K, rows, N], which are added up and activated.
     3. With HADAMARD_SIZE, each run of that many columns is rotated.
-    4. With QUANT, the rows are quantized. AMAX_ONLY stores no rows, and raises `out.scale_or_amax` to their amax.
+    4. With QUANT, the rows are quantized. ABSMAX_ONLY stores no rows, and raises `out.scale_or_absmax` to their absmax.
     """
     gdc_launch_dependents(USE_PDL and LAUNCH_NEXT_EARLY)
     gdc_wait(USE_PDL)
@@ -68,8 +68,8 @@ def prepare_input(
         x = round_through(activate(x, ACTIVATION, GATED), DTYPE)
     if HADAMARD_SIZE:
         x = _hadamard(x, HADAMARD_SIZE)
-    if AMAX_ONLY:
-        tl.atomic_max(out.scale_or_amax, tl.max(tl.abs(x)), sem="relaxed")
+    if ABSMAX_ONLY:
+        tl.atomic_max(out.scale_or_absmax, tl.max(tl.abs(x)), sem="relaxed")
     else:
         quantize_and_store(x, out, row, row_mask, tl.program_id(1) * BLOCK_N, QUANT)
 

@@ -32,14 +32,14 @@ class ActivationBuffer(NamedTuple):
     """The values or codes, [rows, width]."""
     scales: Tensor | None
     """The dynamic scales of rows or groups, float32 [rows, groups]."""
-    scale_or_amax: Tensor | None
-    """One float32 for the whole tensor: its static scale, or the amax from which a dynamic one is made."""
+    scale_or_absmax: Tensor | None
+    """One float32 for the whole tensor: its static scale, or the absmax from which a dynamic one is made."""
     width: int
 
     @classmethod
     def unquantized(cls, data: Tensor) -> "ActivationBuffer":
         """Return a buffer of the plain floats `data`."""
-        return cls(data, scales=None, scale_or_amax=None, width=data.shape[1])
+        return cls(data, scales=None, scale_or_absmax=None, width=data.shape[1])
 
 
 @triton.jit
@@ -51,16 +51,16 @@ def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr)
         GROUP_SIZE: tl.constexpr = QUANT.group_size or N
         GROUPS: tl.constexpr = N // GROUP_SIZE
         x = x.reshape(M, GROUPS, GROUP_SIZE)
-        scale_or_amax = tl.full([M, GROUPS], 1.0, tl.float32)
-        if out.scale_or_amax is not None:
-            scale_or_amax *= tl.load(out.scale_or_amax)
+        scale_or_absmax = tl.full([M, GROUPS], 1.0, tl.float32)
+        if out.scale_or_absmax is not None:
+            scale_or_absmax *= tl.load(out.scale_or_absmax)
         if QUANT.scaling == "static":
-            scale = scale_or_amax
+            scale = scale_or_absmax
         elif QUANT.scaling == "tensor":
-            scale = _scale_from_amax(amax=scale_or_amax, global_scale=None, QUANT=QUANT)
+            scale = _scale_from_absmax(absmax=scale_or_absmax, global_scale=None, QUANT=QUANT)
         else:
-            scale = _scale_from_amax(amax=_amax(x, 2), global_scale=scale_or_amax, QUANT=QUANT)
-        divisor = scale * scale_or_amax if QUANT.scaling == "e4m3" else scale
+            scale = _scale_from_absmax(absmax=_absmax(x, 2), global_scale=scale_or_absmax, QUANT=QUANT)
+        divisor = scale * scale_or_absmax if QUANT.scaling == "e4m3" else scale
         x = divide(x, divisor[:, :, None])
         if QUANT.emulated_fp4:
             x = round_to_e2m1(tl.clamp(x, -E2M1_MAX, E2M1_MAX, KEEP_NAN)) * scale[:, :, None]
@@ -76,7 +76,7 @@ def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr)
 
 
 @triton.jit
-def _amax(x, AXIS: tl.constexpr):
+def _absmax(x, AXIS: tl.constexpr):
     """Return the largest magnitude along an axis, or NaN if there is one.
 
     The values are compared as integers so that NaN wins: int8 has no code for it, and only a scale can pass it on.
@@ -85,15 +85,15 @@ def _amax(x, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _scale_from_amax(amax, global_scale, QUANT: tl.constexpr):
-    """Return the scale for a group with this amax, by the rule of `quantizers/rtn.py`."""
+def _scale_from_absmax(absmax, global_scale, QUANT: tl.constexpr):
+    """Return the scale for a group with this absmax, by the rule of `quantizers/rtn.py`."""
     if QUANT.scaling == "e8m0":
         MAX_EXPONENT: tl.constexpr = E2M1_MAX_EXPONENT if QUANT.emulated_fp4 else E4M3_MAX_EXPONENT
-        exponent = ((amax.to(tl.int32, bitcast=True) + E8M0_CARRY) >> FP32_MANTISSA_BITS) - MAX_EXPONENT
+        exponent = ((absmax.to(tl.int32, bitcast=True) + E8M0_CARRY) >> FP32_MANTISSA_BITS) - MAX_EXPONENT
         scale = (tl.maximum(exponent, 1) << FP32_MANTISSA_BITS).to(tl.float32, bitcast=True)
         scale = tl.minimum(scale, QUANT.largest_scale)
     else:
-        scale = tl.div_rn(amax, tl.full(amax.shape, QUANT.element_max, tl.float32))
+        scale = tl.div_rn(absmax, tl.full(absmax.shape, QUANT.element_max, tl.float32))
         scale = tl.clamp(scale, SMALLEST_SCALE, QUANT.largest_scale, KEEP_NAN)
         if QUANT.scaling == "e4m3":
             scale = round_to_e4m3(tl.minimum(tl.div_rn(scale, global_scale), E4M3_MAX))
