@@ -1,1 +1,3 @@
+"""The version of moeq."""
+
 __version__ = "0.2.0"

@@ -53,7 +53,7 @@ KV_SHARING = ("attention_k_eq_v", "num_kv_shared_layers", "use_cla")
 def loading_problems(config: Json, family: Family | None, layers: Sequence[Layer], shapes: Shapes) -> Iterator[str]:
     """Yield each reason why a checkpoint cannot be loaded as a model, as a clause.
 
-    `shapes` are the logical shapes of all tensors but the routed experts'.
+    `shapes` are the shapes, before any packing, of all tensors but the routed experts'.
     """
     text_config = language_config(config)
     decoder = _decoder_layers(layers, shapes)

@@ -9,7 +9,7 @@ from moeq.families import Family, expert_count, language_config
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.codec import ExpertCodec
-from moeq.formats.fields import check_stored, fields_as_found, linear_codec, logical_shape
+from moeq.formats.fields import check_stored, fields_as_found, linear_codec, matrix_shape
 from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.json_types import Json
 
@@ -58,7 +58,7 @@ def find_linears(metadata: CheckpointMetadata, format: CheckpointFormat, names: 
         codes = metadata.tensors.get(module + fields[0].suffix)
         if codes is None or len(codes.shape) != 2 or not codes.nbytes:
             raise MoeqError(f"{module} has scales, but no matrix {fields[0].suffix[1:]}. Fetch the checkpoint again.")
-        shape = logical_shape(fields[0], scheme, codes)
+        shape = matrix_shape(fields[0], scheme, codes)
         codec = linear_codec(fields, scheme, *shape)
         check_stored({module + suffix: wanted for suffix, wanted in codec.types.items()}, metadata.tensors)
         linears[module] = Linear(scheme, shape, codec)

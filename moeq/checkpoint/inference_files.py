@@ -3,9 +3,9 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 
-MODEL_FILES = ("config.json", "generation_config.json", *SIDE_FILES)
+MODEL_FILES = ("config.json", "generation_config.json", *QUANT_CONFIG_FILES)
 TOKENIZER_FILES = (
     *("tokenizer*.json", "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("*.model", "tokenizer.model.*", "*.tiktoken", "tekken.json", "chat_template.json", "*.jinja"),

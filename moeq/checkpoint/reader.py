@@ -16,7 +16,7 @@ from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
 from moeq.families import family_of
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
-from moeq.formats.checkpoints.registry import SIDE_FILES, format_of
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES, format_of
 from moeq.formats.dtypes import TensorType
 from moeq.formats.fields import Matrix
 from moeq.formats.tensor import Expert
@@ -28,13 +28,17 @@ NEW_BYTES: Allocate = partial(np.empty, dtype=np.uint8)
 
 
 class Checkpoint:
-    """A model's config and tensors. Every tensor belongs to one of `layers`, to one of `linears`, or to `others`."""
+    """A model's config and tensors.
+
+    Every tensor belongs to the routed experts of one of `layers`, to one of `linears`, which are the other modules that
+    are quantized, or to `others`.
+    """
 
     def __init__(self, location: Location) -> None:
         self.location, self.folder = location, location.folder
         self._shard_set = open_shards(location)
         self.tensors = self._shard_set.tensors
-        present = [name for name in SIDE_FILES if location.has(name)]
+        present = [name for name in QUANT_CONFIG_FILES if location.has(name)]
         self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
         self.config = self.documents[CONFIG]
         try:
@@ -142,7 +146,7 @@ class Checkpoint:
         return data
 
     def read_expert(self, layer: Layer, index: int, allocate: Allocate = NEW_BYTES) -> Expert[np.ndarray]:
-        """Return one expert in the logical form, whatever the format, layout and tensor-parallel size on disk."""
+        """Return one expert in plain order, whatever the format, layout and tensor-parallel size on disk."""
         return layer.codec.decode(layer.name, index, partial(self.read, allocate=allocate))
 
     def read_linear(self, module: str) -> Matrix:

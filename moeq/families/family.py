@@ -13,7 +13,7 @@ from moeq.formats.naming import WeightName
 
 
 @dataclass(frozen=True)
-class SharedExpertSpec:
+class SharedExpertRules:
     """How a family stores and runs its shared experts, which every token passes through."""
 
     weight_names: tuple[WeightName, ...]
@@ -47,7 +47,7 @@ class Family:
     """The names of the router's other tensors, each under the keyword by which a `Router` takes it."""
     extra_router_rows: str | None = None
     """The config key that counts the router's rows past the routed experts, such as those of identity experts."""
-    shared: SharedExpertSpec | None = None
+    shared: SharedExpertRules | None = None
     before: tuple[str, ...] = ()
     """The names of the linear modules and RMS norms between the block's input and the routed experts."""
     after: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from moeq.families import activation_rules, routing_rules
-from moeq.families.family import Family, SharedExpertSpec
+from moeq.families.family import Family, SharedExpertRules
 from moeq.formats.naming import GATE_UP, WeightName
 
 PER_EXPERT = ("per-expert",)
@@ -14,10 +14,10 @@ CORRECTION_BIAS = "gate.e_score_correction_bias"
 IF_SHARED = {"shared": "n_shared_experts"}
 
 
-def _mlp(module: str, **stems: str) -> SharedExpertSpec:
+def _mlp(module: str, **stems: str) -> SharedExpertRules:
     """Return shared experts that are one MLP under `module`. `stems` name its projections, if they are not as usual."""
     stems = stems or {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-    return SharedExpertSpec(tuple(WeightName(f"{module}.{stem}", (projection,)) for projection, stem in stems.items()))
+    return SharedExpertRules(tuple(WeightName(f"{module}.{stem}", (projection,)) for projection, stem in stems.items()))
 
 
 def _like(family: Family, name: str, *model_types: str, **changes: Any) -> Family:
@@ -140,7 +140,7 @@ FAMILIES = (
         "Granite shared and hybrid",
         "granitemoeshared",
         "granitemoehybrid",
-        shared=SharedExpertSpec(
+        shared=SharedExpertRules(
             (WeightName("../shared_mlp.input_linear", GATE_UP), WeightName("../shared_mlp.output_linear", ("down",)))
         ),
         optional={"shared": "shared_intermediate_size"},
@@ -224,7 +224,7 @@ FAMILIES = (
         routing=routing_rules.inkling,
         router_parts={"correction_bias": "gate.bias", "weight_scale": "gate.global_scale"},
         extra_router_rows="n_shared_experts",
-        shared=SharedExpertSpec(
+        shared=SharedExpertRules(
             (
                 WeightName("shared_experts.shared_w13_weight", GATE_UP, weight="", interleaved=True),
                 WeightName("shared_experts.shared_w2_weight", ("down",), weight=""),

@@ -216,7 +216,7 @@ def _present_alternatives(fields: Sequence[Field], module: str, tensors: Mapping
         yield from present[0] if present else (field,)
 
 
-def logical_shape(codes: Field, scheme: Scheme, stored: TensorType) -> tuple[int, int]:
+def matrix_shape(codes: Field, scheme: Scheme, stored: TensorType) -> tuple[int, int]:
     """Return the outputs and inputs, (N, K), of the matrix whose `codes` are a tensor of type `stored`."""
     rows, row_bytes = stored.shape[0], stored.nbytes // stored.shape[0]
     for layout in reversed(codes.chain):

@@ -10,13 +10,13 @@ from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.output_manifest import WriteOptions
-from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.formats.schemes import Scheme
 from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing
 from moeq.pipeline.linear_schemes import choose_linears
 from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
 
-NEVER_COPIED = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *SIDE_FILES)
+NEVER_COPIED = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *QUANT_CONFIG_FILES)
 """The files that describe a checkpoint's weights, so that the source's would be wrong for the output."""
 
 

@@ -84,7 +84,7 @@ def _choose_with_kv_cache(source: Checkpoint, request: FormatRequest, kv_cache: 
             choice = choose_format(replace(request, format=own))
     if choice.format.name != own:
         keys = [key for key in kv_cache if "." not in key and key != "layer_quant_config"]
-        files = " and ".join([CONFIG, *source.format.side_files])
+        files = " and ".join([CONFIG, *source.format.quant_config_files])
         raise MoeqError(
             f"{source.location.model} declares a quantized KV cache, which moeq cannot carry from format {own} to "
             f"{choice.format.name}. Write format {own}; or, for a 16-bit cache, take a copy of the model and "

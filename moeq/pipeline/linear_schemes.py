@@ -46,9 +46,9 @@ def choose_linears(source: Checkpoint, recipe: Recipe, choice: FormatChoice, los
 
 
 def _shared_expert_groups(source: Checkpoint, choice: FormatChoice, flag: str) -> list[dict[str, Linear]]:
-    """Return the shared experts' modules in their layers' schemes: gate and up as one group, and down as another.
+    """Return how to write each shared expert's modules, in the scheme of the routed experts of the same layer.
 
-    `flag` is the one that asked for them to be quantized.
+    Gate and up are one group, and down is another. `flag` is the one that asked for them to be quantized.
     """
     shapes = {name.removesuffix(".weight"): source.tensors[name].shape for name in source.others}
     shapes |= {module: linear.shape for module, linear in source.linears.items()}

@@ -14,13 +14,13 @@ from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import ACCURACY, RECORD, Record, crc32_of, read_record
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.registry import FORMATS, SIDE_FILES
+from moeq.formats.checkpoints.registry import FORMATS, QUANT_CONFIG_FILES
 from moeq.pipeline.disk import files_under, sync_folder
 
 log = logging.getLogger("moeq")
 
 WORK_SUFFIX = ".moeq-partial"
-READ_BY_LOADERS = (INDEX, SINGLE_FILE, *SIDE_FILES)
+READ_BY_LOADERS = (INDEX, SINGLE_FILE, *QUANT_CONFIG_FILES)
 """The files that, if left beside a new output, would have it loaded as another model or format."""
 IN_AN_EMPTY_FOLDER = {WORK_SUFFIX, "lost+found"}
 """The entries that a folder may hold and still count as empty. A new volume comes with lost+found."""
@@ -125,7 +125,7 @@ def _listed_files(record: Record, new_files: Collection[str]) -> OwnFiles:
         if len(record.shards) > 1:
             names.append(INDEX)
         if written_format := FORMATS.get(str(record.recipe.get("format"))):
-            names += written_format.side_files
+            names += written_format.quant_config_files
         files = dict.fromkeys(name for name in names if not name.endswith(".safetensors"))
     return {**files, **record.shards, RECORD: None, ACCURACY: None}
 

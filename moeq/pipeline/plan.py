@@ -58,7 +58,7 @@ def make_plan(job: Job) -> Plan:
     """Lay out a job's output, without reading a weight."""
     codecs, copied = _expert_codecs(job), _copied_tensors(job)
     manifest = _manifest(job, codecs, copied)
-    shards, places = _lay_out_shards(manifest.tensors, job.recipe.max_shard_size)
+    shards, places = _place_in_shards(manifest.tensors, job.recipe.max_shard_size)
     documents = _config_documents(job, manifest)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in manifest.tensors.values())
@@ -136,7 +136,7 @@ def _module_bytes(source: Checkpoint, module: str) -> int:
     return sum(source.tensors[module + suffix].nbytes for suffix in suffixes)
 
 
-def _lay_out_shards(tensors: Mapping[str, TensorType], limit: int) -> tuple[list[Shard], dict[str, tuple[int, int]]]:
+def _place_in_shards(tensors: Mapping[str, TensorType], limit: int) -> tuple[list[Shard], dict[str, tuple[int, int]]]:
     """Return the shards, and each tensor's shard number and offset."""
     groups = list(_split_by_size(tensors, limit))
     shards, places = [], {}

@@ -13,7 +13,7 @@ from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
 from moeq.errors import NotFinite
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import WEIGHT_ELEMENTS
-from moeq.formats.finite import absmax_of, is_finite
+from moeq.formats.finite import absmax_of_bits, is_finite
 from moeq.formats.schemes import PLAIN, Scheme, rotation_between
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.already_quantized import already_quantized
@@ -60,7 +60,7 @@ class CopyTask:
         tensor, data = source.tensors[self.name], source.read(self.name, self.offset, self.nbytes)
         # Scalars and masks may be infinite on purpose: they are bounds, not weights.
         is_weight = tensor.dtype in WEIGHT_ELEMENTS and tensor.shape and "mask" not in self.name
-        if is_weight and not math.isfinite(absmax_of(data, WEIGHT_ELEMENTS[tensor.dtype])):
+        if is_weight and not math.isfinite(absmax_of_bits(data, WEIGHT_ELEMENTS[tensor.dtype])):
             raise NotFinite(f"Tensor {self.name}")
         yield self.name, self.offset, data
 
@@ -148,7 +148,7 @@ class ExpertTask(QuantizeTask):
 
 @dataclass(frozen=True)
 class LinearsTask(QuantizeTask):
-    """A task for modules outside the routed experts that share global scales, as a shared expert's gate and up do."""
+    """A task that writes one linear module outside the routed experts, or several that must share a global scale."""
 
     linears: Mapping[str, Linear]
     """How each module is written, by its name."""

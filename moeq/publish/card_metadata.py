@@ -27,7 +27,7 @@ DEEPEST_NESTING = 16
 
 
 def inherited_metadata(folder: Path, sent: Collection[str]) -> Json:
-    """Return the licence, the gate's fields and the like, from the source's card, which lies in `folder`."""
+    """Return the fields to repeat from the source's model card in `folder`, such as its licence and access form."""
     path = next((path for path in sorted(folder.iterdir()) if path.name.lower() == CARD.lower()), None)
     fields = _read_metadata(path) if path else {}
     metadata: Json = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.record import ACCURACY, RECORD, Record
 from moeq.errors import MoeqError, RunError
-from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.publish.manifest import UploadManifest
 from moeq.publish.model_files import is_model_file
 from moeq.publish.repository import Repository, fetch_repository
@@ -72,7 +72,7 @@ def stale_files(repository: Repository, manifest: UploadManifest) -> list[str]:
     """Return an earlier model's files that the upload lacks, and that loaders or readers would take for its own."""
 
     def is_stale(name: str) -> bool:
-        if name in (INDEX, ACCURACY, *SIDE_FILES) or SHARD_NAME.fullmatch(name):
+        if name in (INDEX, ACCURACY, *QUANT_CONFIG_FILES) or SHARD_NAME.fullmatch(name):
             return True
         return name in repository.uploaded and is_model_file(name)
 

@@ -14,7 +14,7 @@ from moeq.checkpoint.hub_cache import cached_origin
 from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.publish.model_files import (
     CODE_FILES,
     CONFIG_FILES,
@@ -124,7 +124,7 @@ def _component_folders(folder: Path, names: Collection[str], written: Collection
 
 def _is_loaded(name: str, components: Collection[str]) -> bool:
     """Return whether a loader reads a file, given the folders that it looks in."""
-    if name in (INDEX, *SIDE_FILES) or matches_any(name, NESTED_FILES):
+    if name in (INDEX, *QUANT_CONFIG_FILES) or matches_any(name, NESTED_FILES):
         return True
     patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *CODE_FILES]
     if _parent(name) != ".":  # the top folder's weights are the shards

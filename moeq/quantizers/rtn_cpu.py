@@ -12,7 +12,7 @@ import numpy as np
 from moeq.errors import NotFinite
 from moeq.formats.elements import BF16, E4M3, FP16, FP32, ElementType
 from moeq.formats.fields import Matrix
-from moeq.formats.finite import absmax_of, is_finite
+from moeq.formats.finite import absmax_of_bits, is_finite
 from moeq.formats.layouts.values import to_float32
 from moeq.formats.schemes import SMALLEST_GLOBAL_SCALE, QuantSpec, Scheme
 from moeq.formats.tensor import QuantizedTensor
@@ -54,7 +54,7 @@ def _quantize_in_torch(matrices: Mapping[str, Matrix], scheme: Scheme) -> dict[s
 
 def _finite_absmax(name: str, bits: np.ndarray) -> float:
     """Return the absmax of a band of the matrix called `name`, or raise `NotFinite`."""
-    absmax = absmax_of(bits, BF16 if bits.dtype == np.uint16 else FP32)
+    absmax = absmax_of_bits(bits, BF16 if bits.dtype == np.uint16 else FP32)
     if not math.isfinite(absmax):
         raise NotFinite(name)
     return absmax

@@ -43,7 +43,7 @@ class FusedExperts(nn.Module):
     def packed(self) -> PackedWeights:
         """The weights as the backend reads them, on whichever device the module has been moved to."""
         tensors = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
-        return PackedWeights(self.template, tensors, self.layout)
+        return PackedWeights(self.template, tensors, self.metadata)
 
     def unpack(self) -> ExpertStack:
         """Return the experts as they were before packing."""
@@ -55,7 +55,7 @@ class FusedExperts(nn.Module):
         held = dict(self.named_buffers(remove_duplicate=False))
         for buffer in held:
             delattr(self, buffer)
-        self.template, self.layout = packed.template, packed.layout
+        self.template, self.metadata = packed.template, packed.metadata
         self.buffer_names = {name: name.replace(".", "_") for name in packed.tensors}
         for name, buffer in self.buffer_names.items():
             tensor = packed.tensors[name]

@@ -44,7 +44,7 @@ def unpack(tensors, algorithm, group):
 
 
 def their_weights(folder):
-    """Of every matrix that the side file does not exclude."""
+    """Of every matrix that hf_quant_config.json does not exclude."""
     config, tensors = json.loads((folder / "hf_quant_config.json").read_text())["quantization"], load_all(folder)
     modules = {name.removesuffix(".weight") for name in tensors if name.endswith(".weight") and tensors[name].dim() > 1}
     return {

@@ -11,7 +11,7 @@ from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
-from moeq.formats.fields import Field, bias_fields, fields_as_found, logical_shape, plain_weight
+from moeq.formats.fields import Field, bias_fields, fields_as_found, matrix_shape, plain_weight
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import WHOLE, Scheme
@@ -34,7 +34,7 @@ class CheckpointFormat(ABC):
     summary: str
     """The schemes that the format holds, in words that complete "it holds ..." in a refusal."""
 
-    side_files: tuple[str, ...] = ()
+    quant_config_files: tuple[str, ...] = ()
     """The names of the JSON files that the format keeps beside config.json."""
     model_types: tuple[str, ...] = ()
     """The only model types that may be written in this format; empty if all may."""
@@ -65,7 +65,7 @@ class CheckpointFormat(ABC):
 
     @abstractmethod
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        """Return the side files by name, and under "quantization_config" what goes into config.json."""
+        """Return the `quant_config_files` by name, and under "quantization_config" what goes into config.json."""
 
     # What the format can hold
 
@@ -197,7 +197,7 @@ class CheckpointFormat(ABC):
             stored = TensorType(stored.dtype, (stored.shape[0] // count, *stored.shape[1:]))
         if not count or not stored.nbytes:
             raise MoeqError(f"Tensor {module}{codes.suffix} is empty. Fetch or export the model again.")
-        hidden, intermediate = logical_shape(codes, scheme, stored)
+        hidden, intermediate = matrix_shape(codes, scheme, stored)
         bias = metadata.tensors.get(module + down.bias)
         return ExpertShape(count, hidden, intermediate, bias=WEIGHT_ELEMENTS.get(bias.dtype) if bias else None)
 

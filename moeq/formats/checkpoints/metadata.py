@@ -13,7 +13,7 @@ class CheckpointMetadata:
     """A checkpoint's JSON files and the type of each of its tensors, without their data."""
 
     documents: Mapping[str, Json]
-    """The contents of config.json and of the formats' side files, by file name."""
+    """The contents of config.json and of the formats' `quant_config_files`, by file name."""
     tensors: Mapping[str, TensorType]
 
     @property

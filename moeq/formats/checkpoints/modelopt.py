@@ -16,7 +16,7 @@ from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
 
-SIDE_FILE = "hf_quant_config.json"
+QUANT_CONFIG_FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
 KV_ALGORITHM = "kv_cache_quant_algo"
 ALGORITHMS = {
@@ -61,10 +61,10 @@ def _build_entry(scheme: Scheme) -> Json | None:
 
 
 class ModelOpt(CheckpointFormat):
-    """The format that names each scheme by a `quant_algo`, both in config.json and in a side file."""
+    """The format that names each scheme by a `quant_algo`, both in config.json and in hf_quant_config.json."""
 
     name = quant_method = "modelopt"
-    side_files = (SIDE_FILE,)
+    quant_config_files = (QUANT_CONFIG_FILE,)
     mixes_schemes = True
     one_scale_fmt = True
     kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
@@ -73,7 +73,7 @@ class ModelOpt(CheckpointFormat):
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         method = metadata.quantization.get("quant_method")
         if method is None:
-            return SIDE_FILE in metadata.documents
+            return QUANT_CONFIG_FILE in metadata.documents
         return str(method).startswith("modelopt")
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
@@ -106,7 +106,7 @@ class ModelOpt(CheckpointFormat):
         if not metadata.has(module, ".weight_scale", ".weight_scale_inv"):
             return None
         inline = metadata.quantization
-        config = metadata.documents.get(SIDE_FILE, inline).get("quantization", inline)
+        config = metadata.documents.get(QUANT_CONFIG_FILE, inline).get("quantization", inline)
         if str(config["quant_algo"]).upper() != MIXED:
             return _parse_entry(config, inline)
         entries = config["quantized_layers"]
@@ -116,8 +116,8 @@ class ModelOpt(CheckpointFormat):
 
     def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
         declaration = super().read_kv_cache(metadata)
-        side = metadata.documents.get(SIDE_FILE, metadata.quantization).get("quantization") or {}
-        declaration |= {key: value for key, value in side.items() if key.startswith("kv_cache") and value}
+        standalone = metadata.documents.get(QUANT_CONFIG_FILE, metadata.quantization).get("quantization") or {}
+        declaration |= {key: value for key, value in standalone.items() if key.startswith("kv_cache") and value}
         return declaration
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
@@ -130,8 +130,8 @@ class ModelOpt(CheckpointFormat):
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
         inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_fmt(schemes)}
-        side = {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}
+        standalone = {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}
         # Engines differ in which of the two files they read, so the KV cache is declared in both.
         inline |= options.kv_cache
-        side |= options.kv_cache
-        return {"quantization_config": inline, SIDE_FILE: {**producer, "quantization": side}}
+        standalone |= options.kv_cache
+        return {"quantization_config": inline, QUANT_CONFIG_FILE: {**producer, "quantization": standalone}}

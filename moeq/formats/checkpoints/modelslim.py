@@ -18,13 +18,13 @@ from moeq.formats.schemes import SCHEMES, WHOLE, Scheme
 from moeq.formats.targets.derived import ScaleBias
 from moeq.json_types import Json
 
-SIDE_FILE = "quant_model_description.json"
+QUANT_CONFIG_FILE = "quant_model_description.json"
 VERSION = "1.0.0"
 KV_CACHE_KEYS = ("kv_cache_type", "fa_quant_type")
 KV_CACHE_TENSORS = (".kv_cache_scale", ".kv_cache_offset", ".fa_q.", ".fa_k.", ".fa_v.")
 W8A8, W4A8 = SCHEMES["w8a8"], SCHEMES["w4a8"].with_group(WHOLE)
 TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC"}
-"""The name that the side file gives to each scheme that the format holds."""
+"""The name that the description gives to each scheme that the format holds."""
 INPUT_CHUNKS = 16
 """The number of columns of `scale_bias` where ranks split a matrix by its inputs, so that each can sum its own."""
 
@@ -59,17 +59,17 @@ def _fields(scheme: Scheme, bias_chunks: int) -> tuple[Field, ...]:
 
 
 class ModelSlim(CheckpointFormat):
-    """The format in which a side file gives the type of every tensor, and config.json says nothing."""
+    """The format in which a description file gives the type of every tensor, and config.json says nothing."""
 
     name = "modelslim"
     quant_method = "ascend"
-    side_files = (SIDE_FILE,)
+    quant_config_files = (QUANT_CONFIG_FILE,)
     mixes_schemes = True
     summary = "w8a8 and w4a8, with one scale per row and dynamic activations"
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         method = metadata.quantization.get("quant_method")
-        return SIDE_FILE in metadata.documents and method in (None, self.quant_method)
+        return QUANT_CONFIG_FILE in metadata.documents and method in (None, self.quant_method)
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         if scheme.weights.element.is_integer and self.supports(scheme.with_group(WHOLE)):
@@ -93,7 +93,7 @@ class ModelSlim(CheckpointFormat):
         return _fields(scheme, INPUT_CHUNKS if "down" in weight_name.projections else 1)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
-        description = metadata.documents[SIDE_FILE]
+        description = metadata.documents[QUANT_CONFIG_FILE]
         kind = description.get(f"{module}.weight", "FLOAT")
         if kind == "FLOAT":
             return None
@@ -104,13 +104,13 @@ class ModelSlim(CheckpointFormat):
                 return W4A8.with_group(int(description["group_size"]))
             return W4A8
         raise MoeqError(
-            f"{SIDE_FILE} gives {module} the type {kind}, version {description.get('version')}, which moeq cannot "
-            "read. Start from the unquantized model."
+            f"{QUANT_CONFIG_FILE} gives {module} the type {kind}, version {description.get('version')}, "
+            "which moeq cannot read. Start from the unquantized model."
         )
 
     def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Return the side file's keys for a quantized KV cache, and the types of the cache's scales and offsets."""
-        description = metadata.documents[SIDE_FILE]
+        """Return the description's keys for a quantized KV cache, and the types of the cache's scales and offsets."""
+        description = metadata.documents[QUANT_CONFIG_FILE]
         declaration = {key: description[key] for key in KV_CACHE_KEYS if description.get(key)}
         if declaration:
             for name, kind in description.items():
@@ -119,7 +119,7 @@ class ModelSlim(CheckpointFormat):
         return declaration
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        """Return the side file, which lists even a tied `lm_head`: the engine looks up each linear module's weight."""
+        """Return the description, which lists even a tied `lm_head`: the engine looks up every linear module."""
         types = dict.fromkeys([*manifest.tensors, "lm_head.weight"], "FLOAT")
         for prefix, codec in manifest.layers.items():
             if codec.scheme.quantized:
@@ -128,4 +128,4 @@ class ModelSlim(CheckpointFormat):
         for module, scheme in manifest.linears.items():
             types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme)}
         header = {"version": VERSION, "model_quant_type": TYPES[manifest.schemes[0]], "group_size": 0}
-        return {SIDE_FILE: header | dict(sorted(types.items())) | dict(options.kv_cache)}
+        return {QUANT_CONFIG_FILE: header | dict(sorted(types.items())) | dict(options.kv_cache)}

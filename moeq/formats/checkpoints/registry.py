@@ -32,8 +32,8 @@ FORMATS: dict[str, CheckpointFormat] = {
 """Every format by its name, in the order in which they are asked whether they recognise a checkpoint."""
 STANDARD = (FORMATS["fp8"], FORMATS["compressed-tensors"])
 """The formats that may be written without a flag that asks for them, since no vendor owns them."""
-SIDE_FILES = tuple(name for format in FORMATS.values() for name in format.side_files)
-"""The names of all formats' side files."""
+QUANT_CONFIG_FILES = tuple(name for format in FORMATS.values() for name in format.quant_config_files)
+"""The names of the JSON files in which formats declare their quantization, beside config.json."""
 
 
 def format_of(metadata: CheckpointMetadata) -> CheckpointFormat:

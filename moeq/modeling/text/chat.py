@@ -61,7 +61,7 @@ def text_of_parts(parts: list[Json]) -> str:
 
 
 def render(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bool = False) -> RenderedChat:
-    """Return the chat as the tokenizer's template prints it on `date`.
+    """Return the chat as text, through the tokenizer's chat template, which is told that today is `date`.
 
     The chat goes in as it is, less its images and other media. Templates differ in the form of content and tool calls
     that they take, and many skip another form with no error. So a marked copy is rendered too, and if marks are lost,
@@ -89,7 +89,7 @@ def render(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bo
 
 
 def _apply_template(chat: Chat, tokenizer: Any, date: datetime, add_generation_prompt: bool) -> str:
-    """Return what the template prints for one form of a chat, with `date` in place of today's."""
+    """Return the text that the tokenizer's chat template makes of a chat, taking `date` as today."""
     tools = chat.tools or None
     template = _STRFTIME_NOW.sub(lambda call: date.strftime(call["format"]), tokenizer.get_chat_template(tools=tools))
     text = tokenizer.apply_chat_template(
@@ -129,7 +129,7 @@ def _with_parts(message: Json) -> Json:
 
 
 def _with_arguments_switched(message: Json) -> Json:
-    """Return the message with its calls' arguments as objects if they were JSON strings, and vice versa."""
+    """Return the message with its tool calls' arguments as objects if they were JSON strings, and vice versa."""
     if not message.get("tool_calls"):
         return message
     calls = []
@@ -153,7 +153,7 @@ def _text_of(message: Json) -> str:
 
 
 def _function_of(tool: Json) -> Json:
-    """Return the name and arguments of a tool or a call, which OpenAI's form keeps one level down."""
+    """Return the name and arguments of a tool or a tool call, which OpenAI's form keeps one level down."""
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
@@ -165,7 +165,7 @@ def _with_function(tool: Json, **changes: Any) -> Json:
 
 
 def _parsed(arguments: Any) -> Any:
-    """Return a call's arguments as an object, or as they are if they are free text."""
+    """Return a tool call's arguments parsed from JSON, or unchanged if they are not JSON."""
     try:
         return json.loads(arguments)
     except (TypeError, ValueError, RecursionError):

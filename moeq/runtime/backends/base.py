@@ -24,7 +24,7 @@ class PackedWeights:
     """The unpacked stack on the meta device, which gives the scheme, the activation and the shapes."""
     tensors: dict[str, Tensor]
     """All of the stack's data, viewed as integers so that `.half()` on a module that holds it cannot round it."""
-    layout: str = ""
+    metadata: str = ""
     """A text of the backend's own, with whatever else it needs in order to read `tensors`."""
 
 

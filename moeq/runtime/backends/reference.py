@@ -80,7 +80,7 @@ def _dequantized(experts: ExpertStack, expert: int, *projections: str) -> Expert
 
 
 def _sort_by_expert(topk_ids: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor, dict[int, slice]]:
-    """Return the tokens [R] and weights [R, 1] of all (token, expert) pairs, by expert, and each expert's rows."""
+    """Return the tokens [R] and weights [R, 1] of all slots, sorted by expert, and each expert's rows."""
     tokens, slots = (topk_ids >= 0).nonzero(as_tuple=True)
     sorted_ids, order = topk_ids[tokens, slots].sort(stable=True)
     bounds = pairwise([0, *sorted_ids.bincount().cumsum(0).tolist()])

@@ -60,7 +60,7 @@ def choose_backend(request: BackendRequest, stacks: Sequence[ExpertStack]) -> Ba
 
 
 def _first_supported(names: Sequence[str], stacks: Sequence[ExpertStack]) -> Backend:
-    """Return the first of the named backends that is meant for the stacks' device and supports them all."""
+    """Return the first of the named backends that can run every stack of experts, on the device that they are on."""
     for name in names:
         devices = BACKENDS[name].auto_devices
         if (devices is None or stacks[0].device.type in devices) and _unsupported_reason(name, stacks) is None:

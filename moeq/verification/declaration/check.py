@@ -1,4 +1,4 @@
-"""The check that a checkpoint's `quantization_config`, or its format's side file, describes its tensors.
+"""The check that a checkpoint's `quantization_config`, or its format's own JSON file, describes its tensors.
 
 moeq's reader goes by the tensors wherever it can. An engine builds its model from the declaration alone, and then
 loads whatever fits, mostly without an error. So each declaration is read here as the engines read it.
@@ -27,7 +27,7 @@ from moeq.verification.declaration.target_check import target_problem
 def declaration_problems(checkpoint: Checkpoint) -> list[str]:
     """Return a message for each way in which an engine would mistake what a checkpoint's tensors are."""
     problems = list(DECLARATION_CHECKS[checkpoint.format.name](checkpoint))
-    own_files = (CONFIG, *checkpoint.format.side_files, *SHARED_FILES.get(checkpoint.format.name, ()))
+    own_files = (CONFIG, *checkpoint.format.quant_config_files, *SHARED_FILES.get(checkpoint.format.name, ()))
     for name in checkpoint.documents:
         if name not in own_files:
             problems.append(f"{name} declares another format than config.json, and some engines prefer it. Remove it.")
@@ -39,7 +39,7 @@ def _modelslim_problems(checkpoint: Checkpoint) -> Iterator[str]:
 
     vllm-ascend looks up the weight of every linear module, and raises on one that is not there.
     """
-    description = checkpoint.documents[modelslim.SIDE_FILE]
+    description = checkpoint.documents[modelslim.QUANT_CONFIG_FILE]
     names: dict[str, list[str]] = {}
     for module in stored_modules(checkpoint, with_head=True):
         kind = modelslim.TYPES[module.scheme.with_group(WHOLE)] if module.scheme else "FLOAT"
@@ -49,8 +49,9 @@ def _modelslim_problems(checkpoint: Checkpoint) -> Iterator[str]:
         for matrix in matrices:
             if (found := description.get(f"{matrix}.weight")) != kind:
                 names.setdefault(f"stored as {kind}, but its type is {found!r}", []).append(matrix)
+    place = f"{modelslim.QUANT_CONFIG_FILE}, as read by vllm-ascend"
     for fault, found in names.items():
-        yield f"In {modelslim.SIDE_FILE}, as read by vllm-ascend: {subject_phrase(found)} {fault}. {RESTORE_ADVICE}"
+        yield f"In {place}: {subject_phrase(found)} {fault}. {RESTORE_ADVICE}"
 
 
 def _kernel_ready_problems(checkpoint: Checkpoint) -> Iterator[str]:
@@ -136,5 +137,5 @@ DECLARATION_CHECKS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
     "plain": _unquantized_problems,
 }
 """The check of each format's declaration, by the name that `--format` takes."""
-SHARED_FILES = {"w4afp8": (modelopt.SIDE_FILE,)}
-"""The side files of another format that a format may keep, by its name: TensorRT-LLM reads w4afp8 by it."""
+SHARED_FILES = {"w4afp8": (modelopt.QUANT_CONFIG_FILE,)}
+"""Another format's `quant_config_files` that a format may keep, by its name: TensorRT-LLM reads w4afp8 by it."""

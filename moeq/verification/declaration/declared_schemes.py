@@ -21,7 +21,7 @@ from moeq.verification.declaration.stored_modules import StoredModule
 
 @dataclass(frozen=True)
 class Declaration:
-    """One quantization config of a checkpoint, in config.json or in a side file."""
+    """One quantization config of a checkpoint, in config.json or in a file of its own."""
 
     where: str
     """The file that holds the config, as messages name it."""
@@ -43,7 +43,7 @@ def declarations_of(checkpoint: Checkpoint) -> list[Declaration]:
         CONFIG: checkpoint.config.get("quantization_config"),
         f"{CONFIG}'s text_config": (checkpoint.config.get("text_config") or {}).get("quantization_config"),
     }
-    for name in checkpoint.format.side_files:
+    for name in checkpoint.format.quant_config_files:
         document = checkpoint.documents.get(name, {})
         places[name] = document.get("quantization", document)
     return [Declaration(where, config, checkpoint) for where, config in places.items() if config]

@@ -66,9 +66,10 @@ def _model_name(model: str) -> str:
 
 
 def _expert_errors(layers: list[Json], on_text: bool) -> np.ndarray:
-    """Return each expert's error, as [layers, experts]: infinite where it is not finite, and NaN where no token came.
+    """Return each expert's relative error [layers, experts], measured on text if `on_text`, and else on random inputs.
 
-    JSON has null for both. It means that no token came only on text, in a layer whose own error is finite.
+    It is infinite where the output was not finite, and NaN where no token came to the expert. JSON has null for both.
+    That means that no token came only on text, in a layer whose own error is finite.
     """
     rows = [layer["real_experts" if on_text else "experts"] for layer in layers]
     errors = np.full((len(rows), max(map(len, rows))), np.nan)

@@ -11,7 +11,7 @@ from moeq.checkpoint.inference_files import inference_files, is_inference_file
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import Record, crc32_of
 from moeq.errors import MoeqError
-from moeq.formats.checkpoints.registry import SIDE_FILES
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 
 FORMAT_KEYS = {
     "quantization_config",
@@ -143,7 +143,9 @@ class SideFileComparison:
 
 def _is_copied(name: str) -> bool:
     """Return whether an output holds the source's file of this name unchanged."""
-    return name not in (CONFIG, *SIDE_FILES) and name.lower() != "readme.md" and not name.startswith(("moeq", "."))
+    return (
+        name not in (CONFIG, *QUANT_CONFIG_FILES) and name.lower() != "readme.md" and not name.startswith(("moeq", "."))
+    )
 
 
 def _differences(ours: Any, theirs: Any, free_keys: set[str], path: str = "") -> Iterator[tuple[str, Any, Any]]:

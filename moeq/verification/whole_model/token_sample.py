@@ -13,9 +13,9 @@ LEAST_TOKENS_PER_EXPERT = 32
 
 
 class TokenSample:
-    """P pairs of a token and one of its top-k experts, each run alone so that the experts' errors can be told apart.
+    """A sample of P slots, each a token and one of its top-k experts, run apart so that each expert has its error.
 
-    The tokens are shuffled. The first `TOKENS_PER_LAYER` keep all their pairs, and later ones only those of experts
+    The tokens are shuffled. The first `TOKENS_PER_LAYER` keep all their slots, and later ones only those of experts
     that are still short of `LEAST_TOKENS_PER_EXPERT`.
     """
 
@@ -28,15 +28,15 @@ class TokenSample:
 
         sorted_experts, by_expert = topk_ids[position, slot].sort(stable=True)
         first_of_expert = torch.searchsorted(sorted_experts, sorted_experts)
-        earlier_pairs = torch.arange(len(sorted_experts), device=device) - first_of_expert
-        kept = by_expert[(earlier_pairs < LEAST_TOKENS_PER_EXPERT) | (position[by_expert] < TOKENS_PER_LAYER)]
+        earlier_slots = torch.arange(len(sorted_experts), device=device) - first_of_expert
+        kept = by_expert[(earlier_slots < LEAST_TOKENS_PER_EXPERT) | (position[by_expert] < TOKENS_PER_LAYER)]
 
-        self.position = position[kept]  # of each pair's token, after shuffling
+        self.position = position[kept]  # of each slot's token, after shuffling
         self.token = shuffled[self.position]
         self.slot = slot[kept]
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the pairs as tokens of one expert each: x [P, H], top-k ids [P, 1] and top-k weights [P, 1]."""
+        """Return the slots as tokens of one expert each: x [P, H], top-k ids [P, 1] and top-k weights [P, 1]."""
         return (
             self.activations.x[self.token],
             self.activations.topk_ids[self.token, self.slot, None],
@@ -44,19 +44,19 @@ class TokenSample:
         )
 
     def layer_error(self, found: Tensor, expected: Tensor) -> float:
-        """Return the relative error of the tokens' summed outputs, given each pair's output [P, H] in both models."""
+        """Return the relative error of the tokens' summed outputs, given each slot's output [P, H] in both models."""
         error_and_signal = torch.stack([found - expected, expected], 1).double()
-        has_all_pairs = self.position < TOKENS_PER_LAYER
+        has_all_slots = self.position < TOKENS_PER_LAYER
         by_token = error_and_signal.new_zeros(TOKENS_PER_LAYER, *error_and_signal.shape[1:])
-        by_token.index_add_(0, self.position[has_all_pairs], error_and_signal[has_all_pairs])
+        by_token.index_add_(0, self.position[has_all_slots], error_and_signal[has_all_slots])
         error_energy, signal_energy = by_token.square().sum((0, 2)).tolist()
         return relative_error(error_energy, signal_energy)
 
     def expert_errors(self, found: Tensor, expected: Tensor) -> list[float | None]:
-        """Return each expert's relative error, or None if no token came to it, given each pair's output [P, H]."""
-        pair_energies = torch.stack([found - expected, expected], 1).double().square().sum(2)
+        """Return each expert's relative error, or None if no token came to it, given each slot's output [P, H]."""
+        slot_energies = torch.stack([found - expected, expected], 1).double().square().sum(2)
         experts = self.activations.topk_ids[self.token, self.slot].long()
-        energies = pair_energies.new_zeros(self.activations.layer.shape.count, 2).index_add(0, experts, pair_energies)
+        energies = slot_energies.new_zeros(self.activations.layer.shape.count, 2).index_add(0, experts, slot_energies)
         visited = set(experts.tolist())
         return [
             relative_error(error_energy, signal_energy) if expert in visited else None

@@ -82,7 +82,7 @@ def _smallest_group_size(weights: QuantSpec, operand: str) -> int:
 
 
 def pack(experts: ExpertStack) -> PackedWeights:
-    """Pack the experts for the kernels. The result's `layout` is JSON of their `LayerInfo` and the buffers' dtypes."""
+    """Pack the experts for the kernels. The `metadata` is JSON of their `LayerInfo` and the buffers' dtypes."""
     activations = experts.scheme.activations
     quant = None if activations is None else ActivationQuant.from_spec(activations)
     matmuls: dict[str, MatmulInfo] = {}
@@ -160,7 +160,7 @@ def fused_experts(
     if x.dtype not in MODEL_DTYPES:
         raise MoeqError(f"The triton backend takes bf16 or fp16 x, not {x.dtype}. Cast x, or use backend='torch'.")
     run = _run_experts_op if torch.compiler.is_compiling() else _run_experts
-    return run(x, topk_ids, topk_weights, expert_map, _kernel_buffers(packed), packed.layout, weight_on_input)
+    return run(x, topk_ids, topk_weights, expert_map, _kernel_buffers(packed), packed.metadata, weight_on_input)
 
 
 def _run_experts(
@@ -169,7 +169,7 @@ def _run_experts(
     topk_weights: Tensor,
     expert_map: Tensor | None,
     buffers: list[Tensor | None],
-    layout: str,
+    metadata: str,
     weight_on_input: bool,
 ) -> Tensor:
     """Do the work of `fused_experts` on tensors and plain values, which are all that a custom op can take."""
@@ -178,7 +178,7 @@ def _run_experts(
         raise MoeqError("This layer was built for a GPU. Build it on the CPU, or with backend='torch'.")
     if not topk_ids.numel():
         return x.new_zeros(x.shape)
-    info, dtypes = read_layout(layout)
+    info, dtypes = parse_metadata(metadata)
     call = FusedExpertsCall(
         info=info,
         config=choose_config(info, topk_ids.numel(), caps),
@@ -199,14 +199,14 @@ _run_experts_op.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 def read_packed(packed: PackedWeights) -> tuple[LayerInfo, LayerTensors]:
     """Return the description of a layer that `pack` packed, and the tensors that the kernels read."""
-    info, dtypes = read_layout(packed.layout)
+    info, dtypes = parse_metadata(packed.metadata)
     return info, _typed_views(_kernel_buffers(packed), dtypes)
 
 
 @cache
-def read_layout(layout: str) -> tuple[LayerInfo, dict[str, torch.dtype]]:
-    """Parse the layout that `pack` wrote into the `LayerInfo` and the dtype of each kernel buffer."""
-    saved = json.loads(layout)
+def parse_metadata(metadata: str) -> tuple[LayerInfo, dict[str, torch.dtype]]:
+    """Return the `LayerInfo` and each kernel buffer's dtype, from the JSON in `PackedWeights.metadata`."""
+    saved = json.loads(metadata)
     return LayerInfo.from_dict(saved["info"]), {name: getattr(torch, dtype) for name, dtype in saved["dtypes"].items()}
 
 

@@ -34,7 +34,7 @@ def test_a_state_is_the_same_in_both_backends_and_loads_into_each(scheme):
             other = layer(scheme, backend, weights_of(RAGGED, seed=50))
             other.load_state_dict(state)
             built = layer(scheme, backend, far_from_unit_size())
-            assert other.routed.layout == built.routed.layout
+            assert other.routed.metadata == built.routed.metadata
             assert_same_bits(dict(other.named_buffers()), dict(built.named_buffers()))
 
 
