@@ -69,7 +69,8 @@ class KernelConfig:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "KernelConfig":
         """Return the config that a JSON object in `configs/` describes. A missing key takes its default."""
-        return cls(**fields | {"w13": TileConfig(**fields["w13"]), "w2": TileConfig(**fields["w2"])})
+        options = {name: value for name, value in fields.items() if name not in ("w13", "w2")}
+        return cls(TileConfig(**fields["w13"]), TileConfig(**fields["w2"]), **options)
 
 
 @cache
