@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import asdict
 
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import Record, read_record
-from moeq.engines import ENGINES, CheckpointTraits, cautions, loaders, serving_flags
+from moeq.checkpoint.record import read_record
+from moeq.engines import ENGINES, CheckpointTraits, as_made_for, cautions, loaders, serving_flags
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest
@@ -15,13 +15,9 @@ from moeq.json_types import Json
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     """Return what a checkpoint holds, who loads it, and how large each scheme would make it."""
-    codecs = {layer.name: layer.codec for layer in checkpoint.layers}
-    linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
-    target = checkpoint.format.read_target(CheckpointMetadata(checkpoint.documents, checkpoint.tensors))
     record = read_record(checkpoint.folder)
-    engine, tp = _made_for(record)
-    manifest = OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine)
-    experts = describe_experts(checkpoint.config, checkpoint.format, manifest, target, tp)
+    engine, target, tp = made_for(checkpoint)
+    experts = describe_experts(checkpoint.config, checkpoint.format, _manifest(checkpoint, engine), target, tp)
     rest = checkpoint.nbytes - experts["expert_bytes"]
     return {
         "model": checkpoint.location.model,
@@ -32,7 +28,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
         "shards": len(checkpoint.shards),
         "tensors": len(checkpoint.tensors),
         **experts,
-        "other_quantized_modules": len(linears),
+        "other_quantized_modules": len(checkpoint.linears),
         "layers": [
             {
                 "name": layer.name,
@@ -58,15 +54,16 @@ def describe_experts(
 ) -> Json:
     """Return the experts' schemes and sizes, and the engines that load them, for `inspect` and for a run's summary.
 
-    `tp` is the tensor-parallel size that the checkpoint was made for.
+    `target` and `tp` are the target and the tensor-parallel size that the checkpoint was made for.
     """
     traits = CheckpointTraits.of(str(config.get("model_type")), format.name, manifest)
     codecs = manifest.layers.values()
     weights = sum(codec.shape.count * codec.shape.weights_each for codec in codecs)
     stored = sum(codec.shape.count * codec.expert_bytes for codec in codecs)
+    served = as_made_for(traits, manifest.engine, target)
     return {
         "format": format.name,
-        "target": target,
+        "target": target if format.kernel_ready else None,
         "tp": max(codec.tp for codec in codecs),
         "schemes": dict(Counter(str(codec.scheme) for codec in codecs)),
         "moe_layers": len(codecs),
@@ -76,15 +73,29 @@ def describe_experts(
         "loads_in": [
             asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(traits, config, manifest.engine, tp)
         ],
-        "convert_with": serving_flags(traits, target) if target else None,
+        "convert_with": serving_flags(traits, target) if format.kernel_ready and target else None,
+        "served": served.to_json() if served else None,
         "cautions": cautions(traits, config, manifest.engine),
     }
 
 
-def _made_for(record: Record | None) -> tuple[str | None, int]:
-    """Return the engine and the tensor-parallel size that the recorded recipe names."""
+def traits_of(checkpoint: Checkpoint) -> CheckpointTraits:
+    """Return the facts about a checkpoint that the support table is asked about."""
+    return CheckpointTraits.of(checkpoint.model_type, checkpoint.format.name, _manifest(checkpoint))
+
+
+def made_for(checkpoint: Checkpoint) -> tuple[str | None, str | None, int]:
+    """Return the engine, the target and the tensor-parallel size that a checkpoint was made for."""
+    record = read_record(checkpoint.folder)
     recipe = record.recipe if record else {}
     engine, tp = str(recipe.get("engine")), recipe.get("tp")
     if not isinstance(tp, int) or tp < 1:
         tp = 1
-    return (engine if engine in ENGINES else None), tp
+    laid_out_for = checkpoint.format.read_target(CheckpointMetadata(checkpoint.documents, checkpoint.tensors))
+    return (engine if engine in ENGINES else None), laid_out_for or recipe.get("target"), tp
+
+
+def _manifest(checkpoint: Checkpoint, engine: str | None = None) -> OutputManifest:
+    codecs = {layer.name: layer.codec for layer in checkpoint.layers}
+    linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
+    return OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine)

@@ -30,10 +30,12 @@ def loaders_text(result: Result, checkpoint: str) -> str:
         sizes = f", TP {'/'.join(map(str, loader['tp']))}" if loader["tp"] else ""
         note = f"; {loader['note']}" if loader["note"] else ""
         lines.append(f"  {loader['engine']} on {loader['hardware']}{sizes} ({loader['evidence']}{note})")
+    if (served := result["served"]) and served["note"]:
+        lines.append(f"As served: {served['note']}")
     if flags := result["convert_with"]:
-        lines.append("Serving engines refuse kernel-ready weights. For them:")
+        lines.append("For an engine without moeq's plug-in, convert first, which loses nothing:")
         lines.append("  " + convert_command(checkpoint, checkpoint, flags))
-    elif result["target"]:
+    elif result["target"] and not result["loads_in"]:
         lines.append("No serving engine loads these weights. For one, quantize the source again with --engine.")
     return "\n".join([*lines, *(f"Caution: {caution}" for caution in result["cautions"])])
 

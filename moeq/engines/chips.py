@@ -1,5 +1,8 @@
 """The generations of chips that the support table tells apart."""
 
+from moeq.errors import look_up
+from moeq.formats.targets import ALIASES
+
 CHIPS = {
     "ampere": "Ampere",
     "hopper": "Hopper",
@@ -24,6 +27,8 @@ AMD = MI300 + MI355
 
 VENDORS = (NVIDIA, AMD, ASCEND, CPU)
 """Each vendor's chips, in the order in which they are tried when `--engine` comes without `--target`."""
+USUAL_FIRST = HOPPER + BLACKWELL + AMPERE + MI355 + MI300 + ASCEND + CPU
+"""Every chip, in the order in which one is picked to speak of when the user names none."""
 
 CHIPS_OF_TARGET: dict[str, tuple[str, ...]] = {
     "rocm": MI355,
@@ -35,3 +40,8 @@ CHIPS_OF_TARGET: dict[str, tuple[str, ...]] = {
     "paddle": AMPERE + HOPPER,
 }
 """The chips that each value of `--target` stands for."""
+
+
+def chips_named(name: str) -> tuple[str, ...]:
+    """Return the chips that a user's text names, which is a target or a chip."""
+    return look_up("target", name, {chip: (chip,) for chip in CHIPS} | CHIPS_OF_TARGET, ALIASES)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
+from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.traits import CheckpointTraits
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.moe import ExpertShape
@@ -29,13 +30,15 @@ class Support:
     group_sizes: tuple[int, ...] = ()
     """The group sizes that the engine takes, the usual one first. If empty, it takes only the scheme's own."""
     activations: QuantSpec | None = None
-    """The dynamic activations that the engine computes with, if they are not the scheme's own."""
+    """The dynamic activations that the checkpoint must declare, if they are not the scheme's own."""
+    computes: tuple[Arithmetic, ...] = ()
+    """What the engine computes with where that is not the scheme itself. The first that holds is the one."""
     alignment: tuple[int, int] = (1, 1)
     """The numbers that must divide the hidden size and each rank's intermediate size, beside the group size."""
     model_types: tuple[str, ...] = ()
     """The model types that the row holds for. If empty, it holds for all."""
     converts_to: str | None = None
-    """The scheme that the engine turns this row's scheme into as it loads."""
+    """The scheme that the engine turns this row's scheme into as it loads, which `quantize` then writes instead."""
     flags: str = ""
     """The options that the engine's command needs, and its environment variables as NAME=VALUE."""
     note: str = ""
@@ -48,6 +51,8 @@ class Support:
         if not scheme.quantized:
             return None if preset.quantized else scheme
         asks_for_static = scheme.static and not preset.static
+        if FORMATS[self.format].kernel_ready:  # moeq's own kernels take every variant
+            return scheme if scheme.name == self.scheme else None
         if scheme.name != self.scheme or asks_for_static not in self.static:
             return None
         if scheme.activations is None and preset.activations is not None:
@@ -59,8 +64,15 @@ class Support:
         activations = scheme.activations if scheme.static else dynamic_activations
         return Scheme(self.scheme, replace(preset.weights, block=block), activations)
 
+    def arithmetic_for(self, scheme: Scheme, model_type: str, chip: str) -> Arithmetic | None:
+        """Return what the engine computes a stored `scheme` with, or None if that is the scheme itself."""
+        arithmetic = next((one for one in self.computes if one.holds_for(model_type, chip)), None)
+        return arithmetic if arithmetic and arithmetic.apply(scheme) != scheme else None
+
     def misaligned_reason(self, scheme: Scheme, shape: ExpertShape, tp: int) -> str | None:
         """Return why experts of `shape` do not fit this row's kernel on `tp` ranks, or None if they do."""
+        if FORMATS[self.format].kernel_ready:  # moeq's own loader cuts by whole blocks, and pads
+            return None
         block_rows, block_columns = scheme.weights.block
         group_size = block_columns if block_rows == 1 and block_columns else 1
         hidden, intermediate = (math.lcm(multiple, group_size) for multiple in self.alignment)
@@ -163,8 +175,8 @@ class Engine:
 
     @property
     def formats(self) -> list[str]:
-        """The formats that the engine has a row for, in the order of its rows."""
-        return list(dict.fromkeys(row.format for row in self.rows))
+        """The standard formats that the engine has a row for, in the order of its rows."""
+        return list(dict.fromkeys(row.format for row in self.rows if not FORMATS[row.format].kernel_ready))
 
     def formats_for(self, model_type: str) -> list[str]:
         """Return the formats in which the engine loads a model type."""
@@ -177,13 +189,18 @@ class Engine:
 
     def rows_for(self, traits: CheckpointTraits, chip: str) -> list[Support]:
         """Return the engine's rows on `chip` for a checkpoint's model type and format, in every scheme."""
-        if traits.format not in self.formats_for(traits.base_type):
+        formats = self.formats_for(traits.base_type)
+        if not (formats if FORMATS[traits.format].kernel_ready else traits.format in formats):
             return []
         format_owners = FORMATS[traits.format].model_types
         if format_owners and traits.base_type not in format_owners:
             return []
         rows = self._rows_in(traits.format, chip)
         return [row for row in rows if not row.model_types or traits.base_type in row.model_types]
+
+    def row_for(self, traits: CheckpointTraits, chip: str, scheme: Scheme) -> Support | None:
+        """Return the row by which the engine loads a checkpoint's layers of `scheme` as they are, if it has one."""
+        return next((row for row in self.rows_for(traits, chip) if row.variant(scheme) == scheme), None)
 
     def loads_linear(self, traits: CheckpointTraits, chip: str, scheme: Scheme) -> bool:
         """Return whether the engine loads a module outside the routed experts in `scheme`.
@@ -203,7 +220,7 @@ class Engine:
         for scheme, shape in traits.layers:
             if not scheme.quantized and traits.format in self.partial_formats:
                 continue
-            row = next((row for row in rows if row.variant(scheme) == scheme), None)
+            row = self.row_for(traits, chip, scheme)
             if row is None and rows and not scheme.quantized:
                 return Match(reason=f"no layer can stay unquantized in format {traits.format}")
             if row is None:

@@ -87,6 +87,10 @@ def _loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_fo
         evidence = RUN
     flags = engine.flags(traits, chip, rows)
     notes = [row.note for row in rows if row.note]
+    for scheme in traits.schemes:
+        row = engine.row_for(traits, chip, scheme)
+        if row and (arithmetic := row.arithmetic_for(scheme, traits.base_type, chip)):
+            notes.append(f"computes with {arithmetic}")
     if flags:
         notes.append(f"needs {' '.join(flags)}")
     return Loader(

@@ -41,7 +41,13 @@ def _limits(row: Support) -> Iterator[str]:
     if row.group_sizes:
         yield "groups of " + " or ".join("a row" if size == WHOLE else str(size) for size in row.group_sizes)
     if row.activations:
-        yield "MXFP8 activations"
+        yield "declared with MXFP8 activations"
+    for arithmetic in row.computes:
+        chips = [CHIPS[chip] for chip in row.chips if chip in arithmetic.chips]
+        if chips or not arithmetic.chips:
+            where = f" on {' and '.join(chips)}" if chips else ""
+            whom = f" for {' and '.join(arithmetic.model_types)}" if arithmetic.model_types else ""
+            yield f"computes with {arithmetic}{where}{whom}"
     hidden, intermediate = row.alignment
     if hidden > 1:
         yield f"H % {hidden}"

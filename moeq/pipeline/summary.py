@@ -19,7 +19,7 @@ def summarize(plan: Plan, output: Path) -> Json:
         "revision": source.location.revision,
         "scheme": mode(scheme.name for scheme in job.schemes.values()),
         "method": None if job.lossless else job.recipe.chosen_method,
-        **describe_experts(config, job.format, plan.manifest, job.kernel_target, job.recipe.tp),
+        **describe_experts(config, job.format, plan.manifest, job.kernel_target or job.recipe.target, job.recipe.tp),
         "source_bytes": source.nbytes,
         "output_bytes": sum(shard.size for shard in plan.shards),
         "shards": len(plan.shards),

@@ -17,7 +17,7 @@ from tests.support.tiny import save_checkpoint, tiny_tensors
 SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
 MODEL_OF = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}
 TARGET_OF = {chips[0]: target for target, chips in CHIPS_OF_TARGET.items() if len(chips) == 1}
-ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows]
+ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows if row.format != "moeq"]
 CELLS = {
     (row.scheme, row.format, static, row.group_sizes[0] if row.group_sizes else None): (engine, row)
     for engine, row in ROWS
@@ -78,7 +78,7 @@ def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme,
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_alone_picks_a_format_that_it_loads_on_each_of_its_chips(sources, tmp_path, engine):
-    for row in ENGINES[engine].rows:
+    for row in [row for name, row in ROWS if name == engine]:
         source = sources(MODEL_OF.get(row.format, "granitemoe" if row.model_types else "qwen3_moe"))
         for chip in set(row.chips) & set(TARGET_OF):
             flags = flags_of(row.scheme, row.static[0]) | {"engine": engine, "target": TARGET_OF[chip], "tp": 2}
@@ -96,7 +96,8 @@ def test_an_engine_alone_picks_a_format_that_it_loads_on_each_of_its_chips(sourc
 def test_every_scheme_of_every_target_on_two_ranks(sources, tmp_path, target, scheme, static):
     """One rank is the round trip's, in test_convert.py."""
     summary = moeq.quantize(sources(), tmp_path / "out", target=target, tp=2, **flags_of(scheme, static))
-    assert (summary["format"], summary["target"], summary["tp"], summary["loads_in"]) == ("moeq", target, 2, [])
+    assert (summary["format"], summary["target"], summary["tp"]) == ("moeq", target, 2)
+    assert {loader["engine"] for loader in summary["loads_in"]} == {"vllm"}
     assert_verified(tmp_path / "out")
     assert_way_to_an_engine(tmp_path / "out", target)
 

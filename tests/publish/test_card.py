@@ -125,7 +125,7 @@ def test_a_kernel_ready_card_says_how_to_serve_it(hub, source, tmp_path):
     moeq.quantize(source, tmp_path / "out", scheme="mxfp4", target="rocm")
     text = card_of(tmp_path / "out").text
     assert f"moeq convert {REPO} -o tiny-fp8-vllm --engine vllm" in text and "import moeq.hf" in text
-    assert f"vllm serve {REPO}" not in text
+    assert f"vllm serve {REPO}" in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.chips import AMD, BLACKWELL, CPU, HOPPER, MI355, NVIDIA
 from moeq.engines.engine import Engine, KnownBug
 from moeq.engines.support.shorthand import (
@@ -9,9 +10,9 @@ from moeq.engines.support.shorthand import (
     EITHER,
     GROUP_SIZES,
     MARLIN,
+    NO_FP4,
     OWN_FORMATS,
     STATIC,
-    WEIGHT_ONLY,
     fp8_block_rows,
     rows,
 )
@@ -73,14 +74,14 @@ SGLANG = Engine(
         *fp8_block_rows("fp8", HOPPER + BLACKWELL + AMD + CPU),
         *fp8_block_rows(CT, HOPPER + BLACKWELL),
         *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL),
-        *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL + CPU),
+        *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL + CPU, computes=(Arithmetic(MXFP8, chips=BLACKWELL),)),
         *rows("mxfp4", CT, NVIDIA, model_types=RENAME_PACKED, **MARLIN),
         *rows("mxfp4-a4", "quark", MI355),
-        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL, activations=MXFP8, note=WEIGHT_ONLY, **FLASHINFER),
+        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL, activations=MXFP8, computes=NO_FP4, **FLASHINFER),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN),
-        *rows("nvfp4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN),
-        *rows("nvfp4", "modelopt", NVIDIA, note=WEIGHT_ONLY, **MARLIN),
+        *rows("nvfp4", CT, NVIDIA, computes=NO_FP4, **MARLIN),
+        *rows("nvfp4", "modelopt", NVIDIA, computes=NO_FP4, **MARLIN),
         *rows("w8a8", CT, NVIDIA + CPU, flags="--quantization w8a8_int8"),
         *rows("w8a16", CT, NVIDIA, group_sizes=(WHOLE, *GROUP_SIZES), **MARLIN),
         *rows("w4a16", CT, NVIDIA, group_sizes=(*GROUP_SIZES, WHOLE), **MARLIN),

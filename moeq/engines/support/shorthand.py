@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from moeq.engines.chips import BLACKWELL
+from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.chips import AMPERE, BLACKWELL, CPU, HOPPER, MI355
 from moeq.engines.engine import Support
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
+from moeq.formats.schemes import MXFP8, SCHEMES
 
 CT = "compressed-tensors"
 STATIC = (True,)
@@ -17,7 +19,14 @@ FP8_BLOCK = (128, 128)
 GROUP_SIZES = (128, 64, 32)
 MARLIN = {"alignment": (128, 64)}
 """The sizes that Marlin's kernels need, as keywords for `rows`."""
-WEIGHT_ONLY = "16-bit activations below Blackwell"
+
+NO_FP4 = (Arithmetic(None, chips=AMPERE + HOPPER),)
+"""The arithmetic of FP4 activations on NVIDIA, whose chips multiply them only from Blackwell on."""
+NO_FP8 = (Arithmetic(None, chips=AMPERE + CPU),)
+"""The arithmetic of FP8 activations, which Ampere and most CPUs cannot multiply."""
+AITER_BATCH = 256
+"""The number of tokens from which AITER rounds activations for gpt-oss's activation function."""
+GPT_OSS_ON_AITER = Arithmetic(MXFP8, chips=MI355, from_tokens=AITER_BATCH)
 
 GRANITE = ("granitemoe", "granitemoeshared", "granitemoehybrid")
 LLAMA4 = ("llama4",)
@@ -36,11 +45,13 @@ def fp8_block_rows(format: str, chips: tuple[str, ...], **details: Any) -> Itera
     Blackwell gets a row of its own, since DeepGEMM rounds the scales to powers of two as it loads them there.
     """
     details.setdefault("alignment", FP8_BLOCK)
+    details.setdefault("computes", NO_FP8)
     float_scales, ue8m0_scales = rows("fp8-block fp8-block-ue8m0", format, chips, **details)
     other_chips = tuple(chip for chip in chips if chip not in BLACKWELL)
     if other_chips:
         yield replace(float_scales, chips=other_chips)
     if other_chips != chips:
-        note = "rounds the scales again"
-        yield replace(float_scales, chips=BLACKWELL, converts_to=ue8m0_scales.scheme, note=note, run_on=None)
+        ue8m0 = SCHEMES[ue8m0_scales.scheme]
+        rounded = Arithmetic(ue8m0.activations, weights=ue8m0.weights)
+        yield replace(float_scales, chips=BLACKWELL, converts_to=ue8m0.name, computes=(rounded,), run_on=None)
     yield ue8m0_scales

@@ -2,6 +2,7 @@
 
 import math
 
+from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.chips import AMD, CPU, NVIDIA
 from moeq.engines.engine import Engine, KnownBug
 from moeq.engines.support.shorthand import (
@@ -11,6 +12,7 @@ from moeq.engines.support.shorthand import (
     GRANITE,
     GROUP_SIZES,
     LLAMA4,
+    NO_FP8,
     rows,
 )
 from moeq.engines.traits import CheckpointTraits
@@ -49,7 +51,7 @@ def _has_partial_blocks(traits: CheckpointTraits) -> bool:
 
 
 ANYWHERE = NVIDIA + AMD + CPU
-WIDENED = {"note": "widens the experts to bf16", "run_on": "cpu"}
+WIDENED = {"note": "widens the experts to bf16", "computes": (Arithmetic(None),), "run_on": "cpu"}
 ANY_GROUP_SIZE = (*GROUP_SIZES, 16, 256)
 MERGED = (
     *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen4_moe", "qwen3_omni_moe"),
@@ -78,8 +80,8 @@ TRANSFORMERS = Engine(
         *rows("w4a8-fp8", CT, ANYWHERE, static=EITHER, group_sizes=(*ANY_GROUP_SIZE, WHOLE), **WIDENED),
         *rows("w8a16", CT, ANYWHERE, group_sizes=(WHOLE, *ANY_GROUP_SIZE), **WIDENED),
         *rows("w4a16", CT, ANYWHERE, group_sizes=(*ANY_GROUP_SIZE, WHOLE), **WIDENED),
-        *rows("fp8-block fp8-block-ue8m0", "fp8", ANYWHERE, run_on="cpu"),
-        *rows("fp8-block fp8-block-ue8m0", "deepseek-v4", ANYWHERE, run_on="cpu"),
+        *rows("fp8-block fp8-block-ue8m0", "fp8", ANYWHERE, computes=NO_FP8, run_on="cpu"),
+        *rows("fp8-block fp8-block-ue8m0", "deepseek-v4", ANYWHERE, computes=NO_FP8, run_on="cpu"),
         *rows("mxfp4-a8", "deepseek-v4", CPU, activations=MXFP8, **WIDENED),
         *rows("mxfp4", "mxfp4", ANYWHERE, note="was run with Mxfp4Config(dequantize=True)", run_on="cpu"),
     ],

@@ -1,26 +1,36 @@
 """What vLLM loads, and what it gets wrong."""
 
+from dataclasses import replace
+
+from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.chips import AMD, AMPERE, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA
-from moeq.engines.engine import Engine, KnownBug
+from moeq.engines.engine import Engine, KnownBug, Support
 from moeq.engines.support.shorthand import (
     CT,
     EITHER,
+    GPT_OSS_ON_AITER,
     GROUP_SIZES,
     LLAMA4,
     MARLIN,
+    NO_FP4,
+    NO_FP8,
     OWN_FORMATS,
     STATIC,
-    WEIGHT_ONLY,
     fp8_block_rows,
     rows,
 )
-from moeq.formats.schemes import MXFP8, WHOLE
+from moeq.formats.elements import E4M3
+from moeq.formats.schemes import FP8_PER_ROW, INT4_PER_128, MXFP4, MXFP8, SCHEMES, WHOLE
 
 AITER = {"flags": "VLLM_ROCM_USE_AITER=1"}
 RUN = {"run_on": "hopper"}
 """The mark of a row whose values tests/interop/test_vllm.py has compared on an H100."""
 WEIGHTED_TWICE = "its CUTLASS kernel applies this family's router weights twice"
-SCALES_TO_FP8 = {"alignment": (256, 256), "note": "rounds the scales again, to FP8"}
+INT4_WITH_FP8_SCALES = replace(INT4_PER_128, scale=E4M3, has_global_scale=True)
+SCALES_TO_FP8 = {"alignment": (256, 256), "computes": (Arithmetic(FP8_PER_ROW, weights=INT4_WITH_FP8_SCALES),)}
+MXFP4_ON_AITER = (Arithmetic(MXFP4, model_types=("kimi_k3",)), Arithmetic(MXFP8))
+"""The arithmetic of weight-only MXFP4 on MI355, for which AITER has next to no kernel with 16-bit activations."""
+PLUG_IN_COMPUTES = {"mxfp4": (Arithmetic(MXFP8, chips=MI355),)}
 
 VLLM = Engine(
     name="vllm",
@@ -28,11 +38,11 @@ VLLM = Engine(
     command="vllm serve {model} --tensor-parallel-size {tp}",
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU, **RUN),
-        *rows("fp8-tensor", "fp8", NVIDIA + AMD, static=EITHER, **RUN),
-        *rows("fp8-tensor", CT, NVIDIA + AMD, static=STATIC, **RUN),
-        *rows("fp8-tensor", "modelopt", NVIDIA, static=STATIC, **RUN),
+        *rows("fp8-tensor", "fp8", NVIDIA + AMD, static=EITHER, computes=NO_FP8, **RUN),
+        *rows("fp8-tensor", CT, NVIDIA + AMD, static=STATIC, computes=NO_FP8, **RUN),
+        *rows("fp8-tensor", "modelopt", NVIDIA, static=STATIC, computes=NO_FP8, **RUN),
         *rows("fp8-tensor", "quark", HOPPER + AMD, static=EITHER, **RUN),
-        *rows("fp8-channel", CT, NVIDIA + AMD, **RUN),
+        *rows("fp8-channel", CT, NVIDIA + AMD, computes=NO_FP8, **RUN),
         *rows("fp8-channel", "quark", HOPPER + AMD, **RUN),
         *fp8_block_rows("fp8", NVIDIA + AMD + CPU, alignment=(32, 32), **RUN),
         *fp8_block_rows(CT, NVIDIA + AMD + CPU, **RUN),
@@ -40,19 +50,21 @@ VLLM = Engine(
         *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL + AMD),
         *rows("mxfp8", CT, BLACKWELL),
         *rows("mxfp8", "modelopt", BLACKWELL),
-        *rows("mxfp4", "mxfp4", NVIDIA + AMD + CPU, **RUN),
+        *rows("mxfp4", "mxfp4", NVIDIA + MI300 + CPU, **RUN),
+        *rows("mxfp4", "mxfp4", MI355, computes=(GPT_OSS_ON_AITER,), **AITER),
         *rows("mxfp4", CT, AMPERE + HOPPER, **MARLIN, **RUN),
-        *rows("mxfp4", CT, BLACKWELL, converts_to="mxfp4-a4", note="rounds activations to MXFP4"),
-        *rows("mxfp4 mxfp4-a4", "quark", MI355, **AITER),
+        *rows("mxfp4", CT, BLACKWELL, converts_to="mxfp4-a4", computes=(Arithmetic(MXFP4),)),
+        *rows("mxfp4", "quark", MI355, computes=MXFP4_ON_AITER, **AITER),
+        *rows("mxfp4-a4", "quark", MI355, **AITER),
         *rows("mxfp4 mxfp4-a4", "quark", MI300, note="emulated"),
         *rows("mxfp4-a8", CT, HOPPER, **MARLIN, **RUN),
         *rows("mxfp4-a8", "quark", MI355, static=STATIC, **AITER),
-        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL + MI355, activations=MXFP8),
-        *rows("mxfp4-a4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RUN),
+        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL + MI355, activations=MXFP8, computes=NO_FP4),
+        *rows("mxfp4-a4", CT, NVIDIA, computes=NO_FP4, **MARLIN, **RUN),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN, **RUN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN, **RUN),
-        *rows("nvfp4", CT, NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RUN),
-        *rows("nvfp4", "modelopt", NVIDIA, note=WEIGHT_ONLY, **MARLIN, **RUN),
+        *rows("nvfp4", CT, NVIDIA, computes=NO_FP4, **MARLIN, **RUN),
+        *rows("nvfp4", "modelopt", NVIDIA, computes=NO_FP4, **MARLIN, **RUN),
         *rows("w8a8", CT, NVIDIA + CPU, **RUN),
         *rows("w8a8", "quark", HOPPER + AMD, **RUN),
         *rows("w8a16 w4a16", CT, NVIDIA, group_sizes=GROUP_SIZES, **MARLIN, **RUN),
@@ -65,8 +77,12 @@ VLLM = Engine(
         *rows("w4a8-fp8", CT, HOPPER, **SCALES_TO_FP8, **RUN),
         *rows("w4a8-fp8", "w4afp8", HOPPER, **SCALES_TO_FP8, **RUN),
         *rows("w4a8-fp8", "quark", AMD, group_sizes=(WHOLE,), alignment=(256, 256), **AITER),
+        *(
+            Support(name, "moeq", NVIDIA + AMD + CPU, static=EITHER, computes=PLUG_IN_COMPUTES.get(name, ()))
+            for name in SCHEMES
+        ),
     ],
-    mixed_formats=(CT, "modelopt", "quark"),
+    mixed_formats=(CT, "modelopt", "quark", "moeq"),
     partial_formats=(CT, "fp8", "deepseek-v4", "modelopt", "quark", "w4afp8"),
     formats_by_model_type={
         **OWN_FORMATS,
