@@ -93,16 +93,31 @@ class ExpertCodec:
 
     def decode_rank(self, prefix: str, index: int, read: Read, rank: int) -> Expert[np.ndarray]:
         """Return one tensor-parallel rank's share of expert `index`, in plain order and without padding."""
-
-        def read_field(weight_name: WeightName, suffix: str) -> np.ndarray:
-            size = self.matrices[weight_name].types[suffix].nbytes
-            position = 0 if weight_name.per_expert else index
-            return read(weight_name.module(prefix, index, rank) + suffix, position * size, size)
-
         projections: dict[str, Matrix] = {}
         for weight_name, matrix in self.matrices.items():
-            projections |= _split(weight_name, matrix.decode(partial(read_field, weight_name)))
+            read_field = partial(self._read_field, prefix, index, rank, read, weight_name)
+            projections |= _split(weight_name, matrix.decode(read_field))
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
+
+    def largest_input_scales(self, prefix: str, read: Read) -> dict[str, float]:
+        """Return each projection's largest static input scale over all experts, for which no weight is read."""
+        largest: dict[str, float] = {}
+        for weight_name, matrix in self.matrices.items():
+            for field in (field for field in matrix.fields if field.part == "input_scale"):
+                scales = [
+                    matrix.decode_field(field, partial(self._read_field, prefix, index, 0, read, weight_name))
+                    for index in range(self.shape.count)
+                ]
+                largest |= dict.fromkeys(weight_name.projections, float(np.max(scales)))
+        return largest
+
+    def _read_field(
+        self, prefix: str, index: int, rank: int, read: Read, weight_name: WeightName, suffix: str
+    ) -> np.ndarray:
+        """Return the bytes that one rank's share of expert `index` has in one stored tensor."""
+        size = self.matrices[weight_name].types[suffix].nbytes
+        position = 0 if weight_name.per_expert else index
+        return read(weight_name.module(prefix, index, rank) + suffix, position * size, size)
 
 
 def _matrix_size(projection: str, hidden: int, intermediate: int) -> tuple[int, int]:

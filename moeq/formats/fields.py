@@ -165,17 +165,17 @@ class MatrixCodec:
 
     def decode(self, read: Callable[[str], np.ndarray]) -> Matrix:
         """Return the matrix in plain order, given a function that reads a stored tensor's bytes by its suffix."""
-
-        def undone(field: Field) -> np.ndarray:
-            types = self._chain_types[field.suffix]
-            return undo_chain(field.chain, read(field.suffix).view(types[-1].dtype).reshape(types[-1].shape), types)
-
-        parts = {field.part: undone(field) for field in self.fields if isinstance(field.part, str)}
+        parts = {field.part: self.decode_field(field, read) for field in self.fields if isinstance(field.part, str)}
         matrix = QuantizedTensor(self.spec, **parts)
         for field in self.fields:
             if field.fold is not None:
-                matrix = field.fold(matrix, undone(field))
+                matrix = field.fold(matrix, self.decode_field(field, read))
         return matrix
+
+    def decode_field(self, field: Field, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        """Return one of the matrix's fields, with its layouts undone."""
+        types = self._chain_types[field.suffix]
+        return undo_chain(field.chain, read(field.suffix).view(types[-1].dtype).reshape(types[-1].shape), types)
 
 
 def _stored_type(dtype: str, array: ArrayType) -> TensorType:

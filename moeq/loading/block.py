@@ -47,6 +47,13 @@ def load_block_parts(checkpoint: Checkpoint, layer: int, device: Device = "cpu")
     return _BlockReader(checkpoint, checkpoint.family, layer, device).read()
 
 
+def routed_only_parts(checkpoint: Checkpoint, layer: int) -> MoEBlockParts:
+    """Return no tensors, but the family's rule of routing, which says where the top-k weights apply."""
+    if checkpoint.family is None:
+        return MoEBlockParts()
+    return MoEBlockParts(Router(checkpoint.family.routing(layer_config(checkpoint.config, layer)), weight=None))
+
+
 class _BlockReader:
     """A reader of the tensors that a family's row names in one MoE block."""
 

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from moeq.errors import MoeqError
 from moeq.formats.casts import unquantized
-from moeq.formats.moe import Activation, Routing
+from moeq.formats.moe import Activation
 from moeq.formats.schemes import PLAIN, Scheme, scheme_named
 from moeq.formats.tensor import PROJECTIONS, Expert, stack
 from moeq.quantizers.rtn import quantize_expert
-from moeq.runtime.checks import FLOAT_DTYPES, check_routing, check_shape, check_tensor
+from moeq.runtime.checks import FLOAT_DTYPES, check_shape, check_tensor
 from moeq.runtime.expert_stack import ExpertStack
-from moeq.runtime.router import Router
 
 GateUpDown = Sequence[Tensor | None]
 """Three tensors, one for each of the gate, up and down projections."""
@@ -25,7 +24,7 @@ VALUES_AT_ONCE = 2**24
 
 
 def chosen_scheme(name: str | None, group_size: int | None, static: bool) -> Scheme | None:
-    """Return the scheme that `from_tensors` was asked for, or None if the weights are to stay as they are."""
+    """Return the scheme that a caller asked for, or None if the weights are to stay as they are."""
     scheme = None if name is None else scheme_named(name)
     if group_size is not None:
         if scheme is None or not scheme.takes_group_size(group_size):
@@ -57,24 +56,8 @@ def build_experts(
         return ExpertStack(plain, PLAIN[plain.up.spec.element], activation)
     quantized = _quantize_in_batches(plain, scheme)
     if input_scales is not None:
-        quantized = _with_input_scales(quantized, input_scales)
+        quantized = with_input_scales(quantized, input_scales)
     return ExpertStack(quantized, scheme, activation)
-
-
-def build_router(
-    routing: Routing,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    correction_bias: Tensor | None,
-    num_experts: int,
-    hidden_size: int,
-) -> Router:
-    """Return a router from a caller's tensors, after checking them against the layer's sizes."""
-    check_routing(routing, num_experts)
-    check_tensor("router_weight", weight, num_experts, hidden_size)
-    check_tensor("router_bias", bias, num_experts)
-    check_tensor("correction_bias", correction_bias, num_experts)
-    return Router(routing, _detached(weight), _detached(bias), _detached(correction_bias))
 
 
 def build_shared_expert(
@@ -85,10 +68,6 @@ def build_shared_expert(
     shared = build_experts(stacked, None, scheme, routed.activation, input_scales)
     check_shape("The shared expert's up", weights[1], shared.intermediate_size, routed.hidden_size)
     return shared
-
-
-def _detached(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach()
 
 
 def _checked_weights(weights: GateUpDown, biases: GateUpDown) -> Expert[Tensor]:
@@ -125,7 +104,7 @@ def _quantize_in_batches(plain: Expert[Tensor], scheme: Scheme) -> Expert[Tensor
     return stack(batches, torch.cat)
 
 
-def _with_input_scales(experts: Expert[Tensor], input_scales: Sequence[float]) -> Expert[Tensor]:
+def with_input_scales(experts: Expert[Tensor], input_scales: Sequence[float]) -> Expert[Tensor]:
     """Return a stack in which every expert has the given static scales, of x and of down's input."""
     if len(input_scales) != 2 or not all(0 < scale < torch.inf for scale in input_scales):
         raise MoeqError("input_scales must be two positive numbers: the scale of x and that of down's input.")

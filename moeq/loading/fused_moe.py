@@ -1,7 +1,8 @@
-"""The public `moeq.FusedMoE`: the runtime's MoE layer, with the two ways to build one."""
+"""The public `moeq.FusedMoE`: the runtime's MoE layer, with the ways to build one."""
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,17 +10,19 @@ from torch import Tensor
 from moeq.checkpoint.reader import Checkpoint
 from moeq.device import choose_device
 from moeq.errors import MoeqError
-from moeq.formats.moe import Activation, Routing
-from moeq.loading.block import load_block_parts, load_routed
-from moeq.loading.from_floats import GateUpDown, build_experts, build_router, build_shared_expert, chosen_scheme
-from moeq.loading.parallel import all_reduce_input_scales, load_share, parallel_context
+from moeq.formats.schemes import Scheme
+from moeq.loading.block import load_block_parts, load_routed, routed_only_parts
+from moeq.loading.from_codes import Pair, experts_from_codes
+from moeq.loading.from_floats import GateUpDown, build_experts, build_shared_expert, chosen_scheme
+from moeq.loading.layer_options import LayerOptions
+from moeq.loading.parallel import load_share, parallel_context, partial_sum_parts, with_layer_input_scales
 from moeq.runtime.backends.registry import BackendRequest
-from moeq.runtime.checks import check_activation, check_tensor
+from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.layer import MoELayer, RoutingFunction
 
 
 class FusedMoE(MoELayer):
-    """One MoE layer for inference. Build it with `from_checkpoint` or `from_tensors`; the constructor is internal."""
+    """One MoE layer for inference. Build it with one of the class methods; the constructor is internal."""
 
     @classmethod
     def from_checkpoint(
@@ -31,22 +34,25 @@ class FusedMoE(MoELayer):
         *,
         revision: str | None = None,
         routing_function: RoutingFunction | None = None,
+        routed_only: bool = False,
         tp: int = 1,
         ep: int = 1,
         dispatch: str | None = None,
         capacity: int | None = None,
         placement: Sequence[Sequence[int]] | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
+        reduce_results: bool = True,
+        rank: int | None = None,
     ) -> "FusedMoE":
         """Load one MoE layer from a folder or a Hub id, in any format and layout.
 
-        The device defaults to the GPU, if there is one. The keywords from `tp` on share the layer out among ranks,
-        as docs/parallel.md describes; every rank of the group must then make this call, with the same arguments.
+        The device defaults to the GPU, if there is one. `routed_only` is for an engine that has its own router and
+        shared experts. The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
         """
         checkpoint = path if isinstance(path, Checkpoint) else Checkpoint.open(os.fspath(path), revision)
         device = _checked_device(device)
         parallel = None
-        if tp != 1 or ep != 1 or any(option is not None for option in (dispatch, capacity, placement, group)):
+        if tp != 1 or ep != 1 or any(option is not None for option in (dispatch, capacity, placement, group, rank)):
             parallel = parallel_context(
                 checkpoint.layer(layer),
                 tp=tp,
@@ -55,13 +61,17 @@ class FusedMoE(MoELayer):
                 capacity=capacity,
                 placement=placement,
                 group=group,
+                reduce_results=reduce_results,
+                rank=rank,
             )
-        parts = load_block_parts(checkpoint, layer, device)
+        parts = routed_only_parts(checkpoint, layer) if routed_only else load_block_parts(checkpoint, layer, device)
         if parallel is None:
             routed = load_routed(checkpoint, layer, device)
         else:
             share = load_share(checkpoint, layer, parallel.partition, parallel.rank, device)
-            routed = all_reduce_input_scales(share, group)
+            routed = with_layer_input_scales(share, checkpoint, layer)
+            if not reduce_results:
+                parts = partial_sum_parts(parts, parallel)
         return cls(
             routed,
             parts.router,
@@ -87,72 +97,64 @@ class FusedMoE(MoELayer):
         scheme: str | None = None,
         group_size: int | None = None,
         input_scales: tuple[float, float] | None = None,
-        activation: str = "silu",
-        alpha: float = 1.0,
-        limit: float | None = None,
-        up_offset: float = 0.0,
-        top_k: int | None = None,
-        router_weight: Tensor | None = None,
-        router_bias: Tensor | None = None,
-        correction_bias: Tensor | None = None,
-        scoring: str = "softmax",
-        renormalize: bool = True,
-        routed_scale: float = 1.0,
-        groups: int = 1,
-        top_groups: int = 1,
-        weight_on_input: bool = False,
-        routing_function: RoutingFunction | None = None,
-        shared: GateUpDown | None = None,
-        shared_gate: Tensor | None = None,
-        quantize_shared: bool = False,
-        expert_map: Tensor | None = None,
-        backend: BackendRequest = "auto",
+        **options: Any,
     ) -> "FusedMoE":
         """Build a layer from float weights, on their device: gate and up [E, I, H], and down [E, H, I].
 
-        They are quantized by RTN if a `scheme` is named. docs/fused-moe.md describes each keyword.
+        They are quantized by RTN if a `scheme` is named. `options` are the fields of `LayerOptions`.
         """
-        expert_activation = Activation(activation, alpha, limit, up_offset=up_offset)
-        check_activation(expert_activation)
-        expert_scheme = chosen_scheme(scheme, group_size, static=input_scales is not None)
-        routed = build_experts((gate, up, down), biases, expert_scheme, expert_activation, input_scales)
+        layer = LayerOptions(**options)
+        chosen = chosen_scheme(scheme, group_size, static=input_scales is not None)
+        routed = build_experts((gate, up, down), biases, chosen, layer.build_activation(), input_scales)
+        return cls._around(routed, layer, chosen, input_scales)
 
-        router = None
-        if top_k is not None:
-            routing = Routing(
-                top_k,
-                scoring,
-                renormalize,
-                scale=routed_scale,
-                groups=groups,
-                top_groups=top_groups,
-                group_best=1 if correction_bias is None else 2,  # as in the grouped top-k of vLLM and SGLang
-                weight_on_input=weight_on_input,
-            )
-            num_experts = routed.num_experts if expert_map is None else len(expert_map)
-            router = build_router(routing, router_weight, router_bias, correction_bias, num_experts, routed.hidden_size)
-        elif weight_on_input or any(part is not None for part in (router_weight, router_bias, correction_bias)):
-            raise MoeqError("A router needs top_k, the number of experts for each token.")
+    @classmethod
+    def from_quantized(
+        cls,
+        w13: Tensor,
+        w13_scale: Tensor | None,
+        w2: Tensor,
+        w2_scale: Tensor | None,
+        *,
+        scheme: str,
+        group_size: int | None = None,
+        global_scales: Pair = (None, None),
+        input_scales: tuple[float, float] | None = None,
+        biases: Pair = (None, None),
+        **options: Any,
+    ) -> "FusedMoE":
+        """Build a layer from codes and scales in plain order, on their device: w13 [E, 2I, H] and w2 [E, H, I].
 
-        shared_expert = None
-        if shared is not None and quantize_shared:
-            shared_expert = build_shared_expert(shared, routed, expert_scheme, input_scales)
-        elif shared is not None:
-            shared_expert = build_shared_expert(shared, routed)
-        if shared_gate is not None:
-            check_tensor("shared_gate", shared_gate, 1, routed.hidden_size)
-            if shared is None:
-                raise MoeqError("shared_gate weights a shared expert. Give shared=(gate, up, down) as well.")
-            shared_gate = shared_gate.detach()
+        The gate's rows come first, and nothing is rounded. `options` are the fields of `LayerOptions`.
+        """
+        layer = LayerOptions(**options)
+        chosen = chosen_scheme(scheme, group_size, static=input_scales is not None)
+        if chosen is None:
+            raise MoeqError("Codes need their scheme, such as scheme='fp8-block'.")
+        codes, scales = (w13, w2), (w13_scale, w2_scale)
+        routed = experts_from_codes(
+            codes, scales, global_scales, biases, chosen, layer.build_activation(), input_scales
+        )
+        return cls._around(routed, layer, chosen, input_scales)
 
+    @classmethod
+    def _around(
+        cls, routed: ExpertStack, layer: LayerOptions, scheme: Scheme | None, input_scales: Sequence[float] | None
+    ) -> "FusedMoE":
+        """Return the layer around some routed experts, whose `scheme` and `input_scales` a shared expert may take."""
+        router, shared = layer.build_router(routed), None
+        if layer.shared is not None and layer.quantize_shared:
+            shared = build_shared_expert(layer.shared, routed, scheme, input_scales)
+        elif layer.shared is not None:
+            shared = build_shared_expert(layer.shared, routed)
         moe = cls(
             routed,
             router,
-            shared_expert,
-            shared_gate,
-            backend,
-            expert_map=expert_map,
-            routing_function=routing_function,
+            shared,
+            layer.build_shared_gate(routed),
+            layer.backend,
+            expert_map=layer.expert_map,
+            routing_function=layer.routing_function,
         )
         return moe.to(routed.device)
 

@@ -35,7 +35,8 @@ class ParallelContext:
 class Dispatch(nn.Module):
     """A module that acts as all of a layer's routed experts, around the `FusedExperts` of one rank's share.
 
-    Every call is collective. Tokens may travel quantized to `spec`, whose static scale, if any, is `input_scale`.
+    Every call is collective, but for `PartialSum`'s. Tokens may travel quantized to `spec`, whose static scale, if any,
+    is `input_scale`.
     """
 
     input_scale_bits: Tensor | None
@@ -60,14 +61,10 @@ class Dispatch(nn.Module):
     def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _run_local(self, x: Tensor, physical_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """Return the part of the output [T, H] that this rank's share contributes."""
-        return self.experts(x, physical_ids, topk_weights, self.replicas.expert_map)
-
     def _run_received(self, buffer: TokenBuffer, rows: Tensor) -> Tensor:
         """Return this rank's part of the output [R, H], for rows that any ranks packed as `buffer` is packed."""
         x, physical_ids, topk_weights = buffer.unpack(rows)
-        return self._run_local(x, physical_ids, topk_weights)
+        return self.experts(x, physical_ids, topk_weights, self.replicas.expert_map)
 
     def _all_to_all(
         self, rows: Tensor, send_counts: list[int] | None = None, recv_counts: list[int] | None = None
@@ -78,11 +75,19 @@ class Dispatch(nn.Module):
         return received
 
 
-class AllReduce(Dispatch):
-    """The dispatch for ranks that all have the same tokens: each runs its share, and an all-reduce sums them."""
+class PartialSum(Dispatch):
+    """The dispatch for ranks that all have the same tokens: each runs its share, and leaves the sum to the caller."""
 
     def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        out = self._run_local(x, self.replicas.physical_ids(topk_ids, 0), topk_weights).contiguous()
+        ids, expert_map = self.replicas.local_ids(topk_ids)
+        return self.experts(x, ids, topk_weights, expert_map)
+
+
+class AllReduce(PartialSum):
+    """The dispatch that adds up the ranks' partial sums by an all-reduce."""
+
+    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        out = super()._run(x, topk_ids, topk_weights).contiguous()
         dist.all_reduce(out, group=self.context.group)
         return out
 

@@ -82,6 +82,8 @@ class ReplicaTable(nn.Module):
     """A mask [physical experts, ranks] of the ranks that hold a part of each replica."""
     expert_map: Tensor
     """Each physical id's place [physical experts + 1] among this rank's experts, or -1."""
+    logical_expert_map: Tensor
+    """The same [E] for the first replica of each logical expert."""
 
     def __init__(self, partition: Partition, rank: int) -> None:
         super().__init__()
@@ -97,6 +99,7 @@ class ReplicaTable(nn.Module):
         self.register_buffer("logical_to_physical", nn.utils.rnn.pad_sequence(list(replicas), batch_first=True).int())
         self.register_buffer("on_rank", on_rank)
         self.register_buffer("expert_map", torch.where(is_local, is_local.cumsum(0) - 1, -1).int())
+        self.register_buffer("logical_expert_map", self.expert_map[self.logical_to_physical[:, 0]])
 
     def physical_ids(self, topk_ids: Tensor, first_turn: int) -> Tensor:
         """Return the physical ids, int32 [T, k], for logical ones. Tokens take replicas in turn, and -1 stays -1."""
@@ -105,6 +108,15 @@ class ReplicaTable(nn.Module):
             raise MoeqError(f"Expert ids must be from 0 to {num_experts - 1}, or -1 for none.")
         turn = torch.arange(first_turn, first_turn + len(topk_ids), device=topk_ids.device)[:, None]
         return self.logical_to_physical[topk_ids, turn % self.num_replicas[topk_ids]].masked_fill(topk_ids < 0, -1)
+
+    def local_ids(self, topk_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ids [T, k] and the expert map for them, where every rank has the same tokens.
+
+        Unless an expert is redundant, these are the logical ids themselves, which takes no work on the device.
+        """
+        if self.absent_id == len(self.num_replicas):
+            return topk_ids, self.logical_expert_map
+        return self.physical_ids(topk_ids, 0), self.expert_map
 
     def destinations(self, physical_ids: Tensor) -> Tensor:
         """Return a mask [T, ranks] of the ranks that hold any part of a token's experts, for physical ids [T, k]."""

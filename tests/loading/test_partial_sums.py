@@ -1,0 +1,60 @@
+"""Layers whose caller adds up the ranks' outputs, as an engine does. They need no process group."""
+
+import pytest
+import torch
+
+import moeq
+from moeq import FusedMoE
+from moeq.errors import MoeqError
+from tests.support.interop import relative_error
+from tests.support.models import tiny_model
+
+X = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
+FLOAT32 = 1e-5
+
+
+def quantized(model_type, folder):
+    tiny_model(model_type, folder / "source", layers=1)
+    moeq.quantize(folder / "source", folder / "out", scheme="mxfp4", target="rocm")
+    return folder / "out"
+
+
+def shares(folder, tp, ep, **options):
+    options |= {"tp": tp, "ep": ep, "reduce_results": False}
+    return [FusedMoE.from_checkpoint(folder, 0, "cpu", rank=rank, **options) for rank in range(tp * ep)]
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(
+    ("tp", "ep", "placement"),
+    [(2, 1, None), (1, 3, None), (2, 2, [[1, 3, 5, 7], [0, 2, 4, 6]]), (1, 2, [[0, 1, 2, 3, 4], [3, 4, 5, 6, 7]])],
+)
+def test_the_ranks_outputs_add_up_to_the_layers(tmp_path, model_type, tp, ep, placement):
+    folder = quantized(model_type, tmp_path)
+    wanted = FusedMoE.from_checkpoint(folder, 0, "cpu")(X)
+    partial_sums = [share(X) for share in shares(folder, tp, ep, placement=placement)]
+    assert relative_error(sum(partial_sums), wanted) < FLOAT32 < relative_error(partial_sums[0], wanted)
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "longcat_flash"])
+def test_routed_only_holds_no_other_tensor_and_still_weights_as_the_family_does(tmp_path, model_type):
+    folder = quantized(model_type, tmp_path)
+    ids, weights = torch.arange(16)[:, None] % 8, X[:, :1].sigmoid()
+    wanted = FusedMoE.from_checkpoint(folder, 0, "cpu").run_experts(X, ids, weights)
+    layers = shares(folder, 1, 2, routed_only=True)
+    assert all(name.startswith("routed.") for name, _ in layers[0].named_buffers())
+    assert relative_error(sum(layer.run_experts(X, ids, weights) for layer in layers), wanted) < FLOAT32
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("mixtral", {"rank": 0}, "reduce_results=False"),
+        ("mixtral", {"rank": 2, "reduce_results": False}, "from 0 to 1"),
+        ("mixtral", {"rank": 0, "reduce_results": False, "dispatch": "all-to-all"}, "Leave out dispatch"),
+        ("longcat_flash", {"rank": 0, "reduce_results": False}, "would not add up"),
+    ],
+)
+def test_what_cannot_be_a_partial_sum_is_refused(tmp_path, model_type, options, message):
+    with pytest.raises(MoeqError, match=message):
+        FusedMoE.from_checkpoint(quantized(model_type, tmp_path), 0, "cpu", ep=2, **options)
