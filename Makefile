@@ -6,8 +6,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --strict-skips -n auto --maxprocess
 # The tests that reach moeq/modeling/adapter.py, and so also run with the oldest transformers that moeq accepts.
 ADAPTER_TESTS := tests/modeling tests/integrations tests/calibration/test_observers.py \
 	tests/calibration/test_bit_allocation.py tests/verification/whole_model/test_compare_models.py
+VLLM := vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi
 
-.PHONY: demo test test-oldest
+.PHONY: demo test test-oldest test-vllm
 
 demo: .venv/product
 	$(BIN)/moeq quantize $(MODEL) --scheme mxfp4 --target rocm -o out --overwrite
@@ -19,7 +20,10 @@ test: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(PYTEST)
-	$(MAKE) test-oldest
+	$(MAKE) test-oldest test-vllm
+
+test-vllm: .venv/vllm
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv/vllm $(PYTEST) tests/vllm
 
 # The newer huggingface_hub in .venv registers a pytest plug-in, which the older one does not have.
 test-oldest: .venv/test .venv/oldest
@@ -38,5 +42,13 @@ test-oldest: .venv/test .venv/oldest
 .venv/oldest: .venv/product
 	rm -rf $@ $@.partial
 	$(BIN)/pip install --quiet --target $@.partial transformers==5.17.0 huggingface_hub==1.33.0
+	rm -rf $@.partial/numpy*
+	mv $@.partial $@
+
+# vLLM's CUDA wheel, for its loader and model code, with what they import. Its own torch and transformers stay out.
+.venv/vllm: .venv/test tests/vllm/requirements.txt
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-compile --target $@.partial --requirement tests/vllm/requirements.txt
+	$(BIN)/pip install --quiet --no-compile --target $@.partial --upgrade --no-deps $(VLLM)
 	rm -rf $@.partial/numpy*
 	mv $@.partial $@

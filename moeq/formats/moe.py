@@ -85,6 +85,19 @@ class ExpertShape:
         return len(self.matrices) * self.hidden * self.intermediate
 
 
+def _channel_unit(scheme: Scheme) -> int:
+    """Return the fewest intermediate channels that hold whole blocks, rotations and bytes."""
+    sizes = [*scheme.weights.block, scheme.down_rotation, scheme.weights.element.codes_per_pack]
+    if scheme.activations is not None:
+        sizes.append(scheme.activations.block[1])
+    return math.lcm(*(size for size in sizes if size))
+
+
+def channel_blocks(intermediate: int, scheme: Scheme) -> int:
+    """Return the number of pieces into which the intermediate channels can be cut, and so the most ranks."""
+    return -(-intermediate // _channel_unit(scheme))
+
+
 def rank_channels(intermediate: int, scheme: Scheme, ranks: int) -> list[range]:
     """Return each tensor-parallel rank's range of the intermediate channels. The first range is the widest.
 
@@ -92,12 +105,7 @@ def rank_channels(intermediate: int, scheme: Scheme, ranks: int) -> list[range]:
     """
     if ranks == 1:
         return [range(intermediate)]
-    sizes = [*scheme.weights.block, scheme.down_rotation, scheme.weights.element.codes_per_pack]
-    if scheme.activations is not None:
-        sizes.append(scheme.activations.block[1])
-    unit = math.lcm(*(size for size in sizes if size))
-
-    blocks = -(-intermediate // unit)
+    unit, blocks = _channel_unit(scheme), channel_blocks(intermediate, scheme)
     if ranks > blocks:
         raise MoeqError(
             f"{intermediate} channels in blocks of {unit} ({scheme.name}) leave a rank empty at tensor-parallel "

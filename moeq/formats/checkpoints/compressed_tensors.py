@@ -95,7 +95,7 @@ class CompressedTensors(CheckpointFormat):
         # transformers gives all experts the first group that names any, so those of the layers come first.
         groups, linears = _expert_groups(manifest), manifest.linears_by_scheme
         for scheme, modules in linears.items():
-            groups.append(_build_group(scheme, ["Linear"] if len(linears) == 1 else modules))
+            groups.append(build_group(scheme, ["Linear"] if len(linears) == 1 else modules))
         ignore = ignored_modules(manifest) if linears or options.names_in_full else [NOT_EXPERTS]
         ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in ignored_experts(manifest)]
         compressors = {group["format"] for group in groups}
@@ -149,7 +149,7 @@ def _expert_groups(manifest: OutputManifest) -> list[Json]:
     groups = []
     for scheme, prefixes in layers.items():
         patterns = [".*"] if alike else [_pattern(prefix) for prefix in prefixes]
-        groups.append(_build_group(scheme, [f"re:{pattern}{ending}" for pattern in patterns]))
+        groups.append(build_group(scheme, [f"re:{pattern}{ending}" for pattern in patterns]))
     return groups
 
 
@@ -164,7 +164,7 @@ def _pattern(name: str) -> str:
     return ".*" + re.escape(name)
 
 
-def _build_group(scheme: Scheme, targets: list[str]) -> Json:
+def build_group(scheme: Scheme, targets: list[str]) -> Json:
     """Return the config group that gives `scheme` to the modules that `targets` match."""
     spec, inputs = scheme.activations, None
     if spec is not None:
