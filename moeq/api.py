@@ -32,6 +32,7 @@ def quantize(
     calibration_tokens: int | None = None,
     static_activations: bool | None = None,
     shared_experts: bool | None = None,
+    kv_cache: str | None = None,
     bits: float | None = None,
     recipe: str | Path | None = None,
     max_shard_size: int | str | None = None,
@@ -60,6 +61,7 @@ def quantize(
         calibration_tokens=calibration_tokens,
         static_activations=static_activations,
         shared_experts=shared_experts,
+        kv_cache=kv_cache,
         bits=bits,
         max_shard_size=max_shard_size,
     )
@@ -80,6 +82,7 @@ def convert(
     engine: str | None = None,
     format: str | None = None,
     tp: int | None = None,
+    kv_cache: str | None = None,
     max_shard_size: int | str | None = None,
     revision: str | None = None,
     dry_run: bool = False,
@@ -97,7 +100,9 @@ def convert(
     source.check_loadable()
     if max_shard_size is None and (record := read_record(source.folder)):
         max_shard_size = record.recipe.get("max_shard_size")
-    settings = load_recipe(target=target, engine=engine, format=format, tp=tp, max_shard_size=max_shard_size)
+    settings = load_recipe(
+        target=target, engine=engine, format=format, tp=tp, kv_cache=kv_cache, max_shard_size=max_shard_size
+    )
     job = make_job(source, settings, lossless=True)
     return write_checkpoint(job, output, device="cpu", overwrite=overwrite, dry_run=dry_run, distributed=distributed)
 

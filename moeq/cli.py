@@ -63,6 +63,7 @@ Target = Annotated[str | None, _option("The hardware. Alone, it makes the output
 Engine = Annotated[str | None, _option("Write the format that this serving engine loads.", "E", "engines")]
 Format = Annotated[str | None, _option("Write this format, whatever engines make of it.", "F", "formats")]
 TensorParallel = Annotated[int | None, _option("The tensor-parallel size that it will be served at.", "N")]
+KVCache = Annotated[str | None, _option("Drop the source's quantized KV cache, with its scales.", "none", ("none",))]
 ShardSize = Annotated[str | None, _option("Such as 5GB (the default) or 500MiB.", "SIZE")]
 Device = Annotated[str, _option("auto, cpu or cuda.", "D", ("auto", "cpu", "cuda"))]
 DryRun = Annotated[bool, _switch("--dry-run", "Check everything that can be checked, and write nothing.")]
@@ -139,6 +140,7 @@ def quantize(
     calibration_tokens: Annotated[int | None, _option("Use only the first N tokens of that text.", "N")] = None,
     static_activations: Annotated[bool | None, typer.Option(help="Calibrate and store activation scales.")] = None,
     shared_experts: Annotated[bool | None, typer.Option(help="Quantize the shared experts too.")] = None,
+    kv_cache: KVCache = None,
     bits: Annotated[float | None, _option("Mix schemes by layer, to this mean of bits per weight.", "B")] = None,
     recipe: Annotated[str | None, _option("A YAML file, or see `moeq list recipes`.", "NAME|FILE", "recipes")] = None,
     max_shard_size: ShardSize = None,
@@ -165,6 +167,7 @@ def quantize(
         calibration_tokens=calibration_tokens,
         static_activations=static_activations,
         shared_experts=shared_experts,
+        kv_cache=kv_cache,
         bits=bits,
         recipe=recipe,
         max_shard_size=max_shard_size,
@@ -184,6 +187,7 @@ def convert(
     engine: Engine = None,
     format: Format = None,
     tp: TensorParallel = None,
+    kv_cache: KVCache = None,
     max_shard_size: ShardSize = None,
     revision: Revision = None,
     dry_run: DryRun = False,
@@ -200,6 +204,7 @@ def convert(
         engine=engine,
         format=format,
         tp=tp,
+        kv_cache=kv_cache,
         max_shard_size=max_shard_size,
         revision=revision,
         dry_run=dry_run,

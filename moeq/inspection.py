@@ -70,6 +70,7 @@ def describe_experts(
         "expert_weights": weights,
         "expert_bytes": stored,
         "bits_per_weight": round(8 * stored / weights, 3),
+        "kv_cache": manifest.kv_cache.to_json() if manifest.kv_cache else None,
         "loads_in": [
             asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(traits, config, manifest.engine, tp)
         ],
@@ -98,4 +99,4 @@ def made_for(checkpoint: Checkpoint) -> tuple[str | None, str | None, int]:
 def _manifest(checkpoint: Checkpoint, engine: str | None = None) -> OutputManifest:
     codecs = {layer.name: layer.codec for layer in checkpoint.layers}
     linears = {module: linear.scheme for module, linear in checkpoint.linears.items()}
-    return OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine)
+    return OutputManifest(codecs, linears, tensors=checkpoint.tensors, engine=engine, kv_cache=checkpoint.kv_cache)

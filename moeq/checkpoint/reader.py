@@ -17,8 +17,9 @@ from moeq.errors import MoeqError
 from moeq.families import family_of
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES, format_of
-from moeq.formats.dtypes import TensorType
+from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
 from moeq.formats.fields import Matrix
+from moeq.formats.layouts.values import to_float32
 from moeq.formats.tensor import Expert
 
 CONFIG = "config.json"
@@ -31,7 +32,7 @@ class Checkpoint:
     """A model's config and tensors.
 
     Every tensor belongs to the routed experts of one of `layers`, to one of `linears`, which are the other modules that
-    are quantized, or to `others`.
+    are quantized, to `kv_cache`, which is None unless the KV cache is quantized, or to `others`.
     """
 
     def __init__(self, location: Location) -> None:
@@ -51,7 +52,7 @@ class Checkpoint:
             ) from error
 
     def _classify(self, metadata: CheckpointMetadata) -> None:
-        """Find the family and the format, and sort the tensors into `layers`, `linears` and `others`."""
+        """Find the family and the format, and sort the tensors into `layers`, `linears`, `kv_cache` and `others`."""
         self.family, self.format = family_of(self.config), format_of(metadata)
         self.layers = find_layers(metadata, self.format, self.family)
         if not self.layers:
@@ -62,6 +63,8 @@ class Checkpoint:
         taken = self._expert_tensors()
         self.linears = find_linears(metadata, self.format, (name for name in self.tensors if name not in taken))
         taken.update(module + suffix for module, linear in self.linears.items() for suffix in linear.codec.types)
+        self.kv_cache = self.format.read_kv_cache(metadata, [name for name in self.tensors if name not in taken])
+        taken.update(self.kv_cache.tensors if self.kv_cache else ())
         self.others = [name for name in self.tensors if name not in taken]
         for name in self.others:
             tensor = self.tensors[name]
@@ -152,6 +155,11 @@ class Checkpoint:
     def read_linear(self, module: str) -> Matrix:
         """Return the weight of a module in `linears`, still quantized."""
         return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix))
+
+    def read_cache_scale(self, name: str) -> np.ndarray:
+        """Return a tensor among the scales of `kv_cache` as float32, with one value, or with one for each head."""
+        element = WEIGHT_ELEMENTS[self.tensors[name].dtype]
+        return to_float32(self.read(name).view(f"u{element.packed_bytes(1)}"), element)
 
 
 def _looks_quantized(name: str, tensor: TensorType) -> bool:

@@ -17,6 +17,14 @@ def format_text(result: Result) -> str:
     return f"kernel-ready for {result['target']} at TP {result['tp']}" if result["target"] else result["format"]
 
 
+def kv_cache_text(cache: Result) -> str:
+    """Return how a KV cache is quantized, and which scales are stored for it."""
+    if not cache["tensors"]:
+        return f"{cache['name']}; no scales stored"
+    operands = f" ({', '.join(cache['operands'])})" if cache["operands"] else ""
+    return f"{cache['name']}; scales in {counted(cache['tensors'], 'tensor')}{operands}"
+
+
 def convert_command(checkpoint: str, name: str, flags: Mapping[str, str]) -> str:
     """Return the shell command that converts a kernel-ready checkpoint for an engine, into `<name>-<engine>`."""
     options = (word for flag, value in flags.items() for word in (f"--{flag}", value))
@@ -57,6 +65,8 @@ def inspection_text(result: Result) -> str:
     }
     if others := result["other_quantized_modules"]:
         facts["Others"] = counted(others, "quantized module")
+    if cache := result["kv_cache"]:
+        facts["KV cache"] = kv_cache_text(cache)
     if record := result["record"]:
         source = record["source"] or "a local folder"
         facts["Source"] = f"{source}, by {record['method']}, moeq {record['moeq_version']}"
@@ -85,6 +95,8 @@ def summary_text(result: Result) -> str:
     }
     if method := result["method"]:
         facts["Experts"] += f"; by {method}"
+    if cache := result["kv_cache"]:
+        facts["KV cache"] = kv_cache_text(cache)
     if widened := result["widened_modules"]:
         facts["Widened"] = f"{counted(widened, 'quantized module')}, to bf16"
     if coverage := result.get("coverage"):

@@ -12,6 +12,7 @@ from moeq.engines.resolve import UnsupportedRequest, resolve
 from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
 from moeq.engines.traits import CheckpointTraits
 from moeq.errors import MoeqError, look_up
+from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.schemes import SCHEMES, Scheme
 
 SUGGESTED_GROUP_SIZES = (128, 64, 32)
@@ -29,6 +30,8 @@ def choose_format(request: FormatRequest) -> FormatChoice:
     try:
         choice = resolve(distinct)
     except UnsupportedRequest as error:
+        if refusal := _cache_refusal(distinct):
+            raise MoeqError(refusal) from None
         suggestions = "; ".join(_suggestions(distinct))
         way_out = f"What works: {suggestions}." if suggestions else "See `moeq list engines`."
         raise MoeqError(f"{error}. {way_out}") from None
@@ -49,6 +52,7 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
         lossless=True,
         shared_expert_differs=traits.shared_expert_differs,
         shared_expert_quantized=traits.shared_expert_quantized,
+        kv_cache=traits.kv_cache,
     )
     # A later release may have written a target that this one lacks.
     targets = [target, None] if target in CHIPS_OF_TARGET else [None]
@@ -64,6 +68,29 @@ def _try_resolve(request: FormatRequest) -> FormatChoice | None:
         return resolve(request)
     except UnsupportedRequest:
         return None
+
+
+def _cache_refusal(request: FormatRequest) -> str | None:
+    """Return the message for a request that is refused only for its KV cache, or None if that is not the cause."""
+    choice = _try_resolve(replace(request, kv_cache=None))
+    if choice is None or request.kv_cache is None:
+        return None
+    reason = choice.format.unsupported_cache_reason(request.kv_cache)
+    way_out = "Give --kv-cache none to drop the cache and its scales"
+    if formats := list(_formats_that_hold(request)):
+        way_out += f", or keep it with --format {' or '.join(formats)}"
+        if request.engine or request.target:
+            way_out += " and no --engine or --target"
+    return f"Cannot write format {choice.format.name}: {reason}. {way_out}."
+
+
+def _formats_that_hold(request: FormatRequest) -> Iterator[str]:
+    """Yield each standard format that holds a request as it is, whatever engines make of it."""
+    for name, format in FORMATS.items():
+        if not format.kernel_ready:
+            choice = _try_resolve(replace(request, format=name, engine=None, target=None))
+            if choice is not None and request.keeps_weights(choice.schemes):
+                yield name
 
 
 def _suggestions(request: FormatRequest) -> Iterator[str]:

@@ -90,6 +90,8 @@ def unwritable_reason(traits: CheckpointTraits, format: CheckpointFormat) -> str
             return reason
     if reason := format.unsupported_mixture_reason(traits.schemes):
         return reason
+    if traits.kv_cache and (reason := format.unsupported_cache_reason(traits.kv_cache)):
+        return reason
     for engine in SERVING_ENGINES:
         for bug in engine.bugs(traits):
             if not bug.flag and not bug.guard:

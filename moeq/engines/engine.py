@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.traits import CheckpointTraits
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.moe import ExpertShape
@@ -160,6 +161,7 @@ class Engine:
     known_bugs: tuple[KnownBug, ...] = ()
     shared_expert_flag: str = ""
     """The option that keeps the engine from loading a shared expert as one more routed expert."""
+    kv_cache: CacheSupport = field(default_factory=CacheSupport)
     extra_linears: tuple[tuple[str, str], ...] = ()
     """The pairs of a format and a scheme that the engine loads only outside the routed experts."""
     unchecked_formats: tuple[str, ...] = ()
@@ -237,6 +239,7 @@ class Engine:
         flags = [row.flags for row in rows] + [bug.flag for bug in self.bugs(traits, chip)]
         if traits.shared_expert_differs:
             flags.append(self.shared_expert_flag)
+        flags.append(self.kv_cache.flag_for(traits.kv_cache))
         return [flag for flag in dict.fromkeys(flags) if flag]
 
     def _rows_in(self, format: str, chip: str) -> list[Support]:

@@ -47,7 +47,8 @@ def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = N
     """Return a warning for each engine that would misread a checkpoint in silence.
 
     What moeq writes is guarded or refused, so these are for older checkpoints and those of other writers. One more
-    warning says so if `engine_name`, for which the checkpoint was made, is not known to load it.
+    warning says so if `engine_name`, for which the checkpoint was made, is not known to load it or to use its
+    KV cache's scales.
     """
     sentences = []
     for engine in ENGINES.values():
@@ -60,6 +61,8 @@ def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = N
             sentences.append(sentence)
     if engine_name and all(loader.engine != engine_name for loader in loaders(traits, config, engine_name)):
         sentences.append(f"{engine_name} is not known to load this in format {traits.format}.")
+    if engine_name and (note := ENGINES[engine_name].kv_cache.note(traits.kv_cache)):
+        sentences.append(f"{engine_name} {note}.")
     return sentences
 
 
@@ -91,6 +94,8 @@ def _loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_fo
         row = engine.row_for(traits, chip, scheme)
         if row and (arithmetic := row.arithmetic_for(scheme, traits.base_type, chip)):
             notes.append(f"computes with {arithmetic}")
+    if note := engine.kv_cache.note(traits.kv_cache):
+        notes.append(note)
     if flags:
         notes.append(f"needs {' '.join(flags)}")
     return Loader(

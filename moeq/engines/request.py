@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from moeq.engines.traits import CheckpointTraits, LayerSchemes
 from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.schemes import Scheme
 
@@ -27,6 +28,8 @@ class FormatRequest:
     """Whether the source has a shared expert in another scheme than is asked for its layer."""
     shared_expert_quantized: bool = False
     """Whether the source has a quantized shared expert."""
+    kv_cache: KVCache | None = None
+    """The source's quantized KV cache, if the output must hold it."""
 
     @property
     def scheme_names(self) -> str:
@@ -46,6 +49,7 @@ class FormatRequest:
             layers,
             shared_expert_differs=self.shared_expert_differs and shared_expert_stays,
             shared_expert_quantized=self.shared_expert_quantized,
+            kv_cache=self.kv_cache,
         )
 
     def keeps_weights(self, schemes: Sequence[Scheme]) -> bool:

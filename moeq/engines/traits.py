@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from moeq.families import shared_expert_differs, shared_expert_module
+from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import Scheme
@@ -26,6 +27,7 @@ class CheckpointTraits:
     """Whether a shared expert has another scheme than the routed experts of its layer."""
     shared_expert_quantized: bool = False
     """Whether a shared expert is quantized, in any scheme."""
+    kv_cache: KVCache | None = None
 
     @classmethod
     def of(cls, model_type: str, format: str, manifest: OutputManifest) -> Self:
@@ -43,6 +45,7 @@ class CheckpointTraits:
             linears=list(dict.fromkeys(linears)),
             shared_expert_differs=shared_expert_differs(routed, manifest.linears, manifest.tensors),
             shared_expert_quantized=any(map(shared_expert_module, manifest.linears)),
+            kv_cache=manifest.kv_cache,
         )
 
     @property

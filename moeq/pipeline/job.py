@@ -9,10 +9,11 @@ from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.formats.schemes import Scheme
-from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing
+from moeq.pipeline.layer_schemes import carried_kv_cache, choose_for_converting, choose_for_quantizing
 from moeq.pipeline.linear_schemes import choose_linears
 from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
 
@@ -41,6 +42,12 @@ class Job:
     def linears(self) -> dict[str, Linear]:
         """The modules of all `linear_groups`, by name."""
         return {module: linear for group in self.linear_groups for module, linear in group.items()}
+
+    @cached_property
+    def kv_cache(self) -> KVCache | None:
+        """The output's quantized KV cache, under its format's keys and names."""
+        cache = carried_kv_cache(self.source, self.recipe)
+        return self.format.store_kv_cache(cache) if cache else None
 
     @property
     def kernel_target(self) -> str | None:

@@ -1,17 +1,15 @@
 """The choice of the output's format, and of the scheme of each layer's routed experts."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from moeq.checkpoint.reader import CONFIG, Checkpoint
+from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, FormatChoice, FormatRequest, choose_format
 from moeq.errors import MoeqError
 from moeq.families import shared_expert_differs, shared_expert_module
-from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.schemes import SCHEMES, Scheme, rotation_between
-from moeq.json_types import Json
-from moeq.pipeline.recipe import Recipe
+from moeq.pipeline.recipe import NO_KV_CACHE, Recipe
 
 
 def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> FormatChoice:
@@ -70,27 +68,14 @@ def _choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], l
         lossless=lossless,
         shared_expert_differs=_shared_expert_differs(source, schemes),
         shared_expert_quantized=_shared_expert_quantized(source),
+        kv_cache=carried_kv_cache(source, recipe),
     )
-    if kv_cache := source.format.read_kv_cache(CheckpointMetadata(source.documents, source.tensors)):
-        return _choose_with_kv_cache(source, request, kv_cache)
     return choose_format(request)
 
 
-def _choose_with_kv_cache(source: Checkpoint, request: FormatRequest, kv_cache: Json) -> FormatChoice:
-    """Return a choice that carries the source's KV-cache declaration, which only the source's own format can."""
-    choice, own = choose_format(request), source.format.name
-    if choice.format.name != own and not request.format:
-        with suppress(MoeqError):
-            choice = choose_format(replace(request, format=own))
-    if choice.format.name != own:
-        keys = [key for key in kv_cache if "." not in key and key != "layer_quant_config"]
-        files = " and ".join([CONFIG, *source.format.quant_config_files])
-        raise MoeqError(
-            f"{source.location.model} declares a quantized KV cache, which moeq cannot carry from format {own} to "
-            f"{choice.format.name}. Write format {own}; or, for a 16-bit cache, take a copy of the model and "
-            f"empty {', '.join(keys)} in its {files}."
-        )
-    return replace(choice, options=replace(choice.options, kv_cache=kv_cache))
+def carried_kv_cache(source: Checkpoint, recipe: Recipe) -> KVCache | None:
+    """Return the quantized KV cache that the output must hold: the source's, unless the recipe drops it."""
+    return None if recipe.kv_cache == NO_KV_CACHE else source.kv_cache
 
 
 def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> bool:

@@ -17,7 +17,7 @@ from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.json_types import Json
 from moeq.pipeline.job import Job
-from moeq.pipeline.tasks import CopyTask, ExpertTask, LinearsTask, Task, scheme_in
+from moeq.pipeline.tasks import CacheScaleTask, CopyTask, ExpertTask, LinearsTask, Task, scheme_in
 
 COPY_BYTES = 1 << 23
 """The most bytes that one task copies."""
@@ -88,9 +88,12 @@ def _unquantized_naming(source: Checkpoint, layer: Layer) -> ExpertNaming:
 
 
 def _copied_tensors(job: Job) -> dict[str, TensorType]:
-    """Return the source's tensors that go into the output as they are."""
+    """Return the source's tensors that go into the output as they are, such as those of a vendor's own KV cache."""
     rewritten = {f"{module}.weight" for module in job.linears}
-    return {name: job.source.tensors[name] for name in job.source.others if name not in rewritten}
+    names = list(job.source.others)
+    if job.kv_cache and job.kv_cache is job.source.kv_cache:
+        names += job.kv_cache.tensors
+    return {name: job.source.tensors[name] for name in names if name not in rewritten}
 
 
 def _manifest(job: Job, codecs: dict[str, ExpertCodec], copied: Mapping[str, TensorType]) -> OutputManifest:
@@ -104,8 +107,10 @@ def _manifest(job: Job, codecs: dict[str, ExpertCodec], copied: Mapping[str, Ten
     plain = [module for module in _modules_with_a_matrix(unquantized) if module not in quantized]
     for name, codec in codecs.items():
         tensors |= codec.tensors(name)
+    if job.kv_cache:
+        tensors |= job.kv_cache.tensors
     in_order = {name: tensors[name] for name in sorted(tensors, key=natural_order)}
-    return OutputManifest(codecs, quantized, plain, in_order, job.engine)
+    return OutputManifest(codecs, quantized, plain, in_order, job.engine, job.kv_cache)
 
 
 def _modules_with_a_matrix(tensors: Mapping[str, TensorType]) -> list[str]:
@@ -116,7 +121,7 @@ def _modules_with_a_matrix(tensors: Mapping[str, TensorType]) -> list[str]:
 
 
 def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, TensorType]) -> Iterator[Task]:
-    """Yield a task for each group of linear modules, each piece of a copied tensor, and each routed expert."""
+    """Yield a task for each group of linear modules, piece of a copied tensor, KV-cache scale and routed expert."""
     source = job.source
     for group in job.linear_groups:
         first = next(iter(group))
@@ -125,6 +130,10 @@ def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, Ten
     for name, tensor in copied.items():
         for start in range(0, tensor.nbytes, COPY_BYTES):
             yield CopyTask(name, start, min(COPY_BYTES, tensor.nbytes - start))
+    if job.kv_cache and source.kv_cache:
+        for scale, name in job.kv_cache.scales.items():
+            if name not in copied:
+                yield CacheScaleTask(name, source.kv_cache.scales[scale], job.kv_cache.tensors[name].nbytes)
     for layer in source.layers:
         codec = codecs[layer.name]
         for index in range(layer.shape.count):

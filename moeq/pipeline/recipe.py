@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
@@ -20,6 +20,8 @@ FORMAT_VERSION = 1
 DEFAULT_TEXT = "default"
 """The value of `calibration` that names the built-in text."""
 METHODS = {name: name for name in ("nearest", "search", "gptq")}
+NO_KV_CACHE = "none"
+"""The value of `kv_cache` that drops a source's quantized KV cache. Without the key, the cache is carried over."""
 LAYER_KEYS = ("scheme", "group_size")
 
 _PACKAGE = Path(__file__).parents[1]
@@ -96,6 +98,7 @@ Text = Annotated[str, BeforeValidator(_one_line)]
 Name = Annotated[Text, AfterValidator(lambda name: name.lower().replace("_", "-"))]
 SchemeName = Annotated[Text, AfterValidator(lambda name: scheme_named(name).name)]
 Method = Annotated[Text, AfterValidator(lambda name: look_up("method", name, METHODS, {"rtn": "nearest"}))]
+CacheChoice = Annotated[Literal["none"], BeforeValidator(lambda value: _one_line(value).lower())]
 GroupSize = Annotated[int, BeforeValidator(_group_size)]
 Count = Annotated[int, Field(ge=1, lt=10**9), BeforeValidator(str)]
 Bits = Annotated[float, Field(gt=0, le=16), BeforeValidator(str)]
@@ -122,6 +125,7 @@ class Recipe:
     max_shard_size: Size = 5_000_000_000
     layers: Layers = field(default_factory=dict)
     """The `scheme` and `group_size` of each decoder layer that has its own, by its index."""
+    kv_cache: CacheChoice | None = None
 
     @property
     def chosen_method(self) -> str:
@@ -166,6 +170,7 @@ EXPECTED = {
     "group_size": "16, 32, 64, 128 or 256, or 0 for one scale per row",
     "static_activations": "true or false",
     "shared_experts": "true or false",
+    "kv_cache": "none, which drops the source's quantized KV cache. Leave it out to keep that",
     "calibration_tokens": "a whole number from 1 up",
     "bits": "a number of bits per weight, up to 16",
     "tp": "a whole number from 1 up",

@@ -66,6 +66,22 @@ class CopyTask:
 
 
 @dataclass(frozen=True)
+class CacheScaleTask:
+    """A task that writes one scale of the KV cache as float32, under the output format's name for it."""
+
+    name: str
+    source_name: str
+    nbytes: int
+
+    def copy(self, source: Checkpoint) -> Iterator[Piece]:
+        """Yield the scale's bytes, or refuse one that is not finite."""
+        values = source.read_cache_scale(self.source_name)
+        if not np.isfinite(values).all():
+            raise NotFinite(f"Tensor {self.source_name}")
+        yield self.name, 0, values.view(np.uint8)
+
+
+@dataclass(frozen=True)
 class QuantizeTask(ABC):
     """A task that takes a few matrices from the source's scheme and format to the output's.
 
@@ -173,7 +189,7 @@ class LinearsTask(QuantizeTask):
         return name
 
 
-Task = CopyTask | QuantizeTask
+Task = CopyTask | CacheScaleTask | QuantizeTask
 
 
 def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple[int, Iterator[Piece]]]:
@@ -183,7 +199,7 @@ def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple
     """
     calibrated, waiting, prepared = context.calibrated, {}, []
     for number, task in batch.items():
-        if isinstance(task, CopyTask):
+        if isinstance(task, CopyTask | CacheScaleTask):
             yield number, task.copy(context.source)
             continue
         matrices = task.read(context)

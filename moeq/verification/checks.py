@@ -17,6 +17,7 @@ from moeq.verification.findings import Findings
 from moeq.verification.layers.compare_experts import ExpertComparison, real_text_problems
 from moeq.verification.layers.compare_linears import linear_problems
 from moeq.verification.options import VerifyOptions
+from moeq.verification.structure.kv_cache import kv_cache_problems
 from moeq.verification.structure.side_files import SideFileComparison, changed_since_written, unreadable_files
 from moeq.verification.structure.stored_values import StoredValueCheck
 from moeq.verification.structure.tensors import copy_problems, layer_mismatches, loading_problems
@@ -145,6 +146,7 @@ def _compare_with_source(
         *linear_problems(checkpoint, source, device),
         *experts.problems,
         *copy_problems(checkpoint, source),
+        *kv_cache_problems(checkpoint, source, record, findings.has_recorded_source),
         *side_files.problems,
     ]
 

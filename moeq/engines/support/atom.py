@@ -1,6 +1,7 @@
 """What ATOM, AMD's serving engine, loads."""
 
 from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, MI355
 from moeq.engines.engine import Engine
 from moeq.engines.support.shorthand import AITER_BATCH, EITHER, OWN_FORMATS, STATIC, fp8_block_rows, rows
@@ -17,6 +18,7 @@ ATOM = Engine(
     name="atom",
     version="ffdf3bb5d",
     command="python -m atom.entrypoints.openai_server --model {model} -tp {tp}",
+    kv_cache=CacheSupport(flag="--kv_cache_dtype fp8", discards_scales=True),
     rows=[
         *rows("bf16", "plain", AMD),
         *rows("fp8-tensor", "quark", AMD, static=EITHER),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, BLACKWELL, CPU, HOPPER, MI355, NVIDIA
 from moeq.engines.engine import Engine, KnownBug
 from moeq.engines.support.shorthand import (
@@ -63,6 +64,12 @@ SGLANG = Engine(
     name="sglang",
     version="1.0.1",
     command="python -m sglang.launch_server --model-path {model} --tp {tp}",
+    kv_cache=CacheSupport(
+        automatic_in=("fp8", "modelopt"),
+        flag="--kv-cache-dtype fp8_e4m3",
+        scales_in=(CT, "fp8", "modelopt", "quark"),
+        latent_in=("modelopt",),
+    ),
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU),
         *rows("fp8-tensor", "fp8", HOPPER + BLACKWELL + AMD, static=EITHER),

@@ -3,6 +3,7 @@
 import math
 
 from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, CPU, NVIDIA
 from moeq.engines.engine import Engine, KnownBug
 from moeq.engines.support.shorthand import (
@@ -73,6 +74,7 @@ TRANSFORMERS = Engine(
     name="transformers",
     version="5.27.1",
     command='AutoModelForCausalLM.from_pretrained("{model}")',
+    kv_cache=CacheSupport(automatic_in=(CT,), scales_in=(CT,), per_head_in=(CT,)),
     rows=[
         *rows("bf16", "plain", ANYWHERE, run_on="cpu"),
         *rows("fp8-tensor fp8-channel mxfp4-a8", CT, ANYWHERE, static=EITHER, **WIDENED),

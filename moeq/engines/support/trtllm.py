@@ -1,6 +1,7 @@
 """What TensorRT-LLM loads."""
 
 from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import BLACKWELL, HOPPER, NVIDIA
 from moeq.engines.engine import Engine
 from moeq.engines.support.shorthand import CT, GRANITE, NO_FP4, OWN_FORMATS, STATIC, fp8_block_rows, rows
@@ -10,6 +11,7 @@ TRTLLM = Engine(
     name="trtllm",
     version="source of 2026",
     command="trtllm-serve {model} --tp_size {tp}",
+    kv_cache=CacheSupport(automatic_in=("modelopt",), scales_in=("modelopt",)),
     rows=[
         *rows("bf16", "plain", NVIDIA),
         *rows("fp8-tensor", "modelopt", HOPPER + BLACKWELL, static=STATIC),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from moeq.engines.arithmetic import Arithmetic
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, AMPERE, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA
 from moeq.engines.engine import Engine, KnownBug, Support
 from moeq.engines.support.shorthand import (
@@ -36,6 +37,12 @@ VLLM = Engine(
     name="vllm",
     version="0.35.0",
     command="vllm serve {model} --tensor-parallel-size {tp}",
+    kv_cache=CacheSupport(
+        automatic_in=(CT, "modelopt", "moeq"),
+        flag="--kv-cache-dtype fp8",
+        scales_in=(CT, "fp8", "modelopt", "quark", "moeq"),
+        per_head_in=(CT,),
+    ),
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU, **RUN),
         *rows("fp8-tensor", "fp8", NVIDIA + AMD, static=EITHER, computes=NO_FP8, **RUN),

@@ -1,5 +1,6 @@
 """What vllm-ascend, vLLM's port to Huawei's Ascend chips, loads."""
 
+from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import ASCEND
 from moeq.engines.engine import Engine
 from moeq.engines.support.shorthand import CT, GROUP_SIZES, rows
@@ -10,6 +11,7 @@ VLLM_ASCEND = Engine(
     name="vllm-ascend",
     version="0.23.0",
     command="vllm serve {model} --tensor-parallel-size {tp}",
+    kv_cache=CacheSupport(automatic_in=("modelslim",), scales_in=("modelslim",)),
     rows=[
         *rows("bf16", "plain", ASCEND),
         *rows("w8a8", "modelslim", ASCEND, flags="--quantization ascend"),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
+from moeq.formats.checkpoints.kv_cache import ALGORITHM_KEY, SCHEME_KEY, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.codec import ExpertCodec
@@ -44,8 +45,8 @@ class CheckpointFormat(ABC):
     """Whether one key, `scale_fmt`, says for the whole checkpoint that FP8 block scales are powers of two."""
     needs_quantized_layer = True
     """Whether a checkpoint in this format must have at least one quantized MoE layer."""
-    kv_cache_keys: tuple[str, ...] = ("kv_cache_quant_algo", "kv_cache_scheme")
-    """The keys of `quantization_config` that declare a quantized KV cache."""
+    cache_storage: CacheStorage | None = None
+    """How the format stores an FP8 KV cache. Without it, the format keeps only a cache that was already in it."""
     kernel_ready = False
     """Whether experts are laid out for one target's kernels, so that writing needs a target."""
     target: Target | None = None
@@ -139,16 +140,46 @@ class CheckpointFormat(ABC):
         """Return the keys with which a config.json of `model_types` describes its experts, in any format."""
         return {}
 
+    # The KV cache
+
+    def parse_kv_cache(self, metadata: CheckpointMetadata) -> KVCache | None:
+        """Return the quantized KV cache that the config declares, still without its tensors, or None."""
+        config = metadata.quantization
+        keys = {key: config[key] for key in (ALGORITHM_KEY, SCHEME_KEY) if config.get(key)}
+        spec = CacheSpec.parse(keys)
+        return KVCache(spec, self.name, keys) if spec else None
+
+    def build_kv_cache(self, cache: KVCache) -> Json:
+        """Return the `keys` that declare an FP8 cache which `cache_storage` holds."""
+        return {SCHEME_KEY: cache.spec.to_scheme()}
+
+    def read_kv_cache(self, metadata: CheckpointMetadata, names: Sequence[str]) -> KVCache | None:
+        """Return a checkpoint's quantized KV cache, whose tensors are among `names`, or None if it has none."""
+        cache = self.parse_kv_cache(metadata)
+        return cache.with_tensors(metadata.tensors, names) if cache else None
+
+    def unsupported_cache_reason(self, cache: KVCache) -> str | None:
+        """Return why a KV cache cannot be written in this format, or None if it can."""
+        if cache.format == self.name:
+            return None
+        if self.cache_storage is None:
+            return f"it cannot hold the source's KV cache ({cache.spec})"
+        if need := self.cache_storage.unmet_need(cache):
+            return f"it cannot hold the source's KV cache, which has {need}"
+        return None
+
+    def store_kv_cache(self, cache: KVCache) -> KVCache:
+        """Return a supported cache under this format's keys and names. One that only its own format holds is kept."""
+        if self.cache_storage is None or self.cache_storage.unmet_need(cache):
+            return cache
+        stored = self.cache_storage.renamed(cache)
+        return replace(stored, format=self.name, keys=self.build_kv_cache(cache), fully_declared=True)
+
     # Reading
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         """Return whether a checkpoint is in this format."""
         return metadata.quantization.get("quant_method") == self.quant_method
-
-    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Return the config entries that declare a quantized KV cache; empty if the checkpoint has none."""
-        config = metadata.quantization
-        return {key: config[key] for key in self.kv_cache_keys if config.get(key)}
 
     def read_target(self, metadata: CheckpointMetadata) -> str | None:
         """Return the name of the target that a checkpoint was laid out for, or None if it is in plain order."""

@@ -9,6 +9,7 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import scale_fmt, with_scale_fmt
 from moeq.formats.checkpoints.ignore_lists import EXPERTS_MODULE, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, PER_HEAD, CacheStorage
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
@@ -51,7 +52,9 @@ class CompressedTensors(CheckpointFormat):
     summary = "every scheme in its usual codes"
     mixes_schemes = True
     one_scale_fmt = True
-    kv_cache_keys = ("kv_cache_scheme",)
+    cache_storage = CacheStorage(
+        {"k": ".k_scale", "v": ".v_scale", "q": ".q_scale"}, holds=(PER_HEAD, DYNAMIC, LATENT, FUSED), shape=(1,)
+    )
 
     def supports(self, scheme: Scheme) -> bool:
         return all(spec.element in ELEMENTS.values() for spec in (scheme.weights, scheme.activations) if spec)
@@ -105,7 +108,7 @@ class CompressedTensors(CheckpointFormat):
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": ignore,
-            **options.kv_cache,
+            **manifest.kv_cache_keys,
         }
         return {"quantization_config": config | scale_fmt(manifest.schemes)}
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import block_fp8, is_block_fp8, is_blocked, scale_fmt, with_scale_fmt
 from moeq.formats.checkpoints.ignore_lists import ignored_names
+from moeq.formats.checkpoints.kv_cache import ALGORITHM_KEY, FUSED, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E8M0, FP32
@@ -28,6 +29,9 @@ class Fp8(CheckpointFormat):
 
     name = quant_method = "fp8"
     summary = "fp8-tensor, and FP8 blocks with dynamic activations"
+    cache_storage = CacheStorage(
+        {"k": ".k_scale", "v": ".v_scale", "q": ".q_scale", "prob": ".prob_output_scale"}, holds=(FUSED,)
+    )
 
     def supports(self, scheme: Scheme) -> bool:
         return scheme in (PER_TENSOR, PER_TENSOR.with_static_activations()) or is_block_fp8(scheme)
@@ -59,7 +63,18 @@ class Fp8(CheckpointFormat):
         if not schemes[0].weights.per_tensor:
             blocked = next(filter(is_blocked, schemes), SCHEMES["fp8-block-ue8m0"])
             config |= {"weight_block_size": list(blocked.weights.block), **scale_fmt([blocked])}
-        return {"quantization_config": config | {"modules_to_not_convert": ignored_names(manifest), **options.kv_cache}}
+        config |= {"modules_to_not_convert": ignored_names(manifest), **manifest.kv_cache_keys}
+        return {"quantization_config": config}
+
+    def build_kv_cache(self, cache: KVCache) -> Json:
+        return {ALGORITHM_KEY: "FP8"}
+
+    def read_kv_cache(self, metadata: CheckpointMetadata, names: Sequence[str]) -> KVCache | None:
+        """Take scales alone for a cache too: only SGLang reads a key for it, and most writers set none."""
+        if declared := super().read_kv_cache(metadata, names):
+            return declared
+        cache = KVCache(CacheSpec(), self.name, fully_declared=False).with_tensors(metadata.tensors, names)
+        return cache if "k" in cache.operands else None
 
 
 class DeepSeekV4(Fp8):

@@ -71,8 +71,8 @@ class GptOss(CheckpointFormat):
         return SCHEME if metadata.has(module, "_blocks") else None
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        config = {"quant_method": "mxfp4", "modules_to_not_convert": ignored_names(manifest), **options.kv_cache}
-        return {"quantization_config": config}
+        config = {"quant_method": "mxfp4", "modules_to_not_convert": ignored_names(manifest)}
+        return {"quantization_config": {**config, **manifest.kv_cache_keys}}
 
     def read_layer(
         self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None

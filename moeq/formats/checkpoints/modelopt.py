@@ -7,6 +7,7 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
 from moeq.formats.checkpoints.ignore_lists import ignored_names
+from moeq.formats.checkpoints.kv_cache import ALGORITHM_KEY, FUSED, LATENT, SCHEME_KEY, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, FP32, INT8
@@ -18,7 +19,6 @@ from moeq.json_types import Json
 
 QUANT_CONFIG_FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
-KV_ALGORITHM = "kv_cache_quant_algo"
 ALGORITHMS = {
     "FP8": SCHEMES["fp8-tensor"].with_static_activations(),
     "FP8_PER_CHANNEL_PER_TOKEN": SCHEMES["fp8-channel"],
@@ -67,7 +67,7 @@ class ModelOpt(CheckpointFormat):
     quant_config_files = (QUANT_CONFIG_FILE,)
     mixes_schemes = True
     one_scale_fmt = True
-    kv_cache_keys = (KV_ALGORITHM, "kv_cache_scheme")
+    cache_storage = CacheStorage({"k": ".k_proj.k_scale", "v": ".v_proj.v_scale"}, holds=(LATENT, FUSED))
     summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
@@ -114,11 +114,18 @@ class ModelOpt(CheckpointFormat):
             module = module.rpartition(".")[0]
         return _parse_entry(entries[module], inline) if module else None
 
-    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        declaration = super().read_kv_cache(metadata)
-        standalone = metadata.documents.get(QUANT_CONFIG_FILE, metadata.quantization).get("quantization") or {}
-        declaration |= {key: value for key, value in standalone.items() if key.startswith("kv_cache") and value}
-        return declaration
+    def parse_kv_cache(self, metadata: CheckpointMetadata) -> KVCache | None:
+        documents = (metadata.quantization, metadata.documents.get(QUANT_CONFIG_FILE))
+        configs = [document.get("quantization", document) for document in documents if document]
+        keys = {key: value for config in configs for key, value in config.items() if "kv_cache" in key and value}
+        spec = CacheSpec.parse(keys)
+        if spec is None:
+            return None
+        in_both = all(CacheSpec.parse(config) == spec for config in configs)
+        return KVCache(spec, self.name, {ALGORITHM_KEY: spec.element.upper(), **keys}, fully_declared=in_both)
+
+    def build_kv_cache(self, cache: KVCache) -> Json:
+        return {ALGORITHM_KEY: "FP8", SCHEME_KEY: cache.spec.to_scheme()}
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         schemes, excluded = manifest.schemes, ignored_names(manifest)
@@ -130,8 +137,9 @@ class ModelOpt(CheckpointFormat):
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
         inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_fmt(schemes)}
-        standalone = {**shared, KV_ALGORITHM: None, "exclude_modules": excluded}
-        # Engines differ in which of the two files they read, so the KV cache is declared in both.
-        inline |= options.kv_cache
-        standalone |= options.kv_cache
+        standalone = {**shared, ALGORITHM_KEY: None, "exclude_modules": excluded}
+        # Engines differ in which of the two files they read, and each file has a key of its own for the KV cache.
+        cache = manifest.kv_cache_keys
+        inline |= {key: value for key, value in cache.items() if key != ALGORITHM_KEY or SCHEME_KEY not in cache}
+        standalone |= {key: value for key, value in cache.items() if key != SCHEME_KEY}
         return {"quantization_config": inline, QUANT_CONFIG_FILE: {**producer, "quantization": standalone}}

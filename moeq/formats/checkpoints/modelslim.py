@@ -6,6 +6,7 @@ import numpy as np
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.kv_cache import VENDOR_TENSOR, CacheSpec, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import FP32, INT8
@@ -21,7 +22,6 @@ from moeq.json_types import Json
 QUANT_CONFIG_FILE = "quant_model_description.json"
 VERSION = "1.0.0"
 KV_CACHE_KEYS = ("kv_cache_type", "fa_quant_type")
-KV_CACHE_TENSORS = (".kv_cache_scale", ".kv_cache_offset", ".fa_q.", ".fa_k.", ".fa_v.")
 W8A8, W4A8 = SCHEMES["w8a8"], SCHEMES["w4a8"].with_group(WHOLE)
 TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC"}
 """The name that the description gives to each scheme that the format holds."""
@@ -108,15 +108,14 @@ class ModelSlim(CheckpointFormat):
             "which moeq cannot read. Start from the unquantized model."
         )
 
-    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Return the description's keys for a quantized KV cache, and the types of the cache's scales and offsets."""
+    def parse_kv_cache(self, metadata: CheckpointMetadata) -> KVCache | None:
+        """Return the int8 cache that the description declares. Its keys include the types of the cache's tensors."""
         description = metadata.documents[QUANT_CONFIG_FILE]
-        declaration = {key: description[key] for key in KV_CACHE_KEYS if description.get(key)}
-        if declaration:
-            for name, kind in description.items():
-                if any(piece in name for piece in KV_CACHE_TENSORS):
-                    declaration[name] = kind
-        return declaration
+        keys = {key: description[key] for key in KV_CACHE_KEYS if description.get(key)}
+        if not keys:
+            return None
+        types = {name: kind for name, kind in description.items() if VENDOR_TENSOR.search(name)}
+        return KVCache(CacheSpec("int8"), self.name, keys | types)
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         """Return the description, which lists even a tied `lm_head`: the engine looks up every linear module."""
@@ -128,4 +127,4 @@ class ModelSlim(CheckpointFormat):
         for module, scheme in manifest.linears.items():
             types |= {module + field.suffix: TYPES[scheme] for field in self.fields(scheme)}
         header = {"version": VERSION, "model_quant_type": TYPES[manifest.schemes[0]], "group_size": 0}
-        return {QUANT_CONFIG_FILE: header | dict(sorted(types.items())) | dict(options.kv_cache)}
+        return {QUANT_CONFIG_FILE: header | dict(sorted(types.items())) | dict(manifest.kv_cache_keys)}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, CacheStorage
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.native_config import (
     RESTORE,
@@ -49,6 +50,9 @@ class Native(CheckpointFormat):
     mixes_schemes = True
     needs_quantized_layer = False
     kernel_ready = True
+    cache_storage = CacheStorage(
+        {"k": ".k_scale", "v": ".v_scale", "q": ".q_scale", "prob": ".prob_scale"}, holds=(DYNAMIC, LATENT, FUSED)
+    )
 
     def supports(self, scheme: Scheme) -> bool:
         return self.target is not None and self.target.kernel(scheme) is not None
@@ -108,6 +112,7 @@ class Native(CheckpointFormat):
             "tp": self.tp,
             "experts": [build_entry(codec) | {"blocks": prefixes} for codec, prefixes in layers.items()],
             "linears": [{"scheme": scheme.to_json(), "modules": modules} for scheme, modules in linears.items()],
+            **manifest.kv_cache_keys,
         }
         return {"quantization_config": config}
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import TensorType
 from moeq.formats.schemes import Scheme
@@ -11,12 +12,10 @@ from moeq.formats.schemes import Scheme
 
 @dataclass(frozen=True)
 class WriteOptions:
-    """What the chosen engine and the source checkpoint ask of the config that is written."""
+    """What the chosen engine asks of the config that is written."""
 
     names_in_full: bool = False
     """Whether to list every unquantized module, for an engine that misreads a catch-all pattern."""
-    kv_cache: Mapping[str, Any] = field(default_factory=dict)
-    """The source's declaration of a quantized KV cache, as the same format's `read_kv_cache` returned it."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,12 @@ class OutputManifest:
     """The unquantized modules that have a matrix, with `lm_head` even when it is tied."""
     tensors: Mapping[str, TensorType] = field(default_factory=dict)
     engine: str | None = None
+    kv_cache: KVCache | None = None
+
+    @property
+    def kv_cache_keys(self) -> Mapping[str, Any]:
+        """The declaration of the quantized KV cache; empty if there is none."""
+        return self.kv_cache.keys if self.kv_cache else {}
 
     @property
     def quantized_layers(self) -> dict[str, Scheme]:

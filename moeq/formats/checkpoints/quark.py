@@ -1,5 +1,6 @@
 """The format that AMD's Quark exports, and that vLLM, SGLang and ATOM read."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -9,6 +10,7 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
 from moeq.formats.checkpoints.ignore_lists import EXPERTS_MODULE, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.kv_cache import DYNAMIC, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
@@ -33,6 +35,9 @@ GRANULARITIES = {
 """The `qscheme` and the observer class by which Quark names each granularity."""
 WEIGHT_ZERO_POINT = Field(".weight_zero_point", "I8", Constant(0, shaped_like="bias", dtype=np.int8), (FLAT,))
 INPUT_ZERO_POINT = Field(".input_zero_point", "I8", Constant(0, shaped_like="input_scale", dtype=np.int8), (SCALAR,))
+KV_GLOBS = ("*k_proj", "*v_proj")
+ATTENTION_KEYS = ("softmax_quant_spec", "kv_cache_post_rope")
+"""The keys of the config that speak of a KV cache, beside those that name its projections."""
 
 
 class Quark(CheckpointFormat):
@@ -41,7 +46,15 @@ class Quark(CheckpointFormat):
     name = quant_method = "quark"
     mixes_schemes = True
     one_scale_fmt = True
-    kv_cache_keys = ("kv_cache_quant_config", "softmax_quant_spec")
+    cache_storage = CacheStorage(
+        {
+            "k": ".k_proj.output_scale",
+            "v": ".v_proj.output_scale",
+            "q": ".q_proj.output_scale",
+            "prob": ".prob_output_scale",
+        },
+        holds=(DYNAMIC,),
+    )
     summary = "the FP8 and MX schemes, w8a8, and w4a8-fp8 with one scale per row"
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
@@ -96,23 +109,35 @@ class Quark(CheckpointFormat):
             return with_scale_fmt(identify(weights[0], inputs[0] if inputs else None), config)
         raise _unreadable(f"{module} in a packing or in stages")
 
-    def read_kv_cache(self, metadata: CheckpointMetadata) -> Json:
-        """Return the KV cache's keys, and the entries of the projections whose outputs Quark quantizes for it."""
-        config, declaration = metadata.quantization, super().read_kv_cache(metadata)
-        if group := (config.get("export") or {}).get("kv_cache_group"):
-            layers = (config.get("layer_quant_config") or {}).items()
-            declaration["kv_cache_group"] = group
-            declaration["layer_quant_config"] = {glob: layer for glob, layer in layers if layer.get("output_tensors")}
-        return declaration
+    def parse_kv_cache(self, metadata: CheckpointMetadata) -> KVCache | None:
+        """Return the cache that Quark declares as quantized outputs of projections, which its keys list by glob."""
+        config = metadata.quantization
+        group = (config.get("export") or {}).get("kv_cache_group") or []
+        of_layers = _quantized_outputs(config.get("layer_quant_config"))
+        of_cache = _quantized_outputs(config.get("kv_cache_quant_config"))
+        in_group = [spec for name, spec in of_layers.items() if _first_match(name, group)]
+        specs = [*in_group, *of_cache.values()]
+        if not specs:
+            return None
+        keys = {"group": group or list(of_cache), "outputs": of_layers | of_cache}
+        keys |= {key: config[key] for key in ATTENTION_KEYS if config.get(key)}
+        element, strategy = specs[0]["dtype"].removesuffix("_e4m3"), specs[0]["qscheme"].removeprefix("per_")
+        spec = CacheSpec(element, strategy, bool(specs[0]["is_dynamic"]))
+        return KVCache(spec, self.name, keys, fully_declared=bool(in_group))
+
+    def build_kv_cache(self, cache: KVCache) -> Json:
+        spec = _build_spec(FP8_PER_TENSOR, dynamic=cache.spec.dynamic, row_axis=0)
+        keys: Json = {"group": list(KV_GLOBS), "outputs": dict.fromkeys(KV_GLOBS, spec)}
+        if "q" in cache.operands:
+            keys["outputs"]["*q_proj"] = spec
+        if "prob" in cache.operands:
+            keys["softmax_quant_spec"] = spec
+        return keys
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        kv_cache = dict(options.kv_cache)
-        kv_group, kv_layers = kv_cache.pop("kv_cache_group", []), kv_cache.pop("layer_quant_config", {})
-        default, layers = manifest.schemes[0], dict(kv_layers)
-        for glob, scheme in _schemes_by_glob(manifest).items():
-            # A projection whose outputs are quantized keeps the source's entry, and gets no second one.
-            if scheme != default and not any(fnmatchcase(glob, kv_glob) for kv_glob in kv_layers):
-                layers[glob] = _build_layer(scheme)
+        cache = manifest.kv_cache_keys
+        default, group = manifest.schemes[0], cache.get("group", [])
+        layers = _layer_entries(manifest, cache.get("outputs", {}))
         exclude = ignored_modules(manifest)
         for name in ignored_experts(manifest):
             exclude += [name, f"{name}.*"]  # vLLM and ATOM ask for the experts by name, and Quark for each matrix
@@ -122,10 +147,38 @@ class Quark(CheckpointFormat):
             "layer_quant_config": layers,
             "layer_type_quant_config": {},
             "exclude": exclude,
-            "export": {"kv_cache_group": kv_group, "pack_method": "reorder", "weight_format": "real_quantized"},
-            **kv_cache,
+            "export": {"kv_cache_group": group, "pack_method": "reorder", "weight_format": "real_quantized"},
         }
+        if cache:
+            # Quark reads this copy, in which the last match counts, for projections that are in `exclude`.
+            cached = {glob: layer for glob, layer in reversed(layers.items()) if layer["output_tensors"]}
+            config |= {"kv_cache_quant_config": cached} | {key: cache[key] for key in ATTENTION_KEYS if key in cache}
         return {"quantization_config": config | scale_fmt(manifest.schemes)}
+
+
+def _layer_entries(manifest: OutputManifest, outputs: Json) -> Json:
+    """Return the entries of the modules that differ from the first scheme, or whose `outputs` are quantized.
+
+    `outputs` has a spec for each of some globs. The first entry that matches a module counts, so these come last.
+    """
+    default, schemes = manifest.schemes[0], _schemes_by_glob(manifest)
+    usual = {glob: next((schemes[name] for name in schemes if fnmatchcase(name, glob)), default) for glob in outputs}
+    entries = {}
+    for name, scheme in schemes.items():
+        glob = _first_match(name, outputs)
+        if scheme != usual.get(glob, default):
+            entries[name] = _build_layer(scheme, outputs.get(glob))
+    return entries | {glob: _build_layer(scheme, outputs[glob]) for glob, scheme in usual.items()}
+
+
+def _first_match(name: str, globs: Iterable[str]) -> str:
+    """Return the first of `globs` that matches `name`, or "" if none does."""
+    return next((glob for glob in globs if fnmatchcase(name, glob)), "")
+
+
+def _quantized_outputs(entries: Json | None) -> Json:
+    """Return the spec of the outputs in each of the entries that has one, by its glob."""
+    return {glob: entry["output_tensors"] for glob, entry in (entries or {}).items() if entry.get("output_tensors")}
 
 
 def _schemes_by_glob(manifest: OutputManifest) -> dict[str, Scheme]:
@@ -139,8 +192,8 @@ def _schemes_by_glob(manifest: OutputManifest) -> dict[str, Scheme]:
     return schemes
 
 
-def _build_layer(scheme: Scheme) -> Json:
-    """Return the entry in which Quark declares a module's scheme."""
+def _build_layer(scheme: Scheme, outputs: Json | None = None) -> Json:
+    """Return the entry in which Quark declares a module's scheme, and the spec of its `outputs`."""
     weights: Json | list[Json] = _build_spec(scheme.weights, dynamic=False, row_axis=0)
     inputs = scheme.activations
     if scheme.weights.element == INT4:
@@ -150,7 +203,7 @@ def _build_layer(scheme: Scheme) -> Json:
     return {
         "weight": weights,
         "input_tensors": None if inputs is None else _build_spec(inputs, dynamic=not inputs.static, row_axis=1),
-        "output_tensors": None,
+        "output_tensors": outputs,
         "bias": None,
     }
 

@@ -51,8 +51,8 @@ class W4AFp8(CheckpointFormat):
         return scheme.with_static_activations() if static else scheme
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        config = {"quant_method": "w4afp8", "modules_to_not_convert": ignored_names(manifest), **options.kv_cache}
-        return {"quantization_config": config}
+        config = {"quant_method": "w4afp8", "modules_to_not_convert": ignored_names(manifest)}
+        return {"quantization_config": {**config, **manifest.kv_cache_keys}}
 
     def read_layer(
         self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None

@@ -7,6 +7,7 @@ import numpy as np
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
+from moeq.verification.structure.kv_cache import copied_names
 
 BYTES_PER_READ = 1 << 24
 
@@ -43,8 +44,8 @@ def _shape_text(layer: Layer) -> str:
 def copy_problems(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[str]:
     """Yield a message for each unquantized tensor that is missing, extra, or not the source's byte for byte."""
     quantized = {f"{module}.weight" for module in source.linears | checkpoint.linears}
-    ours, theirs = set(checkpoint.others), set(source.others)
-    for name in dict.fromkeys([*source.others, *checkpoint.others]):
+    ours, theirs = dict.fromkeys(copied_names(checkpoint, source)), dict.fromkeys(copied_names(source, checkpoint))
+    for name in theirs | ours:
         if name in quantized:
             continue
         if name not in ours:
