@@ -43,6 +43,8 @@ SMALL = {
 def install():
     """vLLM runs without Triton on every CPU but x86, so this one poses as another."""
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
+    for name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported", "_is_avx512_supported"):
+        setattr(torch.cpu, name, lambda: False)  # else it asks for kernels of its CPU build
     torch.accelerator.empty_cache = lambda: None
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     registry._run_in_subprocess = lambda function: function()
