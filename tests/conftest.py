@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -15,3 +17,12 @@ settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """A checkpoint of two layers with four experts each, in two shards. Tests must leave it as it is."""
     return tiny_checkpoint(tmp_path_factory.mktemp("source") / "tiny", shards=2)
+
+
+@pytest.fixture
+def aiter_on():
+    """A function that lets the CPU pass for an AMD GPU, such as "gfx950", with a stand-in for AITER installed."""
+    from tests.support.stand_in_aiter import stand_in_aiter  # it needs torch, which takes seconds to load
+
+    with ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(stand_in_aiter(*arguments))

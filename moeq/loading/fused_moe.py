@@ -11,11 +11,12 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.device import choose_device
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
-from moeq.loading.block import load_block_parts, load_routed, routed_only_parts
+from moeq.loading.block import load_block_parts, routed_only_parts
 from moeq.loading.from_codes import Pair, experts_from_codes
 from moeq.loading.from_floats import GateUpDown, build_experts, build_shared_expert, chosen_scheme
 from moeq.loading.layer_options import LayerOptions
-from moeq.loading.parallel import load_share, parallel_context, partial_sum_parts, with_layer_input_scales
+from moeq.loading.parallel import parallel_context, partial_sum_parts
+from moeq.loading.routed import load_for_backend
 from moeq.runtime.backends.registry import BackendRequest
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.layer import MoELayer, RoutingFunction
@@ -65,15 +66,10 @@ class FusedMoE(MoELayer):
                 rank=rank,
             )
         parts = routed_only_parts(checkpoint, layer) if routed_only else load_block_parts(checkpoint, layer, device)
-        if parallel is None:
-            routed = load_routed(checkpoint, layer, device)
-        else:
-            share = load_share(checkpoint, layer, parallel.partition, parallel.rank, device)
-            routed = with_layer_input_scales(share, checkpoint, layer)
-            if not reduce_results:
-                parts = partial_sum_parts(parts, parallel)
+        if parallel is not None and not reduce_results:
+            parts = partial_sum_parts(parts, parallel)
         return cls(
-            routed,
+            load_for_backend(checkpoint, layer, device, backend, parallel),
             parts.router,
             parts.shared,
             parts.shared_gate,

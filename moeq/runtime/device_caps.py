@@ -51,3 +51,10 @@ def device_caps(device: torch.device) -> DeviceCaps | None:
     gpu = torch.cuda.get_device_properties(device)
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
     return DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
+
+
+def amd_arch(device: torch.device) -> str | None:
+    """Return the architecture of an AMD GPU, such as gfx942, or None for any other device."""
+    if device.type != "cuda" or not torch.version.hip:
+        return None
+    return torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]

@@ -1,6 +1,6 @@
 """A stack of experts with all that is needed to run it, whichever backend does."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,14 +49,27 @@ class ExpertStack:
             matrices[name] = QuantizedTensor(matrix.spec, **parts)
         return replace(self, weights=Expert.of(matrices))
 
+    @property
+    def outline(self) -> "ExpertStack":
+        """The stack itself. A `StoredStack` has to make one, to show its shapes."""
+        return self
+
+    def select(self, indexes: Sequence[int]) -> "ExpertStack":
+        """Return a copy of some of the experts."""
+        return replace(self, weights=self.weights.map(lambda part: part[list(indexes)]))
+
+    def followed_by(self, others: "ExpertStack") -> "ExpertStack":
+        """Return these experts, and after them `others`."""
+        return replace(self, weights=stack([self.weights, others.weights], torch.cat))
+
     def on_meta(self) -> "ExpertStack":
         """Return a copy of this stack on the meta device, which has its shapes and types but no data."""
         empty = self.weights.map(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
         return replace(self, weights=empty)
 
 
-def fuse_shared_expert(routed: ExpertStack, shared: ExpertStack) -> ExpertStack | None:
-    """Return `routed` followed by `shared`, cut into experts of the routed size; None if that changes the result."""
+def cut_shared_expert(shared: ExpertStack, routed: ExpertStack) -> ExpertStack | None:
+    """Return `shared` cut into experts that can run among `routed`, or None if that would change the result."""
     size = routed.intermediate_size
     num_pieces, remainder = divmod(shared.intermediate_size, size)
     if remainder or _signature(routed) != _signature(shared) or not _rounds_alike(routed.scheme, size, num_pieces):
@@ -67,7 +80,7 @@ def fuse_shared_expert(routed: ExpertStack, shared: ExpertStack) -> ExpertStack 
         if start > 0 and piece.down.bias is not None:  # the first piece alone adds it
             piece = replace(piece, down=replace(piece.down, bias=torch.zeros_like(piece.down.bias)))
         pieces.append(piece)
-    return replace(routed, weights=stack([routed.weights, *pieces], torch.cat))
+    return replace(routed, weights=stack(pieces, torch.cat))
 
 
 def _signature(experts: ExpertStack) -> tuple:

@@ -25,11 +25,11 @@ class FusedExperts(nn.Module):
     of a JSON text that says what they mean. That is a tensor too, so that safetensors can save a state.
     """
 
-    def __init__(self, experts: ExpertStack, backend: Backend, weight_on_input: bool = False) -> None:
+    def __init__(self, packed: PackedWeights, backend: Backend, weight_on_input: bool = False) -> None:
         super().__init__()
         self.backend, self.weight_on_input = backend, weight_on_input
         self.buffer_names: dict[str, str] = {}
-        self.pack(experts)
+        self._hold(packed, in_place=False)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """Return the weighted sum [T, H] of the chosen experts' outputs, from the backend's `fused_experts`."""
@@ -51,7 +51,9 @@ class FusedExperts(nn.Module):
 
     def pack(self, experts: ExpertStack, in_place: bool = False) -> None:
         """Hold `experts` from now on. With `in_place`, a buffer whose shape stays is overwritten, not replaced."""
-        packed = self.backend.pack(experts)
+        self._hold(self.backend.pack(experts), in_place)
+
+    def _hold(self, packed: PackedWeights, in_place: bool) -> None:
         held = dict(self.named_buffers(remove_duplicate=False))
         for buffer in held:
             delattr(self, buffer)

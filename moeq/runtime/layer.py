@@ -7,15 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from moeq.errors import MoeqError
-from moeq.runtime.backends.registry import BackendRequest, choose_backend
+from moeq.runtime.backends.choice import Workload, choose_and_pack
+from moeq.runtime.backends.registry import BackendRequest
+from moeq.runtime.backends.self_check import Call
 from moeq.runtime.checks import FLOAT_DTYPES, check_shape
-from moeq.runtime.expert_stack import ExpertStack, fuse_shared_expert
+from moeq.runtime.expert_stack import ExpertStack, cut_shared_expert
 from moeq.runtime.fused_experts import FusedExperts
 from moeq.runtime.parallel.dispatch import MaskedAllToAll, ParallelContext
 from moeq.runtime.router import HashRouter, Router
+from moeq.runtime.stored_stack import AnyStack
 
 RoutingFunction = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """A function from tokens [T, H] and their logits [T, E], where there are any, to top-k ids and weights [T, k]."""
+USUAL_TOP_K = 2
+"""The top-k at which a backend checks itself for a layer that has no router."""
 
 
 class MoELayer(nn.Module):
@@ -30,7 +35,7 @@ class MoELayer(nn.Module):
 
     def __init__(
         self,
-        routed: ExpertStack,
+        experts: AnyStack,
         router: Router | None = None,
         shared: ExpertStack | None = None,
         shared_gate: Tensor | None = None,
@@ -44,17 +49,16 @@ class MoELayer(nn.Module):
         expert_map: Tensor | None = None,
         parallel: ParallelContext | None = None,
     ) -> None:
-        """Pack the experts for a backend that can run them all.
+        """Pack the routed `experts` and the shared ones for a backend that can run them all.
 
         shared_gate    [1, H]; the sigmoid of its product with a token multiplies the shared expert's output
         shared_weight  a constant that multiplies the shared expert's output too
         fuse_shared    whether the shared expert may run among the routed ones, as extra experts
-        expert_map     [all experts]; each one's place in `routed`, or -1 where it is absent
-        parallel       the group of ranks, where `routed` is one rank's share. All else is whole on every rank.
+        expert_map     [all experts]; each one's place in `experts`, or -1 where it is absent
+        parallel       the group of ranks, where `experts` is one rank's share. All else is whole on every rank.
         """
         super().__init__()
-        chosen = choose_backend(backend, [routed] if shared is None else [routed, shared])
-        self.backend, self.input_dtypes, self._backend_route = chosen.name, chosen.input_dtypes, chosen.route
+        routed = experts.outline
         self.router, self.routing_function, self.shared_weight = router, routing_function, shared_weight
         self.before, self.after = nn.ModuleList(before), nn.ModuleList(after)
 
@@ -74,20 +78,26 @@ class MoELayer(nn.Module):
         weight_on_input = router is not None and router.routing.weight_on_input
         all_local = expert_map is None and parallel is None
         plain = not (before or after or weight_on_input) and self.num_logits == self.num_experts and shared_weight == 1
-        if shared is not None and fuse_shared and all_local and plain:
-            fused = fuse_shared_expert(routed, shared)
-        else:
-            fused = None
-        self.num_fused_shared = 0
+        may_fuse = fuse_shared and all_local and plain
+        pieces = cut_shared_expert(shared, routed) if shared is not None and may_fuse else None
+        self.num_fused_shared = 0 if pieces is None else pieces.num_experts
         """The number of extra experts, after the routed ones, that stand for the shared expert."""
-        if fused is not None:
-            self.num_fused_shared = fused.num_experts - routed.num_experts
-            routed, shared = fused, None
+        if pieces is not None:
+            experts, shared = experts.followed_by(pieces), None
             expert_map = torch.arange(self.num_experts, dtype=torch.int32, device=routed.device)  # hides the extra ones
 
-        experts = FusedExperts(routed, chosen, weight_on_input)
-        self.routed: nn.Module = experts if parallel is None else parallel.wrap(experts, routed)
-        self.shared = None if shared is None else FusedExperts(shared, chosen)
+        top_k = USUAL_TOP_K if router is None else router.routing.top_k
+        has_absent = self.num_experts > routed.num_experts if parallel is None else parallel.has_absent_experts
+        calls = {Call(k, has_absent, weight_on_input) for k in (top_k, top_k + self.num_fused_shared)}
+        workloads = [Workload(experts, sorted(calls))]
+        if shared is not None:
+            workloads.append(Workload(shared, [Call(top_k if self.num_logits > self.num_experts else 1)]))
+        chosen, packed = choose_and_pack(backend, workloads)
+        self.backend, self.input_dtypes, self._backend_route = chosen.name, chosen.input_dtypes, chosen.route
+
+        local = FusedExperts(packed[0], chosen, weight_on_input)
+        self.routed: nn.Module = local if parallel is None else parallel.wrap(local, routed)
+        self.shared = None if shared is None else FusedExperts(packed[1], chosen)
         self.register_buffer("shared_gate", shared_gate)
         self.register_buffer("expert_map", expert_map)
 

@@ -12,8 +12,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from moeq.formats.schemes import Scheme
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.router import Router, route_in_torch
+from moeq.runtime.stored_stack import StoredStack
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,11 @@ class Backend:
     """A function that does what `route_in_torch` does, for a backend with a faster way to choose the top-k."""
     differentiable: bool = False
     """Whether autograd can follow `fused_experts`, where activations are not quantized."""
+    served_scheme: Callable[[ExpertStack], Scheme] = lambda experts: experts.scheme
+    """A function that gives the scheme that the kernels compute a stack in, where they round activations otherwise."""
+    target: Callable[[torch.device], str | None] = lambda device: None
+    """A function that names the target whose stored bytes the kernels read on a device, if there is one."""
+    adopt: Callable[[StoredStack], PackedWeights] | None = None
+    """A function that takes the place of `pack` for experts that are stored for that target, and copies nothing."""
+    self_check_tokens: Callable[[torch.device], tuple[int, ...]] = lambda device: ()
+    """A function that gives the numbers of tokens at which the backend must pass `self_check` before it is used."""

@@ -1,13 +1,13 @@
-"""The table of backends, and the choice of one for a layer."""
+"""The table of backends."""
 
-from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from moeq.errors import MoeqError, look_up
+import torch
+
+from moeq.errors import look_up
 from moeq.runtime.backends.base import Backend
-from moeq.runtime.expert_stack import ExpertStack
 
 
 class BackendRow(NamedTuple):
@@ -27,6 +27,7 @@ REFERENCE_BACKEND = "torch"
 """The name of the backend that is the specification of all others, and that runs every layer on every device."""
 
 BACKENDS = {
+    "aiter": BackendRow("moeq.runtime.backends.aiter.backend", requires="aiter"),
     "triton": BackendRow(
         "moeq.runtime.backends.triton.backend", requires="triton", auto_devices=("cuda",), verifies=True
     ),
@@ -47,33 +48,23 @@ def get_backend(name: str) -> Backend:
     return backend
 
 
-def choose_backend(request: BackendRequest, stacks: Sequence[ExpertStack]) -> Backend:
-    """Return the requested backend, or the first of those requested, that supports all of `stacks`."""
+def is_installed(name: str) -> bool:
+    """Return whether the package that a backend needs is there."""
+    return find_spec(BACKENDS[name].requires) is not None
+
+
+def named_backend(request: BackendRequest) -> str | None:
+    """Return the name of the one backend that a request insists on, or None if it leaves the choice open."""
     if isinstance(request, tuple):
-        return _first_supported(request, stacks)
-    name = look_up("backend", request, {name: name for name in ("auto", *BACKENDS)})
-    if name == "auto":
-        return _first_supported(list(BACKENDS), stacks)
-    if reason := _unsupported_reason(name, stacks):
-        raise MoeqError(f"The {name} backend cannot run this layer: {reason}. Use backend='{REFERENCE_BACKEND}'.")
-    return get_backend(name)
+        return None
+    return look_up("backend", request, {"auto": None} | {name: name for name in BACKENDS})
 
 
-def _first_supported(names: Sequence[str], stacks: Sequence[ExpertStack]) -> Backend:
-    """Return the first of the named backends that can run every stack of experts, on the device that they are on."""
-    for name in names:
-        devices = BACKENDS[name].auto_devices
-        if (devices is None or stacks[0].device.type in devices) and _unsupported_reason(name, stacks) is None:
-            return get_backend(name)
-    raise MoeqError(f"None of the backends {', '.join(names)} can run this layer. Use backend='auto'.")
-
-
-def _unsupported_reason(name: str, stacks: Sequence[ExpertStack]) -> str | None:
-    """Return why the named backend cannot run one of `stacks`, or None if it can run them all."""
-    if not find_spec(BACKENDS[name].requires):
-        return f"{BACKENDS[name].requires} is not installed"
-    for experts in stacks:
-        supported, reason = get_backend(name).supports(experts)
-        if not supported:
-            return reason
-    return None
+def candidates(request: BackendRequest, device: torch.device) -> list[str]:
+    """Return the names of the installed backends that a request allows on a device, in the order to try them."""
+    if name := named_backend(request):
+        return [name] if is_installed(name) else []
+    names = request if isinstance(request, tuple) else BACKENDS
+    return [
+        name for name in names if device.type in (BACKENDS[name].auto_devices or [device.type]) and is_installed(name)
+    ]

@@ -25,6 +25,13 @@ class ParallelContext:
     capacity: int = 0
     """The most tokens that one rank sends to another in a masked dispatch."""
 
+    @property
+    def has_absent_experts(self) -> bool:
+        """Whether the expert map that this rank's backend gets is longer than its share, and so leaves some out."""
+        placement = self.partition.placement
+        whole = len(placement) == 1 and len(placement[0]) == self.partition.num_experts
+        return not (whole and issubclass(self.dispatch, PartialSum))
+
     def wrap(self, experts: FusedExperts, share: ExpertStack) -> "Dispatch":
         """Return the dispatch around `experts`, which hold this rank's `share` packed."""
         # A weight on the input is applied before the rounding, so there tokens must travel unrounded.

@@ -29,6 +29,8 @@ class FusedMoeKernel:
     functions: tuple[str, ...] = ("silu", "gelu")
     """The activation functions that the kernel has, as `activation_name` in `fused_moe.py` calls them."""
     gate_mode: str = "separated"
+    tile: int = 1
+    """What both padded sizes must be multiples of, where the target's padding does not see to that."""
     needs_flydsl: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     """The variables from which AITER chooses the type of the activations. It reads them at every call."""
@@ -87,7 +89,7 @@ KERNELS: dict[str, dict[str, Kernel]] = {
     },
     "rocm-mi300": {
         **ON_BOTH_CHIPS,
-        "w4a16": FusedMoeKernel("per_1x32", "i4x2", functions=("silu",), needs_flydsl=True),
+        "w4a16": FusedMoeKernel("per_1x32", "i4x2", functions=("silu",), tile=128, needs_flydsl=True),
         "mxfp4": MoeGemmKernel(),
         "mxfp4-a8": MoeGemmKernel(takes_static_scales=True),  # no matmul takes a scale for each token
         "mxfp4-a4": MoeGemmKernel(MXFP4),
