@@ -111,6 +111,8 @@ def verify(
     checkpoint: str | Path,
     *,
     against: str | Path | None = None,
+    engine: str | None = None,
+    target: str | None = None,
     quick: bool = False,
     text: str | Path | None = None,
     tokens: int = 4096,
@@ -130,6 +132,8 @@ def verify(
     page = None if report is None else report_path(report)
     options = VerifyOptions(
         against=against,
+        engine=engine,
+        target=target,
         quick=quick,
         text=text,
         tokens=tokens,

@@ -217,6 +217,12 @@ def convert(
 def verify(
     checkpoint: Checkpoint,
     against: Annotated[str | None, _option("By default, the source that the checkpoint records.", "MODEL")] = None,
+    engine: Annotated[
+        str | None, _option("Round as this engine does. By default, the one that the checkpoint was made for.", "E")
+    ] = None,
+    target: Annotated[
+        str | None, _option("The target or chip that the engine runs on. By default, the checkpoint's own.", "T")
+    ] = None,
     quick: Annotated[
         bool, _switch("--quick", "Check every tensor and expert, but do not run the whole model.")
     ] = False,
@@ -235,6 +241,8 @@ def verify(
     result = api.verify(
         checkpoint,
         against=against,
+        engine=engine,
+        target=target,
         quick=quick,
         text=text,
         tokens=tokens,

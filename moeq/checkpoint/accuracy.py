@@ -24,6 +24,11 @@ class Measurement(_Strict):
     """The text file's name without its folder, or a description of the default text."""
     tokens: int
     weights_only: bool
+    engine: str | None
+    """The engine whose arithmetic on `hardware` was measured, or None for the scheme's own and for `weights_only`."""
+    hardware: str | None
+    arithmetic: str
+    """What the experts were computed with, such as "mxfp4 with MXFP8 activations"."""
     on_calibration_text: bool
     source_is_quantized: bool
     kl: float
@@ -39,6 +44,9 @@ class Checks(_Strict):
     """The checks that one run of `verify` made. The defaults are those that every run makes."""
 
     with_source: bool = False
+    engine: str | None = None
+    """The engine whose arithmetic on `hardware` was used, or None if that is what a verify uses by default."""
+    hardware: str | None = None
     tp: int = 1
     ep: int = 1
     whole_model: bool = False
@@ -50,8 +58,9 @@ class Checks(_Strict):
 
     def covers(self, other: "Checks") -> bool:
         """Return whether these checks are at least as strict as `other` in every way."""
+        same_arithmetic = (self.engine, self.hardware) == (other.engine, other.hardware)
         return (
-            (self.with_source or not other.with_source)
+            ((self.with_source and same_arithmetic) or not other.with_source)
             and (other.tp, other.ep) in ((1, 1), (self.tp, self.ep))
             and (self.whole_model or not other.whole_model)
             and (self.with_activations or not other.with_activations)
@@ -65,6 +74,8 @@ class Checks(_Strict):
         words = ["moeq verify"]
         if not self.whole_model:
             words.append("--quick")
+        if self.engine:
+            words.append(f"--engine {self.engine} --target {self.hardware}")
         if (self.tp, self.ep) != (1, 1):
             words.append(f"--tp {self.tp} --ep {self.ep}")
         if self.tokens:
@@ -86,6 +97,7 @@ class _Status(_Strict):
     files: dict[str, str] | None = None
     failures: list[Checks] = []
     kl: float | None = None
+    arithmetic: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,7 @@ class Accuracy:
         """Return the bytes of moeq-accuracy.json."""
         status = _Status(crc32=self.crc32, passed=not self.failures, files=self.files, failures=list(self.failures))
         figures = self.measurement.model_dump() if self.measurement else {}
-        return json_bytes(status.model_dump(exclude={"kl"}) | figures)
+        return json_bytes(status.model_dump(exclude={"kl", "arithmetic"}) | figures)
 
 
 def file_checksums(folder: Path) -> dict[str, str]:
@@ -131,7 +143,7 @@ def read_accuracy(folder: Path, record: Record) -> Accuracy:
     """Return what `verify` found of the bytes now in `folder`. A file that verify did not write is refused.
 
     A failure stands while the shards are the same, so that an edit of the config does not clear it.
-    Figures stand only while the loader's files are the same too.
+    Figures stand only while the loader's files are the same too, and only if they name their arithmetic.
     """
     path, files = folder / ACCURACY, file_checksums(folder)
     if not os.path.lexists(path):
@@ -139,7 +151,7 @@ def read_accuracy(folder: Path, record: Record) -> Accuracy:
     saved = read_json(path)
     try:
         status = _Status.model_validate(saved)
-        is_current = status.files == files and status.kl is not None
+        is_current = status.files == files and status.arithmetic is not None
         measurement = Measurement.model_validate(saved) if is_current else None
     except ValidationError:
         raise MoeqError(f"{ACCURACY} is not as `moeq verify` wrote it. Move it away, and run that again.") from None

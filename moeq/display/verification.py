@@ -8,6 +8,8 @@ MESSAGES_SHOWN = 20
 def verification_text(result: Result) -> str:
     """Return what `moeq verify` prints: the layers' table, the figures, the messages and, last, the verdict."""
     facts = {key.capitalize(): one_line(result[key] or "") for key in ("source", "scheme", "backend")}
+    if result["arithmetic"]:
+        facts["Computed"] = one_line(arithmetic_text(result["arithmetic"], result["engine"], result["hardware"]))
     verdict = {key: one_line(text) for key, text in result["verdict"].items()}
     lines = [
         table([_layer_row(layer) for layer in result["layers"]]) if result["layers"] else "",
@@ -20,6 +22,11 @@ def verification_text(result: Result) -> str:
         labelled_lines({"Files": verdict["files"], "Loss": verdict["loss"]}),
     ]
     return "\n".join(filter(None, lines))
+
+
+def arithmetic_text(operands: str, engine: str | None, hardware: str | None) -> str:
+    """Return what a figure was computed with, and whose arithmetic that is."""
+    return f"{operands}, as {engine} serves it on {hardware}" if engine else f"{operands}, the scheme's own arithmetic"
 
 
 def one_line(text: str) -> str:
@@ -52,6 +59,7 @@ def _figures(result: Result) -> list[str]:
     error, tail = _figure(result["kl_standard_error"]), _figure(result["kl_p99"], ".3f")
     ours, theirs = _figure(result["perplexity"], ".2f"), _figure(result["source_perplexity"], ".2f")
     return [
+        "On text   the stored weights alone, with activations left unquantized" if result["weights_only"] else "",
         f"KL        {result['kl']:.4f} +/- {error} nats a token over {result['tokens']:,}; 99th percentile {tail}",
         f"Top-1     {result['top1_agreement']:.1%} agree; {result['routing_changed']:.1%} of routings changed",
         f"PPL       {ours}; the source's is {theirs}",

@@ -5,6 +5,7 @@ So the first expert of each layer runs both ways, on inputs from well inside to 
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +74,7 @@ def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: ada
         weight_on_input=weight_on_input,
         backend=VERIFY_BACKENDS,
         weights=stacked,
-        weights_only=True,
+        scheme=replace(layer.scheme, activations=None),
     )
     own = adapter.eager_forward(block.experts)
     expected = own(x * topk_weights) if weight_on_input else own(x, topk_ids, topk_weights)

@@ -121,11 +121,7 @@ class LayerwiseModel:
         return ForwardPass(self, windows.to(self.device), hidden_states or HiddenStates(0, []), until, gradients)
 
     def packed_experts(
-        self,
-        layer: Layer,
-        weights: Expert[Tensor] | None = None,
-        scheme: Scheme | None = None,
-        weights_only: bool = False,
+        self, layer: Layer, weights: Expert[Tensor] | None = None, scheme: Scheme | None = None
     ) -> PackedExperts:
         """Return FusedMoE on the checkpoint's experts of `layer`, or on other stacked `weights` of `scheme`."""
         return load_packed_experts(
@@ -136,7 +132,6 @@ class LayerwiseModel:
             backend=VERIFY_BACKENDS,
             weights=weights,
             scheme=scheme,
-            weights_only=weights_only,
         )
 
     def load_layer(self, layer_index: int) -> None:

@@ -63,17 +63,10 @@ def load_packed_experts(
     backend: BackendRequest,
     weights: Expert[Tensor] | None = None,
     scheme: Scheme | None = None,
-    weights_only: bool = False,
 ) -> PackedExperts:
-    """Return FusedMoE on the checkpoint's experts of `layer`, or else on the stacked `weights` of `scheme`.
-
-    With `weights_only`, activations are not quantized, whatever the scheme says.
-    """
+    """Return FusedMoE on the checkpoint's experts of `layer`, or else on the stacked `weights` of `scheme`."""
     weights = weights or load_experts(checkpoint, layer, device=device)
-    scheme = scheme or layer.scheme
-    if weights_only:
-        scheme = replace(scheme, activations=None)
-    experts = ExpertStack(weights, scheme, activation_of(checkpoint.config, layer.index))
+    experts = ExpertStack(weights, scheme or layer.scheme, activation_of(checkpoint.config, layer.index))
     return PackedExperts(experts, weight_on_input, backend)
 
 

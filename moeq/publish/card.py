@@ -6,9 +6,10 @@ import shlex
 import jinja2
 from huggingface_hub import ModelCardData
 
-from moeq.checkpoint.accuracy import Accuracy
+from moeq.checkpoint.accuracy import Accuracy, Measurement
 from moeq.checkpoint.record import RECIPE, Record
 from moeq.display.checkpoint import convert_command, experts_text, format_text
+from moeq.display.verification import arithmetic_text
 from moeq.json_types import Json
 from moeq.pipeline.recipe import recipe_yaml
 
@@ -46,11 +47,14 @@ def model_card(repo: str, record: Record, description: Json, inherited: Json, ac
         experts=experts_text(description),
         layout=format_text(description),
         commands=_loaders_by_command(repo, description["loads_in"]),
+        kernel_ready=bool(description["target"]),
+        served=description["served"],
         cautions=description.get("cautions", []),
         convert=convert_command(repo, name, flags) if flags else None,
         failures=accuracy.failures,
         measurement=accuracy.measurement,
         figures=_figures(accuracy),
+        verify=_verify_command(repo, record, accuracy.measurement),
         recipe=recipe_yaml(record.recipe).decode().partition("\n")[2],
         recipe_file=RECIPE,
         is_text_unpublished=record.recipe.get("calibration") == LOCAL_TEXT,
@@ -76,6 +80,18 @@ def _figures(accuracy: Accuracy) -> dict[str, str]:
     }
 
 
+def _verify_command(repo: str, record: Record, measurement: Measurement | None) -> str:
+    """Return the command that measures the checkpoint, in the arithmetic of the card's figures if it has any."""
+    words = ["moeq", "verify", repo]
+    if not record.source:
+        words += ["--against", "SOURCE"]
+    if measurement and measurement.engine:
+        words += ["--engine", measurement.engine, "--target", str(measurement.hardware)]
+    if measurement and measurement.weights_only:
+        words.append("--weights-only")
+    return shlex.join(words)
+
+
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("moeq.publish", "."),
@@ -84,6 +100,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {"text": _text, "code": _code, "fenced": _fenced, "quoted": shlex.quote}
+    environment.globals["arithmetic_text"] = arithmetic_text
     return environment
 
 

@@ -47,9 +47,9 @@ def _failed_checks(findings: Findings) -> list[Checks]:
 def _passed_checks(findings: Findings) -> Checks:
     """Return how strict a verify that passed was, counting only what it did with the checkpoint's own source."""
     options = findings.options
-    checks = Checks(with_source=findings.source is not None and findings.has_true_source)
-    if checks.with_source and findings.kl is not None:
-        checks = findings.whole_model_checks(options.max_kl)
+    checks = Checks()
+    if findings.source is not None and findings.has_true_source:
+        checks = findings.quick_checks() if findings.kl is None else findings.whole_model_checks(options.max_kl)
     return checks.model_copy(update={"tp": options.tp, "ep": options.ep})
 
 
@@ -57,8 +57,12 @@ def _measurement(findings: Findings) -> Measurement | None:
     """Return the figures for the model card, if they were measured against the recorded source."""
     if findings.kl is None or not findings.has_recorded_source:
         return None
+    arithmetic = findings.arithmetic_on_text
     return Measurement(
         **without_infinities(findings.whole_model),
+        engine=arithmetic.engine,
+        hardware=arithmetic.hardware,
+        arithmetic=arithmetic.operands,
         on_calibration_text=findings.on_calibration_text,
         source_is_quantized=findings.source_is_quantized,
     )

@@ -12,6 +12,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import damaged_shards, read_record
 from moeq.device import choose_device
 from moeq.errors import MoeqError, RunError
+from moeq.verification.arithmetic import choose_arithmetic
 from moeq.verification.declaration.check import declaration_problems
 from moeq.verification.findings import Findings
 from moeq.verification.layers.compare_experts import ExpertComparison, real_text_problems
@@ -27,8 +28,6 @@ log = logging.getLogger("moeq")
 DEFAULT_TEXT_NAME = "moeq's model-written default text"
 ANY_VERIFY = Checks()
 """The strictness of the checks that every verify makes, even with no source."""
-WITH_SOURCE = Checks(with_source=True)
-"""The strictness of `verify --quick` with the source at hand."""
 
 
 def run_checks(location: Location, options: VerifyOptions) -> Findings:
@@ -36,6 +35,10 @@ def run_checks(location: Location, options: VerifyOptions) -> Findings:
     findings = Findings(location, options, read_record(location.folder), file_checksums(location.folder))
     checkpoint = findings.checkpoint = _open_checkpoint(findings)
     if checkpoint is not None:
+        findings.arithmetic = choose_arithmetic(checkpoint, options.engine, options.target)
+        if findings.arithmetic.note:
+            findings.notes.append(findings.arithmetic.note)
+        checkpoint.fetch()
         if not options.quick:
             _check_text(findings)
         source = findings.source = _open_source(findings)
@@ -56,14 +59,12 @@ def run_checks(location: Location, options: VerifyOptions) -> Findings:
 def _open_checkpoint(findings: Findings) -> Checkpoint | None:
     """Open the checkpoint. An output of moeq that cannot be opened has failed; any other is refused as input."""
     try:
-        checkpoint = Checkpoint(findings.location)
+        return Checkpoint(findings.location)
     except MoeqError as error:
         if findings.record is None or isinstance(error, RunError):
             raise
         findings.fail([str(error)], ANY_VERIFY)
         return None
-    checkpoint.fetch()
-    return checkpoint
 
 
 def _open_source(findings: Findings) -> Checkpoint | None:
@@ -113,7 +114,7 @@ def _check_files(findings: Findings, checkpoint: Checkpoint, device: torch.devic
         differences = _compare_with_source(findings, stored_values, source, device)
         findings.source_passed_as_copy = not differences and not findings.source_is_quantized
     findings.fail(stored_values.problems(), ANY_VERIFY)
-    findings.fail(differences, WITH_SOURCE)
+    findings.fail(differences, findings.quick_checks())
     findings.fail(loading_problems(checkpoint), ANY_VERIFY)
     findings.fail(declaration_problems(checkpoint), ANY_VERIFY)
     findings.fail(unreadable_files(checkpoint), ANY_VERIFY)
@@ -132,7 +133,7 @@ def _compare_with_source(
         return mismatches
 
     is_rtn = record is not None and record.method == "nearest" and findings.has_recorded_source
-    experts = ExpertComparison(stored_values, source, device, is_rtn)
+    experts = ExpertComparison(stored_values, source, findings.arithmetic.schemes, device, is_rtn)
     findings.layers = experts.run()
     findings.backend = ", ".join(sorted(experts.backends))
 
@@ -165,10 +166,10 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
     from moeq.verification.whole_model.calibration_overlap import repeats_calibration
     from moeq.verification.whole_model.compare_models import compare_models
 
-    options, record = findings.options, findings.record
+    options, record, served = findings.options, findings.record, findings.arithmetic_on_text.schemes
     log.info("Running both models on the text, one layer at a time.")
     try:
-        comparison = compare_models(checkpoint, source, options.text, options.tokens, device, options.weights_only)
+        comparison = compare_models(checkpoint, source, options.text, options.tokens, device, served)
     except UnsupportedModel as error:
         findings.why_unmeasured = "transformers has no class for this model or its tokenizer"
         findings.notes.append(f"Only the quick checks were made. {error}")
@@ -188,7 +189,8 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
         row["real_error"] = on_text.relative_error
         row["real_experts"] = on_text.expert_errors
         row["routing_changed"] = on_text.routing_changed
-        findings.fail(real_text_problems(layer, row, options.weights_only), shown_by, of_files=layer.scheme.static)
+        scheme = served[layer.scheme]
+        findings.fail(real_text_problems(layer, row, scheme), shown_by, of_files=scheme.static)
 
     findings.backend = comparison.backend
     findings.whole_model = {

@@ -11,6 +11,7 @@ from moeq.checkpoint.location import Location
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record
 from moeq.errors import MoeqError
+from moeq.verification.arithmetic import VerifiedArithmetic
 from moeq.verification.options import VerifyOptions
 from moeq.verification.result import LayerResult, WholeModelResult
 
@@ -37,6 +38,8 @@ class Findings:
     """The CRC-32s of the config and tokenizer files, taken before any check."""
     checkpoint: Checkpoint | None = None
     """The opened checkpoint, or None if it is too damaged to open."""
+    arithmetic: VerifiedArithmetic = field(default_factory=VerifiedArithmetic)
+    """What the checkpoint's experts are computed with, which is empty if it could not be opened."""
     source: Checkpoint | None = None
     """The model that the checkpoint is compared with, or None if there is none at hand."""
     source_passed_as_copy: bool = False
@@ -92,16 +95,27 @@ class Findings:
             return False
         return any(layer.scheme.quantized for layer in self.source.layers) or (self.source.folder / RECORD).exists()
 
+    @property
+    def arithmetic_on_text(self) -> VerifiedArithmetic:
+        """What the whole-model pass computes with."""
+        return self.arithmetic.weights_only() if self.options.weights_only else self.arithmetic
+
+    def quick_checks(self) -> Checks:
+        """Return how strict a comparison with the source is, in this run's arithmetic."""
+        if self.arithmetic.is_default:
+            return Checks(with_source=True)
+        return Checks(with_source=True, engine=self.arithmetic.engine, hardware=self.arithmetic.hardware)
+
     def whole_model_checks(self, max_kl: float | None) -> Checks:
         """Return how strict a whole-model pass on this run's text is, with the given limit on KL."""
-        return Checks(
-            with_source=True,
-            whole_model=True,
-            with_activations=not self.options.weights_only,
-            text_sha256=self.text_sha256,
-            tokens=self.options.tokens,
-            max_kl=None if max_kl == math.inf else max_kl,
-        )
+        on_text = {
+            "whole_model": True,
+            "with_activations": not self.options.weights_only,
+            "text_sha256": self.text_sha256,
+            "tokens": self.options.tokens,
+            "max_kl": None if max_kl == math.inf else max_kl,
+        }
+        return self.quick_checks().model_copy(update=on_text)
 
 
 def _origin(model: str, revision: str | None) -> tuple[str, str | None]:

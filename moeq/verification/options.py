@@ -21,6 +21,8 @@ class VerifyOptions:
     tp: int
     ep: int
     device: str
+    engine: str | None = None
+    target: str | None = None
 
     def __post_init__(self) -> None:
         if self.quick and (self.text or self.max_kl is not None or self.weights_only):

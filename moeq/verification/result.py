@@ -10,10 +10,12 @@ class LayerResult(TypedDict):
     name: str
     index: int
     scheme: str
+    served_scheme: str
+    """The scheme that the layer was computed in, by the name of the most similar preset."""
     relative_error: float
     worst_expert: int
     bound: float
-    """The relative error that the scheme allows the layer's worst expert."""
+    """The relative error that the served scheme allows the layer's worst expert."""
     experts: list[float]
     real_error: NotRequired[float]
     real_experts: NotRequired[list[float | None]]
@@ -48,6 +50,7 @@ class WholeModelResult(Figures, total=False):
     text: str
     """The text file's name without its folder, or a description of the default text."""
     weights_only: bool
+    """Whether the figures on text are those of the stored weights alone, whatever `arithmetic` says."""
 
 
 class VerifyResult(WholeModelResult):
@@ -60,6 +63,11 @@ class VerifyResult(WholeModelResult):
     checkpoint: str
     source: str | None
     scheme: str | None
+    engine: str | None
+    """The engine whose arithmetic on `hardware` was measured, or None for the scheme's own."""
+    hardware: str | None
+    arithmetic: str | None
+    """What the experts were computed with, such as "mxfp4 with MXFP8 activations"."""
     format: str | None
     backend: str | None
     problems: list[str]

@@ -1,6 +1,8 @@
 """The verdict in words: whether the files are right and, apart from that, how much accuracy was lost."""
 
 from moeq.display.text import counted
+from moeq.display.verification import arithmetic_text
+from moeq.formats.schemes import identify
 from moeq.verification.findings import Findings
 from moeq.verification.result import Verdict
 
@@ -62,8 +64,11 @@ def _measured_loss(findings: Findings) -> str:
         return f"Not measured, since {findings.why_unmeasured}."
     word = next((word for limit, word in LOSS_WORDS.items() if kl < limit), "Severe")
     text = f"{word}: KL is {kl:.4f} nats a token, and the likeliest token changes {1 - agreement:.1%} of the time."
+    arithmetic = findings.arithmetic
     if findings.options.weights_only:
-        text += " That leaves out the rounding of activations."
+        text += " That is for the stored weights alone, and leaves out the rounding of activations."
+    else:
+        text += f" That is for {arithmetic_text(arithmetic.operands, arithmetic.engine, arithmetic.hardware)}."
     if findings.source_is_quantized:
         text += " The other model is itself quantized, so this is not the loss from the original."
     if findings.on_calibration_text:
@@ -72,12 +77,11 @@ def _measured_loss(findings: Findings) -> str:
 
 
 def _usual_loss(findings: Findings) -> str:
-    """Return a sentence on the KL that the checkpoint's schemes give granite, or nothing if none was measured."""
-    if findings.checkpoint is None:
-        return ""
+    """Return a sentence on the KL that the computed schemes give granite, or nothing if none was measured."""
+    computed = findings.arithmetic_on_text.schemes.values()
     method = findings.record.method if findings.record else "nearest"
     costs = []
-    for scheme in dict.fromkeys(layer.scheme.name for layer in findings.checkpoint.layers):
+    for scheme in dict.fromkeys(identify(scheme.weights, scheme.activations).name for scheme in computed):
         if scheme in USUAL_KL:
             measured_method = method if method in USUAL_KL[scheme] else "nearest"
             costs.append(f"{USUAL_KL[scheme][measured_method]:.4f} for {scheme} ({measured_method})")

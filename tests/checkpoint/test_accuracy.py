@@ -11,7 +11,9 @@ from moeq.errors import MoeqError
 RECORD = Record("me/model", None, "mxfp4", "nearest", None, {}, {"model.safetensors": "0000abcd"})
 FIGURES = {"kl": 0.08, "kl_standard_error": 0.01, "kl_p99": 1, "top1_agreement": 0.9, "routing_changed": 0.1}
 FIGURES |= {"perplexity": 9.0, "source_perplexity": None, "text": "a.txt", "tokens": 64, "weights_only": False}
-MEASURED = Measurement(**FIGURES, on_calibration_text=False, source_is_quantized=False)
+ATOM = {"engine": "atom", "hardware": "MI355"}
+CAVEATS = {"on_calibration_text": False, "source_is_quantized": False}
+MEASURED = Measurement(**FIGURES, **CAVEATS, **ATOM, arithmetic="mxfp4 with MXFP4 activations")
 QUICK = Checks(with_source=True)
 
 
@@ -37,6 +39,11 @@ def folder(tmp_path):
         (whole(), whole(tokens=2), False),
         (whole(), whole(with_activations=False), False),
         (whole(), whole(max_kl=0.01, tokens=128), True),
+        (whole(**ATOM), whole(), False),
+        (whole(), whole(**ATOM), False),
+        (whole(**ATOM), whole(**ATOM), True),
+        (QUICK, whole(**ATOM), False),
+        (Checks(), whole(**ATOM), True),
         (QUICK, Checks(), False),
         (QUICK, whole(), True),
         (Checks(tp=2), whole(), False),
@@ -63,6 +70,12 @@ def test_a_released_file_keeps_its_failure_and_vouches_for_no_figure(folder, pas
     accuracy = read_accuracy(folder, RECORD)
     assert bool(accuracy.failures) != passed and accuracy.measurement is None
     assert bool(accuracy.after_pass(QUICK, None).failures) != passed
+
+
+def test_figures_that_name_no_arithmetic_are_not_shown(folder):
+    status = {"crc32": RECORD.shards, "passed": True, "files": read_accuracy(folder, RECORD).files}
+    (folder / ACCURACY).write_text(json.dumps(status | FIGURES | CAVEATS))
+    assert read_accuracy(folder, RECORD).measurement is None
 
 
 def test_a_file_about_other_shards_says_nothing(folder):

@@ -1,5 +1,6 @@
 """The model card, and the metadata that it inherits."""
 
+import json
 import shlex
 import shutil
 
@@ -12,6 +13,7 @@ from moeq.checkpoint.accuracy import Checks
 from moeq.checkpoint.location import locate
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
 from moeq.errors import MoeqError
+from tests.support.command import run_moeq
 from tests.support.models import tiny_model
 from tests.support.tiny import file_bytes
 from tests.support.uploads import REPO, SOURCE, edit, verified
@@ -125,7 +127,32 @@ def test_a_kernel_ready_card_says_how_to_serve_it(hub, source, tmp_path):
     moeq.quantize(source, tmp_path / "out", scheme="mxfp4", target="rocm")
     text = card_of(tmp_path / "out").text
     assert f"moeq convert {REPO} -o tiny-fp8-vllm --engine vllm" in text and "import moeq.hf" in text
-    assert f"vllm serve {REPO}" in text
+    assert f"vllm serve {REPO}" in text and "Install moeq" in text and "refuse kernel-ready" not in text
+    assert "**As served:** vllm on MI355 computes mxfp4 with MXFP8 activations." in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "is_as_made_for"),
+    [
+        ({}, "for mxfp4 with MXFP8 activations, as vllm serves it on MI355.", True),
+        ({"engine": "atom"}, "for mxfp4 with MXFP4 activations, as atom serves it on MI355.", False),
+        ({"weights_only": True}, "the error of the weights alone.", False),
+    ],
+)
+def test_figures_name_their_arithmetic_and_the_command_that_gives_them(
+    hub, tmp_path, capsys, flags, said, is_as_made_for
+):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny_model("qwen3_moe", source, layers=1, hidden=256, intermediate=256, experts=2, tokenizer=True)
+    moeq.quantize(source, out, scheme="mxfp4", engine="vllm", target="rocm")
+    kl = moeq.verify(out, tokens=64, **flags)["kl"]
+    text = card_of(out).text
+    assert said in text and f"| {kl:.4g} |" in text
+    assert ("not measured as vllm serves it on MI355" not in text) == is_as_made_for
+
+    command = next(line for line in text.splitlines() if line.startswith("moeq verify"))
+    words = [{REPO: out, "SOURCE": source}.get(word, word) for word in shlex.split(command)[1:]]
+    assert json.loads(run_moeq(capsys, *words, "--tokens", "64", "--json")[1])["kl"] == kl
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

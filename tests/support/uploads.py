@@ -32,6 +32,7 @@ def verified(checkpoint, failure=None, **changes):
     """Leaves what a verify would, with made-up figures."""
     figures = dict.fromkeys(Measurement.model_fields, 0.0625)
     figures |= {"text": "a.txt", "tokens": 4096, "weights_only": False}
+    figures |= {"engine": None, "hardware": None, "arithmetic": "fp8-channel with FP8 activations"}
     figures |= {"on_calibration_text": False, "source_is_quantized": False}
     measurement, before = Measurement(**figures | changes), read_accuracy(checkpoint, read_record(checkpoint))
     after = before.after_failure(failure, measurement) if failure else before.after_pass(Checks(), measurement)

@@ -1,7 +1,7 @@
 """The comparison of every expert with the source's: its weights, and its output through FusedMoE."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
@@ -52,6 +52,8 @@ class ExpertComparison:
 
     stored_values: StoredValueCheck
     source: Checkpoint
+    served: Mapping[Scheme, Scheme]
+    """The scheme that is computed, for each stored one."""
     device: torch.device
     is_rtn: bool
     """Whether the checkpoint is known to be an RTN of this very source."""
@@ -67,7 +69,7 @@ class ExpertComparison:
             return [self._compare_layer(layer, source_layer, progress) for layer, source_layer in pairs]
 
     def _compare_layer(self, layer: Layer, source_layer: Layer, progress: tqdm) -> LayerResult:
-        shape = layer.shape
+        shape, served = layer.shape, self.served[layer.scheme]
         batch_size = max(WEIGHTS_PER_BATCH[self.device.type] // shape.weights_each, 1)
         batches = [range(start, min(start + batch_size, shape.count)) for start in range(0, shape.count, batch_size)]
         judgements: list[ExpertJudgement] = []
@@ -85,21 +87,22 @@ class ExpertComparison:
             batch_number, position = divmod(worst, batch_size)
             reference = ReferenceExperts(self.source, source_layer, batches[batch_number], self.device)
             better = _better_scheme(reference, position, layer.scheme, errors[worst].relative)
-            self.warnings.append(_ill_suited_warning(layer, worst, errors[worst], len(ill_suited) - 1, better))
+            self.warnings.append(_ill_suited_warning(layer, served, worst, errors[worst], len(ill_suited) - 1, better))
         self.backends.update(error.backend for error in errors)
-        return _layer_result(layer, errors)
+        return _layer_result(layer, served, errors)
 
     def _compare_batch(self, layer: Layer, source_layer: Layer, indexes: range) -> list[ExpertJudgement]:
         """Judge a batch of experts. An output past its bound is a fault unless a fresh RTN is about as far off."""
         reference = ReferenceExperts(self.source, source_layer, indexes, self.device)
         weights = stack_experts(partial(self.stored_values.read_expert, layer), indexes, self.device)
-        errors = reference.measure(weights, layer.scheme, self.is_rtn)
+        served = self.served[layer.scheme]
+        errors = reference.measure(weights, layer.scheme, served, self.is_rtn)
         if all(error.relative <= error.bound for error in errors):
             return [ExpertJudgement(error, error.wrong_weights) for error in errors]
 
         allowance = BACKEND_ALLOWANCE if self.is_rtn else CALIBRATED_ALLOWANCE
         judgements = []
-        for error, rtn in zip(errors, reference.measure_rtn(layer.scheme), strict=True):
+        for error, rtn in zip(errors, reference.measure_rtn(layer.scheme, served), strict=True):
             limit = max(error.bound, allowance * rtn.relative)
             faults = list(error.wrong_weights)
             if error.relative > limit or math.isinf(error.relative):
@@ -108,7 +111,7 @@ class ExpertComparison:
         return judgements
 
 
-def _layer_result(layer: Layer, errors: list[ExpertDeviation]) -> LayerResult:
+def _layer_result(layer: Layer, served: Scheme, errors: list[ExpertDeviation]) -> LayerResult:
     worst = max(range(len(errors)), key=lambda index: errors[index].relative)
     error_energy = sum(error.error_energy for error in errors)
     signal_energy = sum(error.signal_energy for error in errors)
@@ -116,6 +119,7 @@ def _layer_result(layer: Layer, errors: list[ExpertDeviation]) -> LayerResult:
         "name": layer.name,
         "index": layer.index,
         "scheme": str(layer.scheme),
+        "served_scheme": str(served),
         "relative_error": relative_error(error_energy, signal_energy),
         "worst_expert": worst,
         "bound": errors[worst].bound,
@@ -129,18 +133,18 @@ def _better_scheme(reference: ReferenceExperts, position: int, scheme: Scheme, e
     for other in SCHEMES.values():
         bits, block_size = other.weights.element.bits, max(*other.weights.block, 1)
         fits = reference.shape.hidden % block_size == 0 and reference.shape.intermediate % block_size == 0
-        if fits and not other.static and bits >= scheme.weights.element.bits:
-            found = reference.measure_rtn(other)[position]
+        if fits and other != scheme and not other.static and bits >= scheme.weights.element.bits:
+            found = reference.measure_rtn(other, other)[position]
             if found.relative <= min(found.bound, error / 2):
                 candidates.append(BetterScheme(bits, found.relative, other.name))
     return min(candidates, default=None)
 
 
 def _ill_suited_warning(
-    layer: Layer, index: int, error: ExpertDeviation, others: int, better: BetterScheme | None
+    layer: Layer, served: Scheme, index: int, error: ExpertDeviation, others: int, better: BetterScheme | None
 ) -> str:
     text = (
-        f"{_expert_name(layer, index)} is stored rightly, but {layer.scheme} suits its weights badly: "
+        f"{_expert_name(layer, index)} is stored rightly, but {_scheme_text(layer, served)} suits its weights badly: "
         f"its output is off by {error.relative:.3g}, where up to {error.bound:.3g} is usual."
     )
     if better is not None:
@@ -150,23 +154,26 @@ def _ill_suited_warning(
     return text
 
 
+def _scheme_text(layer: Layer, served: Scheme) -> str:
+    return str(served) if served.name == layer.scheme.name else f"{layer.scheme}, computed as {served},"
+
+
 def _expert_name(layer: Layer, index: int) -> str:
     return f"Expert {index} of layer {layer.index} ({layer.name})"
 
 
-def real_text_problems(layer: Layer, row: LayerResult, weights_only: bool) -> Iterator[str]:
+def real_text_problems(layer: Layer, row: LayerResult, served: Scheme) -> Iterator[str]:
     """Yield a message if a layer is far off on real text.
 
     Its median expert must be too, since one attention sink among the sampled tokens can outweigh all the others.
     """
-    static_scales = layer.scheme.static and not weights_only
-    bound = real_text_bound(max(row["bound"], row["relative_error"]), static_scales)
+    bound = real_text_bound(max(row["bound"], row["relative_error"]), served.static)
     visited = [error for error in row["real_experts"] if error is not None]
     if visited and min(row["real_error"], median(visited)) > bound:
-        if static_scales:
+        if served.static:
             cause = "Its static input scales do not fit the activations. Calibrate again, or use dynamic ones."
         else:
-            cause = f"{layer.scheme} does not suit this model's activations. Use a wider scheme."
+            cause = f"{_scheme_text(layer, served)} does not suit this model's activations. Use a wider scheme."
         yield (
             f"Layer {layer.index} ({layer.name}) is off by {row['real_error']:.3g} on the text, "
             f"where {bound:.3g} is allowed. {cause}"

@@ -1,5 +1,6 @@
 """A batch of the source's experts run on random tokens, against which any quantization of them can be measured."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -22,6 +23,7 @@ from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.layer import MoELayer
 from moeq.verification.bounds import activation_bound, output_bound, relative_error
 from moeq.verification.layers.weight_deviation import projection_deviations
+from moeq.verification.served_weights import served_weights
 
 RANDOM_TOKENS_PER_EXPERT = 16
 """The number of random tokens on which each expert's output is compared."""
@@ -35,7 +37,7 @@ class ExpertDeviation(NamedTuple):
     signal_energy: float
     """The sum of squares of the source's output."""
     bound: float
-    """The relative error of the output that the scheme allows."""
+    """The relative error of the output that the served scheme allows."""
     wrong_weights: list[str]
     """A clause for each matrix that is past its own bound, and for each changed bias."""
     backend: str
@@ -61,12 +63,21 @@ class ReferenceExperts:
         self.expected = self._run(MoELayer(self.source, backend=REFERENCE_BACKEND), torch.float32)
 
     def measure(
-        self, weights: Expert[Tensor], scheme: Scheme, is_rtn: bool, backend: BackendRequest = VERIFY_BACKENDS
+        self,
+        weights: Expert[Tensor],
+        stored: Scheme,
+        served: Scheme,
+        is_rtn: bool,
+        backend: BackendRequest = VERIFY_BACKENDS,
     ) -> list[ExpertDeviation]:
-        """Return the error of each expert in `weights`, a stack of quantized copies of these reference experts."""
+        """Return the error of each expert in `weights`, a stack of quantized copies of these reference experts.
+
+        The weights are judged as they are `stored`, and the output as it is `served`.
+        """
+        computed, scheme = served_weights(weights, stored, served)
         if scheme.activations is not None:  # static scales fit real activations, not random ones
             scheme = replace(scheme, activations=replace(scheme.activations, static=False))
-        moe = MoELayer(ExpertStack(weights, scheme, self.source.activation), backend=backend)
+        moe = MoELayer(ExpertStack(computed, scheme, self.source.activation), backend=backend)
         dtype = torch.float32 if torch.float32 in moe.input_dtypes else torch.bfloat16
         energies = self._energies(self._run(moe, dtype))
 
@@ -76,19 +87,24 @@ class ReferenceExperts:
         for position, (error_energy, signal_energy) in enumerate(energies):
             expert = weights.map(itemgetter(position))
             source_expert = self.source.weights.map(itemgetter(position))
-            source_values = _dequantized(self._rotated(source_expert, scheme.down_rotation))
-            deviations = projection_deviations(_dequantized(expert), source_values, scheme.weights, is_rtn)
+            values = _dequantized(expert)
+            source_values = _dequantized(self._rotated(source_expert, stored.down_rotation))
+            deviations = projection_deviations(values, source_values, stored.weights, is_rtn)
             weight_bounds = {name: deviation.bound for name, deviation in deviations.items()}
+            if computed is not weights:
+                rounded_again = _dequantized(computed.map(itemgetter(position)))
+                again = projection_deviations(rounded_again, values, scheme.weights, is_rtn=True)
+                weight_bounds = {name: math.hypot(bound, again[name].bound) for name, bound in weight_bounds.items()}
             wrong = [f"its {name} {deviation.problem}" for name, deviation in deviations.items() if deviation.problem]
             wrong += [f"the bias of its {name} is not the source's" for name in _changed_biases(expert, source_expert)]
             bound = output_bound(weight_bounds, input_bound, intermediate_bound)
             errors.append(ExpertDeviation(error_energy, signal_energy, bound, wrong, moe.backend))
         return errors
 
-    def measure_rtn(self, scheme: Scheme) -> list[ExpertDeviation]:
-        """Return the errors that `scheme` itself gives these experts: those of a fresh RTN, in plain torch."""
-        weights = quantize_expert(self._rotated(self.source.weights, 0), scheme)
-        return self.measure(weights, scheme, is_rtn=True, backend=REFERENCE_BACKEND)
+    def measure_rtn(self, stored: Scheme, served: Scheme) -> list[ExpertDeviation]:
+        """Return the errors that the schemes themselves give these experts: those of a fresh RTN, in plain torch."""
+        weights = quantize_expert(self._rotated(self.source.weights, 0), stored)
+        return self.measure(weights, stored, served, is_rtn=True, backend=REFERENCE_BACKEND)
 
     def _run(self, moe: MoELayer, dtype: torch.dtype) -> Tensor:
         """Return a layer's output for the random tokens, each of which goes to its one expert with a weight of 1."""

@@ -13,6 +13,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moeq.checkpoint.hub_cache import cached_origin
+from moeq.display.verification import arithmetic_text
 from moeq.json_types import Json
 from moeq.verification.report import charts
 from moeq.verification.result import Figures
@@ -44,6 +45,8 @@ def render_report(result: Mapping[str, Any]) -> str:
         page[key] = result.get(key) or []
     for key in ("checkpoint", "source"):
         page[key] = _model_name(result[key]) if result.get(key) else None
+    operands = result.get("arithmetic")
+    page["arithmetic"] = operands and arithmetic_text(operands, result["engine"], result["hardware"])
     if layers:
         errors = _expert_errors(layers, on_text)
         page |= _summaries(layers, errors) | _pictures(layers, errors, on_text)

@@ -1,6 +1,7 @@
 """The pass that runs a checkpoint and its source side by side on real text, one layer at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
+from moeq.formats.schemes import Scheme
 from moeq.modeling.adapter import quiet
 from moeq.modeling.layerwise import LayerActivations, LayerwiseModel, run_in_pieces
 from moeq.modeling.replace_experts import stored_bytes
@@ -18,6 +20,7 @@ from moeq.modeling.text.windows import token_windows
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
 from moeq.verification.result import Figures
+from moeq.verification.served_weights import load_served_experts
 from moeq.verification.whole_model.metrics import logit_figures, routing_changed
 from moeq.verification.whole_model.token_sample import TokenSample
 
@@ -53,11 +56,12 @@ def compare_models(
     text: TextPath | None,
     tokens: int,
     device: torch.device | str,
-    weights_only: bool = False,
+    served: Mapping[Scheme, Scheme] | None = None,
 ) -> ModelComparison:
     """Run a checkpoint and its source on a text, and return the KL between them and each layer's error.
 
-    The source's activations are never quantized. Raises `UnsupportedModel` where transformers cannot run the model.
+    `served` gives the scheme to compute for each stored one, which by default is itself. The source's activations are
+    never quantized. Raises `UnsupportedModel` where transformers cannot run the model.
     """
     _check_same_layers(checkpoint, source)
     windows = token_windows(text or VERIFY_TEXT, load_tokenizer(source), tokens)
@@ -74,9 +78,12 @@ def compare_models(
     ):
         for activations, source_activations in _parallel_zip(parallel_map, iter(run), iter(source_run)):
             sample = TokenSample(source_activations)
+            stored, source_scheme = activations.layer.scheme, source_activations.layer.scheme
             jobs = [
-                partial(_run_experts, model, activations, sample, weights_only=weights_only),
-                partial(_run_experts, source_model, source_activations, sample, weights_only=True),
+                partial(_run_experts, model, activations, sample, served[stored] if served else stored),
+                partial(
+                    _run_experts, source_model, source_activations, sample, replace(source_scheme, activations=None)
+                ),
             ]
             (found, backend), (expected, _) = parallel_map(lambda job: job(), jobs)
             backends.add(backend)
@@ -113,12 +120,13 @@ def _parallel_zip(parallel_map: ParallelMap, ours: Iterator[T], theirs: Iterator
 
 
 def _run_experts(
-    model: LayerwiseModel, activations: LayerActivations, sample: TokenSample, weights_only: bool
+    model: LayerwiseModel, activations: LayerActivations, sample: TokenSample, scheme: Scheme
 ) -> tuple[Tensor, str]:
     """Run one layer's experts for the model's own pass, then return their output on the sample and their backend.
 
     The experts are loaded for this call alone, since a source's can be tens of gigabytes.
     """
-    experts = model.packed_experts(activations.layer, weights_only=weights_only)
+    layer = activations.layer
+    experts = model.packed_experts(layer, *load_served_experts(model.checkpoint, layer, scheme, model.device))
     activations.output = run_in_pieces(experts, activations.x, activations.topk_ids, activations.topk_weights)
     return run_in_pieces(experts, *sample.inputs()), experts.moe.backend

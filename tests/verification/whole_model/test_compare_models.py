@@ -9,6 +9,7 @@ import transformers
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
+from moeq.formats.schemes import SCHEMES
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
 from moeq.verification.whole_model.compare_models import compare_models
@@ -168,7 +169,7 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
     for scheme in ("mxfp4", "mxfp4-a4"):
         moeq.quantize(tmp_path / "source", scheme=scheme, output=tmp_path / scheme)
     weights_alone = compare(tmp_path, text, "mxfp4")
-    assert compare(tmp_path, text, "mxfp4-a4", weights_only=True) == weights_alone
+    assert compare(tmp_path, text, "mxfp4-a4", served={SCHEMES["mxfp4-a4"]: SCHEMES["mxfp4"]}) == weights_alone
     assert compare(tmp_path, text, "mxfp4-a4").figures["kl"] > 1.2 * weights_alone.figures["kl"] > 0
 
 

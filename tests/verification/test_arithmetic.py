@@ -1,0 +1,127 @@
+"""Whose arithmetic a verify chooses, and that every output names it."""
+
+import json
+
+import pytest
+
+import moeq
+from moeq.checkpoint.record import ACCURACY
+from moeq.errors import MoeqError
+from tests.support.command import run_moeq
+from tests.support.faults import edit_json
+from tests.support.models import tiny_model
+from tests.support.tiny import file_bytes
+from tests.support.verification import accuracy_of
+
+QUARK, CT = {"format": "quark"}, {"format": "compressed-tensors"}
+FOR_ATOM = {"engine": "atom", "target": "rocm"}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arithmetic") / "source"
+    tiny_model("qwen3_moe", folder, hidden=256, intermediate=256, experts=2, tokenizer=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("made", "flags", "engine", "hardware", "served"),
+    [
+        (QUARK, {}, None, None, "mxfp4"),
+        ({"target": "rocm"}, {}, "vllm", "MI355", "mxfp4-a8"),
+        ({"target": "rocm"}, {"target": "hopper"}, "vllm", "Hopper", "mxfp4"),
+        (FOR_ATOM, {}, "atom", "MI355", "mxfp4-a4"),
+        (FOR_ATOM, {"engine": "vLLM"}, "vllm", "MI355", "mxfp4-a8"),
+        ({"engine": "vllm", "target": "hopper"}, {"target": "blackwell"}, "vllm", "Blackwell", "mxfp4-a4"),
+        (QUARK, {"engine": "atom"}, "atom", "MI355", "mxfp4-a4"),
+    ],
+)
+def test_what_the_flags_leave_out_is_what_it_was_made_for(source, tmp_path, made, flags, engine, hardware, served):
+    moeq.quantize(source, tmp_path / "out", scheme="mxfp4", **made)
+    result = moeq.verify(tmp_path / "out", quick=True, **flags)
+    assert result["passed"] and (result["engine"], result["hardware"]) == (engine, hardware)
+    assert {(layer["scheme"], layer["served_scheme"]) for layer in result["layers"]} == {("mxfp4", served)}
+
+
+def test_each_layer_is_served_in_its_own_way(source, tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("scheme: mxfp4\nlayers:\n  1: fp8-channel\n")
+    moeq.quantize(source, tmp_path / "out", recipe=recipe, **FOR_ATOM)
+    result = moeq.verify(tmp_path / "out", tokens=64)
+    assert result["passed"] and [layer["served_scheme"] for layer in result["layers"]] == ["mxfp4-a4", "fp8-channel"]
+    assert result["arithmetic"] == "mxfp4 with MXFP4 activations, and fp8-channel with FP8 activations"
+
+
+def test_with_no_chip_on_record_the_default_does_not_flatter_the_scheme(source, tmp_path):
+    moeq.quantize(source, tmp_path / "out", scheme="mxfp4-a4", engine="vllm")
+    result = moeq.verify(tmp_path / "out", quick=True)
+    assert (result["hardware"], result["layers"][0]["served_scheme"]) == ("Blackwell", "mxfp4-a4")
+    assert "otherwise on Hopper and Ampere. Give --target" in result["notes"][0]
+
+
+def test_a_checkpoint_that_its_engine_does_not_load_is_still_verified(source, tmp_path):
+    moeq.quantize(source, tmp_path / "out", scheme="w8a8", target="ascend")
+    result = moeq.verify(tmp_path / "out", quick=True)
+    assert result["passed"] and result["engine"] is None and "scheme's own arithmetic" in result["notes"][0]
+
+
+@pytest.mark.parametrize("target", ["gone", 7, ["rocm"]])
+def test_a_record_with_an_unknown_target_claims_no_engine(source, tmp_path, target):
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", **FOR_ATOM)
+    edit_json(out / "moeq.json", recipe={"engine": "atom", "target": target})
+    assert moeq.verify(out, quick=True)["engine"] is None
+
+
+@pytest.mark.parametrize(
+    ("made", "flags", "message"),
+    [
+        (QUARK, {"target": "rocm"}, "needs --engine. On MI355, it loads in: .*atom"),
+        (QUARK, {"target": "ascend"}, "No engine is known to load this checkpoint on Ascend"),
+        (CT, {"engine": "vllm"}, "Add --target, with one of: hopper, blackwell, ampere"),
+        (QUARK, {"engine": "sglang", "target": "rocm"}, "sglang .* on MI355: .*`moeq "),
+        ({"target": "rocm"}, {"engine": "atom"}, "atom .* on MI355: .*`moeq convert"),
+        (QUARK, {"engine": "atmo"}, "Did you mean atom"),
+        (QUARK, {"engine": "atom", "target": "rcom"}, "Did you mean rocm"),
+        (QUARK, {"engine": "atom", "target": ""}, "Unknown target"),
+    ],
+)
+def test_a_refusal_gives_the_way_out_and_records_nothing(source, tmp_path, made, flags, message):
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", **made)
+    before = file_bytes(out)
+    with pytest.raises(MoeqError, match=message):
+        moeq.verify(out, **flags)
+    assert file_bytes(out) == before
+
+
+def test_every_output_names_the_engine_the_chip_and_the_arithmetic(source, tmp_path, capsys):
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", **QUARK)
+    flags = ["--engine", "atom", "--target", "rocm", "--tokens", "64", "--report", tmp_path / "report.html"]
+    status, printed, _ = run_moeq(capsys, "verify", out, *flags)
+    words = "mxfp4 with MXFP4 activations, as atom serves it on MI355"
+    assert status == 0 and f"Computed  {words}\n" in printed and f"That is for {words}." in printed
+    assert f"<dd>{words}</dd>" in (tmp_path / "report.html").read_text("utf-8")
+
+    def recorded():
+        return [json.loads((out / ACCURACY).read_text())[key] for key in ("engine", "hardware", "arithmetic")]
+
+    assert recorded() == ["atom", "MI355", "mxfp4 with MXFP4 activations"]
+    _, printed, _ = run_moeq(capsys, "verify", out, *flags, "--weights-only")
+    assert "That is for the stored weights alone" in printed and f"That is for {words}" not in printed
+    assert recorded() == [None, None, "mxfp4 with 16-bit activations"]
+
+
+def test_a_failure_is_cleared_only_in_its_own_arithmetic(source, tmp_path):
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", engine="vllm", target="rocm")
+    kl = moeq.verify(out, tokens=64)["kl"]
+    assert not moeq.verify(out, tokens=64, max_kl=1.1 * kl, engine="atom")["passed"]
+    assert moeq.verify(out, tokens=64, max_kl=1.1 * kl)["passed"]
+    (failure,) = accuracy_of(out).failures
+    assert "--engine atom --target MI355" in str(failure)
+
+
+def test_flags_that_repeat_the_default_clear_its_failure(source, tmp_path):
+    moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", **FOR_ATOM)
+    template = (out / "chat_template.jinja").read_bytes()
+    (out / "chat_template.jinja").write_text("x")
+    assert not moeq.verify(out, quick=True)["passed"] and accuracy_of(out).failures
+    (out / "chat_template.jinja").write_bytes(template)
+    assert moeq.verify(out, quick=True, **FOR_ATOM)["passed"] and not accuracy_of(out).failures
