@@ -42,15 +42,17 @@ def as_served(traits: CheckpointTraits, engine: str, target: str | None = None) 
     `target` names a target or a chip. Without one, the answer is for the most usual chip on which the engine loads it.
     """
     known = look_up("engine", engine, ENGINES, ALIASES)
-    chips = chips_named(target) if target else USUAL_FIRST
+    chips = USUAL_FIRST if target is None else chips_named(target)
     matches = {chip: known.match(traits, chip, tp=1) for chip in USUAL_FIRST if chip in chips}
     for chip, match in matches.items():
         if match.loads:
             return _served_on(traits, known, chip)
     where = f" on {' or '.join(CHIPS[chip] for chip in chips)}" if target else ""
-    reason = next((f": {match.reason}" for match in matches.values() if match.reason), "")
+    no_row = f"it has no loader for {' with '.join(map(str, traits.schemes))} in format {traits.format}"
+    reason = next((match.reason for match in matches.values() if match.reason), no_row)
     raise MoeqError(
-        f"{known.name} is not known to load this checkpoint{where}{reason}. `moeq inspect` lists the engines that do."
+        f"{known.name} is not known to load this checkpoint{where}: {reason}. `moeq inspect` lists the engines that "
+        f"do, and `moeq convert --engine {known.name}` rewrites it for this one or says what is needed."
     )
 
 
