@@ -39,12 +39,14 @@ class VerifiedArithmetic:
 
     @property
     def operands(self) -> str:
-        """The stored schemes and what is done with each, such as "mxfp4 with MXFP8 activations"."""
-        clauses = []
-        for stored, served in self.schemes.items():
-            weights = None if served.weights == stored.weights else served.weights
-            clauses.append(f"{stored} with {Arithmetic(served.activations, weights=weights)}")
-        return ", and ".join(clauses)
+        """The stored schemes and what is done with each, in words."""
+        return ", and ".join(operands_text(stored, served) for stored, served in self.schemes.items())
+
+
+def operands_text(stored: Scheme, served: Scheme) -> str:
+    """Return what is done with one stored scheme, such as "mxfp4 with MXFP8 activations"."""
+    weights = None if served.weights == stored.weights else served.weights
+    return f"{stored} with {Arithmetic(served.activations, weights=weights)}"
 
 
 def choose_arithmetic(checkpoint: Checkpoint, engine: str | None, target: str | None) -> VerifiedArithmetic:

@@ -10,8 +10,8 @@ class LayerResult(TypedDict):
     name: str
     index: int
     scheme: str
-    served_scheme: str
-    """The scheme that the layer was computed in, by the name of the most similar preset."""
+    arithmetic: str
+    """What the layer was computed with, such as "mxfp4 with MXFP8 activations"."""
     relative_error: float
     worst_expert: int
     bound: float

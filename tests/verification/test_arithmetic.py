@@ -27,34 +27,35 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     ("made", "flags", "engine", "hardware", "served"),
     [
-        (QUARK, {}, None, None, "mxfp4"),
-        ({"target": "rocm"}, {}, "vllm", "MI355", "mxfp4-a8"),
-        ({"target": "rocm"}, {"target": "hopper"}, "vllm", "Hopper", "mxfp4"),
-        (FOR_ATOM, {}, "atom", "MI355", "mxfp4-a4"),
-        (FOR_ATOM, {"engine": "vLLM"}, "vllm", "MI355", "mxfp4-a8"),
-        ({"engine": "vllm", "target": "hopper"}, {"target": "blackwell"}, "vllm", "Blackwell", "mxfp4-a4"),
-        (QUARK, {"engine": "atom"}, "atom", "MI355", "mxfp4-a4"),
+        (QUARK, {}, None, None, "16-bit"),
+        ({"target": "rocm"}, {}, "vllm", "MI355", "MXFP8"),
+        ({"target": "rocm"}, {"target": "hopper"}, "vllm", "Hopper", "16-bit"),
+        (FOR_ATOM, {}, "atom", "MI355", "MXFP4"),
+        (FOR_ATOM, {"engine": "vLLM"}, "vllm", "MI355", "MXFP8"),
+        ({"engine": "vllm", "target": "hopper"}, {"target": "blackwell"}, "vllm", "Blackwell", "MXFP4"),
+        (QUARK, {"engine": "atom"}, "atom", "MI355", "MXFP4"),
     ],
 )
 def test_what_the_flags_leave_out_is_what_it_was_made_for(source, tmp_path, made, flags, engine, hardware, served):
     moeq.quantize(source, tmp_path / "out", scheme="mxfp4", **made)
     result = moeq.verify(tmp_path / "out", quick=True, **flags)
     assert result["passed"] and (result["engine"], result["hardware"]) == (engine, hardware)
-    assert {(layer["scheme"], layer["served_scheme"]) for layer in result["layers"]} == {("mxfp4", served)}
+    assert {part["arithmetic"] for part in (result, *result["layers"])} == {f"mxfp4 with {served} activations"}
 
 
 def test_each_layer_is_served_in_its_own_way(source, tmp_path):
     (recipe := tmp_path / "recipe.yaml").write_text("scheme: mxfp4\nlayers:\n  1: fp8-channel\n")
     moeq.quantize(source, tmp_path / "out", recipe=recipe, **FOR_ATOM)
     result = moeq.verify(tmp_path / "out", tokens=64)
-    assert result["passed"] and [layer["served_scheme"] for layer in result["layers"]] == ["mxfp4-a4", "fp8-channel"]
-    assert result["arithmetic"] == "mxfp4 with MXFP4 activations, and fp8-channel with FP8 activations"
+    expected = ["mxfp4 with MXFP4 activations", "fp8-channel with FP8 activations"]
+    assert result["passed"] and [layer["arithmetic"] for layer in result["layers"]] == expected
+    assert result["arithmetic"] == ", and ".join(expected)
 
 
 def test_with_no_chip_on_record_the_default_does_not_flatter_the_scheme(source, tmp_path):
     moeq.quantize(source, tmp_path / "out", scheme="mxfp4-a4", engine="vllm")
     result = moeq.verify(tmp_path / "out", quick=True)
-    assert (result["hardware"], result["layers"][0]["served_scheme"]) == ("Blackwell", "mxfp4-a4")
+    assert (result["hardware"], result["arithmetic"]) == ("Blackwell", "mxfp4-a4 with MXFP4 activations")
     assert "otherwise on Hopper and Ampere. Give --target" in result["notes"][0]
 
 

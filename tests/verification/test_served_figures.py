@@ -161,8 +161,9 @@ def test_errors_and_bounds_are_those_of_a_checkpoint_in_the_served_scheme(source
     own, served = (moeq.verify(tmp_path / "out", tokens=TOKENS, **given) for given in ({}, flags))
     expected = moeq.verify(tmp_path / "twin", tokens=TOKENS)
     assert served["kl"] == expected["kl"] != own["kl"]
-    assert [layer | {"scheme": twin} for layer in served["layers"]] == expected["layers"]
-    assert served["layers"][0]["bound"] != own["layers"][0]["bound"]
+    (layer,), (twin_layer,) = served["layers"], expected["layers"]
+    assert {key for key in layer if layer[key] != twin_layer[key]} == {"scheme", "arithmetic"}
+    assert layer["bound"] != own["layers"][0]["bound"]
     assert served["verdict"]["loss"].endswith(f"for {twin} (nearest).")
 
 

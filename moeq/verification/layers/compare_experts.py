@@ -16,6 +16,7 @@ from moeq.checkpoint.to_torch import stack_experts
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
+from moeq.verification.arithmetic import operands_text
 from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
 from moeq.verification.layers.reference_experts import ExpertDeviation, ReferenceExperts
 from moeq.verification.result import LayerResult
@@ -119,7 +120,7 @@ def _layer_result(layer: Layer, served: Scheme, errors: list[ExpertDeviation]) -
         "name": layer.name,
         "index": layer.index,
         "scheme": str(layer.scheme),
-        "served_scheme": str(served),
+        "arithmetic": operands_text(layer.scheme, served),
         "relative_error": relative_error(error_energy, signal_energy),
         "worst_expert": worst,
         "bound": errors[worst].bound,
@@ -155,7 +156,7 @@ def _ill_suited_warning(
 
 
 def _scheme_text(layer: Layer, served: Scheme) -> str:
-    return str(served) if served.name == layer.scheme.name else f"{layer.scheme}, computed as {served},"
+    return str(served) if served == layer.scheme else operands_text(layer.scheme, served)
 
 
 def _expert_name(layer: Layer, index: int) -> str:
