@@ -30,7 +30,7 @@ def choose_format(request: FormatRequest) -> FormatChoice:
     try:
         choice = resolve(distinct)
     except UnsupportedRequest as error:
-        if refusal := _cache_refusal(distinct):
+        if refusal := _cache_refusal(distinct, error):
             raise MoeqError(refusal) from None
         suggestions = "; ".join(_suggestions(distinct))
         way_out = f"What works: {suggestions}." if suggestions else "See `moeq list engines`."
@@ -70,18 +70,19 @@ def _try_resolve(request: FormatRequest) -> FormatChoice | None:
         return None
 
 
-def _cache_refusal(request: FormatRequest) -> str | None:
+def _cache_refusal(request: FormatRequest, error: UnsupportedRequest) -> str | None:
     """Return the message for a request that is refused only for its KV cache, or None if that is not the cause."""
     choice = _try_resolve(replace(request, kv_cache=None))
     if choice is None or request.kv_cache is None:
         return None
     reason = choice.format.unsupported_cache_reason(request.kv_cache)
+    cause = f"Cannot write format {choice.format.name}: {reason}" if reason else str(error)
     way_out = "Give --kv-cache none to drop the cache and its scales"
     if formats := list(_formats_that_hold(request)):
         way_out += f", or keep it with --format {' or '.join(formats)}"
         if request.engine or request.target:
             way_out += " and no --engine or --target"
-    return f"Cannot write format {choice.format.name}: {reason}. {way_out}."
+    return f"{cause}. {way_out}."
 
 
 def _formats_that_hold(request: FormatRequest) -> Iterator[str]:

@@ -53,9 +53,9 @@ def add_tensors(folder, tensors):
     save_file(load_all(folder) | tensors, folder / "model.safetensors")
 
 
-def published(source, folder, format="compressed-tensors", scheme="fp8-block", tensors=None, **keys):
+def published(source, folder, format="compressed-tensors", scheme="fp8-block", tensors=None, static=False, **keys):
     """`keys` go into the config in place of the format's usual declaration, and `tensors` in place of its scales."""
-    write(source, folder, scheme, format=format)
+    write(source, folder, scheme, static, format=format)
     (folder / "moeq.json").unlink()
     add_tensors(folder, scales_in(format) if tensors is None else tensors)
     if keys:

@@ -32,6 +32,11 @@ def _linears_differ(traits: CheckpointTraits) -> bool:
     return len({scheme.weights for scheme, _ in traits.linears}) > 1
 
 
+def _lacks_cache_scales(traits: CheckpointTraits) -> bool:
+    cache = traits.kv_cache
+    return cache is not None and not cache.spec.dynamic and not cache.tensors
+
+
 def _has_partial_blocks(traits: CheckpointTraits) -> bool:
     """Return whether a matrix ends in a partial block. transformers takes its blocks to be of one smaller size.
 
@@ -74,7 +79,7 @@ TRANSFORMERS = Engine(
     name="transformers",
     version="5.27.1",
     command='AutoModelForCausalLM.from_pretrained("{model}")',
-    kv_cache=CacheSupport(automatic_in=(CT,), scales_in=(CT,), per_head_in=(CT,)),
+    kv_cache=CacheSupport(automatic_in=(CT,), scales_in=(CT,), per_head_in=(CT,), latent_in=(CT,)),
     rows=[
         *rows("bf16", "plain", ANYWHERE, run_on="cpu"),
         *rows("fp8-tensor fp8-channel mxfp4-a8", CT, ANYWHERE, static=EITHER, **WIDENED),
@@ -107,6 +112,7 @@ TRANSFORMERS = Engine(
             model_types=JOINING,
             silent=False,
         ),
+        KnownBug("it leaves a KV cache's scales random if none are stored", formats=(CT,), when=_lacks_cache_scales),
         KnownBug("it drops NVFP4's global scale", formats=(CT,), schemes=("nvfp4", "nvfp4-a16")),
         KnownBug("it drops the scale of each tensor", formats=("fp8",), schemes=("fp8-tensor",)),
         KnownBug(

@@ -5,11 +5,16 @@ from itertools import product
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
 import moeq
+import moeq.hf
 from moeq.checkpoint.reader import Checkpoint
+from moeq.cli import app
 from moeq.display.checkpoint import inspection_text, summary_text
+from moeq.integrations.generate import generate
 from tests.support.interop import quantization_config, with_fp8_attention, write
 from tests.support.kv_caches import (
     FP8_CACHE,
@@ -374,3 +379,24 @@ def test_an_engine_that_ignores_the_scales_is_not_told_to_round_without_them(sou
     loaders = moeq.inspect(per_head(source, tmp_path / "in"))["loads_in"]
     sglang = next(loader for loader in loaders if loader["engine"] == "sglang")
     assert "not known to load the KV cache's scales" in sglang["note"] and "cache" not in sglang["command"]
+
+
+@pytest.mark.parametrize("format", ["quark", "moeq"])
+def test_the_whole_model_loads_and_runs_as_it_does_without_the_cache(tmp_path, format):
+    tiny_model("qwen3_moe", tmp_path / "source", hidden=128, intermediate=128, tokenizer=True)
+    start = published(tmp_path / "source", tmp_path / "in")
+    moeq.convert(start, tmp_path / "kept", **flags_for(format))
+    moeq.convert(start, tmp_path / "dropped", kv_cache="none", **flags_for(format))
+    _, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "kept", output_loading_info=True)
+    assert not info["unexpected_keys"] and not info["missing_keys"]
+    kept, dropped = ("".join(generate(tmp_path / name, "Why?", 8, "cpu")) for name in ("kept", "dropped"))
+    assert kept == dropped != ""
+    assert moeq.verify(tmp_path / "kept", tokens=64)["passed"]
+
+
+def test_the_command_line_drops_it(source, tmp_path):
+    start = published(source, tmp_path / "in")
+    for name, options in {"convert": [], "quantize": ["--scheme", "mxfp4"]}.items():
+        arguments = [name, str(start), "-o", str(tmp_path / name), "--kv-cache", "none", *options]
+        assert CliRunner().invoke(app, arguments).exit_code == 0
+        assert_holds(tmp_path / name, {})
