@@ -3,6 +3,7 @@
 Importing this module installs the stand-ins. As a plug-in of vLLM, it does so in each process of a server.
 """
 
+import gc
 import os
 import tempfile
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ os.environ.update(
 )
 
 import torch
-from vllm import _custom_ops
+from vllm import LLM, _cpu_ops, _custom_ops
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
@@ -38,6 +39,7 @@ SMALL = {
     "max_num_batched_tokens": 512,
     "compilation_config": {"custom_ops": ["none"]},
 }
+SMALL_CACHE = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.05}
 
 
 def install():
@@ -49,7 +51,8 @@ def install():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     registry._run_in_subprocess = lambda function: function()
     for function in OPS:
-        setattr(_custom_ops, function.__name__, function)
+        for module in (_cpu_ops, _custom_ops):
+            setattr(module, function.__name__, function)
 
 
 install()
@@ -72,3 +75,17 @@ def loaded(folder, rank=0, store=None, **arguments):
         model = get_model(vllm_config=config)
         with set_forward_context(None, config):
             yield model
+
+
+@contextmanager
+def engine(folder, **arguments):
+    """A whole engine in this process, which samples greedily."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    defaults = SMALL | SMALL_CACHE | {"skip_tokenizer_init": True, "enforce_eager": True}
+    llm = LLM(str(folder), **defaults | arguments)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        del llm.llm_engine  # collected later, it would take the next engine's process groups with it
+        gc.collect()
