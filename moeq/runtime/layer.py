@@ -13,9 +13,10 @@ from moeq.runtime.backends.self_check import Call
 from moeq.runtime.checks import FLOAT_DTYPES, check_shape
 from moeq.runtime.expert_stack import ExpertStack, cut_shared_expert
 from moeq.runtime.fused_experts import FusedExperts
-from moeq.runtime.parallel.dispatch import MaskedAllToAll, ParallelContext
+from moeq.runtime.parallel.dispatch import Dispatch, MaskedAllToAll, ParallelContext, PartialSum
 from moeq.runtime.router import HashRouter, Router
 from moeq.runtime.stored_stack import AnyStack
+from moeq.runtime.warm_up import warm_up
 
 RoutingFunction = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """A function from tokens [T, H] and their logits [T, E], where there are any, to top-k ids and weights [T, k]."""
@@ -94,6 +95,7 @@ class MoELayer(nn.Module):
             workloads.append(Workload(shared, [Call(top_k if self.num_logits > self.num_experts else 1)]))
         chosen, packed = choose_and_pack(backend, workloads)
         self.backend, self.input_dtypes, self._backend_route = chosen.name, chosen.input_dtypes, chosen.route
+        self.capturable = chosen.capturable
 
         local = FusedExperts(packed[0], chosen, weight_on_input)
         self.routed: nn.Module = local if parallel is None else parallel.wrap(local, routed)
@@ -137,6 +139,14 @@ class MoELayer(nn.Module):
         tokens = self._as_tokens(x, self.hidden_size)
         topk_ids, topk_weights = _checked_topk(topk_ids, topk_weights, tokens)
         return self.routed(tokens, topk_ids, topk_weights, self.expert_map).view(x.shape)
+
+    def warm_up(self, max_tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> None:
+        """Compile every kernel that `run_experts` needs for up to `max_tokens`, with int32 ids and float32 weights."""
+        if isinstance(self.routed, Dispatch) and type(self.routed) is not PartialSum:
+            raise MoeqError("warm_up moves no tokens between ranks. Use it on a layer with reduce_results=False.")
+        experts = next(module for module in self.routed.modules() if isinstance(module, FusedExperts))
+        mapped = self.expert_map is not None or self.routed is not experts
+        warm_up(self.run_experts, experts, mapped, max_tokens, top_k, dtype)
 
     @property
     def overflowed(self) -> int:

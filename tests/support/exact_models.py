@@ -1,4 +1,4 @@
-"""Tiny models whose experts every scheme stores exactly, so that the source in transformers is an independent decode."""
+"""Tiny models whose experts are stored without loss, so that the source in transformers is an independent decode."""
 
 import re
 
@@ -14,6 +14,7 @@ LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, 
 NEEDS = {
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4_moe_lite": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": {"head_dim": 128},
     "gpt_oss": {"swiglu_limit": 7.0},
     "llama4_text": {"top_k": 1},
@@ -36,5 +37,24 @@ def exact_model(model_type, folder, exponents=2, intermediate=256, also=None, **
             signs = torch.randint(-1, 2, tensor.shape, generator=generator)
             tensor.copy_(signs * steps.repeat_interleave(32, -2).repeat_interleave(32, -1))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
-    return model.requires_grad_(False)
+    in_float32 = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **in_float32).requires_grad_(False)
+
+
+def tokens(count=24):
+    return torch.randn(count, HIDDEN, generator=torch.Generator().manual_seed(1))
+
+
+def block_output(model, x, layer=0):
+    """The output of transformers' MoE block."""
+    decoder = model.model.layers[layer]
+    block = next(
+        getattr(decoder, name) for name in ("mlp", "block_sparse_moe", "feed_forward") if hasattr(decoder, name)
+    )
+    out = block(x[None])
+    return (out[0] if isinstance(out, tuple) else out).reshape(x.shape)
+
+
+def worst_error(found, wanted):
+    """The largest relative error of a token."""
+    return float(((found.double() - wanted).norm(dim=-1) / wanted.double().norm(dim=-1)).max())

@@ -25,6 +25,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 from vllm.platforms import CpuArchEnum
@@ -89,3 +90,9 @@ def engine(folder, **arguments):
         llm.llm_engine.engine_core.shutdown()
         del llm.llm_engine  # collected later, it would take the next engine's process groups with it
         gc.collect()
+
+
+def moe_blocks(model):
+    """The modules that hold a router, routed experts and any shared ones, in order."""
+    names = [name for name, module in model.named_modules() if isinstance(module, RoutedExperts)]
+    return [model.get_submodule(name.partition(".experts")[0]) for name in names]

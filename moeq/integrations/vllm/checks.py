@@ -17,7 +17,7 @@ def check_layer(layer: RoutedExperts, checkpoint: Checkpoint, source: Layer) -> 
     if config.is_lora_enabled or config.moe_parallel_config.enable_eplb:
         raise MoeqError(f"moeq's experts take neither --enable-lora nor --enable-eplb. {USE_STANDARD}")
     routing = routing_of(checkpoint.config, source.index)
-    theirs_and_ours = {
+    theirs_and_ours: dict[str, tuple[object, object]] = {
         "the number of experts": (config.num_experts + layer.expert_map_manager.num_fused_shared_experts, shape.count),
         "the hidden size": (config.hidden_dim, shape.hidden),
         "whether experts have a gate": (config.is_act_and_mul, shape.gated),

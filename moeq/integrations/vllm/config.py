@@ -17,9 +17,11 @@ class MoeqConfig(QuantizationConfig):
     vLLM pickles it for its workers, so it holds only where the checkpoint is. Each worker opens that for itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, kv_cache_scheme: dict[str, Any] | None = None) -> None:
         super().__init__()
         check_version()
+        self.kv_cache_scheme = kv_cache_scheme
+        """The declaration by which vLLM's attention layers turn the FP8 cache on."""
         self.model = ""
         self.revision: str | None = None
         self.mappers: list[WeightsMapper] = []
@@ -43,7 +45,7 @@ class MoeqConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MoeqConfig":
-        return cls()
+        return cls(config.get("kv_cache_scheme"))
 
     @classmethod
     def override_quantization_method(
@@ -61,17 +63,20 @@ class MoeqConfig(QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
         """Return what runs a layer, or None to leave it to vLLM."""
         # Imported here, so that a server of another model never loads moeq's reader and kernels.
+        from vllm.model_executor.layers.attention import Attention, MLAAttention
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
 
-        from moeq.integrations.vllm import experts, linears, source, weights
+        from moeq.integrations.vllm import experts, kv_cache, linears, names, source, weights
 
         weights.hook_loader(self.get_name())
         checkpoint = source.open_source(self.model, self.revision)
         if isinstance(layer, RoutedExperts):
             return experts.moe_method(layer, prefix, checkpoint)
         if isinstance(layer, LinearBase):
-            names = linears.vllm_names(checkpoint, self.mappers)
-            modules = linears.joined_modules(prefix, names, self.packed_modules_mapping)
+            quantized = names.vllm_names(checkpoint, self.mappers)
+            modules = names.joined_modules(prefix, quantized, self.packed_modules_mapping)
             return linears.linear_method(layer, prefix, modules, checkpoint)
+        if isinstance(layer, (Attention, MLAAttention)):
+            return kv_cache.cache_method(self, checkpoint)
         return None

@@ -10,9 +10,10 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER, Layer
+from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.integrations.vllm.checks import check_layer
+from moeq.integrations.vllm.names import decoder_layer
 from moeq.integrations.vllm.sharding import sharding_for
 from moeq.integrations.vllm.versions import log
 from moeq.loading.fused_moe import FusedMoE
@@ -50,6 +51,11 @@ class MoeqMoEMethod(FusedMoEMethodBase):
             self.checkpoint, self.source.index, self.moe.device, backend, routed_only=True, **self.sharding
         )
         log.info_once("moeq runs the %s experts on its %s backend.", str(self.source.scheme), moe.backend)
+        if not moe.capturable:
+            _turn_off_cuda_graphs(moe.backend)
+        # The runner gathers the batches of data-parallel ranks, each padded for sequence parallelism.
+        max_tokens = self.moe.dp_size * self.moe.pcp_size * (self.moe.max_num_tokens + self.moe.sp_size - 1)
+        moe.warm_up(max_tokens, self.moe.experts_per_token, self.moe.in_dtype)
 
     def apply(self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
         """Return this rank's part of the routed sum. vLLM's runner adds the shared experts and the other ranks."""
@@ -60,10 +66,8 @@ class MoeqMoEMethod(FusedMoEMethodBase):
 
 def moe_method(layer: RoutedExperts, prefix: str, checkpoint: Checkpoint) -> MoeqMoEMethod | None:
     """Return the method for vLLM's layer `prefix`, or None for one that moeq keeps as it is, such as an MTP layer."""
-    number = LAYER_NUMBER.search(prefix)
-    if number is None or BESIDE_THE_MODEL.search(prefix):
-        return None
-    source = next((source for source in checkpoint.layers if source.index == int(number[1])), None)
+    index = decoder_layer(prefix)
+    source = next((source for source in checkpoint.layers if source.index == index), None)
     return None if source is None else MoeqMoEMethod(layer, checkpoint, source)
 
 

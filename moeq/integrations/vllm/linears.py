@@ -1,12 +1,11 @@
 """The quantized modules outside the routed experts: vLLM's own kernels run those in FP8, and the rest are widened."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
-from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 
 from moeq.checkpoint.reader import Checkpoint
@@ -47,24 +46,6 @@ def _can_keep(layer: LinearBase, scheme: Scheme) -> bool:
     columns = getattr(layer, "input_size_per_partition", layer.input_size)
     inner_edges = rows[:-1] if sum(rows) == layer.output_size else rows
     return columns % block_columns == 0 and all(size % block_rows == 0 for size in inner_edges)
-
-
-def vllm_names(checkpoint: Checkpoint, mappers: Sequence[WeightsMapper]) -> dict[str, str]:
-    """Return the checkpoint's name of each quantized module, by the name that vLLM's renamings give it."""
-    names = {f"{module}.weight": module for module in checkpoint.linears}
-    for mapper in mappers:
-        names = mapper.apply_dict(names)
-    return {name.removesuffix(".weight"): module for name, module in names.items()}
-
-
-def joined_modules(prefix: str, names: Mapping[str, str], packed: Mapping[str, list[str]]) -> list[str]:
-    """Return the quantized modules that vLLM loads into the layer `prefix`, or none unless all its parts are such.
-
-    `names` is from `vllm_names`, and `packed` has the parts of each kind of joined layer, such as `qkv_proj`.
-    """
-    parent, _, leaf = prefix.rpartition(".")
-    parts = [prefix] if prefix in names else [f"{parent}.{part}" for part in packed.get(leaf, [])]
-    return [names[part] for part in parts] if all(part in names for part in parts) else []
 
 
 def kept_tensors(checkpoint: Checkpoint, module: str) -> Iterator[tuple[str, Tensor]]:

@@ -11,6 +11,7 @@ from moeq.errors import MoeqError
 
 LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors")
 """The values of `--load-format` whose stream of tensors `weights.py` can edit."""
+MODEL_FILES = ["*.json", "*.safetensors"]
 
 
 def open_source(model: str, revision: str | None) -> Checkpoint:
@@ -30,5 +31,7 @@ def _open(model: str, revision: str | None, download_dir: str | None) -> Checkpo
         return Checkpoint.open(model)
     if download_dir is None:
         return Checkpoint.open(model, revision)
-    files = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
-    return Checkpoint.open(snapshot_download(model, revision=revision, cache_dir=download_dir, **files))
+    folder = snapshot_download(
+        model, revision=revision, cache_dir=download_dir, allow_patterns=MODEL_FILES, ignore_patterns="*/*"
+    )
+    return Checkpoint.open(folder)

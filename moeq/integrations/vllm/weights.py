@@ -14,6 +14,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.integrations.vllm.checks import USE_STANDARD
 from moeq.integrations.vllm.experts import MoeqMoEMethod
+from moeq.integrations.vllm.kv_cache import cache_tensors, check_scales_arrived
 from moeq.integrations.vllm.linears import kept_tensors, widened_weight
 from moeq.integrations.vllm.source import open_source
 
@@ -28,12 +29,12 @@ def hook_loader(quant_method: str) -> None:
     """
     load_weights = DefaultModelLoader.load_weights
 
-    def load_edited_weights(loader: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
+    def load_edited_weights(loader: DefaultModelLoader, model: Any, model_config: ModelConfig) -> None:
         if model_config.quantization != quant_method:
             return load_weights(loader, model, model_config)
-        model.load_weights = partial(_load, model, model.load_weights, model_config)  # type: ignore[assignment]
+        model.load_weights = partial(_load, model, model.load_weights, model_config)
         load_weights(loader, model, model_config)
-        model.load_weights = _refuse_reload  # type: ignore[assignment]
+        model.load_weights = _refuse_reload
         return None
 
     DefaultModelLoader.load_weights = load_edited_weights
@@ -52,10 +53,9 @@ def _load(
     _check_all_layers_run(checkpoint, experts.values(), model_config)
     kept = {name for module in model.modules() for name in getattr(module, "moeq_modules", ())}
     loaded = load(_edited(weights, checkpoint, kept, model_config.dtype))
-    for name, module in experts.items() if loaded is not None else ():
-        for parameter in ("w13_weight", "w2_weight"):
-            if hasattr(module, parameter) and f"{name}.{parameter}" not in loaded:
-                raise MoeqError(f"{model_config.model} has no tensors for {name}.{parameter}. Fetch it again.")
+    if loaded is not None:
+        _check_other_experts_loaded(experts, loaded, model_config)
+    check_scales_arrived(model, checkpoint)
     return loaded
 
 
@@ -74,6 +74,14 @@ def _check_all_layers_run(checkpoint: Checkpoint, experts: Iterable[RoutedExpert
             )
 
 
+def _check_other_experts_loaded(experts: dict[str, RoutedExperts], loaded: set[str], model_config: ModelConfig) -> None:
+    """Refuse a model whose experts outside moeq's layers, such as an MTP layer's, vLLM has left empty."""
+    for name, module in experts.items():
+        for parameter in ("w13_weight", "w2_weight"):
+            if hasattr(module, parameter) and f"{name}.{parameter}" not in loaded:
+                raise MoeqError(f"{model_config.model} has no tensors for {name}.{parameter}. Fetch it again.")
+
+
 def _edited(
     weights: Weights, checkpoint: Checkpoint, kept: set[str], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
@@ -89,3 +97,4 @@ def _edited(
             yield f"{module}.weight", widened_weight(checkpoint, module, dtype, device)
         elif name not in hidden:
             yield name, tensor
+    yield from cache_tensors(checkpoint)

@@ -5,7 +5,7 @@ packed = backend.pack(experts)
 out = backend.fused_experts(x, packed, topk_ids, topk_weights)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -78,3 +78,7 @@ class Backend:
     """A function that takes the place of `pack` for experts that are stored for that target, and copies nothing."""
     self_check_tokens: Callable[[torch.device], tuple[int, ...]] = lambda device: ()
     """A function that gives the numbers of tokens at which the backend must pass `self_check` before it is used."""
+    capturable: bool = True
+    """Whether `fused_experts` never waits for the device, so that a CUDA graph can capture it."""
+    warm_up_tokens: Callable[[int], Iterable[int]] = lambda max_tokens: ()
+    """A function that gives numbers of tokens whose calls compile every kernel for calls of up to `max_tokens`."""

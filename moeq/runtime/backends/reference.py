@@ -96,4 +96,5 @@ BACKEND = Backend(
     fused_experts,
     input_dtypes=(torch.bfloat16, torch.float16, torch.float32),
     differentiable=True,
+    capturable=False,
 )

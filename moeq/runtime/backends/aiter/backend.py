@@ -168,6 +168,11 @@ def _local_ids(topk_ids: Tensor, expert_map: Tensor | None, num_experts: int) ->
     return topk_ids.masked_fill(topk_ids < 0, num_experts).clamp(max=num_experts).int()
 
 
+def warm_up_tokens(max_tokens: int) -> list[int]:
+    """Return the powers of two and `max_tokens`, since AITER chooses a kernel by the next power of two."""
+    return [max_tokens, *(2**power for power in reversed(range((max_tokens - 1).bit_length())))]
+
+
 BACKEND = Backend(
     "aiter",
     supports,
@@ -179,4 +184,5 @@ BACKEND = Backend(
     target=target_of,
     adopt=adopt,
     self_check_tokens=lambda device: SELF_CHECK_TOKENS if target_of(device) else (),
+    warm_up_tokens=warm_up_tokens,
 )

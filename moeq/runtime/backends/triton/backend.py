@@ -228,4 +228,18 @@ def _typed_views(buffers: list[Tensor | None], dtypes: dict[str, torch.dtype]) -
     return LayerTensors(weights_of("w13"), weights_of("w2"), views.get("w13.input_scale"), views.get("w2.input_scale"))
 
 
-BACKEND = Backend("triton", supports, pack, unpack, fused_experts, tuple(MODEL_DTYPES), route=route_in_triton)
+def warm_up_tokens(max_tokens: int) -> range:
+    """Return every number of tokens, since tiles change at many. Largest first, so that its buffers serve the rest."""
+    return range(max_tokens, 0, -1)
+
+
+BACKEND = Backend(
+    "triton",
+    supports,
+    pack,
+    unpack,
+    fused_experts,
+    input_dtypes=tuple(MODEL_DTYPES),
+    route=route_in_triton,
+    warm_up_tokens=warm_up_tokens,
+)
