@@ -151,6 +151,14 @@ def verify(
     return dict(result)
 
 
+def selftest(checkpoint: str | Path | None = None, *, revision: str | None = None) -> dict[str, Any]:
+    """Check AITER's kernels on this machine's AMD GPU: every scheme, or the layers of `checkpoint`."""
+    from moeq.checkpoint.reader import Checkpoint
+    from moeq.verification import selftest
+
+    return selftest.selftest(None if checkpoint is None else Checkpoint.open(checkpoint, revision))
+
+
 def upload(
     checkpoint: str | Path,
     repo: str,

@@ -14,6 +14,7 @@ from typer.core import TyperCommand, TyperOption
 from moeq import api
 from moeq.console import fail, printable, set_up_streams, started_by_torchrun
 from moeq.display.checkpoint import inspection_text, summary_text
+from moeq.display.selftest import selftest_text
 from moeq.display.text import table
 from moeq.display.upload import upload_text
 from moeq.display.verification import verification_text
@@ -255,6 +256,21 @@ def verify(
         revision=revision,
     )
     _show(result, verification_text, as_json)
+    if not result["passed"]:
+        raise typer.Exit(1)
+
+
+@app.command(cls=_Command)
+def selftest(
+    checkpoint: Annotated[
+        str | None, typer.Argument(help="A folder, or a Hub id. Without one, every scheme.", metavar="[CKPT]")
+    ] = None,
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check AITER's kernels on this AMD GPU, and print a report to send us."""
+    result = api.selftest(checkpoint, revision=revision)
+    _show(result, selftest_text, as_json)
     if not result["passed"]:
         raise typer.Exit(1)
 

@@ -76,7 +76,10 @@ def _pack_checked(backend: Backend, workloads: Sequence[Workload]) -> list[Packe
         supported, reason = backend.supports(experts.outline)
         if not supported:
             raise _Declined(reason)
-    packed = [pack_for(backend, experts) for experts in stacks]
+    try:
+        packed = [pack_for(backend, experts) for experts in stacks]
+    except MoeqError as error:  # a value that the kernels' types cannot hold
+        raise _Declined(str(error).rstrip(".")) from None
     for experts, weights, workload in zip(stacks, packed, workloads, strict=True):
         for call in workload.calls:
             if failure := _self_check_failure(backend, experts, weights, call):

@@ -48,7 +48,7 @@ class Outcome:
     failure: str | None
     """What went wrong, or None if the backend passed."""
     error: float | None = None
-    """The largest relative error at any number of tokens, or None if the backend raised."""
+    """The largest relative error at any number of tokens, or None if the backend raised or gave NaN."""
     bound: float | None = None
 
 
@@ -66,7 +66,7 @@ def self_check(backend: Backend, experts: AnyStack, packed: PackedWeights, call:
             return Outcome(f"at {tokens} it raised {type(raised).__name__}: {raised}")
         if not error <= probe.bound:
             failure = f"at {tokens} its error is {error:.3g}, and rounding explains {probe.bound:.3g}"
-            return Outcome(failure, error, probe.bound)
+            return Outcome(failure, error if math.isfinite(error) else None, probe.bound)
         worst = max(worst, error)
     return Outcome(None, worst, probe.bound)
 

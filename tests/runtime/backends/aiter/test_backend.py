@@ -223,3 +223,13 @@ def test_a_layer_refuses_another_chip(aiter_on):
     aiter_on("gfx942")
     with pytest.raises(MoeqError, match="was packed for MI350"):
         moe.run_experts(*inputs_of(PADDED, 2))
+
+
+def test_auto_passes_over_scales_that_the_layout_cannot_hold(aiter_on):
+    """Other writers keep int4's scales in fp16, and AITER reads bf16."""
+    aiter_on("gfx942")
+    experts = experts_of(PADDED, scheme_for("gfx942", "w4a16"))
+    experts.weights.down.scales.mul_(1 + 2**-10)
+    assert FusedMoE(experts).backend != "aiter"
+    with pytest.raises(MoeqError, match=r"cannot run this layer: .*do not fit bf16"):
+        FusedMoE(experts, backend="aiter")
