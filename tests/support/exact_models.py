@@ -48,10 +48,8 @@ def tokens(count=24):
 def block_output(model, x, layer=0):
     """The output of transformers' MoE block."""
     decoder = model.model.layers[layer]
-    block = next(
-        getattr(decoder, name) for name in ("mlp", "block_sparse_moe", "feed_forward") if hasattr(decoder, name)
-    )
-    out = block(x[None])
+    name = next(name for name in ("mlp", "block_sparse_moe", "feed_forward") if hasattr(decoder, name))
+    out = getattr(decoder, name)(x[None])
     return (out[0] if isinstance(out, tuple) else out).reshape(x.shape)
 
 

@@ -28,4 +28,4 @@ def test_prefill_and_decode(tmp_path, model_type):
 
 
 def test_under_torch_compile(tmp_path):
-    assert logit_error(tmp_path, "qwen3_moe", enforce_eager=False) < FLOAT32
+    assert logit_error(tmp_path, "qwen3_moe", enforce_eager=False, kernel_config={"enable_jit_warmup": False}) < FLOAT32

@@ -54,13 +54,11 @@ def server(out, tmp_path):
         port = free.getsockname()[1]
     options = SMALL | SMALL_CACHE | {"host": "127.0.0.1", "port": port, "served_model_name": "out"}
     (tmp_path / "small.yaml").write_text(json.dumps(options))
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", out, "--enforce-eager"]
+    serve = ["vllm.entrypoints.cli.main", "serve", out, "--enforce-eager", "--config", tmp_path / "small.yaml"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     with (tmp_path / "log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, "--config", tmp_path / "small.yaml"], env=environment, stdout=log, stderr=log
-        )
+        process = subprocess.Popen([sys.executable, "-m", *serve], env=environment, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 900
         while "Application startup complete" not in (log := (tmp_path / "log").read_text()):

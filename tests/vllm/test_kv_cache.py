@@ -49,11 +49,11 @@ def vllm_entry(folder):
     return next(loader for loader in moeq.inspect(folder)["loads_in"] if loader["engine"] == "vllm")
 
 
-def as_served(folder, operands="kv"):
+def as_served(folder, operands="kv", **options):
     """Whether each layer has an FP8 cache, and its scales, under the printed command's --kv-cache-dtype."""
     words = shlex.split(vllm_entry(folder)["command"])
     dtype = words[words.index("--kv-cache-dtype") + 1] if "--kv-cache-dtype" in words else "auto"
-    with vllm_cpu.loaded(folder, kv_cache_dtype=dtype) as model:
+    with vllm_cpu.loaded(folder, kv_cache_dtype=dtype, **options) as model:
         return [
             [layer.kv_cache_dtype.startswith("fp8")]
             + [getattr(layer, f"_{operand}_scale").squeeze().tolist() for operand in operands]
@@ -79,6 +79,21 @@ def test_its_attention_layers_get_our_scales(source, tmp_path, format, operands)
     moeq.convert(start, tmp_path / "ready", target="hopper")
     moeq.convert(tmp_path / "ready", tmp_path / "out", format=format)
     assert as_served(tmp_path / "out", operands) == expected(operands)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3"])
+def test_the_plug_in_loads_them_from_a_kernel_ready_checkpoint(tmp_path, model_type):
+    tiny_model(model_type, tmp_path / "source", hidden=128, intermediate=128, topk_method="noaux_tc")
+    operands = ("k", "v", "q", "prob")
+    start = published(tmp_path / "source", tmp_path / "in", "fp8", tensors=scales_in("fp8", operands), **EXPERTS)
+    moeq.convert(start, tmp_path / "ready", target="hopper")
+    assert as_served(tmp_path / "ready", operands) == expected(operands)
+
+
+@pytest.mark.parametrize("format", STANDARD)
+def test_the_plug_in_loads_them_from_a_standard_checkpoint(source, tmp_path, format):
+    moeq.convert(published(source, tmp_path / "in", **EXPERTS), tmp_path / "out", format=format)
+    assert as_served(tmp_path / "out", quantization="moeq") == expected()
 
 
 @pytest.mark.parametrize("format", STANDARD)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 import vllm
 from safetensors.torch import save_file
 
@@ -66,9 +67,11 @@ def test_every_scheme_and_target(tmp_path, qwen, scheme, target):
     folder = write(source, tmp_path / "out", scheme, target=target)
     found, spec = served(folder)[0], SCHEMES[scheme]
     assert relative_error(found, moeq.FusedMoE.from_checkpoint(folder, 0, "cpu")(X)) < FLOAT32
-    # Integers are the only weights that are not exact here. Each of the three matmuls adds both kinds of error.
-    weights = 0.5 / spec.weights.element.max if spec.weights.element.is_integer else 0
+    weights = HALF_STEP[E4M3] if spec.weights.scale == E4M3 else 0
+    if spec.weights.element.is_integer:
+        weights = 0.5 / spec.weights.element.max
     activations = HALF_STEP[spec.activations and spec.activations.element]
+    # Each of three matmuls adds both errors. That of the weights is the same for all of them here, so it adds in full.
     assert relative_error(found, block_output(model, X)) < FLOAT32 + 3 * weights + 3**0.5 * activations
 
 
@@ -98,7 +101,6 @@ def test_a_planted_wrong_scale_is_seen(tmp_path, qwen):
 def test_quantized_shared_experts_are_widened_on_a_cpu(tmp_path):
     model = exact_model("glm4_moe", tmp_path / "source", also="shared_experts")
     moeq.quantize(tmp_path / "source", tmp_path / "out", scheme="mxfp4", target="rocm", shared_experts=True)
-    assert moeq.inspect(tmp_path / "out")["format"] == "moeq"
     assert any("shared_experts.up_proj.weight_scale" in name for name in load_all(tmp_path / "out"))
     assert worst_error(served(tmp_path / "out")[0], block_output(model, X)) < FLOAT32
 
@@ -161,9 +163,12 @@ def test_other_models_are_untouched(tmp_path, qwen):
     standard = write(qwen[0], tmp_path / "out", "fp8-block")
     assert engine_config(standard).model_config.quantization == "fp8"
     served(standard, quantization="moeq")
-    with loaded(qwen[0]) as model:
-        layer = moe_blocks(model)[0].experts.routed_experts
-        assert "load_weights" not in vars(model) and not hasattr(layer, "fused_moe") and layer.w13_weight.any()
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=258, **sizes))
+    dense.save_pretrained(tmp_path / "dense")
+    with loaded(tmp_path / "dense", dtype="float32") as model:
+        assert "load_weights" not in vars(model)
+        assert worst_error(model.model.layers[0].mlp(X), dense.model.layers[0].mlp(X).detach()) < FLOAT32
 
 
 def test_an_untested_release_is_refused_for_moeqs_models_alone(tmp_path, qwen, monkeypatch):

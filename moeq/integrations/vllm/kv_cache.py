@@ -1,21 +1,19 @@
-"""The scales of a quantized KV cache, handed to vLLM's attention layers under the names that they load."""
+"""The scales of a quantized KV cache, handed to vLLM's attention layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
+from moeq.checkpoint.layers import natural_order
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, CacheStorage
 from moeq.integrations.vllm.names import decoder_layer
 
-STORAGE = CacheStorage(
-    {"k": ".k_scale", "v": ".v_scale", "q": ".q_scale", "prob": ".attn.prob_scale"}, holds=(DYNAMIC, FUSED, LATENT)
-)
-"""What vLLM's plain method for FP8 caches loads. It renames the first three itself."""
+STORAGE = CacheStorage({name: f".{name}_scale" for name in ("k", "v", "q", "prob")}, holds=(DYNAMIC, FUSED, LATENT))
+"""The parameters that vLLM's plain method for FP8 caches gives an attention layer, and the caches that they hold."""
 
 
 def cache_method(config: QuantizationConfig, checkpoint: Checkpoint) -> BaseKVCacheMethod | None:
@@ -30,19 +28,36 @@ def cache_method(config: QuantizationConfig, checkpoint: Checkpoint) -> BaseKVCa
     return BaseKVCacheMethod(config)
 
 
-def cache_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """Yield each scale of a checkpoint's cache."""
-    for scale, name in checkpoint.kv_cache.scales.items() if checkpoint.kv_cache else ():
-        value = torch.tensor(checkpoint.read_cache_scale(name).item(), dtype=torch.float32)
-        yield scale.attention + STORAGE.suffixes[scale.operand], value
+def load_cache_scales(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Put each stored scale into its attention layer.
 
-
-def check_scales_arrived(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Refuse a model that has passed over a stored scale, for which it would use 1 without a word."""
-    stored = {decoder_layer(scale.attention) for scale in checkpoint.kv_cache.scales} if checkpoint.kv_cache else set()
-    for name, module in model.named_modules():
-        takes_scales = isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
-        if takes_scales and decoder_layer(name) in stored - {None} and module.k_scale.item() < 0:
+    They are matched by decoder layer. By name, some of vLLM's models pass over a scale, and then use 1 without a word.
+    """
+    if checkpoint.kv_cache is None:
+        return
+    scales = checkpoint.kv_cache.scales
+    stored = _by_decoder_layer({scale.attention for scale in scales})
+    built = _by_decoder_layer(name for name, module in model.named_modules() if _takes_scales(module))
+    names = {}
+    for index in stored.keys() & built.keys():
+        if len(stored[index]) != len(built[index]):
             raise MoeqError(
-                f"vLLM did not load the KV-cache scales of {name}. Drop them with `moeq convert --kv-cache none`."
+                f"The KV-cache scales of {', '.join(stored[index])} do not pair up with vLLM's attention layers. "
+                "Drop them with `moeq convert --kv-cache none`."
             )
+        names |= dict(zip(stored[index], built[index], strict=True))
+    for scale, tensor in scales.items():
+        if scale.attention in names:
+            parameter = model.get_parameter(names[scale.attention] + STORAGE.suffixes[scale.operand])
+            parameter.data.fill_(checkpoint.read_cache_scale(tensor).item())
+
+
+def _takes_scales(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
+
+
+def _by_decoder_layer(modules: Iterable[str]) -> dict[int | None, list[str]]:
+    grouped: dict[int | None, list[str]] = {}
+    for module in sorted(modules, key=natural_order):
+        grouped.setdefault(decoder_layer(module), []).append(module)
+    return grouped

@@ -14,7 +14,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.integrations.vllm.checks import USE_STANDARD
 from moeq.integrations.vllm.experts import MoeqMoEMethod
-from moeq.integrations.vllm.kv_cache import cache_tensors, check_scales_arrived
+from moeq.integrations.vllm.kv_cache import load_cache_scales
 from moeq.integrations.vllm.linears import kept_tensors, widened_weight
 from moeq.integrations.vllm.source import open_source
 
@@ -55,7 +55,7 @@ def _load(
     loaded = load(_edited(weights, checkpoint, kept, model_config.dtype))
     if loaded is not None:
         _check_other_experts_loaded(experts, loaded, model_config)
-    check_scales_arrived(model, checkpoint)
+    load_cache_scales(model, checkpoint)
     return loaded
 
 
@@ -97,4 +97,3 @@ def _edited(
             yield f"{module}.weight", widened_weight(checkpoint, module, dtype, device)
         elif name not in hidden:
             yield name, tensor
-    yield from cache_tensors(checkpoint)
