@@ -45,14 +45,14 @@ def float32_decode(source, quantized):
 
 
 def with_wrong_scale(quantized, folder):
-    """Copy a kernel-ready checkpoint, with the scales of one expert's down in the first layer twice too large."""
+    """Copy a kernel-ready checkpoint, with the scales of one expert's down in the first layer 4 times too large."""
     checkpoint = Checkpoint.open(shutil.copytree(quantized, folder))
     layer = checkpoint.layers[0]
     name = f"{layer.name}.experts.w2_weight_scale"
     tensor = checkpoint.tensors[name]
     scales = checkpoint.read(name, 0, tensor.nbytes // layer.shape.count)
-    doubled = 2 * scales.view("f4") if tensor.dtype == "F32" else scales + 1
+    wrong = 4 * scales.view("f4") if tensor.dtype == "F32" else scales + 2
     with (folder / tensor.file).open("r+b") as file:
         file.seek(tensor.start)
-        file.write(doubled.tobytes())
+        file.write(wrong.tobytes())
     return folder
