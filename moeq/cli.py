@@ -64,7 +64,10 @@ Target = Annotated[str | None, _option("The hardware. Alone, it makes the output
 Engine = Annotated[str | None, _option("Write the format that this serving engine loads.", "E", "engines")]
 Format = Annotated[str | None, _option("Write this format, whatever engines make of it.", "F", "formats")]
 TensorParallel = Annotated[int | None, _option("The tensor-parallel size that it will be served at.", "N")]
-KVCache = Annotated[str | None, _option("Drop the source's quantized KV cache, with its scales.", "none", ("none",))]
+KVCache = Annotated[
+    str | None, _option("Calibrate an FP8 KV cache's scales, or drop the source's.", "fp8|none", ("fp8", "none"))
+]
+NoKVCache = Annotated[str | None, _option("Drop the source's quantized KV cache, with its scales.", "none", ("none",))]
 ShardSize = Annotated[str | None, _option("Such as 5GB (the default) or 500MiB.", "SIZE")]
 Device = Annotated[str, _option("auto, cpu or cuda.", "D", ("auto", "cpu", "cuda"))]
 DryRun = Annotated[bool, _switch("--dry-run", "Check everything that can be checked, and write nothing.")]
@@ -188,7 +191,7 @@ def convert(
     engine: Engine = None,
     format: Format = None,
     tp: TensorParallel = None,
-    kv_cache: KVCache = None,
+    kv_cache: NoKVCache = None,
     max_shard_size: ShardSize = None,
     revision: Revision = None,
     dry_run: DryRun = False,

@@ -4,17 +4,19 @@ Every layer reads the source's own activations, so no expert's bytes depend on h
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from statistics import median_low
 
 import torch
 from torch import Tensor
 
+from moeq.calibration.dense_observer import DenseObserver
+from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
-from moeq.modeling.layerwise import LayerActivations, LayerwiseModel
+from moeq.modeling.layerwise import ForwardPass, LayerActivations, LayerEnd, LayerwiseModel
 from moeq.modeling.source_experts import gather_inputs, run_source_experts, tokens_by_expert
 from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
 from moeq.modeling.text.tokenizer import load_tokenizer
@@ -99,14 +101,26 @@ class CalibrationPass:
         self._token_counts: list[int] = []
 
     @contextmanager
-    def observe(self, schemes: Mapping[str, Scheme], hessians: bool) -> Iterator[Iterator[LayerObserver]]:
-        """Start the pass, and give an iterator with a filled observer for each layer that `schemes` names."""
-        with LayerwiseModel(self._source, self._device).start(self._windows) as forward:
-            yield self._observers(forward, schemes, hessians)
+    def observe(
+        self, schemes: Mapping[str, Scheme], hessians: bool, attentions: Sequence[Attention] = ()
+    ) -> Iterator[Iterator[LayerObserver | DenseObserver]]:
+        """Start the pass, and give an iterator over filled observers, in the order in which the model runs.
+
+        There is one for each MoE layer that `schemes` names, and one for each decoder layer with any of `attentions`.
+        """
+        model = LayerwiseModel(self._source, self._device)
+        parts = {attention.layer_index for attention in attentions}
+        dense = {part: DenseObserver(part, [one for one in attentions if one.layer_index == part]) for part in parts}
+        with ExitStack() as taps, model.start(self._windows) as forward:
+            for observer in dense.values():
+                taps.enter_context(observer.attached(model.meta_model))
+            yield self._observers(forward, dict(schemes), hessians, dense)
 
     def coverage(self) -> dict[str, int]:
         """Return how many tokens the observed experts saw, and warn if many of them saw few."""
         counts = self._token_counts
+        if not counts:
+            return {"tokens": self._windows.numel()}
         few = len([count for count in counts if count < FEW_TOKENS])
         if few > len(counts) / 10:
             log.warning(
@@ -123,25 +137,29 @@ class CalibrationPass:
         }
 
     def _observers(
-        self, forward: Iterable[LayerActivations], schemes: Mapping[str, Scheme], hessians: bool
-    ) -> Iterator[LayerObserver]:
-        """Run the source's experts at each layer, yield the observers, and stop after the last one."""
-        waiting = dict(schemes)
-        for activations in forward:
-            if activations.layer.name not in waiting:
-                activations.output = run_source_experts(self._source, activations)
-                continue
-            observer = LayerObserver(activations, waiting.pop(activations.layer.name), hessians)
-            activations.output = run_source_experts(self._source, activations, observer.record)
-            self._token_counts += observer.token_counts
-            yield observer
-            del observer
-            if not waiting:
+        self, forward: ForwardPass, schemes: dict[str, Scheme], hessians: bool, dense: dict[int, DenseObserver]
+    ) -> Iterator[LayerObserver | DenseObserver]:
+        """Run the source's experts at each layer, and yield observers until `schemes` and `dense` are used up."""
+        for step in forward.steps:
+            if isinstance(step, LayerEnd):
+                if step.layer_index in dense:
+                    yield dense.pop(step.layer_index)
+            elif step.layer.name in schemes:
+                observer = LayerObserver(step, schemes.pop(step.layer.name), hessians)
+                step.output = run_source_experts(self._source, step, observer.record)
+                self._token_counts += observer.token_counts
+                yield observer
+                del observer
+            else:
+                step.output = run_source_experts(self._source, step)
+            if not schemes and not dense:
                 return
-        raise MoeqError(
-            f"transformers never runs {next(iter(waiting))}, so it cannot be calibrated. "
-            "Give that layer the scheme bf16 under `layers` in a recipe."
-        )
+        if schemes:
+            raise MoeqError(
+                f"transformers never runs {next(iter(schemes))}, so it cannot be calibrated. "
+                "Give that layer the scheme bf16 under `layers` in a recipe."
+            )
+        yield from dense.values()
 
 
 def _read_windows(source: Checkpoint, text: TextPath, tokens: int | None) -> Tensor:

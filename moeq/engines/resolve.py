@@ -67,7 +67,7 @@ def _in_default_format(request: FormatRequest) -> FormatChoice:
             choices.append(_in_format(request, format))
         except UnsupportedRequest as error:
             errors.append(error)
-    if not choices and request.kv_cache:  # a vendor's own kind of cache can stay in the vendor's format
+    if not choices and request.kv_cache and request.kv_cache.format:  # a vendor's own kind can stay in its format
         return _in_format(request, FORMATS[request.kv_cache.format])
     if not choices:
         raise errors[-1]

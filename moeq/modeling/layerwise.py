@@ -75,6 +75,12 @@ class LayerActivations:
     """The experts' weighted sum [T, H], for the caller to set. Left unset, the checkpoint's own experts run."""
 
 
+class LayerEnd(NamedTuple):
+    """The step of a forward pass at which all tokens have gone through a decoder layer, with experts or without."""
+
+    layer_index: int
+
+
 class Logits(NamedTuple):
     """The logits of N of a forward pass's tokens."""
 
@@ -161,17 +167,18 @@ class ForwardPass:
         self._batch_size = max(BATCH_TOKENS // windows.shape[1], math.ceil(len(windows) / MAX_BATCHES))
         self._batches = windows.split(self._batch_size)
         self._decoder_outputs: list[Any] = []
-        self._activations = self._run_layers()
+        self.steps = self._run_layers()
+        """The activations of each MoE layer, and between them the end of each decoder layer."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._activations.close()
+        self.steps.close()
         raise_if_out_of_memory(error)
 
     def __iter__(self) -> Iterator[LayerActivations]:
-        return self._activations
+        return (step for step in self.steps if isinstance(step, LayerActivations))
 
     def logits(self, chunk_tokens: int = LOGIT_TOKENS) -> Iterator[Logits]:
         """Yield the logits of all tokens, in chunks that are alike for all passes over the same windows.
@@ -179,7 +186,7 @@ class ForwardPass:
         Layers that have not yet run use the checkpoint's own experts. With `gradients`, the chunks share the graph up
         to the head, so a backward from one must retain it.
         """
-        for _ in self._activations:
+        for _ in self.steps:
             pass
         assert self.until is None
         targets = torch.nn.functional.pad(self.windows[:, 1:], (0, 1), value=IGNORE_INDEX).flatten()
@@ -207,7 +214,7 @@ class ForwardPass:
         with quiet(), unsupported_on_failure(self.model.checkpoint, "run", RunError):
             return forwards.resume(replies)
 
-    def _run_layers(self) -> Generator[LayerActivations, None, None]:
+    def _run_layers(self) -> Generator[LayerActivations | LayerEnd, None, None]:
         """Take all batches through one decoder layer after another, and yield at each layer's routed experts."""
         with self._forwards(self._batches, positions=self.windows.new_zeros(1)) as forwards:
             pauses = self._skip_to_start(forwards)
@@ -229,6 +236,7 @@ class ForwardPass:
                 if not isinstance(pauses[0], AfterModule):
                     raise self._runs_twice(layer_index)
                 self.hidden_states = HiddenStates(layer_index + 1, [pause.output for pause in pauses])
+                yield LayerEnd(layer_index)
                 pauses = self._resume(forwards)
             self._decoder_outputs = [pause.output for pause in pauses]
 

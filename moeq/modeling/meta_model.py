@@ -81,6 +81,13 @@ class MetaModel:
         for name in self._model_names[part]:
             set_tensor(self.model, name, self._meta_tensors[name])
 
+    def module_name(self, stored: str) -> str:
+        """Return the model's name for the linear module that the files name `stored`."""
+        target = self._loader.target(f"{stored}.weight", self._meta_tensors)
+        if target is None:
+            raise MoeqError(f"transformers builds {self.checkpoint.location.model} without {stored}, so it never runs.")
+        return target.rpartition(".")[0]
+
     def _part_of(self, name: str) -> int | None:
         if not name.startswith(self._layer_prefix):
             return OUTSIDE_LAYERS

@@ -29,6 +29,7 @@ class CalibratedRounding:
     def __init__(self, observer: LayerObserver, method: str) -> None:
         self._observer = observer
         self._method = method
+        self.device = observer.device
         self._input_scales = {name: _to_numpy(scale) for name, scale in observer.input_scales().items()}
 
     @property

@@ -1,17 +1,21 @@
 """The executor: one loop that shares a plan's tasks among ranks and threads, writes their bytes and commits them."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from tqdm import tqdm
 
+from moeq.checkpoint.attention import cached_attentions
+from moeq.checkpoint.layers import Layer
 from moeq.device import cpu_threads
 from moeq.json_types import Json
 from moeq.pipeline.disk import disk_errors
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.ranks import Ranks
-from moeq.pipeline.tasks import ExpertTask, TaskContext, run_batch
+from moeq.pipeline.tasks import ExpertTask, MeasuredScaleTask, TaskContext, run_batch
 from moeq.pipeline.work_folder import WorkFolder
 from moeq.pipeline.writer import ShardWriter
 from moeq.progress import progress_bar
@@ -26,6 +30,8 @@ MAX_THREADS = 16
 
 Batch = Sequence[int]
 """The numbers of the tasks that one thread runs together."""
+Stage = str | int
+"""The point of the calibration pass that a task waits for: an MoE block's name, or the end of a decoder layer."""
 
 
 class Executor:
@@ -42,11 +48,14 @@ class Executor:
     def run(self) -> Json | None:
         """Write all the tasks' bytes, and return how well the text covered the experts, if one was read."""
         job, tasks = self._plan.job, self._plan.tasks
-        calibrated: dict[str, list[int]] = {name: [] for name in job.calibrated_schemes}
+        calibrated: dict[Stage, list[int]] = defaultdict(list)
         uncalibrated = []
+        experts = job.calibrated_schemes
         for number, task in enumerate(tasks):
-            if isinstance(task, ExpertTask) and task.layer.name in calibrated:
+            if isinstance(task, ExpertTask) and task.layer.name in experts:
                 calibrated[task.layer.name].append(number)
+            elif isinstance(task, MeasuredScaleTask):
+                calibrated[task.attention.layer_index].append(number)
             else:
                 uncalibrated.append(number)
 
@@ -60,22 +69,35 @@ class Executor:
                 return None
             return self._run_calibrated(calibrated, progress)
 
-    def _run_calibrated(self, numbers_by_layer: dict[str, list[int]], progress: tqdm) -> Json:
-        """Run each layer's tasks as the calibration pass yields its activations, and return the text's coverage."""
+    def _run_calibrated(self, numbers_by_stage: Mapping[Stage, list[int]], progress: tqdm) -> Json:
+        """Run each stage's tasks as the calibration pass yields its activations, and return the text's coverage."""
+        from moeq.calibration.dense_observer import DenseObserver
         from moeq.calibration.observers import CalibrationPass
         from moeq.modeling.threads import expert_pool
         from moeq.pipeline.calibrated_rounding import CalibratedRounding
 
         job, recipe = self._plan.job, self._plan.job.recipe
+        context = TaskContext(job.source, self._device, job.lossless)
+
+        def run_experts(rounding: CalibratedRounding, layer: Layer) -> None:
+            batches = self._share(numbers_by_stage[layer.name], rounding.batch_size)
+            with expert_pool(layer, rounding.device, len(batches)) as pool:
+                self._run_batches(batches, replace(context, calibrated=rounding), pool, progress)
+
+        def run_dense(observer: DenseObserver) -> None:
+            batches = self._share(numbers_by_stage[observer.part], batch_size=1)
+            with ThreadPoolExecutor(1) as pool:
+                self._run_batches(batches, replace(context, observed=observer), pool, progress)
+
         calibration = CalibrationPass(job.source, job.calibration_text, recipe.calibration_tokens, self._device)
-        with calibration.observe(job.calibrated_schemes, recipe.uses_hessians) as observers:
+        attentions = cached_attentions(job.source) if job.calibrates_cache else []
+        with calibration.observe(job.calibrated_schemes, recipe.uses_hessians, attentions) as observers:
             for observer in observers:
-                rounding = CalibratedRounding(observer, recipe.chosen_method)
-                context = TaskContext(job.source, self._device, job.lossless, rounding)
-                batches = self._share(numbers_by_layer[observer.layer.name], rounding.batch_size)
-                with expert_pool(observer.layer, observer.device, len(batches)) as pool:
-                    self._run_batches(batches, context, pool, progress)
-                del observer, rounding, context  # or two layers' activations would be in memory at once
+                if isinstance(observer, DenseObserver):
+                    run_dense(observer)
+                else:
+                    run_experts(CalibratedRounding(observer, recipe.chosen_method), observer.layer)
+                del observer  # or two layers' activations would be in memory at once
         return calibration.coverage()
 
     def _share(self, numbers: Sequence[int], batch_size: int) -> Sequence[Batch]:

@@ -13,9 +13,10 @@ from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.formats.schemes import Scheme
-from moeq.pipeline.layer_schemes import carried_kv_cache, choose_for_converting, choose_for_quantizing
+from moeq.pipeline.cache_scales import output_kv_cache
+from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing
 from moeq.pipeline.linear_schemes import choose_linears
-from moeq.pipeline.recipe import DEFAULT_TEXT, Recipe
+from moeq.pipeline.recipe import DEFAULT_TEXT, FP8_KV_CACHE, Recipe
 
 NEVER_COPIED = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *QUANT_CONFIG_FILES)
 """The files that describe a checkpoint's weights, so that the source's would be wrong for the output."""
@@ -46,7 +47,7 @@ class Job:
     @cached_property
     def kv_cache(self) -> KVCache | None:
         """The output's quantized KV cache, under its format's keys and names."""
-        cache = carried_kv_cache(self.source, self.recipe)
+        cache = output_kv_cache(self.source, self.recipe)
         return self.format.store_kv_cache(cache) if cache else None
 
     @property
@@ -71,9 +72,14 @@ class Job:
         }
 
     @property
+    def calibrates_cache(self) -> bool:
+        """Whether the KV cache's scales are measured on a text, and not taken from the source."""
+        return self.recipe.kv_cache == FP8_KV_CACHE
+
+    @property
     def reads_text(self) -> bool:
         """Whether the model is run on a text, to calibrate or to allocate bits."""
-        return bool(self.calibrated_schemes or self.recipe.bits)
+        return bool(self.calibrated_schemes or self.calibrates_cache or self.recipe.bits)
 
     @property
     def calibration_text(self) -> str | Path:

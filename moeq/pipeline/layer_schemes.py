@@ -7,9 +7,9 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, FormatChoice, FormatRequest, choose_format
 from moeq.errors import MoeqError
 from moeq.families import shared_expert_differs, shared_expert_module
-from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.schemes import SCHEMES, Scheme, rotation_between
-from moeq.pipeline.recipe import NO_KV_CACHE, Recipe
+from moeq.pipeline.cache_scales import output_kv_cache
+from moeq.pipeline.recipe import FP8_KV_CACHE, Recipe
 
 
 def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> FormatChoice:
@@ -30,6 +30,11 @@ def choose_for_quantizing(source: Checkpoint, recipe: Recipe) -> FormatChoice:
 
 def choose_for_converting(source: Checkpoint, recipe: Recipe) -> FormatChoice:
     """Return the format that a recipe leads to, or refuse one that cannot hold the source's codes as they are."""
+    if recipe.kv_cache == FP8_KV_CACHE:
+        raise MoeqError(
+            "`convert` carries a KV cache's scales over, and measures none. Leave out --kv-cache, or give it to "
+            "`moeq quantize` with the same scheme, which keeps the experts' codes."
+        )
     schemes = [_with_preset_activations(layer.scheme) for layer in source.layers]
     choice = _choose_for(source, recipe, schemes, lossless=True)
     for layer, new in zip(source.layers, choice.schemes, strict=True):
@@ -68,14 +73,9 @@ def _choose_for(source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], l
         lossless=lossless,
         shared_expert_differs=_shared_expert_differs(source, schemes),
         shared_expert_quantized=_shared_expert_quantized(source),
-        kv_cache=carried_kv_cache(source, recipe),
+        kv_cache=output_kv_cache(source, recipe),
     )
     return choose_format(request)
-
-
-def carried_kv_cache(source: Checkpoint, recipe: Recipe) -> KVCache | None:
-    """Return the quantized KV cache that the output must hold: the source's, unless the recipe drops it."""
-    return None if recipe.kv_cache == NO_KV_CACHE else source.kv_cache
 
 
 def _shared_expert_differs(source: Checkpoint, schemes: Sequence[Scheme]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
+from moeq.checkpoint.attention import cached_attentions
 from moeq.checkpoint.documents import json_bytes
 from moeq.checkpoint.header import build_header
 from moeq.checkpoint.index import INDEX, SINGLE_FILE
@@ -17,7 +18,7 @@ from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.json_types import Json
 from moeq.pipeline.job import Job
-from moeq.pipeline.tasks import CacheScaleTask, CopyTask, ExpertTask, LinearsTask, Task, scheme_in
+from moeq.pipeline.tasks import CacheScaleTask, CopyTask, ExpertTask, LinearsTask, MeasuredScaleTask, Task, scheme_in
 
 COPY_BYTES = 1 << 23
 """The most bytes that one task copies."""
@@ -130,7 +131,11 @@ def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, Ten
     for name, tensor in copied.items():
         for start in range(0, tensor.nbytes, COPY_BYTES):
             yield CopyTask(name, start, min(COPY_BYTES, tensor.nbytes - start))
-    if job.kv_cache and source.kv_cache:
+    if job.kv_cache and job.calibrates_cache:
+        attentions = {attention.name: attention for attention in cached_attentions(source)}
+        for scale, name in job.kv_cache.scales.items():
+            yield MeasuredScaleTask(name, attentions[scale.attention], scale.operand, job.kv_cache.tensors[name].nbytes)
+    elif job.kv_cache and source.kv_cache:
         for scale, name in job.kv_cache.scales.items():
             if name not in copied:
                 yield CacheScaleTask(name, source.kv_cache.scales[scale], job.kv_cache.tensors[name].nbytes)

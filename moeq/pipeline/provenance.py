@@ -68,7 +68,7 @@ def _with_choices_spelled_out(recipe: Recipe, job: Job) -> Recipe:
     return replace(
         recipe,
         shared_experts=recipe.shared_experts or quantizes_shared_experts,
-        kv_cache=recipe.kv_cache or job.recipe.kv_cache,
+        kv_cache=job.recipe.kv_cache or recipe.kv_cache,
         scheme=settings["scheme"],
         group_size=settings.get("group_size"),
         layers=layers,

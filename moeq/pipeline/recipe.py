@@ -22,6 +22,8 @@ DEFAULT_TEXT = "default"
 METHODS = {name: name for name in ("nearest", "search", "gptq")}
 NO_KV_CACHE = "none"
 """The value of `kv_cache` that drops a source's quantized KV cache. Without the key, the cache is carried over."""
+FP8_KV_CACHE = "fp8"
+"""The value of `kv_cache` that calibrates the scales of an FP8 cache, in place of any that the source has."""
 LAYER_KEYS = ("scheme", "group_size")
 
 _PACKAGE = Path(__file__).parents[1]
@@ -98,7 +100,7 @@ Text = Annotated[str, BeforeValidator(_one_line)]
 Name = Annotated[Text, AfterValidator(lambda name: name.lower().replace("_", "-"))]
 SchemeName = Annotated[Text, AfterValidator(lambda name: scheme_named(name).name)]
 Method = Annotated[Text, AfterValidator(lambda name: look_up("method", name, METHODS, {"rtn": "nearest"}))]
-CacheChoice = Annotated[Literal["none"], BeforeValidator(lambda value: _one_line(value).lower())]
+CacheChoice = Annotated[Literal["fp8", "none"], BeforeValidator(lambda value: _one_line(value).lower())]
 GroupSize = Annotated[int, BeforeValidator(_group_size)]
 Count = Annotated[int, Field(ge=1, lt=10**9), BeforeValidator(str)]
 Bits = Annotated[float, Field(gt=0, le=16), BeforeValidator(str)]
@@ -170,7 +172,7 @@ EXPECTED = {
     "group_size": "16, 32, 64, 128 or 256, or 0 for one scale per row",
     "static_activations": "true or false",
     "shared_experts": "true or false",
-    "kv_cache": "none, which drops the source's quantized KV cache. Leave it out to keep that",
+    "kv_cache": "fp8, which calibrates a KV cache's scales, or none, which drops the source's",
     "calibration_tokens": "a whole number from 1 up",
     "bits": "a number of bits per weight, up to 16",
     "tp": "a whole number from 1 up",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.layers import Layer, Linear
 from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
 from moeq.errors import NotFinite
@@ -19,6 +20,7 @@ from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.already_quantized import already_quantized
 
 if TYPE_CHECKING:
+    from moeq.calibration.dense_observer import DenseObserver
     from moeq.pipeline.calibrated_rounding import CalibratedRounding
 
 Piece = tuple[str, int, np.ndarray]
@@ -36,6 +38,7 @@ class TaskContext:
     lossless: bool
     """Whether the job is a conversion, in which codes and scales pass through as they are."""
     calibrated: "CalibratedRounding | None" = None
+    observed: "DenseObserver | None" = None
 
     @property
     def allocate(self) -> Allocate:
@@ -79,6 +82,22 @@ class CacheScaleTask:
         if not np.isfinite(values).all():
             raise NotFinite(f"Tensor {self.source_name}")
         yield self.name, 0, values.view(np.uint8)
+
+
+@dataclass(frozen=True)
+class MeasuredScaleTask:
+    """A task that writes one scale of the KV cache as float32, from what calibration saw."""
+
+    name: str
+    attention: Attention
+    operand: str
+    nbytes: int
+
+    def measure(self, context: TaskContext) -> Iterator[Piece]:
+        """Yield the scale's bytes."""
+        assert context.observed is not None
+        scale = context.observed.cache_scale(self.attention, self.operand)
+        yield self.name, 0, np.array([scale], np.float32).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -189,7 +208,7 @@ class LinearsTask(QuantizeTask):
         return name
 
 
-Task = CopyTask | CacheScaleTask | QuantizeTask
+Task = CopyTask | CacheScaleTask | MeasuredScaleTask | QuantizeTask
 
 
 def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple[int, Iterator[Piece]]]:
@@ -201,6 +220,9 @@ def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple
     for number, task in batch.items():
         if isinstance(task, CopyTask | CacheScaleTask):
             yield number, task.copy(context.source)
+            continue
+        if isinstance(task, MeasuredScaleTask):
+            yield number, task.measure(context)
             continue
         matrices = task.read(context)
         if not task.needs_rounding(matrices, context.lossless):

@@ -162,10 +162,11 @@ class CheckpointFormat(ABC):
         """Return why a KV cache cannot be written in this format, or None if it can."""
         if cache.format == self.name:
             return None
+        whose = "the source's" if cache.format else "this model's"
         if self.cache_storage is None:
-            return f"it cannot hold the source's KV cache ({cache.spec})"
+            return f"it cannot hold {whose} KV cache ({cache.spec})"
         if need := self.cache_storage.unmet_need(cache):
-            return f"it cannot hold the source's KV cache, which has {need}"
+            return f"it cannot hold {whose} KV cache, which has {need}"
         return None
 
     def store_kv_cache(self, cache: KVCache) -> KVCache:

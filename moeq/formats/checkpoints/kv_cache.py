@@ -44,6 +44,8 @@ PER_HEAD = "a scale for each head"
 DYNAMIC = "dynamic scales"
 LATENT = "scales for MLA's latent cache"
 FUSED = "scales for attention that has no k_proj"
+LATENT_PROJECTIONS = ("kv_b_proj", "wkv_b", "wkv")
+"""The names of the linear modules that only attention with a latent cache has."""
 
 
 class Scale(NamedTuple):
@@ -98,8 +100,8 @@ class KVCache:
     """The quantized KV cache of a checkpoint that was read, or of one that is planned."""
 
     spec: CacheSpec
-    format: str
-    """The name of the format whose `keys` and `tensors` these are."""
+    format: str | None
+    """The name of the format whose `keys` and `tensors` these are, or None for a new cache that has none yet."""
     keys: Mapping[str, Any] = field(default_factory=dict)
     """The declaration, in the form that the format's `build_config` takes."""
     fully_declared: bool = True
@@ -164,7 +166,7 @@ def _attention_kind(attention: str, modules: set[str]) -> str | None:
     """Return `LATENT` or `FUSED` for an attention module that is so, and None for one with a k_proj."""
     if f"{attention}.k_proj" in modules:
         return None
-    return LATENT if modules & {f"{attention}.kv_b_proj", f"{attention}.wkv"} else FUSED
+    return LATENT if any(f"{attention}.{name}" in modules for name in LATENT_PROJECTIONS) else FUSED
 
 
 @dataclass(frozen=True)

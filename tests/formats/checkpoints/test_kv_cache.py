@@ -291,7 +291,7 @@ def test_a_drop_is_remembered_by_conversions_before_and_after_it(source, tmp_pat
 
 
 def test_another_value_of_the_flag_is_refused(source, tmp_path):
-    with pytest.raises(moeq.MoeqError, match="kv_cache is 'int8', but must be none"):
+    with pytest.raises(moeq.MoeqError, match="kv_cache is 'int8', but must be fp8"):
         moeq.quantize(source, tmp_path / "out", scheme="mxfp4", kv_cache="int8")
 
 
