@@ -144,6 +144,9 @@ def quantize(
     calibration_tokens: Annotated[int | None, _option("Use only the first N tokens of that text.", "N")] = None,
     static_activations: Annotated[bool | None, typer.Option(help="Calibrate and store activation scales.")] = None,
     shared_experts: Annotated[bool | None, typer.Option(help="Quantize the shared experts too.")] = None,
+    dense: Annotated[
+        str | None, _option("Quantize attention, dense MLPs and shared experts too, in this scheme.", "S", SCHEMES)
+    ] = None,
     kv_cache: KVCache = None,
     bits: Annotated[float | None, _option("Mix schemes by layer, to this mean of bits per weight.", "B")] = None,
     recipe: Annotated[str | None, _option("A YAML file, or see `moeq list recipes`.", "NAME|FILE", "recipes")] = None,
@@ -171,6 +174,7 @@ def quantize(
         calibration_tokens=calibration_tokens,
         static_activations=static_activations,
         shared_experts=shared_experts,
+        dense=dense,
         kv_cache=kv_cache,
         bits=bits,
         recipe=recipe,

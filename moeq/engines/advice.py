@@ -36,7 +36,9 @@ def choose_format(request: FormatRequest) -> FormatChoice:
         way_out = f"What works: {suggestions}." if suggestions else "See `moeq list engines`."
         raise MoeqError(f"{error}. {way_out}") from None
     chosen = dict(zip(distinct.layers, choice.schemes, strict=True))
-    return replace(choice, schemes=[chosen[layer] for layer in request.layers])
+    return replace(
+        choice, schemes=[chosen[layer] for layer in request.layers], dense=distinct.dense_variants(choice.schemes)
+    )
 
 
 def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | None:

@@ -1,9 +1,10 @@
 """The request for an output that the user's flags make, and the format and schemes that it resolves to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from moeq.engines.traits import CheckpointTraits, LayerSchemes
+from moeq.families.roles import Role
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
@@ -17,7 +18,11 @@ class FormatRequest:
     model_type: str
     layers: LayerSchemes
     linears: Sequence[Scheme] = ()
-    """The schemes of the source's quantized modules outside the routed experts."""
+    """The schemes of the source's quantized modules outside the routed experts, which may be widened."""
+    dense: Sequence[tuple[Scheme, tuple[int, int]]] = ()
+    """The scheme and the shape of each module outside the routed experts that must be quantized."""
+    dense_roles: frozenset[Role] = frozenset()
+    """The roles of those modules."""
     target: str | None = None
     engine: str | None = None
     format: str | None = None
@@ -28,13 +33,23 @@ class FormatRequest:
     """Whether the source has a shared expert in another scheme than is asked for its layer."""
     shared_expert_quantized: bool = False
     """Whether the source has a quantized shared expert."""
+    shared_expert_pinned: bool = False
+    """Whether the recipe gives the shared experts a scheme of their own, which no engine's need may change."""
     kv_cache: KVCache | None = None
     """The source's quantized KV cache, if the output must hold it."""
 
     @property
     def scheme_names(self) -> str:
         """The requested schemes as a message names them, such as "w4a16 with w8a16"."""
-        return " with ".join(dict.fromkeys(str(scheme) for scheme, _ in self.layers))
+        return " with ".join(dict.fromkeys(str(scheme) for scheme, _ in (*self.layers, *self.dense)))
+
+    def dense_variants(self, schemes: Sequence[Scheme]) -> dict[Scheme, Scheme]:
+        """Return what each scheme of `dense` becomes where the layers get `schemes`.
+
+        One that is also asked of experts gets their variant, since some formats hold a single scheme.
+        """
+        of_experts = {asked: scheme for (asked, _), scheme in zip(self.layers, schemes, strict=True)}
+        return {asked: replace(of_experts.get(asked, asked), down_rotation=0) for asked, _ in self.dense}
 
     def traits(self, format: str, schemes: Sequence[Scheme] | None = None) -> CheckpointTraits:
         """Return the traits that the output would have in `format`, with `schemes` in place of those asked for."""
@@ -42,11 +57,14 @@ class FormatRequest:
         if schemes is not None:
             layers = [(scheme, shape) for scheme, (_, shape) in zip(schemes, self.layers, strict=True)]
         # A shared expert can be given its layer's scheme only by rounding it, and only without static scales.
-        shared_expert_stays = self.lossless or any(scheme.static for scheme, _ in layers)
+        shared_expert_stays = self.lossless or self.shared_expert_pinned or any(scheme.static for scheme, _ in layers)
+        variants = self.dense_variants([scheme for scheme, _ in layers])
         return CheckpointTraits(
             self.model_type,
             format,
             layers,
+            linears=[(variants[scheme], shape) for scheme, shape in self.dense],
+            linear_roles=self.dense_roles,
             shared_expert_differs=self.shared_expert_differs and shared_expert_stays,
             shared_expert_quantized=self.shared_expert_quantized,
             kv_cache=self.kv_cache,
@@ -69,7 +87,9 @@ class FormatChoice:
     options: WriteOptions = field(default_factory=WriteOptions)
     widened: frozenset[Scheme] = frozenset()
     """The schemes of linear modules that the format or the engine cannot take, and that become bf16."""
+    dense: dict[Scheme, Scheme] = field(default_factory=dict)
+    """The variant of each scheme that was asked of modules outside the routed experts."""
 
     def keeps(self, linear: Scheme) -> bool:
         """Return whether a module outside the routed experts can stay in the scheme `linear`."""
-        return linear not in self.widened and self.format.keeps(linear, self.schemes)
+        return linear not in self.widened and self.format.keeps(linear, [*self.schemes, *self.dense.values()])

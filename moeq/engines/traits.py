@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from moeq.families import shared_expert_differs, shared_expert_module
+from moeq.families.roles import Role, role_of
 from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.moe import ExpertShape
@@ -23,6 +24,8 @@ class CheckpointTraits:
     layers: LayerSchemes
     linears: Sequence[tuple[Scheme, tuple[int, ...]]] = ()
     """The scheme and stored shape of each quantized module outside the routed experts."""
+    linear_roles: frozenset[Role] = frozenset()
+    """The roles of those modules."""
     shared_expert_differs: bool = False
     """Whether a shared expert has another scheme than the routed experts of its layer."""
     shared_expert_quantized: bool = False
@@ -43,6 +46,7 @@ class CheckpointTraits:
             format,
             layers=list(dict.fromkeys(layers)),
             linears=list(dict.fromkeys(linears)),
+            linear_roles=frozenset(map(role_of, manifest.linears)),
             shared_expert_differs=shared_expert_differs(routed, manifest.linears, manifest.tensors),
             shared_expert_quantized=any(map(shared_expert_module, manifest.linears)),
             kv_cache=manifest.kv_cache,

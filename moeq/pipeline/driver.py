@@ -45,6 +45,9 @@ def write_checkpoint(
     output = checked_output_path(output, job.source)
     device = choose_device(device, worth_a_gpu=_is_worth_a_gpu(job))
     check_job(job)
+    for reason, modules in job.skipped_modules.items():
+        others = f", like {len(modules) - 1:,} more" if len(modules) > 1 else ""
+        log.warning(f"{modules[0]} stays as it is{others}: {reason}.")
     fingerprint = job_fingerprint(job)
     if dry_run:
         work = WorkFolder(output)

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.layers import Linear
+from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
+from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.formats.schemes import Scheme
 from moeq.pipeline.cache_scales import output_kv_cache
-from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing
-from moeq.pipeline.linear_schemes import choose_linears
+from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing, engine_fuses_shared_expert
+from moeq.pipeline.linear_schemes import LinearGroup, plan_linears, shared_as_routed
+from moeq.pipeline.module_rules import ask_modules
 from moeq.pipeline.recipe import DEFAULT_TEXT, FP8_KV_CACHE, Recipe
 
 NEVER_COPIED = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *QUANT_CONFIG_FILES)
@@ -36,13 +39,17 @@ class Job:
     engine: str | None
     schemes: dict[str, Scheme]
     """The scheme of each layer's routed experts, by the layer's name."""
-    linear_groups: list[dict[str, Linear]]
-    """The modules outside the routed experts that are not copied, by name. Those in a group share global scales."""
+    linear_groups: list[LinearGroup]
+    """The modules outside the routed experts that are not copied."""
+    shared_as_routed: bool
+    """Whether shared experts have their layers' schemes, as the recipe or the engine asked."""
+    skipped_modules: dict[str, list[str]]
+    """The modules that the recipe reaches and that cannot take its scheme, by the reason."""
 
     @property
     def linears(self) -> dict[str, Linear]:
         """The modules of all `linear_groups`, by name."""
-        return {module: linear for group in self.linear_groups for module, linear in group.items()}
+        return {module: linear for group in self.linear_groups for module, linear in group.linears.items()}
 
     @cached_property
     def kv_cache(self) -> KVCache | None:
@@ -69,6 +76,15 @@ class Job:
             name: scheme
             for name, scheme in self.schemes.items()
             if scheme.static or (scheme.quantized and self.recipe.uses_hessians)
+        }
+
+    @property
+    def calibrated_groups(self) -> dict[ModuleGroup, Scheme]:
+        """The schemes of the groups of linear modules that need activations, as `calibrated_schemes` do."""
+        return {
+            planned.group: planned.scheme
+            for planned in self.linear_groups
+            if not planned.carried and (planned.scheme.static or self.recipe.uses_hessians)
         }
 
     @property
@@ -102,7 +118,26 @@ class Job:
 
 def make_job(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Job:
     """Choose the format and all schemes from the source's headers, or refuse a recipe that cannot be met."""
-    choice = choose_for_converting(source, recipe) if lossless else choose_for_quantizing(source, recipe)
+    modules = ask_modules(source, recipe)
+    choice = (choose_for_converting if lossless else choose_for_quantizing)(source, recipe, modules)
     schemes = {layer.name: scheme for layer, scheme in zip(source.layers, choice.schemes, strict=True)}
-    linear_groups = choose_linears(source, recipe, choice, lossless)
-    return Job(source, recipe, lossless, choice.format, choice.options, choice.engine, schemes, linear_groups)
+    asked = {group: choice.dense.get(scheme, scheme) for group, scheme in modules.schemes.items()}
+    shared = {}
+    if not lossless and (recipe.shared_experts or engine_fuses_shared_expert(source, choice, modules)):
+        groups = [group for group in modules.groups if group not in modules.by_rule]
+        shared = shared_as_routed(source, groups, choice, "--shared-experts" if recipe.shared_experts else "--engine")
+    for group, scheme in (asked | shared).items():
+        if scheme.static:
+            raise MoeqError(f"{group} cannot be {scheme}: only routed experts are calibrated. Use a dynamic scheme.")
+    return Job(
+        source,
+        recipe,
+        lossless,
+        choice.format,
+        choice.options,
+        choice.engine,
+        schemes,
+        linear_groups=list(plan_linears(source, modules.groups, asked | shared, choice, lossless)),
+        shared_as_routed=bool(shared),
+        skipped_modules=modules.skipped,
+    )

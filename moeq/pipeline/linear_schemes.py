@@ -1,85 +1,92 @@
-"""The schemes of the linear modules outside the routed experts: shared experts, and those that the source quantized."""
+"""How the linear modules outside the routed experts are written: as asked, as the source has them, or widened."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from moeq.checkpoint.layers import Layer, Linear
+from moeq.checkpoint.layers import Linear
+from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import FormatChoice
 from moeq.errors import MoeqError
-from moeq.families import shared_expert_module
+from moeq.families.roles import Role
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.elements import BF16, E8M0
 from moeq.formats.fields import linear_codec, plain_weight
 from moeq.formats.schemes import PLAIN, Scheme
-from moeq.pipeline.layer_schemes import engine_fuses_shared_expert
-from moeq.pipeline.recipe import Recipe
 
 log = logging.getLogger("moeq")
 
 
-def choose_linears(source: Checkpoint, recipe: Recipe, choice: FormatChoice, lossless: bool) -> list[dict[str, Linear]]:
-    """Return how each module that is not simply copied is written, in groups that share global scales.
+@dataclass(frozen=True)
+class LinearGroup:
+    """A group of modules that is not simply copied, and how the output stores it."""
 
-    A module that the source quantized keeps its scheme if the output can declare it, and otherwise becomes bf16.
+    group: ModuleGroup
+    scheme: Scheme
+    linears: Mapping[str, Linear]
+    """How each module is written, by its name."""
+    carried: bool
+    """Whether the modules keep the source's codes and scales, or are only widened, so that nothing is chosen anew."""
+
+
+def plan_linears(
+    source: Checkpoint,
+    groups: Sequence[ModuleGroup],
+    asked: Mapping[ModuleGroup, Scheme],
+    choice: FormatChoice,
+    lossless: bool,
+) -> Iterator[LinearGroup]:
+    """Yield how each group is written that is `asked` for in a quantized scheme, or that the source quantized.
+
+    The latter keeps its scheme if the output can declare it, and otherwise becomes bf16.
     """
-    groups = []
-    if not lossless and (recipe.shared_experts or engine_fuses_shared_expert(source, choice)):
-        flag = "--shared-experts" if recipe.shared_experts else "--engine"
-        groups = _shared_expert_groups(source, choice, flag)
-    taken = {module for group in groups for module in group}
-    source_schemes = {linear.scheme for linear in source.linears.values()}
-    kept = {scheme for scheme in source_schemes if choice.keeps(scheme)}
-    for module, linear in source.linears.items():
-        if module in taken:
+    kept = {scheme for scheme in {linear.scheme for linear in source.linears.values()} if choice.keeps(scheme)}
+    for group in groups:
+        if group in asked and asked[group].quantized:
+            yield _stored_as(group, asked[group], choice.format, carried=False)
             continue
-        scheme = linear.scheme if linear.scheme in kept else PLAIN[BF16]
-        widens_exactly = linear.scheme.weights.scale == E8M0
-        if lossless and not scheme.quantized and not widens_exactly:
+        for module in filter(source.linears.__contains__, group.modules):
+            linear = source.linears[module]
+            stays = group not in asked and linear.scheme in kept and group.role not in choice.format.unquantized_roles
+            if lossless and not stays and linear.scheme.weights.scale != E8M0:  # powers of two widen exactly
+                raise MoeqError(
+                    f"Format {choice.format.name} cannot declare {module} ({linear.scheme.name}), and widening it to "
+                    "bf16 would round again. `moeq quantize` with the same scheme does that, and keeps the experts' "
+                    "codes."
+                )
+            alone = replace(group, modules=(module,), shapes=(linear.shape,))
+            yield _stored_as(alone, linear.scheme if stays else PLAIN[BF16], choice.format, carried=True)
+
+
+def shared_as_routed(
+    source: Checkpoint, groups: Sequence[ModuleGroup], choice: FormatChoice, flag: str
+) -> dict[ModuleGroup, Scheme]:
+    """Return the scheme of its layer's routed experts for each group of a shared expert, since `flag` asks for that."""
+    layers = {layer.index: (layer, scheme) for layer, scheme in zip(source.layers, choice.schemes, strict=True)}
+    schemes = {}
+    for group in groups:
+        if group.role != Role.SHARED or group.layer not in layers:
+            continue
+        layer, routed = layers[group.layer]
+        if not routed.quantized:
+            continue
+        scheme, (rows, columns) = replace(routed, down_rotation=0), group.shapes[0]
+        sizes = replace(layer.shape, hidden=rows, intermediate=columns)
+        if not choice.keeps(scheme) or choice.format.unsupported_reason(scheme, sizes):
             raise MoeqError(
-                f"Format {choice.format.name} cannot declare {module} ({linear.scheme.name}), and widening it to "
-                "bf16 would round again. `moeq quantize` with the same scheme does that, and keeps the experts' codes."
+                f"Format {choice.format.name} cannot hold {group.modules[0]} as {scheme}. Leave out {flag}."
             )
-        groups.append({module: _linear(choice.format, scheme, linear.shape)})
-    return groups
-
-
-def _shared_expert_groups(source: Checkpoint, choice: FormatChoice, flag: str) -> list[dict[str, Linear]]:
-    """Return how to write each shared expert's modules, in the scheme of the routed experts of the same layer.
-
-    Gate and up are one group, and down is another. `flag` is the one that asked for them to be quantized.
-    """
-    shapes = {name.removesuffix(".weight"): source.tensors[name].shape for name in source.others}
-    shapes |= {module: linear.shape for module, linear in source.linears.items()}
-    groups: dict[tuple[str, bool], dict[str, Linear]] = {}
-    for layer, routed_scheme in zip(source.layers, choice.schemes, strict=True):
-        if not routed_scheme.quantized:
-            continue
-        scheme = replace(routed_scheme, down_rotation=0)
-        for module, (rows, columns) in _matrices_beside(layer, shapes):
-            shared = shared_expert_module(module)
-            if shared is None or shared.name != module:
-                continue
-            sizes = replace(layer.shape, hidden=rows, intermediate=columns)
-            if scheme.static or not choice.keeps(scheme) or choice.format.unsupported_reason(scheme, sizes):
-                raise MoeqError(f"Format {choice.format.name} cannot hold {module} as {scheme}. Leave out {flag}.")
-            group = groups.setdefault((shared.expert, shared.is_down), {})
-            group[module] = _linear(choice.format, scheme, (rows, columns))
-    if not groups:
+        schemes[group] = scheme
+    if not schemes:
         log.warning("--shared-experts changes nothing: no quantized layer of this model has shared experts.")
-    return list(groups.values())
+    return schemes
 
 
-def _matrices_beside(layer: Layer, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Yield the name and shape of each matrix in the decoder layer that holds `layer`'s routed experts."""
-    parent = layer.name.rpartition(".")[0]
-    prefix = f"{parent}." if parent.endswith(str(layer.index)) else f"{layer.name}."
-    for module, shape in shapes.items():
-        if module.startswith(prefix) and len(shape) == 2:
-            yield module, shape
-
-
-def _linear(format: CheckpointFormat, scheme: Scheme, shape: tuple[int, int]) -> Linear:
+def _stored_as(group: ModuleGroup, scheme: Scheme, format: CheckpointFormat, carried: bool) -> LinearGroup:
     fields = format.fields(scheme) if scheme.quantized else (plain_weight(BF16),)
-    return Linear(scheme, shape, linear_codec(fields, scheme, *shape))
+    linears = {
+        module: Linear(scheme, shape, linear_codec(fields, scheme, *shape))
+        for module, shape in zip(group.modules, group.shapes, strict=True)
+    }
+    return LinearGroup(group, scheme, linears, carried)

@@ -10,6 +10,7 @@ from moeq.formats.elements import ElementType
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.pipeline.job import Job
 from moeq.pipeline.layer_schemes import choose_for_quantizing
+from moeq.pipeline.module_rules import ask_modules
 from moeq.pipeline.recipe import Recipe
 from moeq.pipeline.work_folder import WorkFolder
 
@@ -32,8 +33,8 @@ def candidate_schemes(source: Checkpoint, recipe: Recipe) -> list[Scheme]:
 
     They are the recipe's own, and for each greater width the most similar scheme that the output can hold beside it.
     """
-    base = recipe.scheme_of()
-    by_width = {base.weights.element.bits: choose_for_quantizing(source, recipe).schemes[0]}
+    base, modules = recipe.scheme_of(), ask_modules(source, recipe)
+    by_width = {base.weights.element.bits: choose_for_quantizing(source, recipe, modules).schemes[0]}
 
     def differences(scheme: Scheme) -> tuple[bool, bool]:
         return _activation_element(scheme) != _activation_element(base), scheme.weights.block[0] != 1
@@ -43,7 +44,7 @@ def candidate_schemes(source: Checkpoint, recipe: Recipe) -> list[Scheme]:
         if width > base.weights.element.bits and width not in by_width:
             mixed = replace(recipe, layers={source.layers[0].index: {"scheme": scheme.name}})
             with suppress(MoeqError):
-                by_width[width] = choose_for_quantizing(source, mixed).schemes[0]
+                by_width[width] = choose_for_quantizing(source, mixed, modules).schemes[0]
     if len(by_width) == 1:
         raise MoeqError(f"This output cannot mix {base.name} with any wider scheme, so --bits has nothing to choose.")
     return [by_width[width] for width in sorted(by_width)]

@@ -124,10 +124,10 @@ def _modules_with_a_matrix(tensors: Mapping[str, TensorType]) -> list[str]:
 def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, TensorType]) -> Iterator[Task]:
     """Yield a task for each group of linear modules, piece of a copied tensor, KV-cache scale and routed expert."""
     source = job.source
-    for group in job.linear_groups:
-        first = next(iter(group))
-        nbytes = sum(_module_bytes(source, module) for module in group)
-        yield LinearsTask(scheme_in(source, first), group[first].scheme, nbytes, group)
+    for planned in job.linear_groups:
+        group = planned.group
+        nbytes = sum(_module_bytes(source, module) for module in group.modules)
+        yield LinearsTask(scheme_in(source, group.modules[0]), planned.scheme, nbytes, group, planned.linears)
     for name, tensor in copied.items():
         for start in range(0, tensor.nbytes, COPY_BYTES):
             yield CopyTask(name, start, min(COPY_BYTES, tensor.nbytes - start))

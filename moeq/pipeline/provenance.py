@@ -62,17 +62,21 @@ def _with_choices_spelled_out(recipe: Recipe, job: Job) -> Recipe:
             layers[index] = _scheme_settings(scheme)
             if layers[index]["scheme"] == settings["scheme"]:  # it would inherit the group size
                 layers[index]["group_size"] = scheme.weights.block[1]
-    quantizes_shared_experts = any(
-        linear.scheme.quantized and module not in job.source.linears for module, linear in job.linears.items()
-    )
+    renamed = {recipe.scheme: settings["scheme"]}  # modules in the experts' scheme got the same variant of it
+    modules = {
+        name: rule | {"scheme": renamed.get(rule["scheme"], rule["scheme"])} for name, rule in recipe.modules.items()
+    }
     return replace(
         recipe,
-        shared_experts=recipe.shared_experts or quantizes_shared_experts,
+        shared_experts=recipe.shared_experts or job.shared_as_routed,
+        dense=recipe.dense and renamed.get(recipe.dense, recipe.dense),
+        modules=modules,
         kv_cache=job.recipe.kv_cache or recipe.kv_cache,
         scheme=settings["scheme"],
         group_size=settings.get("group_size"),
         layers=layers,
-        static_activations=any(scheme.static and not SCHEMES[scheme.name].static for scheme in schemes.values()),
+        static_activations=recipe.static_activations
+        or any(scheme.static and not SCHEMES[scheme.name].static for scheme in schemes.values()),
         target=job.kernel_target or job.recipe.target,
         engine=job.engine,
         format=None if job.kernel_target else job.format.name,

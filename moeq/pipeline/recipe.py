@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapt
 
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError, look_up, suggestion
+from moeq.families.roles import Role
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme, scheme_named
 from moeq.json_types import Json
 from moeq.pipeline.recipe_file import read_recipe_file
@@ -25,6 +26,11 @@ NO_KV_CACHE = "none"
 FP8_KV_CACHE = "fp8"
 """The value of `kv_cache` that calibrates the scales of an FP8 cache, in place of any that the source has."""
 LAYER_KEYS = ("scheme", "group_size")
+MODULE_KEYS = (*LAYER_KEYS, "static_activations")
+ROUTED = "routed"
+"""The key under `modules` that is another way to give `scheme`."""
+ROLES = tuple(role.value for role in Role if role != Role.OTHER)
+"""The keys under `modules` that name a role. Any other is a pattern."""
 
 _PACKAGE = Path(__file__).parents[1]
 BUILT_IN = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
@@ -70,6 +76,28 @@ def _layer_settings(rules: Any) -> dict[int, Json]:
     return layers
 
 
+def _module_settings(rules: Any) -> dict[str, Json]:
+    """Return each role's or pattern's settings, from rules such as `attention: fp8` and `o_proj: {scheme: w4a16}`."""
+    if not isinstance(rules, Mapping):
+        raise ValueError("not a mapping")
+    modules = {}
+    for typed, rule in rules.items():
+        name = _one_line(typed)
+        name = name.lower() if name.lower() in (*ROLES, ROUTED) else name
+        settings = _validate(rule if isinstance(rule, Mapping) else {"scheme": rule}, MODULE_KEYS)
+        if "scheme" not in settings:
+            raise MoeqError(f"{name[:40]!r} under `modules` has no scheme. Give one, or remove the line.")
+        if name in modules:
+            raise MoeqError(f"{name[:40]!r} is given twice under `modules`. Keep one.")
+        modules[name] = settings
+    return modules
+
+
+def _rule(settings: Json) -> Json | str:
+    """Return a layer's or a module's settings as a recipe file spells them: a scheme's name, if that is all."""
+    return settings["scheme"] if settings.keys() == {"scheme"} else dict(settings)
+
+
 def _layer_numbers(ranges: str) -> Iterator[int]:
     """Yield the layers that a text such as `0-2, 5` names."""
     for part in ranges.split(","):
@@ -91,8 +119,7 @@ def _layer_rules(layers: dict[int, Json]) -> Json:
     rules = {}
     for run in runs:
         name = f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
-        settings = layers[run[0]]
-        rules[name] = settings["scheme"] if settings.keys() == {"scheme"} else dict(settings)
+        rules[name] = _rule(layers[run[0]])
     return rules
 
 
@@ -106,11 +133,12 @@ Count = Annotated[int, Field(ge=1, lt=10**9), BeforeValidator(str)]
 Bits = Annotated[float, Field(gt=0, le=16), BeforeValidator(str)]
 Size = Annotated[int, Field(ge=1000), BeforeValidator(_size)]
 Layers = Annotated[dict[int, Json], BeforeValidator(_layer_settings)]
+Modules = Annotated[dict[str, Json], BeforeValidator(_module_settings)]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings of a run. The fields are the keys of a recipe file and, but for `layers`, the flags of quantize."""
+    """The settings of a run: the keys of a recipe file and, but for `layers` and `modules`, the flags of quantize."""
 
     scheme: SchemeName | None = None
     group_size: GroupSize | None = None
@@ -128,6 +156,9 @@ class Recipe:
     layers: Layers = field(default_factory=dict)
     """The `scheme` and `group_size` of each decoder layer that has its own, by its index."""
     kv_cache: CacheChoice | None = None
+    dense: SchemeName | None = None
+    modules: Modules = field(default_factory=dict)
+    """The settings of each role or pattern of linear modules that has its own, in the file's order."""
 
     @property
     def chosen_method(self) -> str:
@@ -146,7 +177,22 @@ class Recipe:
         if self.scheme is None:
             raise MoeqError(f"Give --scheme, or a --recipe that has one. Choose from: {', '.join(SCHEMES)}.")
         own = self.layers.get(layer, {}) if layer is not None else {}
-        scheme = SCHEMES[own.get("scheme", self.scheme)]
+        return self._variant(own.get("scheme", self.scheme), own, self.static_activations)
+
+    def module_scheme(self, rule: str | None) -> Scheme:
+        """Return the scheme that a key of `modules` gives, or with no key the one that `dense` gives.
+
+        `static_activations` reaches only the experts' own scheme, and one with a single scale for all tokens.
+        """
+        own: Json = {"scheme": self.dense} if rule is None else self.modules[rule]
+        activations = SCHEMES[own["scheme"]].activations
+        may_be_static = own["scheme"] == self.scheme or (activations is not None and activations.per_tensor)
+        static = own.get("static_activations", self.static_activations and may_be_static)
+        return self._variant(own["scheme"], own, static)
+
+    def _variant(self, name: str, own: Json, static: bool) -> Scheme:
+        """Return a preset with the group size of a rule's `own` settings, or else the recipe's if it is its scheme."""
+        scheme = SCHEMES[name]
         group_size = own.get("group_size", self.group_size if scheme.name == self.scheme else None)
         if group_size is not None and scheme.weights.block != (1, group_size):
             # Engines run int8 weights on int8 activations only with one scale per row.
@@ -154,7 +200,7 @@ class Recipe:
             if per_row_only or not scheme.takes_group_size(group_size):
                 raise MoeqError(f"{scheme.name} fixes its own blocks. --group-size is for the int4 schemes and w8a16.")
             scheme = scheme.with_group(group_size)
-        if self.static_activations and scheme.activations is not None:
+        if static and scheme.activations is not None:
             return scheme.with_static_activations()
         return scheme
 
@@ -164,6 +210,8 @@ class Recipe:
         saved = {key: value for key, value in asdict(self).items() if value != defaults[key]}
         if self.layers:
             saved["layers"] = _layer_rules(self.layers)
+        if self.modules:
+            saved["modules"] = {name: _rule(settings) for name, settings in self.modules.items()}
         return saved
 
 
@@ -178,6 +226,7 @@ EXPECTED = {
     "tp": "a whole number from 1 up",
     "max_shard_size": "a size from 1kB up, such as 5GB, 500MB or 4GiB",
     "layers": "layer numbers with a scheme for each, such as `0-2: bf16`",
+    "modules": "roles or patterns with a scheme for each, such as `attention: fp8-channel`",
 }
 """What each key takes, in the words of an error message. The other keys take a name."""
 
@@ -226,9 +275,18 @@ def _read_settings(path: Path) -> Json:
         settings = _with_plain_keys(document)
         if (version := settings.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
             raise MoeqError(f"It has version {version!r:.40}, and this moeq reads {FORMAT_VERSION}. Upgrade moeq.")
-        return _with_text_resolved(_validate(settings, KEYS), path.parent)
+        return _with_text_resolved(_with_routed_as_scheme(_validate(settings, KEYS)), path.parent)
     except MoeqError as error:
         raise MoeqError(f"Recipe {path}: {error}") from None
+
+
+def _with_routed_as_scheme(settings: Json) -> Json:
+    """Return the settings with the rule for the routed experts moved from `modules` to the top."""
+    routed = settings.get("modules", {}).pop(ROUTED, {})
+    for key, value in routed.items():
+        if settings.get(key, value) != value:
+            raise MoeqError(f"`{key}` and {ROUTED!r} under `modules` both speak of the routed experts. Keep one.")
+    return settings | routed
 
 
 def _validate(typed: Mapping[Any, Any], keys: tuple[str, ...]) -> Json:

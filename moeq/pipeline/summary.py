@@ -1,6 +1,7 @@
 """The summary that `quantize` and `convert` return: what a plan will write or has written."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from statistics import mode
 
@@ -23,6 +24,8 @@ def summarize(plan: Plan, output: Path) -> Json:
         "source_bytes": source.nbytes,
         "output_bytes": sum(shard.size for shard in plan.shards),
         "shards": len(plan.shards),
+        "linears": dict(Counter(map(str, plan.manifest.linears.values()))),
+        "skipped_modules": job.skipped_modules,
         "widened_modules": len(source.linears.keys() - plan.manifest.linears.keys()),
         "left_behind": source.side_files.left_behind,
     }

@@ -10,6 +10,7 @@ import numpy as np
 
 from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.layers import Layer, Linear
+from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
 from moeq.errors import NotFinite
 from moeq.formats.codec import ExpertCodec
@@ -183,8 +184,9 @@ class ExpertTask(QuantizeTask):
 
 @dataclass(frozen=True)
 class LinearsTask(QuantizeTask):
-    """A task that writes one linear module outside the routed experts, or several that must share a global scale."""
+    """A task for one group of linear modules outside the routed experts."""
 
+    group: ModuleGroup
     linears: Mapping[str, Linear]
     """How each module is written, by its name."""
 

@@ -16,7 +16,7 @@ def already_quantized(matrices: Mapping[str, Matrix], old: Scheme, new: Scheme) 
     """
     if (old.weights, old.down_rotation) != (new.weights, new.down_rotation):
         return False
-    if not all(_scales_fit_their_type(matrix) for matrix in matrices.values()):
+    if not all(matrix.spec == new.weights and _scales_fit_their_type(matrix) for matrix in matrices.values()):
         return False
     shared_scales = {_whole_matrix_scale(matrix) for name, matrix in matrices.items() if name != "down"}
     return len(shared_scales) <= 1

@@ -45,6 +45,8 @@ class CheckpointFormat(ABC):
     """Whether one key, `scale_fmt`, says for the whole checkpoint that FP8 block scales are powers of two."""
     needs_quantized_layer = True
     """Whether a checkpoint in this format must have at least one quantized MoE layer."""
+    unquantized_roles: tuple[str, ...] = ("head",)
+    """The roles of the modules that the engines' loaders of this format never take to be quantized."""
     cache_storage: CacheStorage | None = None
     """How the format stores an FP8 KV cache. Without it, the format keeps only a cache that was already in it."""
     kernel_ready = False
@@ -111,6 +113,17 @@ class CheckpointFormat(ABC):
     def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         """Return whether a linear module can stay quantized beside experts in these schemes, quantized or not."""
         return any(scheme.quantized for scheme in experts) and self.supports_linear(linear, experts)
+
+    def unsupported_linears_reason(self, linears: Sequence[Scheme], experts: Sequence[Scheme]) -> str | None:
+        """Return why modules outside the routed experts cannot have all of these schemes, or None if they can."""
+        for index, linear in enumerate(linears):
+            beside = [*experts, *linears[:index]]
+            if not any(scheme.quantized for scheme in experts):
+                return "moeq quantizes other modules only beside quantized experts"
+            if not self.supports_linear(linear, beside):
+                reason = self.unsupported_mixture_reason([*beside, linear])
+                return reason or f"it cannot hold {linear} outside the experts"
+        return None
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         """Return whether the config can declare a linear module's scheme beside those of quantized experts."""

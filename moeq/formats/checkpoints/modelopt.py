@@ -67,6 +67,7 @@ class ModelOpt(CheckpointFormat):
     quant_config_files = (QUANT_CONFIG_FILE,)
     mixes_schemes = True
     one_scale_fmt = True
+    unquantized_roles = ()
     cache_storage = CacheStorage({"k": ".k_proj.k_scale", "v": ".v_proj.v_scale"}, holds=(LATENT, FUSED))
     summary = "the FP8, MX and NVFP4 schemes (fp8-tensor only with --static-activations) and w8a16"
 

@@ -50,6 +50,7 @@ class Native(CheckpointFormat):
     mixes_schemes = True
     needs_quantized_layer = False
     kernel_ready = True
+    unquantized_roles = ()
     cache_storage = CacheStorage(
         {"k": ".k_scale", "v": ".v_scale", "q": ".q_scale", "prob": ".prob_scale"}, holds=(DYNAMIC, LATENT, FUSED)
     )
