@@ -18,7 +18,7 @@ ORDER = {
     ],
     "moeq.formats": [
         *("elements", "schemes", "tensor", "casts", "dtypes", "moe", "naming", "layouts", "finite", "fields"),
-        *("codec", "targets", "checkpoints"),
+        *("codec", "widening", "targets", "checkpoints"),
     ],
 }
 """Each part of a package may import only from the parts before it."""

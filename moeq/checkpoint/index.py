@@ -2,14 +2,18 @@
 
 import logging
 import re
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from moeq.checkpoint.diagnosis import check_is_a_model
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.header import StoredTensor
+from moeq.checkpoint.layers import LAYER_NUMBER
 from moeq.checkpoint.location import Location, require_safetensors
+from moeq.checkpoint.other_modules import with_scales_of_parts
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
 
@@ -35,7 +39,12 @@ class ShardSet:
 
 
 def open_shards(location: Location) -> ShardSet:
-    """Find a model's shards and read their headers. An index that disagrees with them is refused."""
+    """Find a model's shards and read their headers.
+
+    As in transformers, the index only names the shards. All that they hold is the model, and of two tensors with one
+    name, that of the later shard counts.
+    """
+    check_is_a_model(location)
     names = _top_level_files(location)
     entry = _entry_file(location, names)
     weight_map = _read_index(location.folder / entry) if entry.endswith(INDEX_SUFFIX) else None
@@ -45,14 +54,14 @@ def open_shards(location: Location) -> ShardSet:
 
     with ThreadPoolExecutor(HUB_THREADS if location.hub_id else 1) as pool:
         shards = dict(zip(files, pool.map(location.open_shard, files), strict=True))
-    if weight_map:
-        _check_index(location.folder / entry, weight_map, shards)
     tensors = {
         name: StoredTensor(tensor.dtype, tensor.shape, file, start)
         for file, shard in shards.items()
         for name, (tensor, start) in shard.header.items()
     }
-    return ShardSet(entry, shards, tensors)
+    if weight_map:
+        _check_index(location.folder / entry, weight_map, tensors)
+    return ShardSet(entry, shards, with_scales_of_parts(tensors))
 
 
 def _top_level_files(location: Location) -> list[str]:
@@ -113,13 +122,31 @@ def _check_file_name(file: str, named_in: Path) -> None:
         raise MoeqError(f"{named_in} lists {file[:80]!r}, which is not a file name. Fetch it again.")
 
 
-def _check_index(index: Path, weight_map: dict[str, str], shards: dict[str, ShardFile]) -> None:
-    """Refuse an index that does not list exactly the tensors that the shards hold, each in its own shard."""
-    for file, shard in shards.items():
-        for name in shard.header:
-            if weight_map.get(name) != file:
-                listed = f"puts it in {weight_map[name]}" if name in weight_map else "does not list it"
-                raise MoeqError(f"Tensor {name} is in {file}, but {index} {listed}. Fetch both again.")
-    for name, file in weight_map.items():
-        if name not in shards[file].header:
-            raise MoeqError(f"{index} puts tensor {name} in {file}, which does not hold it. Fetch both again.")
+def _check_index(index: Path, weight_map: dict[str, str], tensors: dict[str, StoredTensor]) -> None:
+    """Warn of where an index and its shards disagree, and refuse one that shows a layer to have lost a tensor."""
+    absent = [name for name in weight_map if name not in tensors]
+    if lost := next(_lost(absent, tensors), None):
+        raise MoeqError(f"{index} puts tensor {lost} in {weight_map[lost]}, which does not hold it. Fetch both again.")
+    faults = {
+        "lists {} that no shard holds": absent,
+        "does not list {} that its shards hold": [name for name in tensors if name not in weight_map],
+        "gives another shard for {} than the last that holds each": [
+            name for name, tensor in tensors.items() if weight_map.get(name, tensor.file) != tensor.file
+        ],
+    }
+    for fault, names in faults.items():
+        if names:
+            subject = f"{len(names)} tensors, such as {names[0]}," if len(names) > 1 else f"tensor {names[0]}"
+            log.warning("%s %s. Going by the shards, as transformers does.", index, fault.format(subject))
+
+
+def _lost(absent: list[str], held: Collection[str]) -> Iterator[str]:
+    """Yield each absent tensor that other layers have, unless its whole layer was taken out, as MTP layers are."""
+    if not absent:
+        return
+    parts = [LAYER_NUMBER.split(name, maxsplit=1) for name in held]
+    layers, kinds = {tuple(part[:2]) for part in parts}, {tuple(part[::2]) for part in parts}
+    for name in absent:
+        part = LAYER_NUMBER.split(name, maxsplit=1)
+        if tuple(part[:2]) in layers and tuple(part[::2]) in kinds:
+            yield name

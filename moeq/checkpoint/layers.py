@@ -32,6 +32,11 @@ class Layer:
     def shape(self) -> ExpertShape:
         return self.codec.shape
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the layer is stored as codes and scales, even if it is read as floats."""
+        return any(matrix.spec.scale for matrix in self.codec.matrices.values())
+
     def describe(self, expert: int, projection: str) -> str:
         """Return the words by which a message names one matrix of one expert, through the tensor that holds it."""
         weight_name, fields = next(

@@ -7,17 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from moeq.checkpoint.consistency import loading_problems
-from moeq.checkpoint.discovery import find_layers, find_linears
+from moeq.checkpoint.diagnosis import check_is_merged, no_experts_message
+from moeq.checkpoint.discovery import find_layers
 from moeq.checkpoint.documents import read_json
 from moeq.checkpoint.index import open_shards
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.location import Location, locate
+from moeq.checkpoint.other_modules import find_linears, unread_codes
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.errors import MoeqError
 from moeq.families import family_of
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
-from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES, format_of
-from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
+from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES, UNDECLARED, UNQUANTIZED, format_of
+from moeq.formats.dtypes import WEIGHT_ELEMENTS
 from moeq.formats.fields import Matrix
 from moeq.formats.layouts.values import to_float32
 from moeq.formats.tensor import Expert
@@ -53,26 +55,21 @@ class Checkpoint:
 
     def _classify(self, metadata: CheckpointMetadata) -> None:
         """Find the family and the format, and sort the tensors into `layers`, `linears`, `kv_cache` and `others`."""
+        check_is_merged(self.location.model, metadata)
         self.family, self.format = family_of(self.config), format_of(metadata)
         self.layers = find_layers(metadata, self.format, self.family)
         if not self.layers:
-            raise MoeqError(
-                f"No experts were found in {self.location.model} (model_type {self.config.get('model_type')!r}). "
-                "It looks like a dense model, and moeq is only for mixtures of experts."
-            )
+            raise MoeqError(no_experts_message(self.location.model, metadata))
+        if self.format is UNQUANTIZED and any(layer.is_quantized for layer in self.layers):
+            self.format = UNDECLARED
         taken = self._expert_tensors()
-        self.linears = find_linears(metadata, self.format, (name for name in self.tensors if name not in taken))
+        rest = [name for name in self.tensors if name not in taken]
+        self.linears = find_linears(metadata, self.format, self.layers, rest)
         taken.update(module + suffix for module, linear in self.linears.items() for suffix in linear.codec.types)
         self.kv_cache = self.format.read_kv_cache(metadata, [name for name in self.tensors if name not in taken])
         taken.update(self.kv_cache.tensors if self.kv_cache else ())
         self.others = [name for name in self.tensors if name not in taken]
-        for name in self.others:
-            tensor = self.tensors[name]
-            if _looks_quantized(name, tensor):
-                raise MoeqError(
-                    f"Tensor {name} is quantized ({tensor}), but its scale is missing or the config does not declare "
-                    "it. Fetch the checkpoint again, or start from the unquantized model."
-                )
+        self.unread_codes = unread_codes(metadata, self.others, self.linears)
 
     def _expert_tensors(self) -> set[str]:
         """Return the names of the tensors of all the routed experts."""
@@ -160,12 +157,3 @@ class Checkpoint:
         """Return a tensor among the scales of `kv_cache` as float32, with one value, or with one for each head."""
         element = WEIGHT_ELEMENTS[self.tensors[name].dtype]
         return to_float32(self.read(name).view(f"u{element.packed_bytes(1)}"), element)
-
-
-def _looks_quantized(name: str, tensor: TensorType) -> bool:
-    """Return whether a tensor's name and type show that it holds codes, which mean nothing without their scales."""
-    if name.endswith("weight_packed"):
-        return True
-    if tensor.dtype in ("I8", "U8"):
-        return name.endswith(".weight")
-    return tensor.dtype.startswith("F8") and len(tensor.shape) > 1

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.traits import CheckpointTraits
-from moeq.formats.checkpoints.registry import FORMATS
+from moeq.formats.checkpoints.registry import FORMATS, READ_FORMATS
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme
 from moeq.json_types import Json
@@ -192,9 +192,9 @@ class Engine:
     def rows_for(self, traits: CheckpointTraits, chip: str) -> list[Support]:
         """Return the engine's rows on `chip` for a checkpoint's model type and format, in every scheme."""
         formats = self.formats_for(traits.base_type)
-        if not (formats if FORMATS[traits.format].kernel_ready else traits.format in formats):
+        if not (formats if READ_FORMATS[traits.format].kernel_ready else traits.format in formats):
             return []
-        format_owners = FORMATS[traits.format].model_types
+        format_owners = READ_FORMATS[traits.format].model_types
         if format_owners and traits.base_type not in format_owners:
             return []
         rows = self._rows_in(traits.format, chip)

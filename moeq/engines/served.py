@@ -7,7 +7,7 @@ from moeq.engines.engine import Engine
 from moeq.engines.support import ALIASES, ENGINES
 from moeq.engines.traits import CheckpointTraits
 from moeq.errors import MoeqError, look_up
-from moeq.formats.checkpoints.registry import FORMATS
+from moeq.formats.checkpoints.registry import READ_FORMATS
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
 
@@ -58,7 +58,7 @@ def as_served(traits: CheckpointTraits, engine: str, target: str | None = None) 
 
 def as_made_for(traits: CheckpointTraits, engine: str | None, target: str | None) -> Served | None:
     """Return how a checkpoint is served by the engine and target that it was made for, or None if it has no such."""
-    if FORMATS[traits.format].kernel_ready:
+    if READ_FORMATS[traits.format].kernel_ready:
         engine = KERNEL_READY_ENGINE
     try:
         return as_served(traits, engine, target) if engine else None

@@ -59,6 +59,10 @@ class ExpertCodec:
             codecs[weight_name] = MatrixCodec(fields, self.scheme.weights, len(weight_name.projections) * rows, columns)
         return codecs
 
+    def matrix(self, weight_name: WeightName, index: int) -> MatrixCodec:
+        """Return the codec of one of expert `index`'s matrices."""
+        return self.matrices[weight_name]
+
     @cached_property
     def expert_bytes(self) -> int:
         """The number of bytes that one expert takes on disk, over all ranks."""
@@ -67,12 +71,13 @@ class ExpertCodec:
     def tensors(self, prefix: str) -> dict[str, TensorType]:
         """Return the type of every stored tensor of the layer's experts, by its name."""
         tensors, count = {}, self.shape.count
-        for weight_name, matrix in self.matrices.items():
-            types = {suffix: _for_all_experts(one, weight_name, count) for suffix, one in matrix.types.items()}
+        for weight_name in self.matrices:
             for rank in range(self.tp):
                 for index in range(count if weight_name.per_expert else 1):
-                    module = weight_name.module(prefix, index, rank)
-                    tensors.update({module + suffix: stored for suffix, stored in types.items()})
+                    module, matrix = weight_name.module(prefix, index, rank), self.matrix(weight_name, index)
+                    for suffix, one in matrix.types.items():
+                        is_whole = suffix in matrix.shared
+                        tensors[module + suffix] = one if is_whole else _for_all_experts(one, weight_name, count)
         return tensors
 
     def encode(self, prefix: str, index: int, expert: Expert[np.ndarray]) -> Iterator[tuple[str, int, np.ndarray]]:
@@ -94,9 +99,9 @@ class ExpertCodec:
     def decode_rank(self, prefix: str, index: int, read: Read, rank: int) -> Expert[np.ndarray]:
         """Return one tensor-parallel rank's share of expert `index`, in plain order and without padding."""
         projections: dict[str, Matrix] = {}
-        for weight_name, matrix in self.matrices.items():
+        for weight_name in self.matrices:
             read_field = partial(self._read_field, prefix, index, rank, read, weight_name)
-            projections |= _split(weight_name, matrix.decode(read_field))
+            projections |= _split(weight_name, self.matrix(weight_name, index).decode(read_field))
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
 
     def largest_input_scales(self, prefix: str, read: Read) -> dict[str, float]:
@@ -115,8 +120,9 @@ class ExpertCodec:
         self, prefix: str, index: int, rank: int, read: Read, weight_name: WeightName, suffix: str
     ) -> np.ndarray:
         """Return the bytes that one rank's share of expert `index` has in one stored tensor."""
-        size = self.matrices[weight_name].types[suffix].nbytes
-        position = 0 if weight_name.per_expert else index
+        matrix = self.matrix(weight_name, index)
+        size = matrix.types[suffix].nbytes
+        position = 0 if weight_name.per_expert or suffix in matrix.shared else index
         return read(weight_name.module(prefix, index, rank) + suffix, position * size, size)
 
 

@@ -136,6 +136,10 @@ E8M0 = ElementType(
     min_exponent=-127,
     values=(*(2.0**exponent for exponent in range(-127, 128)), math.nan),
 )
+# These two are only read. FNUZ's bias is one more than E4M3's, its top codes are finite, and negative zero's is NaN.
+E5M2 = minifloat("e5m2", exponent_bits=5, mantissa_bits=2, max=57344.0)
+_HALVES = [value / 2 for value in minifloat("", exponent_bits=4, mantissa_bits=3, max=480.0).values]
+E4M3_FNUZ = ElementType("e4m3fnuz", 8, -240.0, 240.0, 3, -7, (*_HALVES[:128], math.nan, *_HALVES[129:]))
 INT8 = integer("int8", bits=8, min=-127.0, max=127.0)
 INT4 = integer("int4", bits=4, min=-8.0, max=7.0)
 # For kernels that store a sign and a magnitude, and so have no -8.

@@ -81,6 +81,8 @@ class Field:
     """The function by which reading takes in a derived tensor that other writers fill otherwise, as a second scale."""
     alternatives: tuple[tuple["Field", ...], ...] = ()
     """The sets of tensors that other writers store in place of this field, each known by its first tensor."""
+    shared: bool = False
+    """Whether the tensor is one for a whole stack of experts, and has no piece for each."""
 
     @property
     def needed(self) -> bool:
@@ -150,6 +152,7 @@ class MatrixCodec:
         }
         self.types = {field.suffix: _stored_type(field.dtype, self._chain_types[field.suffix][-1]) for field in fields}
         """The dtype and shape of each stored tensor, by its suffix."""
+        self.shared = {field.suffix for field in fields if field.shared}
 
     def encode(self, matrix: Matrix, module: str) -> dict[str, np.ndarray]:
         """Return the bytes of each stored tensor, by its suffix. `module` names the matrix in errors."""
@@ -225,19 +228,26 @@ def matrix_shape(codes: Field, scheme: Scheme, stored: TensorType) -> tuple[int,
 
 
 def check_stored(expected: Mapping[str, TensorType], tensors: Mapping[str, TensorType]) -> None:
-    """Refuse a checkpoint that lacks one of the `expected` tensors, or has it in another type or shape.
-
-    Axes of length one may come and go, and so may the sign of a byte: writers differ in both.
-    """
+    """Refuse a checkpoint that lacks one of the `expected` tensors, or has it in another type or shape."""
     for name, wanted in expected.items():
         found = tensors.get(name)
         if found is None:
             raise MoeqError(f"Tensor {name} is missing. The checkpoint is incomplete: fetch or export it again.")
-        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape) and _squeezed(found) != _squeezed(wanted):
+        if not same_type(found, wanted):
             raise MoeqError(
                 f"Tensor {name} is {found}, but the config and the other tensors call for {wanted}. "
                 "The checkpoint is damaged, or mixes files from different models: fetch or export it again."
             )
+
+
+def same_type(found: TensorType | None, wanted: TensorType) -> bool:
+    """Return whether a tensor is there, and is of the type `wanted`.
+
+    Axes of length one may come and go, and so may the sign of a byte: writers differ in both.
+    """
+    if found is None:
+        return False
+    return (found.dtype, found.shape) == (wanted.dtype, wanted.shape) or _squeezed(found) == _squeezed(wanted)
 
 
 def _squeezed(tensor: TensorType) -> TensorType:

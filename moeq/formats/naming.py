@@ -1,6 +1,6 @@
 """The ways in which checkpoints name and stack the matrices of their experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class WeightName:
     interleaved: bool = False
     """Whether the rows alternate between gate and up. Otherwise all of gate's come first."""
     transposed: bool = False
-    """Whether the unquantized weight is stored as [inputs, outputs]."""
+    """Whether the weight is stored as [inputs, outputs]."""
     concatenated: bool = False
     """Whether the experts follow one another along the rows, with no axis of their own."""
 
@@ -54,7 +54,22 @@ class ExpertNaming:
     @property
     def per_expert(self) -> "ExpertNaming":
         """The naming, with tensors for each expert, under which engines load these experts once they are quantized."""
-        return self if self.weight_names[0].per_expert else NAMINGS["per-expert"]
+        if self.weight_names[0].per_expert:
+            return self
+        return NAMINGS["per-expert" if self.gated else "per-expert-gateless"]
+
+    @property
+    def rearrangements(self) -> list[tuple[WeightName, ...]]:
+        """The other ways in which quantizers store stacked experts: with their outputs first, and each one apart."""
+        if not self.weight_names[0].stacked:
+            return []
+        upright = tuple(replace(weight_name, transposed=False) for weight_name in self.weight_names)
+        apart = tuple(
+            WeightName(f"experts.{{e}}.{one.stem.rpartition('.')[2]}", one.projections, interleaved=one.interleaved)
+            for one in self.weight_names
+        )
+        is_named = any(naming.weight_names == upright for naming in NAMINGS.values())
+        return [apart] if is_named else [upright, apart]
 
 
 GATE_UP = ("gate", "up")
@@ -69,6 +84,11 @@ def _fused(gate_up: str, down: str, interleaved: bool = False, transposed: bool 
         WeightName(gate_up, GATE_UP, weight="", bias="_bias", interleaved=interleaved, transposed=transposed),
         WeightName(down, ("down",), weight="", bias="_bias", transposed=transposed),
     )
+
+
+def _gateless(pattern: str, transposed: bool = False) -> tuple[WeightName, ...]:
+    names = _separate(pattern, up="up_proj", down="down_proj")
+    return tuple(replace(name, weight="", bias="_bias", transposed=transposed) for name in names)
 
 
 NAMINGS = {
@@ -95,6 +115,16 @@ NAMINGS = {
         ),
         ExpertNaming("stacked", _separate("*", gate="gate_proj", up="up_proj", down="down_proj")),
         ExpertNaming("fused-interleaved", _fused("experts.w13_weight", "experts.w2_weight", interleaved=True)),
+        ExpertNaming("mlx", _separate("switch_mlp.*", gate="gate_proj", up="up_proj", down="down_proj")),
+        ExpertNaming(
+            "aria",
+            (
+                WeightName("experts.fc1", GATE_UP, transposed=True),
+                WeightName("experts.fc2", ("down",), transposed=True),
+            ),
+        ),
+        ExpertNaming("fused-gateless", _gateless("experts.*")),
+        ExpertNaming("stacked-gateless-transposed", _gateless("*", transposed=True)),
     )
 }
 """Every naming of experts that moeq knows, by the name that families and kernel-ready configs give it."""

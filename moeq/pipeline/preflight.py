@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from moeq.checkpoint.location import expanded
+from moeq.checkpoint.oddities import oddities
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.pipeline.disk import check_free_space
@@ -64,5 +65,7 @@ def _warn_of_source(source: Checkpoint) -> None:
             f"({source.layers[0].codec.naming.name}), and verify checks them without the router. "
             "The engines named load this format; whether they know the model is not checked."
         )
+    for oddity in oddities(source):
+        log.warning(oddity)
     if left_behind := source.side_files.left_behind:
         log.warning(f"Not copied (other copies of the weights, training state, dead links): {', '.join(left_behind)}.")

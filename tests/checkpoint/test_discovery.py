@@ -42,6 +42,10 @@ FORMS = {
     "dbrx": lambda g, u, d: {f"experts.mlp.{k}": v.flatten(0, 1) for k, v in {"w1": g, "v1": u, "w2": d.mT}.items()},
     "stacked": lambda g, u, d: {"gate_proj.weight": g, "up_proj.weight": u, "down_proj.weight": d},
     "fused-interleaved": lambda g, u, d: {"experts.w13_weight": interleaved(g, u), "experts.w2_weight": d},
+    "mlx": lambda g, u, d: {f"switch_mlp.{k}_proj.weight": v for k, v in {"gate": g, "up": u, "down": d}.items()},
+    "aria": lambda g, u, d: {"experts.fc1.weight": joined(g, u).mT, "experts.fc2.weight": d.mT},
+    "fused-gateless": lambda g, u, d: {"experts.up_proj": u, "experts.down_proj": d},
+    "stacked-gateless-transposed": lambda g, u, d: {"up_proj": u.mT, "down_proj": d.mT},
 }
 
 
@@ -69,8 +73,8 @@ def assert_reads_back(checkpoint, form, **sizes):
         assert matrix.bias is None or torch.equal(matrix.bias, weights(**sizes)[name][..., :1].float())
 
 
-def test_every_family_s_naming_is_written_by_hand_here():
-    assert {name for family in FAMILIES for name in family.namings} == set(FORMS) <= set(NAMINGS)
+def test_every_naming_is_written_by_hand_here():
+    assert {name for family in FAMILIES for name in family.namings} <= set(FORMS) == set(NAMINGS)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -138,10 +142,39 @@ def test_a_router_without_experts_is_refused(tmp_path, model_type, name):
         opened(tmp_path, tensors | {f"{name.format(1)}.gate.weight": torch.zeros(EXPERTS, 16)}, model_type)
 
 
-def test_an_unknown_tensor_among_the_experts_is_refused(tmp_path):
-    tensors = block("model.layers.0.mlp", "fused") | {"model.layers.0.mlp.experts.norm.weight": torch.ones(16)}
-    with pytest.raises(MoeqError, match=r"experts\.norm\.weight lies among the experts"):
+@pytest.mark.parametrize(
+    ("form", "stray"),
+    [
+        ("fused", "experts.down_proj_zero_point"),
+        ("per-expert", "experts.1.up_proj.pre_quant_scale"),
+        ("per-expert", "experts.2.w3.weight"),
+        ("granite", "input_linear.weight_g_idx"),
+    ],
+)
+def test_an_unknown_tensor_of_an_experts_matrix_is_refused(tmp_path, form, stray):
+    tensors = block("model.layers.0.mlp", form) | {f"model.layers.0.mlp.{stray}": torch.ones(16)}
+    with pytest.raises(MoeqError, match=f"{stray} lies among the experts"):
         opened(tmp_path, tensors)
+
+
+@pytest.mark.parametrize("form", ["fused", "per-expert"])
+@pytest.mark.parametrize("other", ["e_score_correction_bias", "norm.weight", "1.act_fn.alpha"])
+def test_any_other_tensor_among_the_experts_is_kept(tmp_path, form, other):
+    name = f"model.layers.0.mlp.experts.{other}"
+    checkpoint = opened(tmp_path, block("model.layers.0.mlp", form) | {name: torch.ones(16)})
+    assert checkpoint.others == [name]
+    assert_reads_back(checkpoint, form)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_mlx_s_stacks_in_a_listed_family(tmp_path, model_type):
+    assert_reads_back(opened(tmp_path, block("model.layers.0.mlp", "mlx"), model_type), "mlx")
+
+
+def test_a_stack_with_its_axes_the_other_way_round_is_not_misread(tmp_path):
+    tensors = {name: one.mT.contiguous() for name, one in block("model.layers.0.mlp", "fused-gateless").items()}
+    with pytest.raises(MoeqError, match="match no form"):
+        opened(tmp_path, tensors, hidden_size=16)
 
 
 def test_the_expert_count_is_read_for_each_layer(tmp_path):

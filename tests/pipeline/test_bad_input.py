@@ -57,7 +57,6 @@ FILES = {
     "lfs": (lambda folder: (folder / SHARD).write_text("version https://git-lfs.github.com/spec/v1\n"), SHARD, "LFS"),
     "huge header": (lambda folder: (folder / SHARD).write_bytes(b"\xff" * 64), SHARD, "over 100,000,000"),
     "overlap": (overlap, SHARD, "overlapping"),
-    "wrong index": (lambda folder: place_norm(folder, SHARD.replace("2-of", "1-of")), "model.norm.weight", INDEX),
     "index points up": (lambda folder: place_norm(folder, "../x.safetensors"), INDEX, "outside"),
     "index is absolute": (lambda folder: place_norm(folder, str(folder / SHARD)), INDEX, "outside"),
     "no index": (lambda folder: (folder / INDEX).unlink(), INDEX, "Fetch the index"),
@@ -98,7 +97,7 @@ def test_a_damaged_folder(damage, name, cause, tiny, tmp_path, refusal):
         (f"{EXPERT}.up_proj", f"{EXPERT}.up_proj.weight"),
         ("experts.3.", "experts.3."),
         ("layers.1.mlp.experts", "model.layers.1.mlp has a router and no experts"),
-        (".mlp.", "dense model"),
+        (".mlp.", "No experts were found"),
     ],
 )
 def test_missing_experts(dropped, named, tmp_path, refusal):

@@ -5,14 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moeq.errors import MoeqError
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
+from moeq.formats.checkpoints.inference import infer
 from moeq.formats.checkpoints.kv_cache import ALGORITHM_KEY, SCHEME_KEY, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
+from moeq.formats.checkpoints.stored_layer import StoredLayer, is_stored
+from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
 from moeq.formats.codec import ExpertCodec
-from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
-from moeq.formats.fields import Field, bias_fields, fields_as_found, matrix_shape, plain_weight
+from moeq.formats.fields import Field, bias_fields, plain_weight
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import ExpertNaming, WeightName
 from moeq.formats.schemes import WHOLE, Scheme
@@ -112,7 +113,7 @@ class CheckpointFormat(ABC):
 
     def keeps(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
         """Return whether a linear module can stay quantized beside experts in these schemes, quantized or not."""
-        return any(scheme.quantized for scheme in experts) and self.supports_linear(linear, experts)
+        return linear.quantized and any(one.quantized for one in experts) and self.supports_linear(linear, experts)
 
     def unsupported_linears_reason(self, linears: Sequence[Scheme], experts: Sequence[Scheme]) -> str | None:
         """Return why modules outside the routed experts cannot have all of these schemes, or None if they can."""
@@ -193,58 +194,47 @@ class CheckpointFormat(ABC):
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         """Return whether a checkpoint is in this format."""
-        return metadata.quantization.get("quant_method") == self.quant_method
+        return metadata.quant_method == self.quant_method
 
     def read_target(self, metadata: CheckpointMetadata) -> str | None:
         """Return the name of the target that a checkpoint was laid out for, or None if it is in plain order."""
         return None
+
+    def read_declared(self, matrix: StoredMatrix) -> Reading | None:
+        """Return the config's account of a quantized matrix, whether or not its tensors fit it, or None."""
+        scheme = self.parse_config(matrix.metadata, matrix.module)
+        if scheme is None:
+            return None
+        is_expert = bool(matrix.weight_name.projections)
+        fields = self.expert_fields(scheme, matrix.weight_name) if is_expert else self.fields(scheme)
+        return Reading.of(matrix, scheme, fields)
+
+    def read_matrix(self, matrix: StoredMatrix) -> Reading | None:
+        """Return how a matrix is stored: as declared, unless its tensors contradict that and show another scheme."""
+        if scheme := matrix.checkpoint.plain_scheme(matrix.module + matrix.weight_name.weight):
+            return Reading.of(matrix, scheme, [plain_weight(scheme.weights.element)])
+        if not matrix.stored:
+            return None
+        declared = self.read_declared(matrix)
+        if self.kernel_ready or (declared and declared.is_complete):
+            return declared
+        return infer(matrix) or declared
 
     def read_layer(
         self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
         """Return the codec that reads the experts of the MoE layer `prefix`, or None if they do not follow `naming`.
 
-        `count` is the number of experts. It is needed unless they are stacked on an axis of their own.
+        `count` is the number of experts. It is needed unless they are stacked on an axis of their own. If the tensors
+        follow the naming only in part, the codec is that of the nearest arrangement.
         """
-        weight_names, down = naming.weight_names, naming.weight_names[-1]
-        scheme = metadata.plain_scheme(down.module(prefix) + down.weight)
-        if scheme is None:
-            weight_names = self.weight_names(naming)
-            down = weight_names[-1]
-            module = down.module(prefix)
-            scheme = metadata.plain_scheme(module + down.weight) or self.parse_config(metadata, module)
-        if scheme is None:
-            return None
-        shape = self._read_shape(metadata, prefix, down, scheme, count)
-        if shape is None or (naming.needs_bias and not metadata.has(down.module(prefix), down.bias)):
-            return None
-        shape = replace(shape, gated=naming.gated)
-        fields = [
-            (name, fields_as_found(self._fields_and_bias(scheme, shape, name), name.module(prefix), metadata.tensors))
-            for name in weight_names
-        ]
-        return ExpertCodec(scheme, shape, naming, tuple(fields))
-
-    def _read_shape(
-        self, metadata: CheckpointMetadata, prefix: str, down: WeightName, scheme: Scheme, count: int | None
-    ) -> ExpertShape | None:
-        """Return the experts' sizes as the tensors of `down` show them, or None if its codes are not there."""
-        module = down.module(prefix)
-        codes = fields_as_found(self._weight_fields(scheme, down), module, metadata.tensors)[0]
-        stored = metadata.tensors.get(module + codes.suffix)
-        if stored is None or len(stored.shape) < (3 if down.stacked else 2):
-            return None
-        if down.stacked:
-            count, stored = stored.shape[0], TensorType(stored.dtype, stored.shape[1:])
-        elif not count:
-            raise MoeqError(f"config.json does not say how many experts {prefix} has. Restore the original config.")
-        elif down.concatenated:
-            stored = TensorType(stored.dtype, (stored.shape[0] // count, *stored.shape[1:]))
-        if not count or not stored.nbytes:
-            raise MoeqError(f"Tensor {module}{codes.suffix} is empty. Fetch or export the model again.")
-        hidden, intermediate = matrix_shape(codes, scheme, stored)
-        bias = metadata.tensors.get(module + down.bias)
-        return ExpertShape(count, hidden, intermediate, bias=WEIGHT_ELEMENTS.get(bias.dtype) if bias else None)
+        nearest = None
+        for weight_names in dict.fromkeys([naming.weight_names, self.weight_names(naming), *naming.rearrangements]):
+            codec = StoredLayer(metadata, prefix, naming, weight_names, self.read_matrix).codec(count)
+            if codec and is_stored(codec, prefix, metadata):
+                return codec
+            nearest = nearest or codec
+        return nearest
 
     def _weight_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         if scheme.quantized:

@@ -99,7 +99,9 @@ class CompressedTensors(CheckpointFormat):
         groups, linears = _expert_groups(manifest), manifest.linears_by_scheme
         for scheme, modules in linears.items():
             groups.append(build_group(scheme, ["Linear"] if len(linears) == 1 else modules))
-        ignore = ignored_modules(manifest) if linears or options.names_in_full else [NOT_EXPERTS]
+        ignore = ignored_modules(manifest)
+        if not (linears or options.names_in_full):
+            ignore = [NOT_EXPERTS, *filter(EXPERTS_MODULE.match, ignore)]
         ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in ignored_experts(manifest)]
         compressors = {group["format"] for group in groups}
         config = {

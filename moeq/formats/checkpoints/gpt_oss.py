@@ -1,7 +1,7 @@
 """The format `quant_method: mxfp4`, in which gpt-oss is published."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.ignore_lists import ignored_names
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
+from moeq.formats.checkpoints.stored_layer import StoredLayer
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.elements import E8M0
 from moeq.formats.fields import Field, floats
@@ -19,6 +20,8 @@ from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
 
 SCHEME, NAMING = SCHEMES["mxfp4"], NAMINGS["gpt-oss"]
+BLOCK_NAMES = tuple(replace(weight_name, transposed=False) for weight_name in NAMING.weight_names)
+"""The names of the quantized experts, which unlike the unquantized ones have their outputs first."""
 BLOCK_BYTES = 16
 
 
@@ -62,7 +65,7 @@ class GptOss(CheckpointFormat):
         return False
 
     def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:
-        return NAMING.weight_names
+        return BLOCK_NAMES
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         return Field("_blocks", "U8", "codes", (Blocks(),)), floats("_scales", "scales", E8M0)
@@ -77,4 +80,6 @@ class GptOss(CheckpointFormat):
     def read_layer(
         self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
-        return super().read_layer(metadata, prefix, NAMING, count)
+        if metadata.has(BLOCK_NAMES[-1].module(prefix), "_blocks"):
+            return StoredLayer(metadata, prefix, NAMING, BLOCK_NAMES, self.read_matrix).codec(count)
+        return super().read_layer(metadata, prefix, naming, count)

@@ -19,9 +19,16 @@ def ignored_experts(manifest: OutputManifest) -> list[str]:
     """Return `<prefix>.experts` for each unquantized MoE layer, those of prediction layers and towers included."""
     names = {f"{prefix}.experts" for prefix, codec in manifest.layers.items() if not codec.scheme.quantized}
     for module in manifest.plain:
-        if experts := EXPERTS_MODULE.match(module):
-            names.add(experts[0])
+        if experts := _whole_experts(module, manifest):
+            names.add(experts)
     return sorted(names)
+
+
+def _whole_experts(module: str, manifest: OutputManifest) -> str | None:
+    """Return the experts that an unquantized module is part of, or None if it only lies beside quantized ones."""
+    experts = EXPERTS_MODULE.match(module)
+    codec = manifest.layers.get(experts[0].removesuffix(".experts")) if experts else None
+    return None if experts is None or (codec and codec.scheme.quantized) else experts[0]
 
 
 def ignored_modules(manifest: OutputManifest) -> list[str]:
@@ -31,7 +38,7 @@ def ignored_modules(manifest: OutputManifest) -> list[str]:
     """
     quantized = [*(f"{prefix}.experts" for prefix in manifest.layers), *manifest.linears]
     parents = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
-    names = {module for module in manifest.plain if not EXPERTS_MODULE.match(module)} - parents
+    names = {module for module in manifest.plain if not _whole_experts(module, manifest)} - parents
     for ours, theirs in ENGINE_SPELLINGS.items():
         names |= {name.replace(ours, theirs) for name in names}
     for name in list(names):

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
 from moeq.formats.schemes import PLAIN, Scheme
 from moeq.json_types import Json
+
+DECLARATION_KEYS = ("quantization_config", "compression_config")
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,33 @@ class CheckpointMetadata:
 
     @property
     def quantization(self) -> Json:
-        """The `quantization_config` of the model or of its text model; empty if there is none."""
+        """The `quantization_config` of the model or of its text model, or what older writers had for it, or nothing."""
         config = self.documents["config.json"]
-        text_config = config.get("text_config") or {}
-        return config.get("quantization_config") or text_config.get("quantization_config") or {}
+        parts = config, config.get("text_config") or {}
+        return next((part[key] for key in DECLARATION_KEYS for part in parts if part.get(key)), {})
+
+    @property
+    def quant_method(self) -> str | None:
+        """The declared `quant_method` in its usual spelling, which has small letters and hyphens."""
+        method = self.quantization.get("quant_method")
+        return None if method is None else str(method).lower().replace("_", "-")
+
+    @cached_property
+    def _modules(self) -> dict[str, dict[str, TensorType]]:
+        modules: dict[str, dict[str, TensorType]] = {}
+        for name, tensor in self.tensors.items():
+            module, _, last = name.rpartition(".")
+            modules.setdefault(module, {})[last] = tensor
+        return modules
+
+    def tensors_of(self, module: str, is_parameter: bool = False) -> dict[str, TensorType]:
+        """Return a module's tensors by suffix. Those of a bare parameter lie beside it, as `down_proj_scale` does."""
+        tensors = {f".{last}": tensor for last, tensor in self._modules.get(module, {}).items()}
+        if is_parameter:
+            parent, _, stem = module.rpartition(".")
+            beside = self._modules.get(parent, {}).items()
+            tensors |= {last.removeprefix(stem): one for last, one in beside if f"{last}_".startswith(f"{stem}_")}
+        return tensors
 
     def has(self, module: str, *suffixes: str) -> bool:
         """Return whether `module` has a tensor with any of the suffixes."""

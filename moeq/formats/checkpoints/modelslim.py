@@ -1,6 +1,7 @@
 """The format that Huawei's msModelSlim exports, and that vllm-ascend reads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import VENDOR_TENSOR, CacheSpec, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
+from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
 from moeq.formats.elements import FP32, INT8
 from moeq.formats.fields import Constant, Field, Matrix, floats, scale_factor
 from moeq.formats.layouts.ascend import ASCEND_INT4_PACK
+from moeq.formats.layouts.shapes import FLAT, Pad
 from moeq.formats.layouts.values import Narrow
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import WeightName
@@ -25,6 +28,8 @@ KV_CACHE_KEYS = ("kv_cache_type", "fa_quant_type")
 W8A8, W4A8 = SCHEMES["w8a8"], SCHEMES["w4a8"].with_group(WHOLE)
 TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC"}
 """The name that the description gives to each scheme that the format holds."""
+STATIC_TYPES = ("W8A8", "W8A8_MIX")
+"""The types with static activations, which are read but not written."""
 INPUT_CHUNKS = 16
 """The number of columns of `scale_bias` where ranks split a matrix by its inputs, so that each can sum its own."""
 
@@ -47,6 +52,44 @@ PER_GROUP = (
     OFFSET,
 )
 """The scales of int4 in groups, which are read but not written, since vllm-ascend has dropped them."""
+
+
+def _without_input_scale(matrix: Matrix, input_scale: np.ndarray) -> Matrix:
+    return replace(matrix, scales=matrix.parts["scales"] / input_scale)
+
+
+def _with_row_sums(matrix: Matrix, input_offset: np.ndarray) -> Matrix:
+    """Return `matrix` with what the inputs' offset adds to each output in place of a bias, for `_without_bias`."""
+    return replace(matrix, bias=matrix.codes.view(np.int8).sum(axis=1, keepdims=True) * input_offset)
+
+
+def _without_bias(matrix: Matrix, quant_bias: np.ndarray) -> Matrix:
+    """Return `matrix` with no bias, after refusing a `quant_bias` that does more than take the offset out again."""
+    if not np.allclose(-quant_bias, matrix.parts["bias"], rtol=2**-7, atol=1):
+        raise MoeqError(
+            "A W8A8 module's quant_bias has a bias folded into it, and the checkpoint has no copy of that bias. "
+            "Start from the unquantized model."
+        )
+    return replace(matrix, bias=None)
+
+
+def _read_static(matrix: StoredMatrix) -> Reading:
+    """Return the reading of static W8A8, whose `deq_scale` is the weights' scale times the inputs'.
+
+    Its inputs are asymmetric, which no scheme is, so it is widened. In an fp16 model, the scales are float32 bits
+    in the low half of an int64.
+    """
+    scales = floats(".deq_scale", "scales", FP32, FLAT)
+    if (stored := matrix.tensors.get(scales.suffix)) and stored.dtype == "I64":
+        scales = Field(".deq_scale", "I64", "scales", (Pad(columns=2),))
+    input_scale = Field(".input_scale", "F32", Constant(1, "input_scale"), (Narrow(FP32),), _without_input_scale)
+    input_offset = Field(".input_offset", "F32", Constant(0, "input_scale"), (Narrow(FP32),))
+    quant_bias = Field(".quant_bias", "I32", Constant(0, "bias", np.int32))
+    if ".bias" not in matrix.tensors:
+        input_offset, quant_bias = replace(input_offset, fold=_with_row_sums), replace(quant_bias, fold=_without_bias)
+    copies = [Field(one.suffix, "F32", Constant(0, "bias")) for one in PER_ROW]
+    fields = Field(".weight", "I8", "codes"), scales, input_scale, input_offset, quant_bias, *copies
+    return replace(Reading.of(matrix, W8A8, fields), widens=True)
 
 
 def _fields(scheme: Scheme, bias_chunks: int) -> tuple[Field, ...]:
@@ -91,6 +134,11 @@ class ModelSlim(CheckpointFormat):
 
     def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         return _fields(scheme, INPUT_CHUNKS if "down" in weight_name.projections else 1)
+
+    def read_declared(self, matrix: StoredMatrix) -> Reading | None:
+        if matrix.checkpoint.documents[QUANT_CONFIG_FILE].get(f"{matrix.module}.weight") in STATIC_TYPES:
+            return _read_static(matrix)
+        return super().read_declared(matrix)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:
         description = metadata.documents[QUANT_CONFIG_FILE]

@@ -1,4 +1,4 @@
-"""The format of unquantized checkpoints, which have no `quantization_config`."""
+"""The formats that declare nothing: that of unquantized checkpoints, and that of tensors which speak for themselves."""
 
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
@@ -31,3 +31,9 @@ class Plain(CheckpointFormat):
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         return {}
+
+
+class Undeclared(Plain):
+    """The format of quantized tensors under no `quant_method` that moeq knows. It is only read."""
+
+    name = "undeclared"

@@ -100,6 +100,8 @@ class Quark(CheckpointFormat):
         config = metadata.quantization
         special = (config.get("layer_quant_config") or {}).items()
         layer = next((layer for glob, layer in special if fnmatchcase(module, glob)), config["global_quant_config"])
+        if not layer["weight"]:
+            return None
         weights = [replace(spec, static=False) for spec in _parse_stages(layer["weight"])]
         inputs = _parse_stages(layer.get("input_tensors"))
         if weights[0] == FP8_PER_TENSOR and weights[1:] == [QuantSpec(INT4, (1, WHOLE), FP32)] and len(inputs) == 1:

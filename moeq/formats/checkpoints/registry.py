@@ -1,6 +1,5 @@
 """The table of checkpoint formats, by the name that `--format` takes."""
 
-from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.compressed_tensors import CompressedTensors
 from moeq.formats.checkpoints.fp8 import DeepSeekV4, Fp8
@@ -9,11 +8,12 @@ from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.modelopt import ModelOpt
 from moeq.formats.checkpoints.modelslim import ModelSlim
 from moeq.formats.checkpoints.native import Native
-from moeq.formats.checkpoints.plain import Plain
+from moeq.formats.checkpoints.plain import Plain, Undeclared
 from moeq.formats.checkpoints.quark import Quark
 from moeq.formats.checkpoints.w4afp8 import W4AFp8
 
 UNQUANTIZED = Plain()
+UNDECLARED = Undeclared()
 FORMATS: dict[str, CheckpointFormat] = {
     format.name: format
     for format in (
@@ -30,6 +30,8 @@ FORMATS: dict[str, CheckpointFormat] = {
     )
 }
 """Every format by its name, in the order in which they are asked whether they recognise a checkpoint."""
+READ_FORMATS = FORMATS | {UNDECLARED.name: UNDECLARED}
+"""Every format that an opened checkpoint may be in, by its name."""
 STANDARD = (FORMATS["fp8"], FORMATS["compressed-tensors"])
 """The formats that may be written without a flag that asks for them, since no vendor owns them."""
 QUANT_CONFIG_FILES = tuple(name for format in FORMATS.values() for name in format.quant_config_files)
@@ -37,11 +39,5 @@ QUANT_CONFIG_FILES = tuple(name for format in FORMATS.values() for name in forma
 
 
 def format_of(metadata: CheckpointMetadata) -> CheckpointFormat:
-    """Return the format that a checkpoint is in."""
-    for format in FORMATS.values():
-        if format.recognises(metadata):
-            return format
-    raise MoeqError(
-        f"config.json has quant_method {metadata.quantization.get('quant_method')!r}, which moeq cannot read. "
-        "Start from the unquantized model."
-    )
+    """Return the format that a checkpoint declares. An unknown declaration counts as none, so the tensors decide."""
+    return next((format for format in FORMATS.values() if format.recognises(metadata)), UNQUANTIZED)

@@ -104,6 +104,22 @@ class RepeatRows(Layout):
 
 
 @dataclass(frozen=True)
+class SwapAxes(Layout):
+    """A layout that transposes a small array, such as the scales of a matrix that is stored as [K, N]."""
+
+    name = "swap_axes"
+
+    def output_type(self, original: ArrayType) -> ArrayType:
+        return ArrayType(original.shape[::-1], original.dtype)
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array.T)
+
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
+        return self.apply(array)
+
+
+@dataclass(frozen=True)
 class Transposed(Layout):
     """A layout that turns the bytes of an [N, K] matrix into those of [K, N]. Elements are `itemsize` bytes wide."""
 

@@ -76,6 +76,11 @@ def _unquantized_problems(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"In {declaration.where}: there is a `quantization_config`, but nothing is quantized. Remove it."
 
 
+def _undeclared_problems(checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield the message for quantized experts that only their tensors explain."""
+    yield f"The experts are quantized, but {CONFIG} has no `quant_method` that moeq knows. {RESTORE_ADVICE}"
+
+
 VLLM_FP8 = EngineLookup("vLLM", (NameList.exact, NameList.mention_of_experts))
 SGLANG_FP8 = EngineLookup("SGLang", (NameList.any_parts, NameList.mention_of_experts))
 TRANSFORMERS = EngineLookup("transformers", (NameList.regex_or_ending,), fuses=False)
@@ -134,6 +139,7 @@ DECLARATION_CHECKS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
     ),
     "modelslim": _modelslim_problems,
     "moeq": _kernel_ready_problems,
+    "undeclared": _undeclared_problems,
     "plain": _unquantized_problems,
 }
 """The check of each format's declaration, by the name that `--format` takes."""

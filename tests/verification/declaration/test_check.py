@@ -148,6 +148,10 @@ FAULTS = [
     ("modelslim", {f"{MODELSLIM_FILE}/group_size": 128}, "`group_size` is not 0"),
     ("moeq", {"Q/linears": [{"scheme": {}, "modules": [ATTENTION]}]}, f"{ATTENTION} is declared quantized"),
     ("plain", {"Q/bits": 4}, "nothing is quantized"),
+    ("fp8", {"Q/weight_block_size": [64, 64]}, "`weight_block_size` is [64, 64]"),
+    ("quark", {"Q/global_quant_config/weight/group_size": 16}, "but stored as mxfp4"),
+    ("modelopt", {f"{SIDE}/quant_algo": "FP8"}, "but stored as nvfp4-a16"),
+    ("fp8", {"Q/quant_method": "fp9"}, "no `quant_method` that moeq knows"),
 ]
 
 
@@ -164,13 +168,10 @@ def test_a_planted_fault_is_named(outputs, tmp_path, format, changes, message):
         (CT, {f"{GROUP}/weights/group_size": 64}),
         (CT, {f"{GROUP}/weights/num_bits": 8}),
         (CT, {f"{GROUP}/weights/type": "float"}),
-        ("fp8", {"Q/weight_block_size": [64, 64]}),
         ("w4afp8", {"Q/group_size": 64}),
-        ("quark", {"Q/global_quant_config/weight/group_size": 16}),
-        ("modelopt", {f"{SIDE}/quant_algo": "FP8"}),
     ],
 )
-def test_a_scheme_that_the_shapes_rule_out_does_not_even_open(outputs, tmp_path, format, changes):
+def test_an_integer_scheme_that_the_shapes_rule_out_does_not_even_open(outputs, tmp_path, format, changes):
     with pytest.raises(MoeqError, match=r"experts"):
         problems_of(edited(outputs(format), tmp_path / "bad", changes))
 
