@@ -4,20 +4,22 @@ Every layer reads the source's own activations, so no expert's bytes depend on h
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from statistics import median_low
 
 import torch
 from torch import Tensor
 
-from moeq.calibration.dense_observer import DenseObserver
+from moeq.calibration.dense_observer import DenseObserver, attach_observers
 from moeq.checkpoint.attention import Attention
+from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import ForwardPass, LayerActivations, LayerEnd, LayerwiseModel
 from moeq.modeling.source_experts import gather_inputs, run_source_experts, tokens_by_expert
+from moeq.modeling.taps import Taps
 from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import read_excerpt
@@ -102,18 +104,20 @@ class CalibrationPass:
 
     @contextmanager
     def observe(
-        self, schemes: Mapping[str, Scheme], hessians: bool, attentions: Sequence[Attention] = ()
+        self,
+        schemes: Mapping[str, Scheme],
+        hessians: bool,
+        groups: Collection[ModuleGroup] = (),
+        attentions: Collection[Attention] = (),
     ) -> Iterator[Iterator[LayerObserver | DenseObserver]]:
         """Start the pass, and give an iterator over filled observers, in the order in which the model runs.
 
-        There is one for each MoE layer that `schemes` names, and one for each decoder layer with any of `attentions`.
+        There is one for each MoE layer that `schemes` names, and one for each decoder layer, or the head, that has any
+        of `groups` or `attentions`.
         """
         model = LayerwiseModel(self._source, self._device)
-        parts = {attention.layer_index for attention in attentions}
-        dense = {part: DenseObserver(part, [one for one in attentions if one.layer_index == part]) for part in parts}
-        with ExitStack() as taps, model.start(self._windows) as forward:
-            for observer in dense.values():
-                taps.enter_context(observer.attached(model.meta_model))
+        dense = attach_observers(Taps(model.meta_model.model), groups, attentions, hessians)
+        with model.start(self._windows) as forward:
             yield self._observers(forward, dict(schemes), hessians, dense)
 
     def coverage(self) -> dict[str, int]:
@@ -137,13 +141,14 @@ class CalibrationPass:
         }
 
     def _observers(
-        self, forward: ForwardPass, schemes: dict[str, Scheme], hessians: bool, dense: dict[int, DenseObserver]
+        self, forward: ForwardPass, schemes: dict[str, Scheme], hessians: bool, dense: dict[int | None, DenseObserver]
     ) -> Iterator[LayerObserver | DenseObserver]:
         """Run the source's experts at each layer, and yield observers until `schemes` and `dense` are used up."""
         for step in forward.steps:
             if isinstance(step, LayerEnd):
                 if step.layer_index in dense:
-                    yield dense.pop(step.layer_index)
+                    yield dense[step.layer_index]
+                    dense.pop(step.layer_index).release()
             elif step.layer.name in schemes:
                 observer = LayerObserver(step, schemes.pop(step.layer.name), hessians)
                 step.output = run_source_experts(self._source, step, observer.record)
@@ -159,6 +164,8 @@ class CalibrationPass:
                 f"transformers never runs {next(iter(schemes))}, so it cannot be calibrated. "
                 "Give that layer the scheme bf16 under `layers` in a recipe."
             )
+        for _ in forward.logits():  # for the head's inputs
+            pass
         yield from dense.values()
 
 

@@ -29,6 +29,11 @@ class ModuleGroup:
         return " with ".join([self.modules[0], *self.leaves[1:]])
 
     @property
+    def sees_text(self) -> bool:
+        """Whether the modules run in a forward pass over text, as those of a tower or a prediction layer do not."""
+        return self.layer is not None or self.role == Role.HEAD
+
+    @property
     def leaves(self) -> list[str]:
         """The last part of each module's name, such as `q_proj`."""
         return [module.rpartition(".")[2] for module in self.modules]

@@ -15,6 +15,7 @@ from moeq.engines import TRANSFORMERS_GUARD
 from moeq.errors import MoeqError
 from moeq.modeling.adapter import LazyTensor, QuantizationConfigMixin
 from moeq.modeling.config import QUANTIZATION_KEYS
+from moeq.modeling.dense_rounding import DenseRounding
 from moeq.modeling.experts_check import check_experts
 from moeq.modeling.meta_model import check_loaded, stored_names
 from moeq.modeling.packed_experts import load_packed_experts
@@ -84,7 +85,7 @@ class _MoeqConfig(QuantizationConfigMixin):
 
 @register_quantizer(QUANT_METHOD)
 class _MoeqQuantizer(HfQuantizer):
-    """The hooks by which transformers puts FusedMoE in place of its own experts."""
+    """The hooks by which transformers puts FusedMoE in place of its own experts, and has the rest rounded."""
 
     is_trainable = False
 
@@ -115,3 +116,8 @@ class _MoeqQuantizer(HfQuantizer):
             experts.run = load_packed_experts(
                 config.checkpoint, experts.layer, device, weight_on_input=experts.weight_on_input, backend="auto"
             )
+        checkpoint = config.checkpoint
+        rounding = DenseRounding(checkpoint, model)
+        rounding.round_inputs({linear.scheme: linear.scheme for linear in checkpoint.linears.values()})
+        if checkpoint.kv_cache and checkpoint.kv_cache.spec.is_static_fp8:
+            rounding.round_cache()

@@ -1,6 +1,8 @@
 """A checkpoint's transformers model on the meta device, whose weights are read into it a part at a time."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +30,8 @@ class MetaModel:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self.checkpoint, self.device = checkpoint, device
+        self.read_tensor: Callable[[str], Tensor] = partial(load_tensor, checkpoint)
+        """The function that gives a tensor outside the routed experts, by its stored name."""
         with quiet(), unsupported_on_failure(checkpoint, "build"):
             model_class, config = language_model_class(plain_config(checkpoint))
             self.model = adapter.empty_model(model_class, config, dtype)
@@ -60,7 +64,7 @@ class MetaModel:
         """Read the weights of one part onto the device, and raise if one is missing or has the wrong shape."""
         names = self._model_names[part]
         with quiet(), unsupported_on_failure(self.checkpoint, "load"):
-            stored = {name: load_tensor(self.checkpoint, name) for name in self._stored_names[part]}
+            stored = {name: self.read_tensor(name) for name in self._stored_names[part]}
             if mismatches := self._loader.load(stored):
                 name, found, expected = mismatches[0]
                 raise MoeqError(
@@ -80,13 +84,6 @@ class MetaModel:
         """Free the weights of one part."""
         for name in self._model_names[part]:
             set_tensor(self.model, name, self._meta_tensors[name])
-
-    def module_name(self, stored: str) -> str:
-        """Return the model's name for the linear module that the files name `stored`."""
-        target = self._loader.target(f"{stored}.weight", self._meta_tensors)
-        if target is None:
-            raise MoeqError(f"transformers builds {self.checkpoint.location.model} without {stored}, so it never runs.")
-        return target.rpartition(".")[0]
 
     def _part_of(self, name: str) -> int | None:
         if not name.startswith(self._layer_prefix):

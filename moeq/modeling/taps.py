@@ -5,52 +5,77 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 
 from moeq.checkpoint.attention import Attention
-from moeq.errors import MoeqError
-from moeq.modeling.meta_model import MetaModel
+from moeq.modeling.adapter import WeightLoader
 
 CacheTap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""A function from the keys and values that attention stores to those that it reads back.
+"""A function from the keys and values that attention would store to those that it stores.
 
 For MLA the two are the latent vector and the key's rotary part.
 """
+InputTap = Callable[[Tensor], Tensor]
+"""A function from the rows [T, K] that a linear module is given to those that it reads."""
 CACHE_ARGUMENTS = ("cache", "past_key_values")
 """The names under which an attention module takes its cache, in newer releases of transformers and in older ones."""
 
 
-class _TappedCache(DynamicCache):
-    """A cache for one call of one attention module, which passes keys and values through a tap and keeps none."""
+class Taps:
+    """The means to tap a model's modules by the names that its files give them. A tap lasts as long as the model.
 
-    tap: CacheTap
+    The tap of a module that the model lacks, or never calls, is never called.
+    """
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self.tap(key_states, value_states)
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._loader = WeightLoader(model, model.dtype)
+        self._state = model.state_dict(keep_vars=True)
+        self._tapped: set[str] = set()
+
+    def on_input(self, module: str, tap: InputTap) -> None:
+        """Pass a linear module's input through `tap`. Modules that the model joins into one keep their first tap."""
+        name = self._model_name(module)
+        if name is None or name in self._tapped:
+            return
+        self._tapped.add(name)
+
+        def replace_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            x, *others = args
+            return tap(x.flatten(0, -2)).to(x.dtype).reshape(x.shape), *others
+
+        self._model.get_submodule(name).register_forward_pre_hook(replace_input)
+
+    def on_cache(self, attention: Attention, tap: CacheTap) -> None:
+        """Pass what an attention module caches through `tap`, also in a forward pass that keeps no cache."""
+        name = self._model_name(attention.projection)
+        if name is None:
+            return
+        module, config = self._model.get_submodule(name.rpartition(".")[0]), self._model.config
+        signature = inspect.signature(module.forward)
+
+        def replace_cache(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+            call = signature.bind(*args, **kwargs)
+            for argument in signature.parameters.keys() & CACHE_ARGUMENTS:
+                cache = call.arguments.get(argument)
+                call.arguments[argument] = _TappedCache(DynamicCache(config=config) if cache is None else cache, tap)
+            return call.args, call.kwargs
+
+        module.register_forward_pre_hook(replace_cache, with_kwargs=True)
+
+    def _model_name(self, module: str) -> str | None:
+        weight = self._loader.target(f"{module}.weight", self._state)
+        return weight.rpartition(".")[0] if weight else None
 
 
-def tap_cache(model: MetaModel, attention: Attention, tap: CacheTap) -> RemovableHandle:
-    """Pass what an attention module would cache through `tap`, in a model that runs without a cache."""
-    name = model.module_name(attention.projection).rpartition(".")[0]
-    module = model.model.get_submodule(name)
-    signature = inspect.signature(module.forward)
-    argument = next((argument for argument in CACHE_ARGUMENTS if argument in signature.parameters), None)
-    if argument is None:
-        raise no_cache(attention)
+class _TappedCache:
+    """A transformers cache, with a tap before it."""
 
-    def give_cache(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        cache = _TappedCache(config=model.model.config)
-        cache.tap = tap
-        call = signature.bind(*args, **kwargs)
-        call.arguments[argument] = cache
-        return call.args, call.kwargs
+    def __init__(self, cache: Any, tap: CacheTap) -> None:
+        self._cache, self._tap = cache, tap
 
-    return module.register_forward_pre_hook(give_cache, with_kwargs=True)
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._cache.update(*self._tap(key_states, value_states), *args, **kwargs)
 
-
-def no_cache(attention: Attention) -> MoeqError:
-    """Return the error for a module that looks like attention, and stores no keys and values."""
-    return MoeqError(
-        f"transformers keeps no KV cache for {attention.name}, so moeq cannot measure one. Leave out --kv-cache."
-    )
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)

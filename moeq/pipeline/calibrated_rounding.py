@@ -5,14 +5,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from moeq.calibration.dense_observer import DenseObserver
 from moeq.calibration.observers import LayerObserver
+from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.formats.casts import dequantize
+from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import QuantizedTensor
 from moeq.quantizers.calibrated import MatrixGroup, batch_size, quantize_groups
 from moeq.quantizers.hadamard import rotate
+
+Matrices = dict[str, QuantizedTensor[np.ndarray]]
 
 
 class PreparedExpert(NamedTuple):
@@ -47,10 +53,7 @@ class CalibratedRounding:
 
     def prepare(self, index: int, matrices: Mapping[str, QuantizedTensor[np.ndarray]], rotation: int) -> PreparedExpert:
         """Dequantize an expert on the device, rotate its `down`, and pair its weights with their inputs."""
-        device = self._observer.device
-        weights = {
-            name: dequantize(matrix.map(lambda part: as_tensor(part).to(device))) for name, matrix in matrices.items()
-        }
+        weights = _float_weights(matrices, self.device)
         down = {"down": rotate(weights.pop("down"), rotation)}
         gate_up_stats, down_stats = self._observer.hessian_stats(index)
         biases = {name: matrix.bias for name, matrix in matrices.items()}
@@ -70,6 +73,35 @@ class CalibratedRounding:
     ) -> dict[str, QuantizedTensor[np.ndarray]]:
         """Return an expert's matrices with the layer's static activation scales, if its scheme has them."""
         return {name: replace(matrix, input_scale=self._input_scales.get(name)) for name, matrix in matrices.items()}
+
+
+class DenseCalibration:
+    """The rounding of one decoder layer's linear modules by `method`, and its scales, from what an observer saw."""
+
+    def __init__(self, observer: DenseObserver, method: str, device: str) -> None:
+        self.observer = observer
+        self._method = method
+        self._device = torch.device(device)
+
+    def round(self, group: ModuleGroup, scheme: Scheme, matrices: Matrices) -> Matrices | None:
+        """Return a group's matrices quantized by their inputs, or None if it is left to RTN."""
+        stats = self.observer.hessian_stats(group)
+        if stats is None:
+            return None
+        joined = MatrixGroup(_float_weights(matrices, self._device), stats)
+        (quantized,) = quantize_groups([joined], scheme.weights, self._method)
+        return {module: matrix.map(_to_numpy) for module, matrix in quantized.items()}
+
+    def with_input_scale(self, group: ModuleGroup, scheme: Scheme, matrices: Matrices) -> Matrices:
+        """Return a group's matrices with their one static activation scale, if `scheme` has it."""
+        scale = self.observer.input_scale(group, scheme)
+        if scale is None:
+            return matrices
+        return {module: replace(matrix, input_scale=_to_numpy(scale)) for module, matrix in matrices.items()}
+
+
+def _float_weights(matrices: Mapping[str, QuantizedTensor[np.ndarray]], device: torch.device) -> dict[str, Tensor]:
+    return {name: dequantize(matrix.map(lambda part: as_tensor(part).to(device))) for name, matrix in matrices.items()}
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:

@@ -15,7 +15,7 @@ from moeq.json_types import Json
 from moeq.pipeline.disk import disk_errors
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.ranks import Ranks
-from moeq.pipeline.tasks import ExpertTask, MeasuredScaleTask, TaskContext, run_batch
+from moeq.pipeline.tasks import ExpertTask, LinearsTask, MeasuredScaleTask, TaskContext, run_batch
 from moeq.pipeline.work_folder import WorkFolder
 from moeq.pipeline.writer import ShardWriter
 from moeq.progress import progress_bar
@@ -30,8 +30,8 @@ MAX_THREADS = 16
 
 Batch = Sequence[int]
 """The numbers of the tasks that one thread runs together."""
-Stage = str | int
-"""The point of the calibration pass that a task waits for: an MoE block's name, or the end of a decoder layer."""
+Stage = str | int | None
+"""What a task waits for in calibration: an MoE block by its name, a decoder layer by its index, or None, the head."""
 
 
 class Executor:
@@ -50,10 +50,12 @@ class Executor:
         job, tasks = self._plan.job, self._plan.tasks
         calibrated: dict[Stage, list[int]] = defaultdict(list)
         uncalibrated = []
-        experts = job.calibrated_schemes
+        experts, groups = job.calibrated_schemes, job.calibrated_groups
         for number, task in enumerate(tasks):
             if isinstance(task, ExpertTask) and task.layer.name in experts:
                 calibrated[task.layer.name].append(number)
+            elif isinstance(task, LinearsTask) and task.group in groups:
+                calibrated[task.group.layer].append(number)
             elif isinstance(task, MeasuredScaleTask):
                 calibrated[task.attention.layer_index].append(number)
             else:
@@ -74,7 +76,7 @@ class Executor:
         from moeq.calibration.dense_observer import DenseObserver
         from moeq.calibration.observers import CalibrationPass
         from moeq.modeling.threads import expert_pool
-        from moeq.pipeline.calibrated_rounding import CalibratedRounding
+        from moeq.pipeline.calibrated_rounding import CalibratedRounding, DenseCalibration
 
         job, recipe = self._plan.job, self._plan.job.recipe
         context = TaskContext(job.source, self._device, job.lossless)
@@ -84,17 +86,19 @@ class Executor:
             with expert_pool(layer, rounding.device, len(batches)) as pool:
                 self._run_batches(batches, replace(context, calibrated=rounding), pool, progress)
 
-        def run_dense(observer: DenseObserver) -> None:
-            batches = self._share(numbers_by_stage[observer.part], batch_size=1)
-            with ThreadPoolExecutor(1) as pool:
-                self._run_batches(batches, replace(context, observed=observer), pool, progress)
+        def run_dense(dense: DenseCalibration) -> None:
+            batches = self._share(numbers_by_stage[dense.observer.layer_index], batch_size=1)
+            with ThreadPoolExecutor(1) as pool:  # one Hessian at a time
+                self._run_batches(batches, replace(context, dense=dense), pool, progress)
 
         calibration = CalibrationPass(job.source, job.calibration_text, recipe.calibration_tokens, self._device)
         attentions = cached_attentions(job.source) if job.calibrates_cache else []
-        with calibration.observe(job.calibrated_schemes, recipe.uses_hessians, attentions) as observers:
+        with calibration.observe(
+            job.calibrated_schemes, recipe.uses_hessians, job.calibrated_groups, attentions
+        ) as observers:
             for observer in observers:
                 if isinstance(observer, DenseObserver):
-                    run_dense(observer)
+                    run_dense(DenseCalibration(observer, recipe.chosen_method, self._device))
                 else:
                     run_experts(CalibratedRounding(observer, recipe.chosen_method), observer.layer)
                 del observer  # or two layers' activations would be in memory at once

@@ -84,7 +84,7 @@ class Job:
         return {
             planned.group: planned.scheme
             for planned in self.linear_groups
-            if not planned.carried and (planned.scheme.static or self.recipe.uses_hessians)
+            if not planned.carried and planned.group.sees_text and (planned.scheme.static or self.recipe.uses_hessians)
         }
 
     @property
@@ -95,7 +95,7 @@ class Job:
     @property
     def reads_text(self) -> bool:
         """Whether the model is run on a text, to calibrate or to allocate bits."""
-        return bool(self.calibrated_schemes or self.calibrates_cache or self.recipe.bits)
+        return bool(self.calibrated_schemes or self.calibrated_groups or self.calibrates_cache or self.recipe.bits)
 
     @property
     def calibration_text(self) -> str | Path:
@@ -127,8 +127,8 @@ def make_job(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Job:
         groups = [group for group in modules.groups if group not in modules.by_rule]
         shared = shared_as_routed(source, groups, choice, "--shared-experts" if recipe.shared_experts else "--engine")
     for group, scheme in (asked | shared).items():
-        if scheme.static:
-            raise MoeqError(f"{group} cannot be {scheme}: only routed experts are calibrated. Use a dynamic scheme.")
+        if scheme.static and not group.sees_text:
+            raise MoeqError(f"{group} cannot be {scheme}: calibration's text never reaches it. Use a dynamic scheme.")
     return Job(
         source,
         recipe,

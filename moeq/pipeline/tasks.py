@@ -21,8 +21,7 @@ from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.already_quantized import already_quantized
 
 if TYPE_CHECKING:
-    from moeq.calibration.dense_observer import DenseObserver
-    from moeq.pipeline.calibrated_rounding import CalibratedRounding
+    from moeq.pipeline.calibrated_rounding import CalibratedRounding, DenseCalibration
 
 Piece = tuple[str, int, np.ndarray]
 """An output tensor's name, a byte offset in it, and the bytes that go there."""
@@ -39,7 +38,7 @@ class TaskContext:
     lossless: bool
     """Whether the job is a conversion, in which codes and scales pass through as they are."""
     calibrated: "CalibratedRounding | None" = None
-    observed: "DenseObserver | None" = None
+    dense: "DenseCalibration | None" = None
 
     @property
     def allocate(self) -> Allocate:
@@ -96,8 +95,8 @@ class MeasuredScaleTask:
 
     def measure(self, context: TaskContext) -> Iterator[Piece]:
         """Yield the scale's bytes."""
-        assert context.observed is not None
-        scale = context.observed.cache_scale(self.attention, self.operand)
+        assert context.dense is not None
+        scale = context.dense.observer.cache_scale(self.attention, self.operand)
         yield self.name, 0, np.array([scale], np.float32).view(np.uint8)
 
 
@@ -136,16 +135,16 @@ class QuantizeTask(ABC):
             return self.source_scheme.weights != self.scheme.weights
         return not already_quantized(matrices, self.source_scheme, self.scheme)
 
-    def round_to_nearest(self, matrices: Matrices, device: str) -> Matrices:
+    def round(self, matrices: Matrices, context: TaskContext) -> Matrices:
         """Return the matrices quantized by RTN, which gives the same bits on every device."""
         try:
-            if device == "cpu":
+            if context.device == "cpu":
                 from moeq.quantizers import rtn_cpu  # numba takes most of a second to load
 
                 return rtn_cpu.quantize_mlp(matrices, self.rounding_scheme)
             from moeq.quantizers import rtn_gpu
 
-            return rtn_gpu.quantize_mlp(matrices, self.rounding_scheme, device)
+            return rtn_gpu.quantize_mlp(matrices, self.rounding_scheme, context.device)
         except NotFinite as error:
             raise NotFinite(self.describe(error.name)) from None
 
@@ -201,7 +200,16 @@ class LinearsTask(QuantizeTask):
                 matrices[module] = QuantizedTensor(scheme_in(source, module).weights, codes)
         return matrices
 
+    def round(self, matrices: Matrices, context: TaskContext) -> Matrices:
+        if context.dense is not None:
+            self.check_finite(matrices)
+            if rounded := context.dense.round(self.group, self.scheme, matrices):
+                return rounded
+        return super().round(matrices, context)
+
     def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
+        if context.dense is not None:
+            matrices = context.dense.with_input_scale(self.group, self.scheme, matrices)
         for module, linear in self.linears.items():
             for suffix, data in linear.codec.encode(matrices[module], module).items():
                 yield module + suffix, 0, data
@@ -234,7 +242,7 @@ def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple
             prepared.append(calibrated.prepare(task.index, matrices, task.rounding_scheme.down_rotation))
             continue
         else:
-            matrices = task.round_to_nearest(matrices, context.device)
+            matrices = task.round(matrices, context)
         yield number, task.encode(matrices, context)
     if calibrated and waiting:
         for number, matrices in zip(waiting, calibrated.solve(prepared), strict=True):

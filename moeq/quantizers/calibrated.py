@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ It is fixed, and not a share of the free memory, since a batch's size can change
 
 
 class MatrixGroup(NamedTuple):
-    """Matrices that read the same input and run as one matmul: gate and up, or down alone."""
+    """Matrices that read the same input and run as one matmul: q, k and v, gate and up, or down alone."""
 
     weights: Mapping[str, Tensor]
     """The matrices by name, each float32 [N, K]."""
@@ -49,11 +50,11 @@ def quantize_groups(
     The matrices of a group are joined, so that they share any whole-matrix scale, and padded, so that they share no
     block.
     """
-    rows = max(len(weight) for weight in groups[0].weights.values())
-    padding = -rows % (spec.block[0] or 1)
+    rows = {name: len(weight) for name, weight in groups[0].weights.items()}
+    padding = {name: -count % (spec.block[0] or 1) for name, count in rows.items()}
     joined, batch = [], {}
     for index, (weights, stats) in enumerate(groups):
-        weight = torch.cat([torch.nn.functional.pad(one, (0, 0, 0, padding)) for one in weights.values()])
+        weight = torch.cat([torch.nn.functional.pad(one, (0, 0, 0, padding[name])) for name, one in weights.items()])
         if not stats.tokens:
             joined.append(quantize(weight, spec))
             continue
@@ -70,5 +71,5 @@ def quantize_groups(
         solutions = gptq.solve(list(batch.values()), group_size, spec.element)
         for index, values in zip(batch, solutions, strict=True):
             joined[index] = replace(joined[index], codes=encode(values.T.contiguous(), spec.element))
-    starts = {name: position * (rows + padding) for position, name in enumerate(groups[0].weights)}
-    return [{name: matrix.rows(start, start + rows) for name, start in starts.items()} for matrix in joined]
+    starts = dict(zip(rows, accumulate((rows[name] + padding[name] for name in rows), initial=0), strict=False))
+    return [{name: matrix.rows(start, start + rows[name]) for name, start in starts.items()} for matrix in joined]

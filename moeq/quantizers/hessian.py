@@ -81,12 +81,16 @@ def expert_stats(inputs: Tensor, down_inputs: Tensor, topk_weights: Tensor) -> t
 
     The layer's norm hides an attention sink's size from `inputs`, so both find their outliers in `down_inputs`.
     """
-    norms = torch.linalg.vector_norm(down_inputs, dim=1)
-    outlier_weights = (norms / (OUTLIER_RATIO * norms.median())).nan_to_num(1).clamp(1, MAX_OUTLIER_WEIGHT)
+    weights = outlier_weights(torch.linalg.vector_norm(down_inputs, dim=1))
     return (
-        HessianStats.of(inputs, topk_weights, outlier_weights),
-        HessianStats.of(down_inputs, topk_weights, outlier_weights, DOWN_DAMPING),
+        HessianStats.of(inputs, topk_weights, weights),
+        HessianStats.of(down_inputs, topk_weights, weights, DOWN_DAMPING),
     )
+
+
+def outlier_weights(norms: Tensor) -> Tensor:
+    """Return the factor by which each token's inputs are scaled up in a Hessian, from the norms [n] of `down`'s."""
+    return (norms / (OUTLIER_RATIO * norms.median())).nan_to_num(1).clamp(1, MAX_OUTLIER_WEIGHT)
 
 
 def _gram(rows: Tensor, out: Tensor) -> None:

@@ -13,14 +13,16 @@ from moeq.engines.served import KERNEL_READY_ENGINE
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.inspection import made_for, traits_of
+from moeq.verification.dense_arithmetic import DenseArithmetic
 
 
 @dataclass(frozen=True)
 class VerifiedArithmetic:
-    """What a verify computes a checkpoint's routed experts with, and whose arithmetic that is."""
+    """What a verify computes a checkpoint with, and whose arithmetic that is."""
 
     schemes: Mapping[Scheme, Scheme] = field(default_factory=dict)
-    """The scheme that is computed, for each stored one."""
+    """The scheme that routed experts are computed in, for each stored one."""
+    dense: DenseArithmetic = field(default_factory=DenseArithmetic)
     engine: str | None = None
     hardware: str | None = None
     """The chip's name as users see it, which `--target` takes too."""
@@ -30,17 +32,24 @@ class VerifiedArithmetic:
     """What the user should know of how the default was chosen."""
 
     @classmethod
-    def of(cls, served: Served) -> Self:
-        return cls(served.schemes, served.engine, CHIPS[served.chip])
+    def of(cls, traits: CheckpointTraits, served: Served) -> Self:
+        return cls(served.schemes, DenseArithmetic.of(traits, served), served.engine, CHIPS[served.chip])
 
     def weights_only(self) -> "VerifiedArithmetic":
         """Return the arithmetic of the stored weights on unquantized activations, which is no engine's."""
-        return VerifiedArithmetic({stored: replace(stored, activations=None) for stored in self.schemes})
+        schemes = {stored: replace(stored, activations=None) for stored in self.schemes}
+        return VerifiedArithmetic(schemes, self.dense.weights_only())
+
+    def computes_as(self, other: "VerifiedArithmetic") -> bool:
+        """Return whether two arithmetics give the same figures, whoever's they are."""
+        return (self.schemes, self.dense) == (other.schemes, other.dense)
 
     @property
     def operands(self) -> str:
-        """The stored schemes and what is done with each, in words."""
-        return ", and ".join(operands_text(stored, served) for stored, served in self.schemes.items())
+        """The stored schemes and what is done with each, and with a quantized KV cache, in words."""
+        parts = [operands_text(stored, served) for stored, served in self.schemes.items()]
+        parts += [f"other linears in {operands_text(stored, served)}" for stored, served in self.dense.schemes.items()]
+        return ", and ".join([*parts, self.dense.cache] if self.dense.cache else parts)
 
 
 def operands_text(stored: Scheme, served: Scheme) -> str:
@@ -67,12 +76,13 @@ def choose_arithmetic(checkpoint: Checkpoint, engine: str | None, target: str | 
     if target is None and _chips_that_differ(traits, served):
         chips = ", ".join(other.chip for other in _on_each_chip(traits, engine))
         raise MoeqError(f"What {served.engine} computes depends on the chip. Add --target, with one of: {chips}.")
-    return replace(VerifiedArithmetic.of(served), is_default=served.schemes == default.schemes)
+    asked = VerifiedArithmetic.of(traits, served)
+    return replace(asked, is_default=asked.computes_as(default))
 
 
 def _default_arithmetic(traits: CheckpointTraits, engine: str | None, target: str | None) -> VerifiedArithmetic:
     """Return the arithmetic of the engine and target that a checkpoint was made for, or else its schemes' own."""
-    own = VerifiedArithmetic({scheme: scheme for scheme in traits.schemes})
+    own = VerifiedArithmetic({scheme: scheme for scheme in traits.schemes}, DenseArithmetic.of(traits))
     if engine is None:
         return own
     try:
@@ -80,14 +90,14 @@ def _default_arithmetic(traits: CheckpointTraits, engine: str | None, target: st
     except MoeqError as error:
         return replace(own, note=f"The scheme's own arithmetic was used. {error}")
     if target is not None:
-        return VerifiedArithmetic.of(served)
+        return VerifiedArithmetic.of(traits, served)
 
     # A chip that has the scheme's own arithmetic is the likeliest reason for choosing that scheme.
     served = next((other for other in _on_each_chip(traits, engine) if other.schemes == own.schemes), served)
     note = None
     if chips := _chips_that_differ(traits, served):
         note = f"{engine} computes otherwise on {' and '.join(chips)}. Give --target to measure that."
-    return replace(VerifiedArithmetic.of(served), note=note)
+    return replace(VerifiedArithmetic.of(traits, served), note=note)
 
 
 def _on_each_chip(traits: CheckpointTraits, engine: str) -> list[Served]:
@@ -101,7 +111,9 @@ def _on_each_chip(traits: CheckpointTraits, engine: str) -> list[Served]:
 
 def _chips_that_differ(traits: CheckpointTraits, served: Served) -> list[str]:
     """Return the names of the chips on which the same engine computes with other schemes."""
-    return [CHIPS[other.chip] for other in _on_each_chip(traits, served.engine) if other.schemes != served.schemes]
+    chosen = VerifiedArithmetic.of(traits, served)
+    others = (VerifiedArithmetic.of(traits, other) for other in _on_each_chip(traits, served.engine))
+    return [str(other.hardware) for other in others if not other.computes_as(chosen)]
 
 
 def _engine_needed(traits: CheckpointTraits, target: str) -> str:

@@ -144,7 +144,7 @@ def _compare_with_source(
     if checkpoint.family is None:
         findings.notes.append(f"model_type {checkpoint.model_type!r} is not listed, so its router was not run.")
     return [
-        *linear_problems(checkpoint, source, device),
+        *linear_problems(checkpoint, source, device, is_rtn),
         *experts.problems,
         *copy_problems(checkpoint, source),
         *kv_cache_problems(checkpoint, source, record, findings.has_recorded_source),
@@ -166,10 +166,12 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
     from moeq.verification.whole_model.calibration_overlap import repeats_calibration
     from moeq.verification.whole_model.compare_models import compare_models
 
-    options, record, served = findings.options, findings.record, findings.arithmetic_on_text.schemes
+    options, record, arithmetic = findings.options, findings.record, findings.arithmetic_on_text
     log.info("Running both models on the text, one layer at a time.")
     try:
-        comparison = compare_models(checkpoint, source, options.text, options.tokens, device, served)
+        comparison = compare_models(
+            checkpoint, source, options.text, options.tokens, device, arithmetic.schemes, arithmetic.dense
+        )
     except UnsupportedModel as error:
         findings.why_unmeasured = "transformers has no class for this model or its tokenizer"
         findings.notes.append(f"Only the quick checks were made. {error}")
@@ -189,8 +191,9 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
         row["real_error"] = on_text.relative_error
         row["real_experts"] = on_text.expert_errors
         row["routing_changed"] = on_text.routing_changed
-        scheme = served[layer.scheme]
+        scheme = arithmetic.schemes[layer.scheme]
         findings.fail(real_text_problems(layer, row, scheme), shown_by, of_files=scheme.static)
+    findings.fail(comparison.scale_problems, shown_by)
 
     findings.backend = comparison.backend
     findings.whole_model = {

@@ -39,7 +39,7 @@ class Findings:
     checkpoint: Checkpoint | None = None
     """The opened checkpoint, or None if it is too damaged to open."""
     arithmetic: VerifiedArithmetic = field(default_factory=VerifiedArithmetic)
-    """What the checkpoint's experts are computed with, which is empty if it could not be opened."""
+    """What the checkpoint is computed with, which is empty if it could not be opened."""
     source: Checkpoint | None = None
     """The model that the checkpoint is compared with, or None if there is none at hand."""
     source_passed_as_copy: bool = False

@@ -67,7 +67,7 @@ class VerifyResult(WholeModelResult):
     """The engine whose arithmetic on `hardware` was measured, or None for the scheme's own."""
     hardware: str | None
     arithmetic: str | None
-    """What the experts were computed with, such as "mxfp4 with MXFP8 activations"."""
+    """What the experts, any other quantized linears and a quantized KV cache were computed with, in words."""
     format: str | None
     backend: str | None
     problems: list[str]

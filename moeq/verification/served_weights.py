@@ -1,5 +1,6 @@
 """The weights that an engine computes with, where it rounds the stored ones again as it loads them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.to_torch import load_experts
+from moeq.checkpoint.to_torch import as_tensor, load_experts, load_tensor
 from moeq.formats.casts import decode, dequantize, encode, round_to
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import FP8_PER_ROW, QuantSpec, Scheme, identify
@@ -24,6 +25,15 @@ def load_served_experts(
     stored = (load_experts(checkpoint, layer, [index], device) for index in range(layer.shape.count))
     experts, schemes = zip(*(served_weights(expert, layer.scheme, served) for expert in stored), strict=True)
     return stack(experts, torch.cat), schemes[0]
+
+
+def load_served_tensor(checkpoint: Checkpoint, served: Mapping[Scheme, Scheme], name: str) -> Tensor:
+    """Return `load_tensor`, or a quantized linear's weight as an engine holds it for its `served` scheme."""
+    module = name.removesuffix(".weight")
+    linear = checkpoint.linears.get(module)
+    if linear is None or served[linear.scheme].weights == linear.scheme.weights:
+        return load_tensor(checkpoint, name)
+    return dequantize(_rounded_again(checkpoint.read_linear(module).map(as_tensor), served[linear.scheme].weights))
 
 
 def served_weights(weights: Expert[Tensor], stored: Scheme, served: Scheme) -> tuple[Expert[Tensor], Scheme]:

@@ -87,4 +87,6 @@ def _usual_loss(findings: Findings) -> str:
             costs.append(f"{USUAL_KL[scheme][measured_method]:.4f} for {scheme} ({measured_method})")
     if not costs:
         return ""
-    return f"On granite-3.1-1b and wikitext, KL is {' and '.join(costs)}."
+    dense = findings.arithmetic.dense
+    reach = ", with only the experts quantized" if dense.schemes or dense.cache else ""
+    return f"On granite-3.1-1b and wikitext, KL is {' and '.join(costs)}{reach}."

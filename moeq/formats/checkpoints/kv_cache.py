@@ -85,6 +85,11 @@ class CacheSpec:
             return cls(dynamic=name == "dynamic")
         return None if name == "none" else cls(name)
 
+    @property
+    def is_static_fp8(self) -> bool:
+        """Whether keys and values are rounded to FP8 under stored scales, as moeq's own forward passes can do."""
+        return self.element == "fp8" and not self.dynamic
+
     def to_scheme(self) -> Json:
         """Return the `kv_cache_scheme` of an FP8 cache."""
         return {"num_bits": 8, "type": "float", "strategy": self.strategy, "symmetric": True, "dynamic": self.dynamic}

@@ -1,28 +1,42 @@
 """The comparison of quantized linears outside the routed experts, such as FP8 attention, with the source's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
+from moeq.checkpoint.module_groups import module_groups
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_tensor
 from moeq.formats.elements import BF16
 from moeq.formats.schemes import QuantSpec
-from moeq.verification.layers.weight_deviation import weight_deviation
+from moeq.verification.layers.weight_deviation import absmax_of, weight_deviation
 
 
-def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.device) -> Iterator[str]:
+def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.device, is_rtn: bool) -> Iterator[str]:
     """Yield a message for each linear, quantized on either side, whose values are too far from the source's."""
-    for module in source.linears | checkpoint.linears:
-        name = f"{module}.weight"
-        if not (has_tensor(checkpoint, name) and has_tensor(source, name)):
+    quantized = source.linears | checkpoint.linears
+    for module in list(quantized):
+        if not all(has_tensor(side, f"{module}.weight") for side in (checkpoint, source)):
             yield f"Module {module} is in only one of the checkpoint and its source."
-            continue
-        found, expected = (load_tensor(side, name).to(device, torch.float32) for side in (checkpoint, source))
+            del quantized[module]
+    groups = {module: group.modules for group in module_groups(source) for module in group.modules}
+    for group in dict.fromkeys(groups.get(module, (module,)) for module in quantized):
+        modules = [module for module in group if module in quantized]
+        yield from _group_problems(checkpoint, source, modules, device, is_rtn)
+
+
+def _group_problems(
+    checkpoint: Checkpoint, source: Checkpoint, modules: Sequence[str], device: torch.device, is_rtn: bool
+) -> Iterator[str]:
+    """Compare modules that engines join, and which therefore share any scale that covers a whole matrix."""
+    originals = {module: load_tensor(source, f"{module}.weight").to(device, torch.float32) for module in modules}
+    absmax = max(map(absmax_of, originals.values()))
+    for module, expected in originals.items():
+        found = load_tensor(checkpoint, f"{module}.weight").to(device, torch.float32)
         if found.shape != expected.shape:
             yield f"Module {module} is {list(found.shape)}, and in the source it is {list(expected.shape)}."
             continue
         linear = checkpoint.linears.get(module)
         spec = linear.scheme.weights if linear else QuantSpec(BF16)
-        if problem := weight_deviation(found, expected, spec, is_rtn=False).problem:
+        if problem := weight_deviation(found, expected, spec, is_rtn and linear is not None, absmax).problem:
             yield f"Module {module} {problem}."

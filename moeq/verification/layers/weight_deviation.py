@@ -35,7 +35,7 @@ def projection_deviations(
     found: Mapping[str, Tensor], source: Mapping[str, Tensor], spec: QuantSpec, is_rtn: bool
 ) -> dict[str, WeightDeviation]:
     """Return the error of each float32 matrix of one expert. Gate and up share any per-tensor or global scale."""
-    w13_absmax = max(_absmax(source[name]) for name in ("gate", "up") if name in source)
+    w13_absmax = max(absmax_of(source[name]) for name in ("gate", "up") if name in source)
     errors = {}
     for name, weight in source.items():
         absmax = None if name == "down" else w13_absmax
@@ -51,7 +51,7 @@ def weight_deviation(
     `absmax` stands in for the matrix's own where it shares a scale with another.
     """
     if absmax is None:
-        absmax = _absmax(source)
+        absmax = absmax_of(source)
     if not 2.0**-30 < absmax < 2.0**30:  # squares would leave float32's range
         found, source = found.double(), source.double()
     errors = block_energies(found - source, spec)
@@ -68,6 +68,7 @@ def weight_deviation(
     return WeightDeviation(error, bound, (row * height, column * width))
 
 
-def _absmax(weight: Tensor) -> float:
+def absmax_of(weight: Tensor) -> float:
+    """Return a matrix's largest magnitude."""
     lowest, highest = weight.aminmax()
     return max(abs(float(lowest)), abs(float(highest)))

@@ -11,7 +11,9 @@ from torch import Tensor
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
+from moeq.inspection import traits_of
 from moeq.modeling.adapter import quiet
+from moeq.modeling.dense_rounding import DenseRounding
 from moeq.modeling.layerwise import LayerActivations, LayerwiseModel, run_in_pieces
 from moeq.modeling.replace_experts import stored_bytes
 from moeq.modeling.text.files import VERIFY_TEXT, TextPath
@@ -19,9 +21,11 @@ from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
+from moeq.verification.dense_arithmetic import CacheUse, DenseArithmetic
 from moeq.verification.result import Figures
-from moeq.verification.served_weights import load_served_experts
+from moeq.verification.served_weights import load_served_experts, load_served_tensor
 from moeq.verification.whole_model.metrics import logit_figures, routing_changed
+from moeq.verification.whole_model.static_scales import StaticScaleCheck
 from moeq.verification.whole_model.token_sample import TokenSample
 
 T = TypeVar("T")
@@ -47,6 +51,8 @@ class ModelComparison(NamedTuple):
     tokens: int
     backend: str
     """The names of the FusedMoE backends that ran the checkpoint's experts."""
+    scale_problems: list[str]
+    """A message for each static scale outside the routed experts that does not fit the text's activations."""
 
 
 @torch.no_grad()
@@ -57,17 +63,21 @@ def compare_models(
     tokens: int,
     device: torch.device | str,
     served: Mapping[Scheme, Scheme] | None = None,
+    dense: DenseArithmetic | None = None,
 ) -> ModelComparison:
     """Run a checkpoint and its source on a text, and return the KL between them and each layer's error.
 
-    `served` gives the scheme to compute for each stored one, which by default is itself. The source's activations are
-    never quantized. Raises `UnsupportedModel` where transformers cannot run the model.
+    `served` gives the scheme to compute for each stored one of the routed experts, and `dense` the arithmetic of the
+    rest. By default both are the checkpoint's own. The source's activations and cache are never rounded. Raises
+    `UnsupportedModel` where transformers cannot run the model.
     """
     _check_same_layers(checkpoint, source)
     windows = token_windows(text or VERIFY_TEXT, load_tokenizer(source), tokens)
     if windows.shape[1] < 2:
         raise MoeqError("One token is too few to compare two models. Give a longer text, or more --tokens.")
     model, source_model = LayerwiseModel(checkpoint, device), LayerwiseModel(source, device)
+    scales = StaticScaleCheck()
+    _serve_dense(model, dense or DenseArithmetic.of(traits_of(checkpoint)), scales)
     parallel_map = partial(map_experts, source.layers[0], model.device)  # two models keep the cores busier than one
     layers, backends = [], set()
     with (
@@ -97,7 +107,16 @@ def compare_models(
             progress.update(stored_bytes(source_activations.layer))
         figures = logit_figures(_parallel_zip(parallel_map, run.logits(), source_run.logits()), run.windows)
     figures["routing_changed"] = sum(layer.routing_changed for layer in layers) / len(layers)
-    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)))
+    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), list(scales.problems()))
+
+
+def _serve_dense(model: LayerwiseModel, dense: DenseArithmetic, scales: StaticScaleCheck) -> None:
+    """Make a model compute its quantized linears and its KV cache in the arithmetic `dense`."""
+    model.meta_model.read_tensor = partial(load_served_tensor, model.checkpoint, dense.schemes)
+    rounding = DenseRounding(model.checkpoint, model.meta_model.model, scales.watch)
+    rounding.round_inputs(dense.schemes)
+    if dense.cache in (CacheUse.ROUNDED, CacheUse.UNSCALED):
+        rounding.round_cache(stored_scales=dense.cache == CacheUse.ROUNDED)
 
 
 def _check_same_layers(checkpoint: Checkpoint, source: Checkpoint) -> None:

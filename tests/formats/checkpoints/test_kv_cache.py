@@ -382,15 +382,14 @@ def test_an_engine_that_ignores_the_scales_is_not_told_to_round_without_them(sou
 
 
 @pytest.mark.parametrize("format", ["quark", "moeq"])
-def test_the_whole_model_loads_and_runs_as_it_does_without_the_cache(tmp_path, format):
+def test_the_whole_model_loads_and_runs_alike_in_each_format(tmp_path, format):
     tiny_model("qwen3_moe", tmp_path / "source", hidden=128, intermediate=128, tokenizer=True)
     start = published(tmp_path / "source", tmp_path / "in")
     moeq.convert(start, tmp_path / "kept", **flags_for(format))
-    moeq.convert(start, tmp_path / "dropped", kv_cache="none", **flags_for(format))
     _, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "kept", output_loading_info=True)
     assert not info["unexpected_keys"] and not info["missing_keys"]
-    kept, dropped = ("".join(generate(tmp_path / name, "Why?", 8, "cpu")) for name in ("kept", "dropped"))
-    assert kept == dropped != ""
+    kept, before = ("".join(generate(folder, "Why?", 8, "cpu")) for folder in (tmp_path / "kept", start))
+    assert kept == before != ""
     assert moeq.verify(tmp_path / "kept", tokens=64)["passed"]
 
 
