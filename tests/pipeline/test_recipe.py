@@ -143,6 +143,10 @@ def test_anything_is_refused_or_means_the_same_once_saved(tmp_path, data):
 
 
 BUILT_IN = {
+    "amd-mxfp4-attn-fp8": ("deepseek_v3", "quark", "atom"),
+    "block-fp8": ("qwen3_moe", "fp8", "vllm"),
+    "huawei-w8a8": ("deepseek_v3", "modelslim", "vllm-ascend"),
+    "nvidia-nvfp4-kv-fp8": ("qwen2_moe", "modelopt", "vllm"),
     "deepseek-mxfp4-mi355": ("deepseek_v3", "quark", "vllm"),
     "gpt-oss-mxfp4": ("gpt_oss", "mxfp4", "vllm"),
     "mxfp4-mixed": ("qwen3_moe", "compressed-tensors", "vllm"),
