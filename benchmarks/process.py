@@ -38,6 +38,13 @@ def evict(folder: Path) -> None:
 
 def measure(command: list[str | Path], output: Path) -> Cost:
     """`command` writes the folder `output`, which is removed afterwards."""
+    cost = time_process(command, output)
+    shutil.rmtree(output, ignore_errors=True)
+    return cost
+
+
+def time_process(command: list[str | Path], output: Path) -> Cost:
+    """`command` writes the folder `output`."""
     os.sync()
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
@@ -47,9 +54,7 @@ def measure(command: list[str | Path], output: Path) -> Cost:
         if status:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()[-3000:]}")
-    cost = Cost(seconds, usage.ru_maxrss * 1024 / 1e9, gigabytes(output))
-    shutil.rmtree(output, ignore_errors=True)
-    return cost
+    return Cost(seconds, usage.ru_maxrss * 1024 / 1e9, gigabytes(output))
 
 
 def typical(costs: list[Cost]) -> Cost:

@@ -39,6 +39,7 @@ def quantize(
     max_shard_size: int | str | None = None,
     device: str = "auto",
     revision: str | None = None,
+    stream: bool | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     distributed: bool = False,
@@ -73,7 +74,9 @@ def quantize(
     if output is None:
         output = "-".join(filter(None, (source.location.name, settings.scheme, settings.target)))
     job = make_job(source, settings)
-    return write_checkpoint(job, output, device=device, overwrite=overwrite, dry_run=dry_run, distributed=distributed)
+    return write_checkpoint(
+        job, output, device=device, stream=stream, overwrite=overwrite, dry_run=dry_run, distributed=distributed
+    )
 
 
 def convert(
@@ -87,6 +90,7 @@ def convert(
     kv_cache: str | None = None,
     max_shard_size: int | str | None = None,
     revision: str | None = None,
+    stream: bool | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     distributed: bool = False,
@@ -106,7 +110,9 @@ def convert(
         target=target, engine=engine, format=format, tp=tp, kv_cache=kv_cache, max_shard_size=max_shard_size
     )
     job = make_job(source, settings, lossless=True)
-    return write_checkpoint(job, output, device="cpu", overwrite=overwrite, dry_run=dry_run, distributed=distributed)
+    return write_checkpoint(
+        job, output, device="cpu", stream=stream, overwrite=overwrite, dry_run=dry_run, distributed=distributed
+    )
 
 
 def verify(
@@ -125,6 +131,7 @@ def verify(
     report: str | Path | None = None,
     device: str = "auto",
     revision: str | None = None,
+    stream: bool | None = None,
 ) -> dict[str, Any]:
     """Check a checkpoint against its source. A failed check raises nothing: see `passed` and `problems`."""
     from moeq.verification.options import VerifyOptions
@@ -144,6 +151,7 @@ def verify(
         tp=tp,
         ep=ep,
         device=device,
+        stream=stream,
     )
     result = verify_checkpoint(checkpoint, revision, options)
     if page is not None:

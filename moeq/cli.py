@@ -70,6 +70,7 @@ KVCache = Annotated[
 NoKVCache = Annotated[str | None, _option("Drop the source's quantized KV cache, with its scales.", "none", ("none",))]
 ShardSize = Annotated[str | None, _option("Such as 5GB (the default) or 500MiB.", "SIZE")]
 Device = Annotated[str, _option("auto, cpu or cuda.", "D", ("auto", "cpu", "cuda"))]
+Stream = Annotated[bool | None, typer.Option(help="Read a Hub source without keeping it. On if it would not fit.")]
 DryRun = Annotated[bool, _switch("--dry-run", "Check everything that can be checked, and write nothing.")]
 Overwrite = Annotated[bool, _switch("--overwrite", "Replace the files of an earlier moeq output, and keep the rest.")]
 Distributed = Annotated[bool | None, typer.Option(help="Share the job among all ranks. On when torchrun starts moeq.")]
@@ -153,6 +154,7 @@ def quantize(
     max_shard_size: ShardSize = None,
     device: Device = "auto",
     revision: Revision = None,
+    stream: Stream = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
     distributed: Distributed = None,
@@ -181,6 +183,7 @@ def quantize(
         max_shard_size=max_shard_size,
         device=device,
         revision=revision,
+        stream=stream,
         dry_run=dry_run,
         overwrite=overwrite,
     )
@@ -198,6 +201,7 @@ def convert(
     kv_cache: NoKVCache = None,
     max_shard_size: ShardSize = None,
     revision: Revision = None,
+    stream: Stream = None,
     dry_run: DryRun = False,
     overwrite: Overwrite = False,
     distributed: Distributed = None,
@@ -215,6 +219,7 @@ def convert(
         kv_cache=kv_cache,
         max_shard_size=max_shard_size,
         revision=revision,
+        stream=stream,
         dry_run=dry_run,
         overwrite=overwrite,
     )
@@ -243,6 +248,7 @@ def verify(
     report: Annotated[str | None, _option("Write a self-contained HTML report.", "FILE.html")] = None,
     device: Device = "auto",
     revision: Revision = None,
+    stream: Stream = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a checkpoint's files against its source."""
@@ -261,6 +267,7 @@ def verify(
         report=report,
         device=device,
         revision=revision,
+        stream=stream,
     )
     _show(result, verification_text, as_json)
     if not result["passed"]:

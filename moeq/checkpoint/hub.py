@@ -6,7 +6,6 @@ The huggingface_hub client does the retrying. moeq adds time limits, and puts th
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
@@ -15,7 +14,7 @@ from moeq.errors import MoeqError
 FIRST_CONTACT_SECONDS = 10
 """The time that the Hub has to answer a run's first request, after which it counts as unreachable."""
 SILENCE_SECONDS = 15
-"""The time for which a later request to the Hub may go unanswered. The client tries each six times."""
+"""The time for which a later request to the Hub may go unanswered, before it is tried again."""
 MAX_MESSAGE_LENGTH = 400
 
 
@@ -54,24 +53,6 @@ def list_files(hub_id: str, revision: str | None) -> list[str]:
     response = http_backoff("GET", url, headers=headers, timeout=FIRST_CONTACT_SECONDS, retry_on_exceptions=())
     hf_raise_for_status(response)
     return [sibling["rfilename"] for sibling in response.json().get("siblings") or ()]
-
-
-def read_range(url: str, offset: int, length: int) -> bytes:
-    """Return some bytes of a file on the Hub, also through a mirror that ignores the range and sends it all."""
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
-
-    if length == 0:  # HTTP has no empty range
-        return b""
-    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-    with http_stream_backoff("GET", url, headers=headers, timeout=SILENCE_SECONDS) as response:
-        hf_raise_for_status(response)
-        start = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
-        data = bytearray()
-        for chunk in response.iter_bytes():
-            data += chunk
-            if len(data) >= start + length:
-                break
-    return bytes(data[start : start + length])
 
 
 @contextmanager

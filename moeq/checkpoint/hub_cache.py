@@ -27,6 +27,11 @@ def cached_listing(hub_id: str, commit: str) -> dict[str, int]:
         return {}
 
 
+def has_blob(snapshot: Path, etag: str) -> bool:
+    """Return whether the cache holds a file with this digest, for any commit of the snapshot's repository."""
+    return etag.isalnum() and (snapshot.parents[1] / "blobs" / etag).is_file()
+
+
 def cached_origin(path: str) -> tuple[str, str] | None:
     """Return the Hub id and the commit of a folder in the Hub cache, or None for any other path."""
     match = SNAPSHOT.fullmatch(path)

@@ -5,12 +5,11 @@ import logging
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from moeq.checkpoint.header import parse_header
-from moeq.checkpoint.hub import client_errors, explain, hub_errors, list_files, parse_address, read_range
-from moeq.checkpoint.hub_cache import cached_listing, cached_origin, cached_snapshot
+from moeq.checkpoint.hub import client_errors, explain, hub_errors, list_files, parse_address
+from moeq.checkpoint.hub_cache import cached_listing, cached_origin, cached_snapshot, has_blob
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError, RunError
 
@@ -63,11 +62,24 @@ class Location:
             raise MoeqError(f"The cached copy of {self.hub_id} lacks {file}. Run once with access to the Hub.")
         if file not in self.listing:
             raise MoeqError(f"{self.hub_id} lacks {file}. moeq reads only complete safetensors checkpoints.")
-        from huggingface_hub import hf_hub_url
-
-        read = partial(read_range, hf_hub_url(self.hub_id, file, revision=self.revision))
         with hub_errors(self.hub_id, file):
-            return ShardFile(path, parse_header(Path(self.hub_id, file), self.listing[file], read))
+            return self._open_on_hub(file)
+
+    def _open_on_hub(self, file: str) -> ShardFile:
+        """Read a shard's header from the Hub, unless the cache has the same file from another commit."""
+        from huggingface_hub import hf_hub_download
+
+        from moeq.checkpoint.hub_file import HubFile
+
+        hub_file = HubFile(self.model, self.folder.name, file, self.listing[file])
+        if has_blob(self.folder, hub_file.etag()):
+            return ShardFile.open(Path(hf_hub_download(self.model, file, revision=self.revision)))  # it only links
+        header = parse_header(Path(self.model, file), hub_file.size, hub_file.read_start)
+        return ShardFile(self.folder / file, header, hub_file=hub_file)
+
+    def missing_bytes(self, files: Iterable[str]) -> int:
+        """Return the size of those of a Hub repository's `files` that the cache lacks."""
+        return sum(self.listing.get(file, 0) for file in files if not (self.folder / file).is_file())
 
     def fetch(self, files: Iterable[str]) -> None:
         """Download those of a Hub repository's `files` that the cache lacks."""

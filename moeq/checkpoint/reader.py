@@ -1,6 +1,7 @@
 """An opened checkpoint: what it holds, and reads of its tensors and experts. Reads are safe from many threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.location import Location, locate
 from moeq.checkpoint.other_modules import find_linears, unread_codes
 from moeq.checkpoint.side_files import SideFiles, find_side_files
+from moeq.checkpoint.tensor_source import TensorRange, TensorSource
 from moeq.errors import MoeqError
 from moeq.families import family_of
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
@@ -41,6 +43,7 @@ class Checkpoint:
         self.location, self.folder = location, location.folder
         self._shard_set = open_shards(location)
         self.tensors = self._shard_set.tensors
+        self._source = TensorSource(self._shard_set.shards, self.tensors)
         present = [name for name in QUANT_CONFIG_FILES if location.has(name)]
         self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
         self.config = self.documents[CONFIG]
@@ -77,7 +80,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, weights: bool = True) -> "Checkpoint":
-        """Open a folder or a Hub id. Without `weights`, only the headers of a Hub model are read, until `fetch`."""
+        """Open a folder or a Hub id. Without `weights`, a Hub model is not downloaded, and reads of it are streamed."""
         checkpoint = cls(locate(model, revision))
         if weights:
             checkpoint.fetch()
@@ -109,10 +112,20 @@ class Checkpoint:
         weight_files = {*self._shard_set.shards, self._shard_set.entry}
         return find_side_files(self.location, weight_files, self.nbytes, is_expert)
 
-    def fetch(self) -> None:
-        """Download what is still missing of a Hub model's shards and side files."""
-        if self.location.hub_id and not self.location.offline:
-            self.location.fetch([*self.shards, *self.side_files.sizes])
+    @property
+    def can_stream(self) -> bool:
+        """Whether the shards that are not on the disk can be read by byte ranges."""
+        return self._source.can_stream
+
+    def hub_files(self, shards: bool) -> list[str]:
+        """Return the files that `fetch` puts in the Hub cache: the side files, and the shards if `shards`."""
+        if self.location.hub_id is None or self.location.offline:
+            return []
+        return [*self.shards, *self.side_files.sizes] if shards else [*self.side_files.sizes]
+
+    def fetch(self, shards: bool = True) -> None:
+        """Download what is still missing of a Hub model. Without `shards`, those are left to be streamed."""
+        self.location.fetch(self.hub_files(shards))
 
     def check_loadable(self) -> None:
         """Refuse a checkpoint whose headers show that it is not the whole model that its config describes.
@@ -142,8 +155,26 @@ class Checkpoint:
         """
         tensor = self.tensors[name]
         data = allocate(tensor.nbytes - offset if length is None else length)
-        self._shard_set.shards[tensor.file].read_into(tensor.start + offset, data)
+        self._source.read_into(name, offset, data)
         return data
+
+    def prefetch(self, ranges: Iterable[TensorRange]) -> AbstractContextManager[None]:
+        """Declare what a `with` block reads, in about its order, so that a streamed model's bytes are fetched ahead."""
+        return self._source.prefetch(ranges)
+
+    def tensor_ranges(self, names: Iterable[str]) -> Iterator[TensorRange]:
+        """Yield the ranges of whole tensors. The `.weight` of a module in `linears` stands for all of its tensors."""
+        for name in names:
+            module = name.removesuffix(".weight")
+            stored = [module + one for one in self.linears[module].codec.types] if module in self.linears else [name]
+            yield from (TensorRange(one, 0, self.tensors[one].nbytes) for one in stored if one in self.tensors)
+
+    def expert_ranges(
+        self, layer: Layer, indexes: Iterable[int] | None = None, rank: int | None = None
+    ) -> Iterator[TensorRange]:
+        """Yield the ranges of a layer's experts at `indexes`, or of all, for one tensor-parallel `rank`, or for all."""
+        for index in range(layer.shape.count) if indexes is None else indexes:
+            yield from map(TensorRange._make, layer.codec.ranges(layer.name, index, rank))
 
     def read_expert(self, layer: Layer, index: int, allocate: Allocate = NEW_BYTES) -> Expert[np.ndarray]:
         """Return one expert in plain order, whatever the format, layout and tensor-parallel size on disk."""

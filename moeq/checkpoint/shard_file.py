@@ -3,11 +3,15 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from moeq.checkpoint.header import Header, parse_header
 from moeq.errors import MoeqError, RunError
+
+if TYPE_CHECKING:
+    from moeq.checkpoint.hub_file import HubFile
 
 FileStamp = tuple[int, int, int]
 """A file's size, mtime and ctime, which change when it is written or replaced."""
@@ -21,6 +25,13 @@ class ShardFile:
     header: Header
     stamp: FileStamp | None = None
     """The file's stamp when its header was read, or None while the header is known only from the Hub."""
+    hub_file: "HubFile | None" = None
+    """The file on the Hub, if the header was read from there."""
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether the file is local, or has been downloaded by now."""
+        return self.stamp is not None or self.path.is_file()
 
     @classmethod
     def open(cls, path: Path) -> "ShardFile":

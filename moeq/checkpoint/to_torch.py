@@ -59,7 +59,8 @@ def load_experts(
 ) -> Expert[Tensor]:
     """Return a layer's experts at `indexes`, or all of them, stacked [E, ...] and still packed."""
     indexes = range(layer.shape.count) if indexes is None else indexes
-    return stack_experts(partial(checkpoint.read_expert, layer), indexes, device)
+    with checkpoint.prefetch(checkpoint.expert_ranges(layer, indexes)):
+        return stack_experts(partial(checkpoint.read_expert, layer), indexes, device)
 
 
 def stack_experts(

@@ -104,6 +104,13 @@ class ExpertCodec:
             projections |= _split(weight_name, self.matrix(weight_name, index).decode(read_field))
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
 
+    def ranges(self, prefix: str, index: int, rank: int | None = None) -> Iterator[tuple[str, int, int]]:
+        """Yield the tensor, offset and length of each piece of expert `index`, or of one rank's share of it."""
+        for one_rank in range(self.tp) if rank is None else [rank]:
+            for weight_name in self.matrices:
+                for suffix in self.matrix(weight_name, index).types:
+                    yield self._range(prefix, index, one_rank, weight_name, suffix)
+
     def largest_input_scales(self, prefix: str, read: Read) -> dict[str, float]:
         """Return each projection's largest static input scale over all experts, for which no weight is read."""
         largest: dict[str, float] = {}
@@ -120,10 +127,14 @@ class ExpertCodec:
         self, prefix: str, index: int, rank: int, read: Read, weight_name: WeightName, suffix: str
     ) -> np.ndarray:
         """Return the bytes that one rank's share of expert `index` has in one stored tensor."""
+        return read(*self._range(prefix, index, rank, weight_name, suffix))
+
+    def _range(self, prefix: str, index: int, rank: int, weight_name: WeightName, suffix: str) -> tuple[str, int, int]:
+        """Return where `_read_field` finds its bytes: a tensor's name, an offset and a length."""
         matrix = self.matrix(weight_name, index)
         size = matrix.types[suffix].nbytes
         position = 0 if weight_name.per_expert or suffix in matrix.shared else index
-        return read(weight_name.module(prefix, index, rank) + suffix, position * size, size)
+        return weight_name.module(prefix, index, rank) + suffix, position * size, size
 
 
 def _matrix_size(projection: str, hidden: int, intermediate: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.streaming import open_streaming
 from moeq.device import choose_device
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
@@ -45,12 +46,12 @@ class FusedMoE(MoELayer):
         reduce_results: bool = True,
         rank: int | None = None,
     ) -> "FusedMoE":
-        """Load one MoE layer from a folder or a Hub id, in any format and layout.
+        """Load one MoE layer from a folder or a Hub id, in any format and layout. Only that layer's bytes are read.
 
         The device defaults to the GPU, if there is one. `routed_only` is for an engine that has its own router and
         shared experts. The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
         """
-        checkpoint = path if isinstance(path, Checkpoint) else Checkpoint.open(os.fspath(path), revision)
+        checkpoint = path if isinstance(path, Checkpoint) else open_streaming(os.fspath(path), revision)
         device = _checked_device(device)
         parallel = None
         if tp != 1 or ep != 1 or any(option is not None for option in (dispatch, capacity, placement, group, rank)):

@@ -65,13 +65,15 @@ def load_share(checkpoint: Checkpoint, layer: int, partition: Partition, rank: i
     """
     found = checkpoint.layer(layer)
     ep_rank, tp_rank = divmod(rank, partition.tp)
+    indexes, is_cut = partition.placement[ep_rank], found.codec.tp == partition.tp
 
     def read(index: int) -> Expert[np.ndarray]:
-        if found.codec.tp == partition.tp:
+        if is_cut:
             return found.codec.decode_rank(found.name, index, checkpoint.read, tp_rank)
         return rank_share(checkpoint.read_expert(found, index), tp_rank, partition.channels[tp_rank])
 
-    weights = stack_experts(read, partition.placement[ep_rank], device)
+    with checkpoint.prefetch(checkpoint.expert_ranges(found, indexes, tp_rank if is_cut else None)):
+        weights = stack_experts(read, indexes, device)
     return ExpertStack(weights, found.scheme, activation_of(checkpoint.config, layer))
 
 

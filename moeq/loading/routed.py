@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.tensor_source import TensorRange
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.families import activation_of
 from moeq.formats.checkpoints.native import target_mismatch
@@ -70,8 +71,10 @@ def _read_experts(
     """Return some experts' bytes of a stacked tensor, as [experts, bytes]. The host holds one expert at a time."""
     size = checkpoint.tensors[name].nbytes // num_experts
     stacked = torch.empty(len(indexes), size, dtype=torch.uint8, device=device)
-    for position, index in enumerate(indexes):
-        stacked[position] = as_tensor(checkpoint.read(name, index * size, size))
+    ranges = [TensorRange(name, index * size, size) for index in indexes]
+    with checkpoint.prefetch(ranges):
+        for position, one in enumerate(ranges):
+            stacked[position] = as_tensor(checkpoint.read(*one))
     return stacked
 
 

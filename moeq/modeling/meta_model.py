@@ -64,7 +64,8 @@ class MetaModel:
         """Read the weights of one part onto the device, and raise if one is missing or has the wrong shape."""
         names = self._model_names[part]
         with quiet(), unsupported_on_failure(self.checkpoint, "load"):
-            stored = {name: self.read_tensor(name) for name in self._stored_names[part]}
+            with self.checkpoint.prefetch(self.checkpoint.tensor_ranges(self._stored_names[part])):
+                stored = {name: self.read_tensor(name) for name in self._stored_names[part]}
             if mismatches := self._loader.load(stored):
                 name, found, expected = mismatches[0]
                 raise MoeqError(

@@ -97,7 +97,8 @@ def run_source_experts(
         return mlp.project("down", intermediate).mul_(output_weights)
 
     output = torch.zeros_like(activations.x, dtype=torch.float32)
-    for routed, rows in zip(by_expert, map_experts(layer, device, run, range(len(by_expert))), strict=True):
-        output.index_add_(0, routed.tokens, rows)
+    with source.prefetch(source.expert_ranges(layer)):
+        for routed, rows in zip(by_expert, map_experts(layer, device, run, range(len(by_expert))), strict=True):
+            output.index_add_(0, routed.tokens, rows)
     _check_finite(layer, activations.x, output)
     return output

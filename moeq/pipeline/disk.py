@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moeq.display.text import size_text
+from moeq.checkpoint.free_space import nearest_existing
 from moeq.errors import MoeqError, RunError
 
 NOT_SUPPORTED = {errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.ESPIPE}
@@ -75,7 +75,7 @@ def files_under(folder: Path) -> set[str]:
 
 def check_file_system(path: Path) -> None:
     """Refuse a `path` where files cannot be made, locked, or written at any offset. Nothing is left behind."""
-    folder = _nearest_existing(path)
+    folder = nearest_existing(path)
     if (kind := _file_system_type(folder)) in BUCKET_MOUNTS:
         raise MoeqError(f"{folder} is a bucket mount ({kind}), where shards cannot be filled in. {WRITE_ELSEWHERE}")
     try:
@@ -89,17 +89,6 @@ def check_file_system(path: Path) -> None:
         raise MoeqError(f"Cannot write in {folder}: {error.strerror}. Choose another -o.") from None
 
 
-def check_free_space(path: Path, needed: int) -> None:
-    """Refuse a `path` with less than `needed` bytes free. Some network file systems report no size at all."""
-    folder = _nearest_existing(path)
-    usage = shutil.disk_usage(folder)
-    if usage.total and needed > usage.free:
-        raise MoeqError(
-            f"The output needs {size_text(needed)}, and {folder} has {size_text(usage.free)} free. "
-            "Free some space, or choose another -o."
-        )
-
-
 @contextmanager
 def _needs(folder: Path, ability: str) -> Iterator[None]:
     """Turn a "not supported" error into a refusal that names the missing ability."""
@@ -109,10 +98,6 @@ def _needs(folder: Path, ability: str) -> Iterator[None]:
         if error.errno not in NOT_SUPPORTED:
             raise
         raise MoeqError(f"The file system of {folder} has no {ability}. {WRITE_ELSEWHERE}") from None
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def _file_system_type(folder: Path) -> str | None:

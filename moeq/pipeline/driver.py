@@ -34,7 +34,7 @@ LARGE_MODEL_BYTES = 100 * 10**9
 
 
 def write_checkpoint(
-    job: Job, output: str | Path, *, device: str, overwrite: bool, dry_run: bool, distributed: bool
+    job: Job, output: str | Path, *, device: str, stream: bool | None, overwrite: bool, dry_run: bool, distributed: bool
 ) -> Json:
     """Write a job's checkpoint, and return a summary. What can be refused is refused before any download or write.
 
@@ -52,7 +52,7 @@ def write_checkpoint(
     if dry_run:
         work = WorkFolder(output)
         work.check(fingerprint, draft.files, overwrite)
-        check_space(draft, work)
+        check_space(draft, work, stream)
         return summarize(draft, output) | {"dry_run": True}
 
     with join_ranks(distributed) as ranks:
@@ -62,9 +62,9 @@ def write_checkpoint(
         with disk_errors(work.path), work:
             already_done = ranks.run_on_rank0(lambda: work.claim(fingerprint, draft.files, overwrite))
             if not already_done:
-                ranks.run_on_rank0(lambda: check_space(draft, work))
-                ranks.run_on_all(job.source.fetch)
-                plan = _plan_mixed_precision(job, work, ranks, device) if job.recipe.bits else draft
+                streams = any(ranks.run_on_all(lambda: check_space(draft, work, stream)))  # caches may differ
+                ranks.run_on_all(lambda: job.source.fetch(shards=not streams))
+                plan = _plan_mixed_precision(job, work, ranks, device, streams) if job.recipe.bits else draft
                 _execute(plan, work, ranks, device)
                 ranks.run_on_rank0(lambda: work.deliver(overwrite))
             summary = ranks.run_on_rank0(lambda: work.state["summary"])
@@ -81,11 +81,11 @@ def _is_worth_a_gpu(job: Job) -> bool:
     return not job.lossless and cpu_threads() <= FEW_CORES and job.source.nbytes > LARGE_MODEL_BYTES
 
 
-def _plan_mixed_precision(job: Job, work: WorkFolder, ranks: Ranks, device: str) -> Plan:
+def _plan_mixed_precision(job: Job, work: WorkFolder, ranks: Ranks, device: str, streams: bool) -> Plan:
     """Allocate a job's `--bits` among its layers, and return the plan for the schemes that they get."""
     recipe = ranks.run_on_rank0(lambda: mixed_recipe(job, work, device))
     plan = make_plan(make_job(job.source, recipe))
-    ranks.run_on_rank0(lambda: check_space(plan, work))
+    ranks.run_on_rank0(lambda: check_space(plan, work, streams))
     return plan
 
 

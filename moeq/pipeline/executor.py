@@ -137,17 +137,19 @@ class Executor:
                     worker.result()
             return bool(running), sum(written_bytes)
 
-        try:
-            workers = [pool.submit(work) for _ in range(cpu_threads())]  # those that wait for a thread find no work
-            busy, shown = True, 0
-            while busy:
-                states = self._ranks.run_on_all(commit)
-                busy = any(running for running, _ in states)
-                written = sum(nbytes for _, nbytes in states)
-                progress.update(written - shown)
-                shown = written
-        finally:
-            stop.set()
+        ranges = (one for batch in batches for number in batch for one in tasks[number].ranges(context.source))
+        with context.source.prefetch(ranges):
+            try:
+                workers = [pool.submit(work) for _ in range(cpu_threads())]  # those that wait for a thread find no work
+                busy, shown = True, 0
+                while busy:
+                    states = self._ranks.run_on_all(commit)
+                    busy = any(running for running, _ in states)
+                    written = sum(nbytes for _, nbytes in states)
+                    progress.update(written - shown)
+                    shown = written
+            finally:
+                stop.set()
 
 
 def _thread_count(plan: Plan) -> int:

@@ -4,11 +4,12 @@ import logging
 import os
 from pathlib import Path
 
+from moeq.checkpoint.free_space import Need
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.oddities import oddities
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.streaming import choose_streaming
 from moeq.errors import MoeqError
-from moeq.pipeline.disk import check_free_space
 from moeq.pipeline.job import Job
 from moeq.pipeline.mixed_precision import candidate_schemes
 from moeq.pipeline.output_folder import work_folders
@@ -42,12 +43,15 @@ def check_job(job: Job) -> None:
     _warn_of_source(job.source)
 
 
-def check_space(plan: Plan, work: WorkFolder) -> None:
-    """Refuse a plan whose files, less what an earlier run has written of them, do not fit on the disk."""
+def check_space(plan: Plan, work: WorkFolder, stream: bool | None) -> bool:
+    """Refuse a plan whose files and download do not fit on the disks, and return whether to stream the source.
+
+    The files are built in the work folder and then renamed, so they count once, less what an earlier run has written.
+    """
     needed = sum(shard.size for shard in plan.shards) + sum(map(len, plan.documents.values()))
     needed += sum(plan.job.source.side_files.sizes[name] for name in plan.job.copied_files)
     needed -= sum(STAT_BLOCK_BYTES * path.stat().st_blocks for path in work.checkpoint.glob("*.safetensors"))
-    check_free_space(work.path, needed)
+    return choose_streaming(plan.job.source, stream, [Need("the output", work.path, needed, "choose another -o")])
 
 
 def _check_copied_files(job: Job) -> None:

@@ -1,8 +1,8 @@
-"""The units of work. Each reads a bounded part of the source and yields its bytes in the output, in any order."""
+"""The units of work. Each declares the `ranges` of the source that it reads, and yields its bytes in the output."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.layers import Layer, Linear
 from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import NEW_BYTES, Allocate, Checkpoint
+from moeq.checkpoint.tensor_source import TensorRange
 from moeq.errors import NotFinite
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import WEIGHT_ELEMENTS
@@ -58,6 +59,9 @@ class CopyTask:
     offset: int
     nbytes: int
 
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        return [TensorRange(self.name, self.offset, self.nbytes)]
+
     def copy(self, source: Checkpoint) -> Iterator[Piece]:
         """Yield the bytes, or refuse a weight that is not finite."""
         tensor, data = source.tensors[self.name], source.read(self.name, self.offset, self.nbytes)
@@ -76,6 +80,9 @@ class CacheScaleTask:
     source_name: str
     nbytes: int
 
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        return source.tensor_ranges([self.source_name])
+
     def copy(self, source: Checkpoint) -> Iterator[Piece]:
         """Yield the scale's bytes, or refuse one that is not finite."""
         values = source.read_cache_scale(self.source_name)
@@ -92,6 +99,9 @@ class MeasuredScaleTask:
     attention: Attention
     operand: str
     nbytes: int
+
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        return []
 
     def measure(self, context: TaskContext) -> Iterator[Piece]:
         """Yield the scale's bytes."""
@@ -111,6 +121,10 @@ class QuantizeTask(ABC):
     scheme: Scheme
     nbytes: int
     """The size of the matrices in the source."""
+
+    @abstractmethod
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        """Return the bytes of the source that `read` needs."""
 
     @abstractmethod
     def read(self, context: TaskContext) -> Matrices:
@@ -165,6 +179,9 @@ class ExpertTask(QuantizeTask):
     codec: ExpertCodec
     """The codec of the layer in the output."""
 
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        return source.expert_ranges(self.layer, [self.index])
+
     def read(self, context: TaskContext) -> Matrices:
         matrices = context.source.read_expert(self.layer, self.index, context.allocate).projections
         for name, matrix in matrices.items():
@@ -188,6 +205,9 @@ class LinearsTask(QuantizeTask):
     group: ModuleGroup
     linears: Mapping[str, Linear]
     """How each module is written, by its name."""
+
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        return source.tensor_ranges(f"{module}.weight" for module in self.linears)
 
     def read(self, context: TaskContext) -> Matrices:
         source, matrices = context.source, {}

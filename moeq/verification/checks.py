@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 
 from moeq.checkpoint.accuracy import Checks, file_checksums
+from moeq.checkpoint.free_space import require_space
 from moeq.checkpoint.location import Location
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import damaged_shards, read_record
+from moeq.checkpoint.streaming import choose_streaming, download_need
 from moeq.device import choose_device
 from moeq.errors import MoeqError, RunError
 from moeq.verification.arithmetic import choose_arithmetic
@@ -38,10 +40,10 @@ def run_checks(location: Location, options: VerifyOptions) -> Findings:
         findings.arithmetic = choose_arithmetic(checkpoint, options.engine, options.target)
         if findings.arithmetic.note:
             findings.notes.append(findings.arithmetic.note)
-        checkpoint.fetch()
         if not options.quick:
             _check_text(findings)
         source = findings.source = _open_source(findings)
+        _fetch(checkpoint, source, options.stream)
         device = choose_device(options.device, worth_a_gpu=source is not None)
         _check_files(findings, checkpoint, torch.device(device))
         if options.tp * options.ep > 1 and not findings.problems:
@@ -72,8 +74,8 @@ def _open_source(findings: Findings) -> Checkpoint | None:
     record, against = findings.record, findings.options.against
     if against is not None:
         if record is not None and str(against) == record.source:
-            return Checkpoint.open(against, record.revision)
-        return Checkpoint.open(against)
+            return Checkpoint.open(against, record.revision, weights=False)
+        return Checkpoint.open(against, weights=False)
     if record is None:
         raise MoeqError(
             f"moeq did not write {findings.location.model}, so its source is unknown. Give --against MODEL."
@@ -81,11 +83,20 @@ def _open_source(findings: Findings) -> Checkpoint | None:
     reason = "It was a local folder, whose path was not published."
     if record.source:
         try:
-            return Checkpoint.open(record.source, record.revision)
+            return Checkpoint.open(record.source, record.revision, weights=False)
         except MoeqError as error:
             reason = str(error)
     findings.notes.append(f"The source is not at hand. {reason} Give --against MODEL to compare values.")
     return None
+
+
+def _fetch(checkpoint: Checkpoint, source: Checkpoint | None, stream: bool | None) -> None:
+    """Download what is on the Hub, once it is known to fit. Only the source's shards can be streamed instead."""
+    need = download_need(checkpoint, "the checkpoint")
+    require_space([need])
+    if source is not None:
+        source.fetch(shards=not choose_streaming(source, stream, [need]))
+    checkpoint.fetch()
 
 
 def _check_text(findings: Findings) -> None:

@@ -23,6 +23,7 @@ class VerifyOptions:
     device: str
     engine: str | None = None
     target: str | None = None
+    stream: bool | None = None
 
     def __post_init__(self) -> None:
         if self.quick and (self.text or self.max_kl is not None or self.weights_only):

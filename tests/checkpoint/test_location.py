@@ -16,7 +16,8 @@ from moeq.checkpoint.location import locate
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.errors import MoeqError, RunError
-from tests.support.stand_in_hub import REPO, ROUTES, XET_TOKEN, stand_in_hub
+from tests.support.stand_in_hub import REPO, ROUTES, stand_in_hub
+from tests.support.stand_in_uploads import XET_TOKEN
 from tests.support.tiny import file_bytes, tiny_checkpoint
 
 MODEL = "maker/tiny-moe"
@@ -116,18 +117,21 @@ def test_ids_as_people_paste_them(hub, sources, typed):
     assert locate(typed).model == MODEL
 
 
-@pytest.mark.parametrize("route", [f"GET /api/models/{MODEL}$", "/tree/", "GET .*safetensors", "GET /cdn/"])
-def test_a_busy_hub_is_waited_for(hub, sources, route):
+@pytest.mark.parametrize(
+    ("route", "wait"),  # the client adds a second to what it is asked for
+    [(f"GET /api/models/{MODEL}$", 8), ("/tree/", 8), ("HEAD .*safetensors", 7), ("GET /cdn/", 7)],
+)
+def test_a_busy_hub_is_waited_for(hub, sources, route, wait):
     hub.put(MODEL, sources[1])
     hub.fail(route, 429, headers={"Retry-After": "7"})
     hub.fail(route, 503)
     assert moeq.inspect(MODEL)["shards"] == 1
-    assert hub.waits == [8, 2]  # the client adds a second
+    assert hub.waits == [wait, 2]
 
 
 def test_a_failed_download_is_a_failed_run_that_resumes(hub, sources, tmp_path):
     hub.put(MODEL, sources[3])
-    hub.fail("HEAD .*resolve.*00002-of", 500, "disk on fire", times=math.inf)  # its header needs no HEAD
+    hub.fail("HEAD .*resolve.*00002-of", 500, "disk on fire", times=math.inf, skip=1)  # the first is for its header
     with pytest.raises(RunError, match=f"weights of {MODEL} could not be downloaded.*disk on fire"):
         quantized(MODEL, tmp_path / "out")
     hub.faults.clear()

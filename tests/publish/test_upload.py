@@ -13,7 +13,8 @@ import moeq
 from moeq.errors import MoeqError, RunError
 from moeq.publish import transfer
 from moeq.publish import upload as upload_module
-from tests.support.stand_in_hub import ATTRIBUTES, TOKEN, XET_TOKEN
+from tests.support.stand_in_hub import TOKEN
+from tests.support.stand_in_uploads import ATTRIBUTES, XET_TOKEN
 from tests.support.tiny import file_bytes
 from tests.support.uploads import REPO, WRITES, weights
 

@@ -1,95 +1,28 @@
 """A stand-in for the Hugging Face Hub on 127.0.0.1, for the real client: downloads, Git LFS and Xet uploads."""
 
-import base64
-import hashlib
-import json
 import os
 import re
 import socket
-import struct
 import threading
 import time
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from fnmatch import fnmatch
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import pytest
-import yaml
 from huggingface_hub import constants, hf_api, set_client_factory
 from huggingface_hub.utils import _http, httpx
 
+from tests.support.stand_in_http import Fault, Handler, Refusal, Repo, is_large, oid, sha256
+from tests.support.stand_in_uploads import UploadRoutes
+
 TOKEN = "hf_standInDummyTokenThatOpensNothing00"
-XET_TOKEN = "stand-in-xet-token"
 REPO = r"([\w.-]+/[\w.-]+)"
-ATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
 
 
-class Refusal(Exception):
-    def __init__(self, status, message, code=None, headers=None):
-        headers = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {}) | (headers or {})
-        self.answer = status, {"error": message}, headers
-
-
-@dataclass
-class Repo:
-    private: bool = False
-    gated: bool = False
-    commits: dict = field(default_factory=dict)
-    refs: dict = field(default_factory=dict)
-
-    @property
-    def files(self):
-        return self.commits[self.refs["main"]]
-
-    def commit(self, files, ref="main"):
-        self.refs[ref] = os.urandom(20).hex()
-        self.commits[self.refs[ref]] = dict(files)
-        return self.refs[ref]
-
-    def at(self, revision):
-        commit = self.refs.get(revision, revision)
-        if commit not in self.commits:
-            raise Refusal(404, f"Invalid rev id: {revision}", "RevisionNotFound")
-        return commit, self.commits[commit]
-
-
-@dataclass
-class Request:
-    method: str
-    path: str
-    headers: dict
-    body: bytes
-    status: int = 0
-    answered: int = 0
-    """Bytes of the answer's body."""
-
-
-@dataclass
-class Fault:
-    pattern: str
-    answer: tuple | None
-    times: float
-    skip: int
-    applied: bool
-
-
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
-
-
-def oid(path, data):
-    return sha256(data) if is_large(path) else hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-
-
-def is_large(path):
-    return path.endswith((".safetensors", ".bin", ".gguf"))
-
-
-class StandInHub:
+class StandInHub(UploadRoutes):
     """`TOKEN` belongs to the user "me", who may write under `owners`. Change the client's settings through `patch`."""
 
     def __init__(self, home):
@@ -100,7 +33,8 @@ class StandInHub:
         self._lock = threading.Lock()
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.server.hub = self
-        self.url = f"http://127.0.0.1:{self.server.server_port}"
+        self.url = self.storage_url = f"http://127.0.0.1:{self.server.server_port}"
+        self.other_hosts = []
 
     def put(self, repo_id, files, ref="main", **settings):
         """Commit a folder's files, or a dict of them, with no request made. Returns the commit."""
@@ -198,25 +132,6 @@ class StandInHub:
         orgs = [{"name": name, "roleInOrg": "write"} for name in self.owners - {"me"}]
         return {"name": "me", "orgs": orgs, "auth": {"accessToken": {"role": self.role}}}
 
-    def create(self, request):
-        body = json.loads(request.body)
-        repo_id = f"{body['organization']}/{body['name']}"
-        if not self._may_write(request, repo_id):
-            raise Refusal(
-                403, f"You don't have the rights to create a model under the namespace {body['organization']}"
-            )
-        answer = {"url": f"{self.url}/{repo_id}"}
-        if repo_id in self.repos:
-            return 409, answer | {"error": "You already created this model repo"}, {}
-        self.put(repo_id, {".gitattributes": ATTRIBUTES}, private=body.get("visibility") == "private")
-        return answer
-
-    def validate(self, request):
-        metadata = yaml.safe_load(json.loads(request.body)["content"].removeprefix("---\n").split("\n---\n")[0])
-        if not re.fullmatch(r"[a-z0-9.-]+", str(metadata.get("license", "other"))):
-            return 400, {"errors": [{"message": '"license" must be one of [apache-2.0, mit, other]'}]}, {}
-        return {}
-
     def info(self, request, repo_id, revision):
         repo = self._repo(request, repo_id)
         commit, files = repo.at(revision)
@@ -245,7 +160,7 @@ class StandInHub:
         if not is_large(path):
             return 200, data, headers
         linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": str(len(data))}
-        return 302, b"", headers | linked | {"Location": f"{self.url}/cdn/{commit}/{sha256(data)}"}
+        return 302, b"", headers | linked | {"Location": f"{self.storage_url}/cdn/{commit}/{sha256(data)}"}
 
     def download(self, request, commit, digest):
         """Some clients follow a redirect to the same host, and then look for the commit here."""
@@ -256,79 +171,6 @@ class StandInHub:
                 raise Refusal(416, "Range Not Satisfiable")
             return 206, data[first : last + 1], headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
         return 200, data, headers
-
-    def preupload(self, request, repo_id, revision):
-        files = self._repo(request, repo_id, write=True).at(revision)[1]
-        ignored, answers = files.get(".gitignore", b"").decode().split(), []
-        for path in (file["path"] for file in json.loads(request.body)["files"]):
-            answer = {"path": path, "uploadMode": "lfs" if is_large(path) else "regular"}
-            answer["shouldIgnore"] = any(fnmatch(path, pattern) for pattern in ignored)
-            answers.append(answer | ({"oid": oid(path, files[path])} if path in files else {}))
-        return {"files": answers}
-
-    def lfs_batch(self, request, repo_id):
-        self._repo(request, repo_id, write=True)
-        objects = json.loads(request.body)["objects"]
-        for one in objects:
-            if one["oid"] not in self.objects:
-                one["actions"] = {"upload": {"href": f"{self.url}/lfs/{one['oid']}?signature=stand-in-signature"}}
-        return {"transfer": "basic", "objects": objects}
-
-    def lfs_put(self, request, digest):
-        if sha256(request.body) != digest:
-            raise Refusal(400, "The bytes do not have this hash")
-        self.objects[digest] = request.body
-        return {}
-
-    def xet_token(self, request, repo_id):
-        self._repo(request, repo_id, write=True)
-        expiry = int(time.time()) + 3600
-        headers = {"X-Xet-Cas-Url": self.url, "X-Xet-Access-Token": XET_TOKEN, "X-Xet-Token-Expiration": str(expiry)}
-        return 200, {"casUrl": self.url, "accessToken": XET_TOKEN, "exp": expiry}, headers
-
-    def xet_xorb(self, request, name):
-        """A xorb is a run of chunks, each after 8 bytes: version, stored length (3), compression, length (3)."""
-        body, chunks, at = request.body, [], 0
-        while at < len(body) and body[at] == 0:
-            length = int.from_bytes(body[at + 1 : at + 4], "little")
-            if body[at + 4]:
-                raise Refusal(400, "The stand-in takes only uncompressed chunks")
-            chunks.append(body[at + 8 : at + 8 + length])
-            at += 8 + length
-        self.xorbs[name] = chunks
-        return {"was_inserted": True}
-
-    def xet_shard(self, request):
-        """A Xet shard says, in 48-byte entries, which chunks of which xorbs make each file."""
-        entries = (request.body[at : at + 48] for at in range(48, len(request.body), 48))
-        while (head := next(entries))[:32] != b"\xff" * 32:
-            flags, count = struct.unpack_from("<2I", head, 32)
-            data = b""
-            for _ in range(count):
-                *words, _, _, first, end = struct.unpack("<4Q4I", next(entries))
-                data += b"".join(self.xorbs["".join(f"{word:016x}" for word in words)][first:end])
-            for _ in range(count * (flags >> 31) + (flags >> 30 & 1)):  # range proofs, then the file's SHA-256
-                next(entries)
-            self.objects[sha256(data)] = data
-        return {"result": 1}
-
-    def commit(self, request, repo_id, revision):
-        repo = self._repo(request, repo_id, write=True)
-        files = dict(repo.at(revision)[1])
-        for line in map(json.loads, request.body.splitlines()):
-            key, value = line["key"], line["value"]
-            if key == "header" and value.get("parentCommit", repo.refs[revision]) != repo.refs[revision]:
-                raise Refusal(412, "A commit has happened since. Please refresh and try again.")
-            if key == "file":
-                files[value["path"]] = base64.b64decode(value["content"])
-            elif key == "lfsFile":
-                if value["oid"] not in self.objects:
-                    raise Refusal(400, "Your push was rejected because an LFS pointer pointed to no file")
-                files[value["path"]] = self.objects[value["oid"]]
-            elif key != "header" and files.pop(value["path"], None) is None:
-                raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
-        commit = repo.commit(files, revision)
-        return {"commitUrl": f"{self.url}/{repo_id}/commit/{commit}", "commitOid": commit}
 
 
 ROUTES = {
@@ -350,51 +192,13 @@ ROUTES = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def respond(self):
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(self.command, urlsplit(self.path).path, headers, self.read_body())
-        if (answer := self.server.hub.answer(request)) is None:
-            self.close_connection = True
-            return
-        request.status, body, headers = answer
-        if not isinstance(body, bytes):
-            body, headers = json.dumps(body).encode(), headers | {"Content-Type": "application/json"}
-        request.answered = len(body) * (self.command != "HEAD")
-        self.send_response(request.status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body[: request.answered])
-
-    do_GET = do_HEAD = do_POST = do_PUT = respond
-
-    def read_body(self):
-        if "chunked" not in self.headers.get("Transfer-Encoding", ""):
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = b""
-        while length := int(self.rfile.readline(), 16):
-            body += self.rfile.read(length + 2)[:-2]
-        self.rfile.readline()
-        return body
-
-    def handle(self):
-        with suppress(ConnectionError):  # the client has read enough, or was killed
-            super().handle()
-
-    def log_message(self, *_):
-        pass
-
-
 @contextmanager
 def stand_in_hub(home):
     """Serves, and aims this process's client at it, by Git LFS. Waits between retries are noted, not slept."""
 
     def only_to_the_endpoint(request):
-        assert str(request.url).startswith(constants.ENDPOINT + "/"), f"{request.url} is not the stand-in"
+        hosts = (constants.ENDPOINT, *hub.other_hosts)
+        assert any(str(request.url).startswith(f"{host}/") for host in hosts), f"{request.url} is not the stand-in"
 
     def client():
         hooks = {"request": [only_to_the_endpoint, _http.hf_request_event_hook]}
@@ -418,6 +222,7 @@ def stand_in_hub(home):
         clock = SimpleNamespace(**vars(time) | {"sleep": hub.waits.append})
         patch.setattr(_http, "time", clock)
         patch.setattr("tenacity.nap.time", clock)
+        patch.setattr("moeq.checkpoint.hub_file._pause", lambda stop, seconds: hub.waits.append(seconds))
         set_client_factory(client)
         try:
             yield hub

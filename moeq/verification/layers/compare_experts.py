@@ -66,7 +66,8 @@ class ExpertComparison:
         """Compare every expert, and return the errors of each layer."""
         pairs = list(zip(self.stored_values.checkpoint.layers, self.source.layers, strict=True))
         total = sum(source_layer.shape.count * source_layer.codec.expert_bytes for _, source_layer in pairs)
-        with progress_bar("Verifying", total) as progress:
+        ranges = (one for layer in self.source.layers for one in self.source.expert_ranges(layer))
+        with self.source.prefetch(ranges), progress_bar("Verifying", total) as progress:
             return [self._compare_layer(layer, source_layer, progress) for layer, source_layer in pairs]
 
     def _compare_layer(self, layer: Layer, source_layer: Layer, progress: tqdm) -> LayerResult:

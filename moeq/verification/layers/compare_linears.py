@@ -20,9 +20,10 @@ def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.de
             yield f"Module {module} is in only one of the checkpoint and its source."
             del quantized[module]
     groups = {module: group.modules for group in module_groups(source) for module in group.modules}
-    for group in dict.fromkeys(groups.get(module, (module,)) for module in quantized):
-        modules = [module for module in group if module in quantized]
-        yield from _group_problems(checkpoint, source, modules, device, is_rtn)
+    with source.prefetch(source.tensor_ranges(f"{module}.weight" for module in quantized)):
+        for group in dict.fromkeys(groups.get(module, (module,)) for module in quantized):
+            modules = [module for module in group if module in quantized]
+            yield from _group_problems(checkpoint, source, modules, device, is_rtn)
 
 
 def _group_problems(

@@ -45,17 +45,17 @@ def copy_problems(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[str]:
     """Yield a message for each unquantized tensor that is missing, extra, or not the source's byte for byte."""
     quantized = {f"{module}.weight" for module in source.linears | checkpoint.linears}
     ours, theirs = dict.fromkeys(copied_names(checkpoint, source)), dict.fromkeys(copied_names(source, checkpoint))
-    for name in theirs | ours:
-        if name in quantized:
-            continue
-        if name not in ours:
-            yield f"Tensor {name} of the source is missing."
-        elif name not in theirs:
-            yield f"Tensor {name} is not in the source."
-        elif str(checkpoint.tensors[name]) != str(source.tensors[name]):
-            yield f"Tensor {name} is {checkpoint.tensors[name]}, and in the source it is {source.tensors[name]}."
-        elif not _same_bytes(checkpoint, source, name):
-            yield f"Tensor {name} should be a copy, but differs from the source's."
+    names = [name for name in theirs | ours if name not in quantized]
+    with source.prefetch(source.tensor_ranges(names)):
+        for name in names:
+            if name not in ours:
+                yield f"Tensor {name} of the source is missing."
+            elif name not in theirs:
+                yield f"Tensor {name} is not in the source."
+            elif str(checkpoint.tensors[name]) != str(source.tensors[name]):
+                yield f"Tensor {name} is {checkpoint.tensors[name]}, and in the source it is {source.tensors[name]}."
+            elif not _same_bytes(checkpoint, source, name):
+                yield f"Tensor {name} should be a copy, but differs from the source's."
 
 
 def _same_bytes(checkpoint: Checkpoint, source: Checkpoint, name: str) -> bool:
