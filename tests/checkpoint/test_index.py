@@ -17,6 +17,7 @@ from tests.support.stand_in_hub import stand_in_hub
 from tests.support.tiny import tiny_checkpoint
 
 NORM = "model.norm.weight"
+ROUTER = "model.layers.{}.mlp.gate.weight"
 
 
 def declare(folder, file):
@@ -63,3 +64,51 @@ def test_a_declared_file_that_is_absent_is_passed_over_and_one_outside_is_refuse
     declare(source, "../other/model.safetensors")
     with pytest.raises(MoeqError, match=r"config\.json points outside its folder"):
         Checkpoint.open(source)
+
+
+def reindex(folder, change):
+    index = json.loads((folder / INDEX).read_text())
+    change(index["weight_map"])
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def add_norm(folder, position):
+    """Puts one more copy of the norm, with other values, into the first or the last shard."""
+    file = sorted(folder.glob("*.safetensors"))[position]
+    save_file(load_file(file) | {NORM: torch.full((64,), 3.0 + position).bfloat16()}, file, {"format": "pt"})
+    return file.name
+
+
+def listed_in_the_first_of_two(folder):
+    add_norm(folder, -1)
+    reindex(folder, lambda places: places.update({NORM: add_norm(folder, 0)}))
+
+
+STALE_INDEXES = {
+    "lists less": (lambda folder: reindex(folder, lambda places: places.pop(NORM)), "does not list"),
+    "lists more": (
+        lambda folder: reindex(folder, lambda places: places.update({ROUTER.format(2): places[NORM]})),
+        "that no shard holds",
+    ),
+    "an earlier copy": (lambda folder: add_norm(folder, 0), ""),
+    "a later copy": (listed_in_the_first_of_two, "another shard"),
+}
+
+
+@pytest.mark.parametrize(("change", "warning"), STALE_INDEXES.values(), ids=STALE_INDEXES)
+def test_a_stale_index_gives_the_model_that_transformers_loads(change, warning, tmp_path, caplog):
+    model, folder = tiny_model("qwen3_moe", tmp_path / "single", experts=2), tmp_path / "model"
+    model.save_pretrained(folder, max_shard_size="100KB")
+    change(folder)
+    checkpoint, loaded = Checkpoint.open(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert checkpoint.tensors.keys() == load_file(tmp_path / "single" / SINGLE_FILE).keys()
+    assert torch.equal(load_tensor(checkpoint, NORM), loaded.model.norm.weight)
+    assert warning in caplog.text
+
+
+def test_a_shard_that_lacks_a_layers_tensor_is_refused(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", shards=2)
+    file = folder / Checkpoint.open(folder).tensors[lost := ROUTER.format(1)].file
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items() if name != lost}, file)
+    with pytest.raises(MoeqError, match=f"puts tensor {lost} in {file.name}, which does not hold it"):
+        Checkpoint.open(folder)

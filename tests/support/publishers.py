@@ -73,3 +73,38 @@ def deepseek_v4(folder):
 
     attention, config = blocks("scale", torch.float8_e8m0fnu, True), BLOCK_FP8 | {"scale_fmt": "ue8m0"}
     return publish(folder, store, attention, config, rename=rename, keys={"model_type": "deepseek_v4"})
+
+
+def fp8(shape, block, dtype=torch.float8_e4m3fn):
+    """Random codes, with the type's largest among them, their scales for blocks of this size, and the value of both."""
+    largest = torch.finfo(dtype).max
+    codes = (torch.randn(shape) * largest / 2).clamp(-largest, largest).to(dtype)
+    scales = 2.0 ** torch.randint(-14, -9, (-(-shape[0] // block[0]), -(-shape[1] // block[1])))
+    return codes, scales, codes.float() * spread(scales, shape, block)
+
+
+def nvfp4(weight):
+    codes, scales = torch.randint(0, 16, weight.shape), torch.randint(1, 9, (len(weight), weight.shape[1] // 16))
+    stored = {"weight": nibbles(codes[:, ::2], codes[:, 1::2]).view(torch.uint8)}
+    stored |= {"weight_scale": scales.to(torch.float8_e4m3fn), "weight_scale_2": torch.tensor(1 / 512)}
+    return stored, FP4[codes] * spread(scales, weight.shape, (1, 16)) / 512
+
+
+def fp8_in(block, suffix="weight_scale", dtype=torch.float8_e4m3fn, scale_dtype=torch.float32):
+    """A `store` for `publish`. A size of None in `block` is the whole axis."""
+
+    def store(weight):
+        sizes = [size or whole for size, whole in zip(block, weight.shape, strict=True)]
+        codes, scales, value = fp8(weight.shape, sizes, dtype)
+        return {"weight": codes, suffix: scales.to(scale_dtype)}, value
+
+    return store
+
+
+def mxfp4(weight):
+    codes, scales, value = fp4(weight)
+    return {"weight": codes.view(torch.uint8), "weight_scale": scales.view(torch.uint8)}, value
+
+
+def plain(dtype):
+    return lambda weight: ({"weight": weight.to(dtype)}, weight.to(dtype).float())

@@ -8,7 +8,12 @@ import numpy as np
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import scale_fmt, with_scale_fmt
-from moeq.formats.checkpoints.ignore_lists import EXPERTS_MODULE, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.ignore_lists import (
+    EXPERTS_MODULE,
+    ignored_experts,
+    ignored_modules,
+    modules_among_experts,
+)
 from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, PER_HEAD, CacheStorage
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
@@ -99,9 +104,8 @@ class CompressedTensors(CheckpointFormat):
         groups, linears = _expert_groups(manifest), manifest.linears_by_scheme
         for scheme, modules in linears.items():
             groups.append(build_group(scheme, ["Linear"] if len(linears) == 1 else modules))
-        ignore = ignored_modules(manifest)
-        if not (linears or options.names_in_full):
-            ignore = [NOT_EXPERTS, *filter(EXPERTS_MODULE.match, ignore)]
+        ignore = ignored_modules(manifest) if linears or options.names_in_full else [NOT_EXPERTS]
+        ignore += modules_among_experts(manifest)
         ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in ignored_experts(manifest)]
         compressors = {group["format"] for group in groups}
         config = {

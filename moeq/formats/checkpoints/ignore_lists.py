@@ -2,6 +2,7 @@
 
 import re
 
+from moeq.errors import MoeqError
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 
 EXPERTS_MODULE = re.compile(r".*\.experts(?=\.|$)")
@@ -31,6 +32,23 @@ def _whole_experts(module: str, manifest: OutputManifest) -> str | None:
     return None if experts is None or (codec and codec.scheme.quantized) else experts[0]
 
 
+def modules_among_experts(manifest: OutputManifest) -> list[str]:
+    """Return the unquantized linear modules that lie among quantized experts, as those of a second bank do."""
+    among = (module for module in manifest.plain if EXPERTS_MODULE.match(module))
+    return [
+        module for module in among if f"{module}.weight" in manifest.tensors and not _whole_experts(module, manifest)
+    ]
+
+
+def refuse_modules_among_experts(manifest: OutputManifest) -> None:
+    """Refuse such modules, for a format in which engines take a name below the experts' to mean all of them."""
+    if modules := modules_among_experts(manifest):
+        raise MoeqError(
+            f"{modules[0]} stays unquantized among quantized experts, and engines would misread this format's way to "
+            "say so. Use --format compressed-tensors, or --target with no --engine."
+        )
+
+
 def ignored_modules(manifest: OutputManifest) -> list[str]:
     """Return the full name of each unquantized module outside the experts, the one spelling that all engines match.
 
@@ -38,7 +56,7 @@ def ignored_modules(manifest: OutputManifest) -> list[str]:
     """
     quantized = [*(f"{prefix}.experts" for prefix in manifest.layers), *manifest.linears]
     parents = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
-    names = {module for module in manifest.plain if not _whole_experts(module, manifest)} - parents
+    names = {module for module in manifest.plain if not EXPERTS_MODULE.match(module)} - parents
     for ours, theirs in ENGINE_SPELLINGS.items():
         names |= {name.replace(ours, theirs) for name in names}
     for name in list(names):
@@ -50,4 +68,5 @@ def ignored_modules(manifest: OutputManifest) -> list[str]:
 
 def ignored_names(manifest: OutputManifest) -> list[str]:
     """Return the names of all that stays unquantized: first the other modules, and then the experts."""
+    refuse_modules_among_experts(manifest)
     return [*ignored_modules(manifest), *ignored_experts(manifest)]

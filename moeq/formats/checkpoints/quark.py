@@ -9,7 +9,12 @@ import numpy as np
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
-from moeq.formats.checkpoints.ignore_lists import EXPERTS_MODULE, ignored_experts, ignored_modules
+from moeq.formats.checkpoints.ignore_lists import (
+    EXPERTS_MODULE,
+    ignored_experts,
+    ignored_modules,
+    refuse_modules_among_experts,
+)
 from moeq.formats.checkpoints.kv_cache import DYNAMIC, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
@@ -140,6 +145,7 @@ class Quark(CheckpointFormat):
         cache = manifest.kv_cache_keys
         default, group = manifest.schemes[0], cache.get("group", [])
         layers = _layer_entries(manifest, cache.get("outputs", {}))
+        refuse_modules_among_experts(manifest)
         exclude = ignored_modules(manifest)
         for name in ignored_experts(manifest):
             exclude += [name, f"{name}.*"]  # vLLM and ATOM ask for the experts by name, and Quark for each matrix

@@ -36,7 +36,10 @@ class Chat:
 
     def transcript(self) -> str:
         """Return the chat as text with no template: `User: ...` and `Assistant: ...`, with blank lines between."""
-        turns = [f"{message['role'].capitalize()}: {message['content']}" for message in self.plain_messages()]
+        turns = []
+        for message, plain in zip(self.messages, self.plain_messages(), strict=True):
+            reasoning = next((f"{message[key]}\n" for key in REASONING_KEYS if message.get(key)), "")
+            turns.append(f"{plain['role'].capitalize()}: {reasoning}{plain['content']}")
         if self.tools:
             turns.insert(0, f"Tools: {json.dumps(self.tools, ensure_ascii=False)}")
         return "\n\n".join(turns)

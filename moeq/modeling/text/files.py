@@ -15,7 +15,8 @@ import fsspec
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError
 from moeq.modeling.text.chat import Chat
-from moeq.modeling.text.records import is_conversation, read_record
+from moeq.modeling.text.messages import is_conversation
+from moeq.modeling.text.records import read_record
 
 TextPath = str | os.PathLike[str]
 """The path of a text file, or its `hf://datasets/...` address."""

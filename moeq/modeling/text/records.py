@@ -1,145 +1,120 @@
 """The shapes that datasets give a record, and the text or chat that each one means.
 
-A function here raises ValueError, with the cause, for a record that it cannot read.
+No column's text is lost: what has no part to play in the record's shape is added to its text. A function here raises
+ValueError, with the cause, for a record that it cannot read.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from moeq.json_types import Json
-from moeq.modeling.text.chat import Chat, text_of_parts
+from moeq.modeling.text.chat import Chat
+from moeq.modeling.text.messages import as_text, check_encodable, fields_of, is_conversation, objects, turns
 
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-"""The usual role for each of ShareGPT's and Gemini's names for the speakers."""
-
-
-def _read_text(fields: Json, key: str) -> str:
-    return _as_text(fields[key])
-
-
-def _read_conversation(fields: Json, key: str) -> Chat:
-    return _chat(fields, _turns("user", fields[key]))
-
-
-def _read_prompt(fields: Json, key: str) -> Chat:
-    return _chat(fields, _turns("user", fields[key]) + _answer(fields))
-
-
-def _read_instruction(fields: Json, key: str) -> Chat:
-    parts = [_as_text(fields.get(name, "")) for name in ("instruction", "input", "context")]
-    return _chat(fields, _turns("user", "\n\n".join(filter(None, parts))) + _answer(fields))
-
-
-RECORD_READERS: dict[tuple[str, ...], Callable[[Json, str], str | Chat]] = {
-    ("messages",): _read_conversation,
-    ("conversations",): _read_conversation,
-    ("conversation",): _read_conversation,
-    ("text",): _read_text,
-    ("content",): _read_text,
-    ("prompt",): _read_prompt,
-    ("instruction",): _read_instruction,
-    ("input", "output"): _read_instruction,
-}
-"""The reader of each shape of record, by its keys. A record is read by the first row whose keys it has."""
+CONVERSATIONS = ("messages", "conversations", "conversation")
+TEXTS = ("text", "content")
+SYSTEMS = ("system", "system_prompt")
+QUESTIONS = ("prompt", "instruction", "question", "problem", "query", "input", "inputs")
+CONTEXTS = ("context", "choices", "options")
+ANSWERS = ("reasoning", "solution", "completion", "output", "response", "answer", "answers", "targets", "chosen")
+"""The columns that the assistant speaks, in this order."""
+ALWAYS_TEXT = {*TEXTS, *QUESTIONS, *CONTEXTS, *ANSWERS, "title"}
+"""The columns that are read however short they are."""
+PROSE_WORDS = 6
+"""The fewest words with which any other column counts as text, and not as a label, an id or an address."""
 
 
 def read_record(record: Any) -> str | Chat:
     """Return the text or the chat that a record holds."""
     if isinstance(record, str):
-        return _as_text(record)
-    if is_conversation(record):
-        return _chat({}, _turns("user", record))
-    fields = _fields(record)
-    for keys, read in RECORD_READERS.items():
-        if all(key in fields for key in keys):
-            return read(fields, keys[0])
-    if any(key.lower() in ("text", "content") for key in record):
-        return ""  # null, as tables write an empty cell
-    raise ValueError(f"no text, content, messages, conversations, prompt or instruction in {list(fields)!s:.100}")
+        return as_text(record)
+    fields = {"messages": record} if is_conversation(record) else fields_of(record)
+    if conversation := next((key for key in CONVERSATIONS if key in fields), None):
+        return _chat(fields, turns("user", fields[conversation]), conversation)
+    if text := next((key for key in TEXTS if key in fields), None):
+        return _plain_text(fields, text)
+    if any(key in fields for key in QUESTIONS):
+        asked = QUESTIONS + CONTEXTS
+        return _chat(fields, _history(fields) + _said("user", fields, asked, []), "history", *asked)
+    if conversation := next((key for key, value in fields.items() if is_conversation(value)), None):
+        return _chat(fields, turns("user", fields[conversation]), conversation)
+    if any(key.lower() in TEXTS for key in record):
+        return _plain_text(fields | {"text": ""}, "text")  # null, as tables write an empty cell
+    raise ValueError(f"no text, messages, prompt or question among the columns {list(fields)!s:.100}")
 
 
-def is_conversation(value: Any) -> bool:
-    """Return whether `value` is a list of messages, and not a list of records."""
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    keys = _fields(value[0]).keys()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+def _plain_text(fields: Json, key: str) -> str:
+    """Return the text under `key`, with that of the other columns around it in the record's order."""
+    text, pieces = as_text(fields[key]), []
+    for name, value in fields.items():
+        if name == key:
+            pieces.append(text)
+        elif not (isinstance(value, str) and value in text):
+            pieces += _texts_of_column(name, value)
+    return as_text("\n\n".join(filter(None, pieces)))
 
 
-def _fields(record: Any) -> Json:
-    """Return an object's fields by lower-case name, less the nulls that exported tables put in absent columns."""
-    if not isinstance(record, dict):
-        raise ValueError(f"expected an object, found {record!r:.40}")
-    return {key.lower(): value for key, value in record.items() if value is not None}
-
-
-def _chat(fields: Json, turns: list[Json]) -> Chat:
-    """Return `turns` as a chat, with the record's system prompt and tools."""
-    chat = Chat(_turns("system", fields.get("system")) + turns, _objects(fields.get("tools") or [], "tools"))
-    _check_encodable(json.dumps([chat.messages, chat.tools], ensure_ascii=False))
+def _chat(fields: Json, messages: list[Json], *keys: str) -> Chat:
+    """Return a chat of `messages`, which came from the columns `keys`, with all that the other columns add."""
+    fields = {name: value for name, value in fields.items() if name not in keys}
+    messages = _said("system", fields, SYSTEMS, messages) + messages
+    messages += _said("assistant", fields, ANSWERS, messages)
+    said, unread = set(_texts(messages)), []
+    for name, value in fields.items():
+        is_printed_chat = isinstance(value, str) and said and all(text in value for text in said)
+        if name not in ("tools", *SYSTEMS, *ANSWERS) and not is_printed_chat:
+            unread += [text for text in _texts_of_column(name, value) if text and text not in said]
+    role = "assistant" if messages and messages[-1]["role"] == "user" else "user"
+    chat = Chat(messages + turns(role, "\n\n".join(unread)), objects(fields.get("tools") or [], "tools"))
+    check_encodable(json.dumps([chat.messages, chat.tools], ensure_ascii=False))
     return chat
 
 
-def _answer(fields: Json) -> list[Json]:
-    return _turns("assistant", _first_of(fields, "completion", "output", "response"))
+def _said(role: str, fields: Json, keys: tuple[str, ...], before: list[Json]) -> list[Json]:
+    """Return the messages in the columns `keys`, unless they repeat `before`. Plain texts become a turn of `role`."""
+    messages, texts = [], []
+    for value in (fields[key] for key in keys if key in fields):
+        if is_conversation(value):
+            new = turns(role, value)
+            messages += new[len(before) :] if new[: len(before)] == before else new
+        elif (text := "\n".join(_strings(value))) not in texts:
+            texts.append(text)
+    turn = turns(role, "\n\n".join(filter(None, texts)))
+    return messages if turn in (before[:1], before[-1:]) else messages + turn
 
 
-def _first_of(fields: Json, *keys: str) -> Any:
-    return next((fields[key] for key in keys if key in fields), None)
+def _history(fields: Json) -> list[Json]:
+    """Return the turns before a record's question, which Alpaca's form gives as pairs of a question and an answer."""
+    history = fields.get("history") or []
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return [turn for question, answer in history for turn in turns("user", question) + turns("assistant", answer)]
+    return turns("user", history)
 
 
-def _turns(role: str, value: Any) -> list[Json]:
-    """Return the messages in `value`, which is a list of them, or a text that `role` speaks."""
-    if isinstance(value, list):
-        return [_message(message) for message in value]
-    return [{"role": role, "content": _as_text(value)}] if value else []
+def _texts_of_column(key: str, value: Any) -> list[str]:
+    """Return the texts in a column that has no part in the record's shape."""
+    if is_conversation(value):
+        return _texts(turns("user", value))
+    return [text for text in _strings(value) if key in ALWAYS_TEXT or _is_prose(text)]
 
 
-def _message(message: Any) -> Json:
-    """Return a message with its role and content under those names, and its other fields as they are."""
-    fields = _fields(message)
-    role, content = _first_of(fields, "role", "from"), _first_of(fields, "content", "value", "text")
-    if not isinstance(role, str) or (content is None and not fields.get("tool_calls")):
-        raise ValueError(f"a message needs a role and a content, found {message!r:.100}")
-    kept = {key: value for key, value in fields.items() if key not in ("from", "value", "text")}
-    kept["role"] = ROLES.get(role.lower(), role.lower())
-    if content is not None:
-        kept["content"] = [_part(part) for part in content] if isinstance(content, list) else _as_text(content)
-    if fields.get("tool_calls"):
-        kept["tool_calls"] = _objects(fields["tool_calls"], "tool_calls")
-    return kept
+def _texts(messages: list[Json]) -> list[str]:
+    return [message["content"] for message in Chat(messages).plain_messages()]
 
 
-def _objects(value: Any, key: str) -> list[Json]:
-    """Return the list of objects in `value`, which tables often store as a JSON string."""
-    objects = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-    if not (isinstance(objects, list) and all(isinstance(one, dict) for one in objects)):
-        raise ValueError(f"{key} must be a list of objects, found {value!r:.40}")
-    return objects
+def _strings(value: Any) -> Iterator[str]:
+    """Yield a string or a number as it is, and each string in a list or an object, however deep."""
+    if isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            if isinstance(member, str | list | dict):
+                yield from _strings(member)
+    else:
+        yield str(value)
 
 
-def _part(part: Any) -> Json:
-    """Return one part of a message's content. A part that holds no text, such as an image, keeps only its type."""
-    fields = _fields(part) if isinstance(part, dict) else {"text": part}
-    if "text" in fields:
-        return {"type": "text", "text": _as_text(fields["text"])}
-    return {"type": str(fields.get("type", "untyped"))}
-
-
-def _as_text(content: Any) -> str:
-    """Return a string as it is, or the text of a list of parts."""
-    if isinstance(content, list):
-        return text_of_parts([_part(part) for part in content])
-    if not isinstance(content, str):
-        raise ValueError(f"expected text, found {content!r:.40}")
-    _check_encodable(content)
-    return content
-
-
-def _check_encodable(text: str) -> None:
-    """Refuse a lone surrogate, which JSON can spell and no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{text[error.start]!a} is a lone surrogate, half of a character; remove it") from None
+def _is_prose(text: str) -> bool:
+    """Return whether a text has `PROSE_WORDS` words. In scripts that use no spaces, two letters count as one."""
+    if len(text.split(maxsplit=PROSE_WORDS)) >= PROSE_WORDS:
+        return True
+    return not text.isascii() and sum(letter >= "\u0e00" for letter in text) >= 2 * PROSE_WORDS

@@ -17,6 +17,11 @@ VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.ti
 """The patterns of the files that can hold a tokenizer's vocabulary."""
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
 """The files where a multimodal model may keep its chat template, in the order in which its processor reads them."""
+NO_FILE_ADVICE = (
+    "Put a tokenizer.json for the model in its folder. transformers.integrations.tiktoken.convert_tiktoken_to_fast "
+    "makes one from a tiktoken vocabulary."
+)
+OWN_CLASS_ADVICE = 'Take "auto_map" and "tokenizer_class" out of tokenizer_config.json, so that tokenizer.json is used.'
 
 
 def load_tokenizer(checkpoint: Checkpoint | str | Path) -> Any:
@@ -37,10 +42,11 @@ def load_tokenizer(checkpoint: Checkpoint | str | Path) -> Any:
     except ImportError as error:
         raise MoeqError(f"The tokenizer of {name} needs a library ({_cause(error)}). Install it.") from error
     except Exception as error:  # transformers raises errors of every kind here
-        if _names_its_own_class(folder):
+        has_file = (folder / "tokenizer.json").is_file()
+        if not has_file or _names_its_own_class(folder):
             raise UnsupportedModel(
-                f"transformers cannot load the tokenizer of {name} ({_cause(error)}), and moeq never runs a "
-                "checkpoint's code. Put a tokenizer.json for the model in its folder."
+                f"transformers cannot build the tokenizer of {name} from its files ({_cause(error)}), and moeq never "
+                f"runs a checkpoint's code. {OWN_CLASS_ADVICE if has_file else NO_FILE_ADVICE}"
             ) from error
         raise _damaged(name, _cause(error)) from error
     if set(sample) <= set(tokenizer.all_special_ids):

@@ -51,3 +51,15 @@ def test_the_processors_template_serves_where_the_tokenizer_has_none(folder, fil
     assert load_tokenizer(folder).chat_template == own
     (folder / "chat_template.jinja").unlink()
     assert load_tokenizer(folder).chat_template == "the processor's"
+
+
+@pytest.mark.parametrize("own_class", [True, False])
+def test_a_vocabulary_that_only_other_code_reads_is_not_called_damaged(folder, own_class):
+    fast = (folder / "tokenizer.json").rename(folder.with_name("tokenizer.json"))
+    (folder / "tekken.json").write_text("[]")
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}} if own_class else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(UnsupportedModel, match=r"Put a tokenizer\.json"):
+        load_tokenizer(folder)
+    fast.rename(folder / "tokenizer.json")
+    assert len(load_tokenizer(folder).encode("four")) == 4
