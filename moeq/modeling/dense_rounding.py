@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,19 +14,24 @@ from moeq.checkpoint.to_torch import as_tensor
 from moeq.formats.casts import round_to
 from moeq.formats.checkpoints.kv_cache import Scale
 from moeq.formats.elements import E4M3
-from moeq.formats.schemes import FP8_PER_TENSOR, QuantSpec, Scheme
+from moeq.formats.schemes import QuantSpec, Scheme
 from moeq.modeling.taps import Taps
 from moeq.quantizers.rtn import round_activations
 
-Watch = Callable[[str, QuantSpec, Tensor, Tensor], None]
-"""A function that is told of each rounding under a stored scale: what holds the scale, the spec, before and after."""
+
+class Watcher(Protocol):
+    """An object that is told of each rounding under a stored scale."""
+
+    def watch_input(self, module: str, spec: QuantSpec, x: Tensor, rounded: Tensor) -> None: ...
+
+    def watch_cache(self, tensor: str, scales: Tensor, states: Tensor, rounded: Tensor) -> None: ...
 
 
 class DenseRounding:
     """The rounding of what one checkpoint's quantized linears read, and of what its attention caches."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Any, watch: Watch = lambda *_: None) -> None:
-        self._checkpoint, self._taps, self._watch = checkpoint, Taps(model), watch
+    def __init__(self, checkpoint: Checkpoint, model: Any, watcher: Watcher | None = None) -> None:
+        self._checkpoint, self._taps, self._watcher = checkpoint, Taps(model), watcher
 
     def round_inputs(self, served: Mapping[Scheme, Scheme]) -> None:
         """Round each quantized linear's input to the activations that `served` has for its stored scheme."""
@@ -57,7 +62,8 @@ class DenseRounding:
         if scale is None or not spec.static:
             return round_activations(x, spec)
         rounded = round_activations(x, spec, scale.to(x.device))
-        self._watch(f"Module {module}", spec, x, rounded)
+        if self._watcher:
+            self._watcher.watch_input(module, spec, x, rounded)
         return rounded
 
     def _cache_rounding(self, name: str | None) -> Callable[[Tensor], Tensor]:
@@ -67,8 +73,8 @@ class DenseRounding:
         def rounding(states: Tensor) -> Tensor:
             steps = scales.to(states.device)
             rounded = round_to(states.float() / steps, E4M3) * steps
-            if name and states.numel():
-                self._watch(f"Tensor {name}", FP8_PER_TENSOR, states, rounded)
+            if self._watcher and name and states.numel():
+                self._watcher.watch_cache(name, steps, states, rounded)
             return rounded.to(states.dtype)
 
         return rounding

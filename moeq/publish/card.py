@@ -2,14 +2,20 @@
 
 import re
 import shlex
+from collections import Counter
 
 import jinja2
 from huggingface_hub import ModelCardData
 
 from moeq.checkpoint.accuracy import Accuracy, Measurement
+from moeq.checkpoint.module_groups import module_groups
+from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECIPE, Record
-from moeq.display.checkpoint import convert_command, experts_text, format_text
+from moeq.display.checkpoint import convert_command, experts_text, format_text, kv_cache_text
+from moeq.display.text import counted
 from moeq.display.verification import arithmetic_text
+from moeq.families.roles import Role
+from moeq.inspection import describe_checkpoint
 from moeq.json_types import Json
 from moeq.pipeline.recipe import recipe_yaml
 
@@ -25,10 +31,19 @@ ACCURACY_ROWS = {
     "routing_changed": ("Routing changed", ".2%"),
 }
 """The label and number format of each row of the card's accuracy table."""
+ROLE_LABELS = {
+    Role.ATTENTION: "Attention",
+    Role.DENSE: "Dense MLPs",
+    Role.SHARED: "Shared experts",
+    Role.HEAD: "Head",
+    Role.ROUTER: "Routers",
+    Role.OTHER: "Other modules",
+}
 
 
-def model_card(repo: str, record: Record, description: Json, inherited: Json, accuracy: Accuracy) -> str:
-    """Return the README.md for `repo`, from the published record and the result of `describe_checkpoint`."""
+def model_card(repo: str, record: Record, checkpoint: Checkpoint, inherited: Json, accuracy: Accuracy) -> str:
+    """Return the README.md for `repo`, from a checkpoint and its published record."""
+    description = describe_checkpoint(checkpoint)
     metadata = ModelCardData(
         **{"library_name": "transformers", **inherited},
         base_model=record.source or None,
@@ -45,6 +60,8 @@ def model_card(repo: str, record: Record, description: Json, inherited: Json, ac
         name=name,
         record=record,
         experts=experts_text(description),
+        linears=_linears_by_role(checkpoint),
+        kv_cache=kv_cache_text(description["kv_cache"]) if description["kv_cache"] else None,
         layout=format_text(description),
         commands=_loaders_by_command(repo, description["loads_in"]),
         kernel_ready=bool(description["target"]),
@@ -61,6 +78,19 @@ def model_card(repo: str, record: Record, description: Json, inherited: Json, ac
         licences=licence if isinstance(licence, list) else [licence],
         licence_link=inherited.get("license_link"),
     )
+
+
+def _linears_by_role(checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the schemes of the quantized modules outside the routed experts, in words, by their role's label."""
+    counts: dict[Role, Counter[str]] = {role: Counter() for role in ROLE_LABELS}
+    for group in module_groups(checkpoint):
+        linears = filter(None, map(checkpoint.linears.get, group.modules))
+        counts[group.role].update(str(linear.scheme) for linear in linears)
+    return {
+        ROLE_LABELS[role]: ", ".join(f"{scheme} in {counted(count, 'module')}" for scheme, count in schemes.items())
+        for role, schemes in counts.items()
+        if schemes
+    }
 
 
 def _loaders_by_command(repo: str, loaders: list[Json]) -> dict[str, list[Json]]:

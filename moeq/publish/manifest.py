@@ -18,7 +18,6 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record, crc32_of
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
-from moeq.inspection import describe_checkpoint
 from moeq.pipeline.recipe import DEFAULT_TEXT, recipe_yaml
 from moeq.publish.card import LOCAL_TEXT, model_card
 from moeq.publish.card_metadata import inherited_metadata
@@ -85,7 +84,7 @@ def build_manifest(
         checksums = {name: _crc32(files[name]) for name in inference_files(folder) if name in files}
         files[ACCURACY] = replace(accuracy, files=checksums).to_bytes()
     public = _public_record(record, source, files)
-    card = model_card(repo, public, describe_checkpoint(checkpoint), inherited, accuracy)
+    card = model_card(repo, public, checkpoint, inherited, accuracy)
     files |= {RECIPE: recipe_yaml(public.recipe), CARD: card.encode()}
     return UploadManifest(
         shards={name: folder / name for name in checkpoint.shards},

@@ -14,6 +14,7 @@ from moeq.checkpoint.record import damaged_shards, read_record
 from moeq.checkpoint.streaming import choose_streaming, download_need
 from moeq.device import choose_device
 from moeq.errors import MoeqError, RunError
+from moeq.pipeline.recipe import FP8_KV_CACHE
 from moeq.verification.arithmetic import choose_arithmetic
 from moeq.verification.declaration.check import declaration_problems
 from moeq.verification.findings import Findings
@@ -204,7 +205,9 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
         row["routing_changed"] = on_text.routing_changed
         scheme = arithmetic.schemes[layer.scheme]
         findings.fail(real_text_problems(layer, row, scheme), shown_by, of_files=scheme.static)
-    findings.fail(comparison.scale_problems, shown_by)
+    findings.fail(comparison.static_scales.problems(), shown_by)
+    if record is not None and record.recipe.get("kv_cache") == FP8_KV_CACHE:  # other tools round scales up, to 1
+        findings.warnings += comparison.static_scales.loose_cache_scales()
 
     findings.backend = comparison.backend
     findings.whole_model = {

@@ -48,6 +48,16 @@ def test_a_static_scale_is_the_largest_input_over_448(source, inputs, tmp_path):
         assert 448 * tensors[f"{module}.input_scale"].item() == pytest.approx(absmax, rel=1e-4), module
 
 
+def test_a_static_int8_scale_is_the_largest_input_over_127(source, inputs, tmp_path):
+    moeq.quantize(source, tmp_path / "out", **STATIC | {"scheme": "w8a8", "dense": "w8a8", "target": "hopper"})
+    checkpoint = Checkpoint.open(tmp_path / "out")
+    assert len(checkpoint.linears) == 14
+    for module in checkpoint.linears:
+        absmax = inputs[module].abs().max().item()
+        assert 127 * checkpoint.read_linear(module).input_scale.item() == pytest.approx(absmax, rel=1e-4), module
+    assert moeq.verify(tmp_path / "out", tokens=128, device="cpu")["passed"]
+
+
 @pytest.mark.parametrize("method", ["search", "gptq"])
 def test_calibrated_rounding_brings_every_output_closer(source, inputs, method, tmp_path):
     errors = {}

@@ -216,3 +216,20 @@ def test_users_text_stays_text(hub, checkpoint):
     text = card_of(checkpoint).text
     assert r"\<img src=x\> \# \[a\](b).txt" in text
     assert shlex.split(text.partition("````sh\n")[2].partition("\n")[0])[4] == "a; echo ```"
+
+
+def test_the_card_says_what_is_quantized_beside_the_experts(hub, checkpoint, tmp_path):
+    assert "\n- All other weights: not quantized\n- KV cache: not quantized\n" in card_of(checkpoint).text
+    tiny_model("qwen2_moe", tmp_path / "source", tokenizer=True, mlp_only_layers=[0])
+    flags = {"scheme": "mxfp4", "dense": "fp8-channel", "kv_cache": "fp8", "calibration_tokens": 64}
+    moeq.quantize(tmp_path / "source", tmp_path / "out", **flags)
+    assert moeq.verify(tmp_path / "out", tokens=64)["passed"]
+    text = card_of(tmp_path / "out").text
+    for line in [
+        "- Attention: fp8-channel in 8 modules",
+        "- Dense MLPs: fp8-channel in 3 modules",
+        "- Shared experts: fp8-channel in 3 modules",
+        "- KV cache: fp8 per tensor; scales in 4 tensors (k, v)",
+    ]:
+        assert line in text.splitlines()
+    assert "other linears in fp8-channel with FP8 activations, and an FP8 KV cache" in text

@@ -66,7 +66,7 @@ def test_the_kl_is_that_of_fake_quantization_by_hand(made, case):
     ids = windows_of(source)
     expected = load_source(source)(ids).logits
     served, weights_only = verify(out), verify(out, weights_only=True)
-    assert served["passed"] and weights_only["passed"]
+    assert served["passed"] and weights_only["passed"] and not served["warnings"]
     assert weights_only["kl"] == pytest.approx(kl(expected, twin_logits(source, out, ids, False, False)), rel=1e-3)
     off_by = {
         rounded: abs(served["kl"] / kl(expected, twin_logits(source, out, ids, *rounded)) - 1)
@@ -116,6 +116,14 @@ def test_a_static_scale_that_does_not_fit_is_found(made, case, tensor, named, fa
     assert any(problem.startswith(f"{named.format(ATTENTION)} has a static scale") for problem in problems)
 
 
+def test_a_cache_scale_that_is_too_large_to_be_calibrated_and_does_no_harm_is_named(made, tmp_path):
+    shutil.copytree(made["dynamic"][1], tmp_path / "out")
+    plant(tmp_path / "out", lambda tensors: tensors[f"{ATTENTION}.k_scale"].mul_(16))
+    result = verify(tmp_path / "out")
+    (warning,) = result["warnings"]
+    assert result["passed"] and warning.startswith(f"Tensor {ATTENTION}.k_scale, a scale of the KV cache, covers")
+
+
 def test_a_cache_scale_of_zero_needs_no_text(made, tmp_path):
     name = f"{ATTENTION}.k_scale"
     problems = problems_with(made, "dynamic", tmp_path, name, torch.Tensor.zero_, quick=True)
@@ -123,16 +131,23 @@ def test_a_cache_scale_of_zero_needs_no_text(made, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "engine", "target", "words"),
+    ("flags", "engine", "target", "words"),
     [
-        ("dynamic", None, None, "FP8 activations, and an FP8 KV cache"),
-        ("dynamic", "vllm", "hopper", "FP8 activations, and an FP8 KV cache"),
-        ("dynamic", "vllm", "ampere", "16-bit activations, and an FP8 KV cache"),
+        ({}, None, None, "fp8-channel with FP8 activations, and an FP8 KV cache"),
+        ({}, "vllm", "hopper", "fp8-channel with FP8 activations, and an FP8 KV cache"),
+        ({}, "vllm", "ampere", "fp8-channel with 16-bit activations, and an FP8 KV cache"),
+        (
+            {"scheme": "fp8-channel", "format": "quark"},
+            "atom",
+            "mi355",
+            "fp8-channel with FP8 activations, and an FP8 KV cache that goes without the stored scales",
+        ),
     ],
 )
-def test_the_arithmetic_is_the_engines(made, case, engine, target, words):
-    operands = choose_arithmetic(Checkpoint.open(made[case][1]), engine, target).operands
-    assert operands.endswith(f"other linears in fp8-channel with {words}")
+def test_the_arithmetic_is_the_engines(made, flags, engine, target, words, tmp_path):
+    moeq.quantize(made["dynamic"][0], tmp_path / "out", dense="fp8-channel", **OPTIONS | flags)
+    operands = choose_arithmetic(Checkpoint.open(tmp_path / "out"), engine, target).operands
+    assert operands.endswith(f"other linears in {words}")
 
 
 def test_the_report_says_what_is_quantized(made):

@@ -51,8 +51,8 @@ class ModelComparison(NamedTuple):
     tokens: int
     backend: str
     """The names of the FusedMoE backends that ran the checkpoint's experts."""
-    scale_problems: list[str]
-    """A message for each static scale outside the routed experts that does not fit the text's activations."""
+    static_scales: StaticScaleCheck
+    """How well the static scales outside the routed experts fitted the text's activations."""
 
 
 @torch.no_grad()
@@ -107,13 +107,13 @@ def compare_models(
             progress.update(stored_bytes(source_activations.layer))
         figures = logit_figures(_parallel_zip(parallel_map, run.logits(), source_run.logits()), run.windows)
     figures["routing_changed"] = sum(layer.routing_changed for layer in layers) / len(layers)
-    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), list(scales.problems()))
+    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), scales)
 
 
 def _serve_dense(model: LayerwiseModel, dense: DenseArithmetic, scales: StaticScaleCheck) -> None:
     """Make a model compute its quantized linears and its KV cache in the arithmetic `dense`."""
     model.meta_model.read_tensor = partial(load_served_tensor, model.checkpoint, dense.schemes)
-    rounding = DenseRounding(model.checkpoint, model.meta_model.model, scales.watch)
+    rounding = DenseRounding(model.checkpoint, model.meta_model.model, scales)
     rounding.round_inputs(dense.schemes)
     if dense.cache in (CacheUse.ROUNDED, CacheUse.UNSCALED):
         rounding.round_cache(stored_scales=dense.cache == CacheUse.ROUNDED)

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from moeq.formats.schemes import QuantSpec
+from moeq.formats.elements import E4M3
+from moeq.formats.schemes import FP8_PER_TENSOR, QuantSpec
 from moeq.verification.bounds import activation_bound, nan_as_inf, real_text_bound, relative_error
+
+UNUSED_RANGE = 8
+"""The factor by which a KV cache's range may exceed the text's peak before its scale draws a warning."""
 
 
 class StaticScaleCheck:
@@ -17,14 +21,27 @@ class StaticScaleCheck:
         self._energies: dict[str, list[Tensor]] = defaultdict(list)
         """The energy of the error and that of the signal [2, T], for each token of each batch."""
         self._bounds: dict[str, float] = {}
+        self._largest_codes: dict[str, float] = defaultdict(float)
+        """The largest magnitude that each scale of the cache was asked to encode, in units of that scale."""
 
-    def watch(self, holder: str, spec: QuantSpec, x: Tensor, rounded: Tensor) -> None:
-        """Note one rounding, of a linear's input [T, K] or of keys or values [batch, heads, T, D]."""
-        energies = torch.stack([(rounded - x).square().sum(-1), x.square().sum(-1)])
-        if x.dim() == 4:
-            energies = energies.sum(2).flatten(1)
-        self._energies[holder].append(energies.cpu())
-        self._bounds[holder] = real_text_bound(activation_bound(spec, x.shape[-1], x.dtype), static_scales=True)
+    def watch_input(self, module: str, spec: QuantSpec, x: Tensor, rounded: Tensor) -> None:
+        """Note one rounding of a linear's input [T, K]."""
+        self._note(f"Module {module}", spec, x, rounded)
+
+    def watch_cache(self, tensor: str, scales: Tensor, states: Tensor, rounded: Tensor) -> None:
+        """Note one rounding of keys or values [batch, heads, T, D] under the `scales` that `tensor` holds."""
+        by_token = (one.transpose(1, 2).flatten(2).flatten(0, 1) for one in (states, rounded))
+        self._note(f"Tensor {tensor}", FP8_PER_TENSOR, *by_token)
+        self._largest_codes[tensor] = max(self._largest_codes[tensor], float((states / scales).abs().max()))
+
+    def loose_cache_scales(self) -> Iterator[str]:
+        """Yield a message for each scale of the cache that is far above the text's peak, which FP8 long forgives."""
+        for tensor, largest in self._largest_codes.items():
+            if 0 < largest * UNUSED_RANGE < E4M3.max:
+                yield (
+                    f"Tensor {tensor}, a scale of the KV cache, covers {E4M3.max / largest:.3g} times the largest "
+                    "value on the text. Calibration seldom gives that, so the scale may be wrong."
+                )
 
     def problems(self) -> Iterator[str]:
         """Yield a message for each scale under which both the whole text and its median token are past the bound.
@@ -40,3 +57,7 @@ class StaticScaleCheck:
                     f"{holder} has a static scale that does not fit its activations. On the text they are off by "
                     f"{whole:.3g} of their size once rounded, where the scheme allows {self._bounds[holder]:.3g}."
                 )
+
+    def _note(self, holder: str, spec: QuantSpec, x: Tensor, rounded: Tensor) -> None:
+        self._energies[holder].append(torch.stack([(rounded - x).square().sum(1), x.square().sum(1)]).cpu())
+        self._bounds[holder] = real_text_bound(activation_bound(spec, x.shape[1], x.dtype), static_scales=True)
