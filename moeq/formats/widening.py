@@ -1,7 +1,8 @@
 """Reading as float32 what no one scheme describes: a layer whose experts differ, or codes that no kernel takes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from moeq.errors import MoeqError
 from moeq.formats.codec import ExpertCodec, Read
 from moeq.formats.elements import FP32
-from moeq.formats.fields import Matrix, MatrixCodec
+from moeq.formats.fields import Field, Matrix, MatrixCodec
 from moeq.formats.layouts.values import to_float32
 from moeq.formats.naming import WeightName
 from moeq.formats.schemes import QuantSpec, Scheme
@@ -17,25 +18,65 @@ from moeq.formats.tensor import QuantizedTensor
 
 WIDENED = Scheme("read as fp32", QuantSpec(FP32))
 """The scheme of all that the codecs here read, whatever its stored types are."""
+PIECE_VALUES = 1 << 22
+"""About the most values of a linear module that are widened at once."""
+ROWS_IN_A_WORD = 8
+"""The most rows whose zero points are packed together."""
 
 
 def widened(matrix: Matrix) -> Matrix:
     """Return a matrix with its values as float32, and with its bias. `casts.dequantize` is its twin in torch."""
-    element, (rows, columns) = matrix.spec.element, matrix.shape
+    element = matrix.spec.element
     if element.values:
         codes = element.unpack(matrix.codes, np.stack) if element.is_packed else matrix.codes
         values = np.array(element.values, np.float32).take(codes)
     else:
         values = to_float32(matrix.codes.view(f"u{element.packed_bytes(1)}"), element)
     if matrix.scales is not None:
-        height, width = matrix.spec.block_shape(rows, columns)
         steps = matrix.scales if matrix.global_scale is None else matrix.scales * matrix.global_scale
-        values *= steps.repeat(height, axis=0)[:rows].repeat(width, axis=1)[:, :columns]
+        values *= _spread(steps, matrix)
     return QuantizedTensor(WIDENED.weights, np.ascontiguousarray(values).view(np.uint8), bias=matrix.bias)
+
+
+def less_zero_points(matrix: Matrix, zero_points: np.ndarray) -> Matrix:
+    """Return an asymmetric matrix as float32. It has a zero point for each scale."""
+    values = widened(replace(matrix, scales=np.ones_like(matrix.parts["scales"]))).codes.view(np.float32)
+    values = (values - _spread(zero_points, matrix)) * _spread(matrix.parts["scales"], matrix)
+    return QuantizedTensor(WIDENED.weights, values.view(np.uint8), bias=matrix.bias)
+
+
+def _spread(of_blocks: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """Return an array with an entry for each block of `matrix` as one with an entry for each value."""
+    (rows, columns), (height, width) = matrix.shape, matrix.spec.block_shape(*matrix.shape)
+    return of_blocks.repeat(height, axis=0)[:rows].repeat(width, axis=1)[:, :columns]
 
 
 class WideningCodec(MatrixCodec):
     """The reader of a matrix that gives float32 values in place of the stored codes and scales."""
+
+    def __init__(self, fields: Sequence[Field], spec: QuantSpec, rows: int, columns: int) -> None:
+        super().__init__(fields, spec, rows, columns)
+        self.rows, self.columns = rows, columns
+
+    @property
+    def pieces(self) -> list[range]:
+        """The runs of rows in which a linear module is read, since a table may be larger than memory."""
+        unit = math.lcm(self.spec.block[0] or 1, ROWS_IN_A_WORD)
+        step = unit * max(PIECE_VALUES // (unit * self.columns), 1)
+        return [range(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def piece_ranges(self, piece: range) -> dict[str, tuple[int, int]]:
+        """Return the offset and length of one of `pieces` in each stored tensor, by the tensor's suffix."""
+        own, to_its_end = self._of_rows(len(piece)).types, self._of_rows(piece.stop).types
+        return {suffix: (to_its_end[suffix].nbytes - one.nbytes, one.nbytes) for suffix, one in own.items()}
+
+    def decode_piece(self, piece: range, read: Read, module: str) -> Matrix:
+        """Return the rows in one of `pieces` of the linear `module`."""
+        ranges = self.piece_ranges(piece)
+        return self._of_rows(len(piece)).decode(lambda suffix: read(module + suffix, *ranges[suffix]))
+
+    def _of_rows(self, rows: int) -> "WideningCodec":
+        return WideningCodec(self.fields, self.spec, rows, self.columns)
 
     def decode(self, read: Callable[[str], np.ndarray]) -> Matrix:
         return widened(super().decode(read))

@@ -16,9 +16,19 @@ from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
+from moeq.formats.widening import WIDENED, WideningCodec
 from moeq.json_types import Json
 from moeq.pipeline.job import Job
-from moeq.pipeline.tasks import CacheScaleTask, CopyTask, ExpertTask, LinearsTask, MeasuredScaleTask, Task, scheme_in
+from moeq.pipeline.tasks import (
+    CacheScaleTask,
+    CopyTask,
+    ExpertTask,
+    LinearsTask,
+    MeasuredScaleTask,
+    Task,
+    WidenTask,
+    scheme_in,
+)
 
 COPY_BYTES = 1 << 23
 """The most bytes that one task copies."""
@@ -127,7 +137,12 @@ def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, Ten
     for planned in job.linear_groups:
         group = planned.group
         nbytes = sum(_module_bytes(source, module) for module in group.modules)
-        yield LinearsTask(scheme_in(source, group.modules[0]), planned.scheme, nbytes, group, planned.linears)
+        first = group.modules[0]
+        if planned.carried and isinstance(reader := source.linears[first].codec, WideningCodec):
+            for rows in reader.pieces:
+                yield WidenTask(WIDENED, planned.scheme, nbytes * len(rows) // reader.rows, first, reader, rows)
+        else:
+            yield LinearsTask(scheme_in(source, first), planned.scheme, nbytes, group, planned.linears)
     for name, tensor in copied.items():
         for start in range(0, tensor.nbytes, COPY_BYTES):
             yield CopyTask(name, start, min(COPY_BYTES, tensor.nbytes - start))

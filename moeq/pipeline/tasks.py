@@ -19,6 +19,7 @@ from moeq.formats.dtypes import WEIGHT_ELEMENTS
 from moeq.formats.finite import absmax_of_bits, is_finite
 from moeq.formats.schemes import PLAIN, Scheme, rotation_between
 from moeq.formats.tensor import Expert, QuantizedTensor
+from moeq.formats.widening import WideningCodec
 from moeq.quantizers.already_quantized import already_quantized
 
 if TYPE_CHECKING:
@@ -233,6 +234,31 @@ class LinearsTask(QuantizeTask):
         for module, linear in self.linears.items():
             for suffix, data in linear.codec.encode(matrices[module], module).items():
                 yield module + suffix, 0, data
+
+    def describe(self, name: str) -> str:
+        return name
+
+
+@dataclass(frozen=True)
+class WidenTask(QuantizeTask):
+    """A task for some rows of a module that can only be read as floats, such as a table of any size."""
+
+    module: str
+    codec: WideningCodec
+    """The module's codec in the source."""
+    rows: range
+
+    def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
+        return [
+            TensorRange(self.module + suffix, *place) for suffix, place in self.codec.piece_ranges(self.rows).items()
+        ]
+
+    def read(self, context: TaskContext) -> Matrices:
+        return {self.module: self.codec.decode_piece(self.rows, context.source.read, self.module)}
+
+    def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
+        values = matrices[self.module].codes
+        yield f"{self.module}.weight", self.rows.start * values.shape[1], values.reshape(-1)
 
     def describe(self, name: str) -> str:
         return name

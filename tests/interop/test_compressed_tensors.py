@@ -9,6 +9,7 @@ from moeq.formats.schemes import SCHEMES
 from moeq.verification.declaration.check import declaration_problems
 from tests.support.declarations import is_faulted
 from tests.support.interop import assert_same_weights, our_weights, quantization_config, tensors_of, write
+from tests.support.publishers import publish
 from tests.support.tiny import load_all, save_checkpoint, tiny_checkpoint, tiny_tensors
 
 pytest.importorskip("compressed_tensors")
@@ -142,3 +143,25 @@ def test_verify_faults_a_declaration_just_where_its_matcher_goes_wrong(source, t
         config["config_groups"]["group_0"]["targets"] = [targets]
         theirs = {module for module in linears if group_of(QuantizationConfig.model_validate(config), module)}
         assert is_faulted(folder, config, "compressed-tensors") == (theirs != quantized), ignore
+
+
+@pytest.mark.parametrize(
+    ("bits", "packing", "group"), [(4, "pack-quantized", 32), (8, "pack-quantized", None), (8, "int-quantized", None)]
+)
+def test_its_asymmetric_weights_are_widened_to_its_own_values(tmp_path, bits, packing, group):
+    weights = {"num_bits": bits, "symmetric": False, "strategy": "group" if group else "channel", "group_size": group}
+    groups = {"group_0": {"targets": ["re:.*_proj$"], "weights": weights, "format": packing}}
+    declared = {"quant_method": "compressed-tensors", "format": packing, "config_groups": groups}
+    scheme = QuantizationConfig.model_validate(declared).config_groups["group_0"]
+
+    def store(weight):
+        weight = weight.float() + 0.05
+        blocks = weight.unflatten(1, (-1, group or weight.shape[1]))
+        scale, zero = calculate_qparams(blocks.amin(2), blocks.amax(2), scheme.weights)
+        state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+        return BaseCompressor.get_value_from_registry(packing).compress(state, scheme), None
+
+    publish(tmp_path / "in", store, store, declared, intermediate=96)
+    torch.testing.assert_close(our_weights(tmp_path / "in"), their_weights(tmp_path / "in"), rtol=0, atol=0)
+    moeq.quantize(tmp_path / "in", tmp_path / "out", scheme="fp8")
+    assert moeq.verify(tmp_path / "out", quick=True)["passed"]

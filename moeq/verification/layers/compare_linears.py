@@ -6,9 +6,11 @@ import torch
 
 from moeq.checkpoint.module_groups import module_groups
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.to_torch import has_tensor, load_tensor
+from moeq.checkpoint.to_torch import as_tensor, has_tensor, load_tensor
+from moeq.formats.casts import dequantize
 from moeq.formats.elements import BF16
 from moeq.formats.schemes import QuantSpec
+from moeq.formats.widening import WideningCodec
 from moeq.verification.layers.weight_deviation import absmax_of, weight_deviation
 
 
@@ -19,11 +21,31 @@ def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.de
         if not all(has_tensor(side, f"{module}.weight") for side in (checkpoint, source)):
             yield f"Module {module} is in only one of the checkpoint and its source."
             del quantized[module]
+    for module, linear in source.linears.items():
+        weight = checkpoint.tensors.get(f"{module}.weight")
+        if (
+            isinstance(linear.codec, WideningCodec)
+            and weight
+            and (weight.dtype, weight.shape) == ("BF16", linear.shape)
+        ):
+            yield from _widening_problems(checkpoint, source, module, linear.codec)
+            del quantized[module]
     groups = {module: group.modules for group in module_groups(source) for module in group.modules}
     with source.prefetch(source.tensor_ranges(f"{module}.weight" for module in quantized)):
         for group in dict.fromkeys(groups.get(module, (module,)) for module in quantized):
             modules = [module for module in group if module in quantized]
             yield from _group_problems(checkpoint, source, modules, device, is_rtn)
+
+
+def _widening_problems(checkpoint: Checkpoint, source: Checkpoint, module: str, codec: WideningCodec) -> Iterator[str]:
+    """Compare a module that was widened to bf16 piece by piece, since a table may be larger than memory."""
+    row_bytes = BF16.packed_bytes(codec.columns)
+    for rows in codec.pieces:
+        expected = dequantize(codec.decode_piece(rows, source.read, module).map(as_tensor))
+        found = as_tensor(checkpoint.read(f"{module}.weight", rows.start * row_bytes, len(rows) * row_bytes))
+        if not torch.equal(found.view(torch.bfloat16), expected.bfloat16().flatten()):
+            yield f"Module {module} is not the source's in bf16, within rows {rows.start} to {rows.stop - 1}."
+            return
 
 
 def _group_problems(
