@@ -127,10 +127,11 @@ def _through_experts(
     costs = gradient.new_zeros(len(schemes), dtype=torch.float64)
     x_grads, weights_grads = torch.zeros_like(activations.x), torch.zeros_like(activations.topk_weights)
     results = map_experts(activations.layer, gradient.device, run, range(len(routed_by_expert)))
-    for routed, (cost, x_grad, weights_grad) in zip(routed_by_expert, results, strict=True):
-        costs += cost
-        x_grads.index_add_(0, routed.tokens, x_grad)
-        weights_grads[routed] = weights_grad[:, 0]
+    with source.prefetch(source.expert_ranges(activations.layer)):
+        for routed, (cost, x_grad, weights_grad) in zip(routed_by_expert, results, strict=True):
+            costs += cost
+            x_grads.index_add_(0, routed.tokens, x_grad)
+            weights_grads[routed] = weights_grad[:, 0]
     return costs, [Flow(activations.x, x_grads), Flow(activations.topk_weights, weights_grads)]
 
 

@@ -84,7 +84,7 @@ class HubFile:
         headers = build_hf_headers(token=None if link.on_the_hub else False)
         headers |= {"Range": f"bytes={offset}-{last}", "Accept-Encoding": "identity"}
         with get_session().stream("GET", link.url, headers=headers, timeout=_timeout()) as response:
-            if response.status_code in EXPIRED and not link.on_the_hub:
+            if response.status_code in EXPIRED and link.url != self._url:
                 self._link = None
                 raise BadAnswer(f"{link.url.host} refused the Hub's link to it with HTTP {response.status_code}")
             hf_raise_for_status(response)

@@ -1,5 +1,6 @@
 """Byte ranges that are fetched ahead of their readers: merged into few requests, and within bounded memory."""
 
+import mmap
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -108,7 +109,7 @@ class Prefetcher:
                 block.data = self._pool.submit(self._fetched, block.range)
 
     def _fetched(self, wanted: FileRange) -> np.ndarray:
-        data = np.empty(wanted.nbytes, np.uint8)
+        data = np.frombuffer(mmap.mmap(-1, wanted.nbytes), np.uint8)  # malloc would keep freed blocks, for each thread
         self._fetch(wanted.file, wanted.start, data.data, self._stop)
         return data
 

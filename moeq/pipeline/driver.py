@@ -62,8 +62,7 @@ def write_checkpoint(
         with disk_errors(work.path), work:
             already_done = ranks.run_on_rank0(lambda: work.claim(fingerprint, draft.files, overwrite))
             if not already_done:
-                streams = any(ranks.run_on_all(lambda: check_space(draft, work, stream)))  # caches may differ
-                ranks.run_on_all(lambda: job.source.fetch(shards=not streams))
+                streams = _fetch_source(draft, work, ranks, stream)
                 plan = _plan_mixed_precision(job, work, ranks, device, streams) if job.recipe.bits else draft
                 _execute(plan, work, ranks, device)
                 ranks.run_on_rank0(lambda: work.deliver(overwrite))
@@ -79,6 +78,16 @@ def _is_worth_a_gpu(job: Job) -> bool:
     if job.reads_text:
         return True
     return not job.lossless and cpu_threads() <= FEW_CORES and job.source.nbytes > LARGE_MODEL_BYTES
+
+
+def _fetch_source(plan: Plan, work: WorkFolder, ranks: Ranks, stream: bool | None) -> bool:
+    """Check every rank's disks, download the source, and return whether its shards are streamed instead."""
+    choices = ranks.run_on_all(lambda: check_space(plan, work, stream))
+    streams = any(choices)
+    if streams and stream is None and not choices[0]:  # only the first rank's messages are shown
+        log.warning(f"Streaming the source, since rank {choices.index(True)} has no room to download it.")
+    ranks.run_on_all(lambda: plan.job.source.fetch(shards=not streams))
+    return streams
 
 
 def _plan_mixed_precision(job: Job, work: WorkFolder, ranks: Ranks, device: str, streams: bool) -> Plan:

@@ -50,8 +50,19 @@ def check_space(plan: Plan, work: WorkFolder, stream: bool | None) -> bool:
     """
     needed = sum(shard.size for shard in plan.shards) + sum(map(len, plan.documents.values()))
     needed += sum(plan.job.source.side_files.sizes[name] for name in plan.job.copied_files)
+    needed += _bytes_for_wider_layers(plan.job) if plan.job.recipe.bits else 0
     needed -= sum(STAT_BLOCK_BYTES * path.stat().st_blocks for path in work.checkpoint.glob("*.safetensors"))
     return choose_streaming(plan.job.source, stream, [Need("the output", work.path, needed, "choose another -o")])
+
+
+def _bytes_for_wider_layers(job: Job) -> int:
+    """Return the most that `--bits` can add to its draft plan, which has every layer in the narrowest scheme."""
+    from moeq.calibration.bit_allocation import layer_bits
+
+    layers, candidates = job.source.layers, candidate_schemes(job.source, job.recipe)
+    least, most = (sum(layer_bits(layer, scheme) for layer in layers) for scheme in (candidates[0], candidates[-1]))
+    budget = (job.recipe.bits or 0) * sum(layer.shape.count * layer.shape.weights_each for layer in layers)
+    return max(0, int(min(budget, most) - least) // 8)
 
 
 def _check_copied_files(job: Job) -> None:

@@ -79,6 +79,11 @@ def test_the_hub_is_asked_for_a_link_once_and_again_when_it_has_expired(hub, sto
     assert read(file) == DATA[300:400] and len(hub.requests) == 2
 
 
+def test_a_link_on_the_hubs_own_host_expires_too(hub, file):
+    hub.fail("GET /cdn/", 403, "Request has expired")
+    assert read(file) == DATA[300:400] and len(hub.seen("HEAD")) == 2
+
+
 def test_the_token_goes_to_the_hub_alone(hub, storage, file):
     read(file)
     assert hub.requests[0].headers["authorization"] == f"Bearer {TOKEN}"

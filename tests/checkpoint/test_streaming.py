@@ -14,7 +14,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError, RunError
 from moeq.pipeline.journal import read_journals
-from tests.pipeline.test_ranks import quantize_on
+from tests.pipeline.test_ranks import quantize_on, torchrun
 from tests.support.command import run_moeq
 from tests.support.faults import plant
 from tests.support.models import tiny_model
@@ -24,6 +24,15 @@ from tests.support.tiny import file_bytes, tiny_checkpoint
 
 MODEL = "maker/tiny-moe"
 TOKENS = 256
+SMALL_DISK_ON_RANK_1 = """
+import os, shutil
+from moeq.cli import main
+
+if os.environ["RANK"] == "1":
+    usage = shutil.disk_usage(".")._replace(free=2_000_000)
+    shutil.disk_usage = lambda path: usage
+main()
+"""
 
 
 @pytest.fixture
@@ -104,6 +113,14 @@ def test_ranks_each_stream_their_share(hub, storage, tiny, tmp_path):
     moeq.quantize(tiny, tmp_path / "local", scheme="fp8")
     assert written(tmp_path / "out") == written(tmp_path / "local") and not shard_bytes(hub.home)
     assert storage.sent == 2 * headers + Checkpoint.open(tiny).nbytes
+
+
+def test_all_ranks_stream_if_one_has_no_room(hub, tiny, tmp_path):
+    (script := tmp_path / "small_disk.py").write_text(SMALL_DISK_ON_RANK_1)
+    hub.put(MODEL, tiny)
+    done = torchrun(2, script, "quantize", MODEL, "-o", tmp_path / "out", "--scheme", "fp8", "--distributed")
+    assert done.returncode == 0 and "rank 1 has no room" in done.stderr, done.stderr
+    assert not shard_bytes(hub.home)
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -205,7 +222,8 @@ class Disks:
 
         usage = shutil.disk_usage(self.hub.home.parent)
         self.patch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=cache if is_cache(path) else output))
-        self.patch.setattr(free_space, "device_of", is_cache)
+        if cache is not None:
+            self.patch.setattr(free_space, "device_of", is_cache)
 
 
 @pytest.fixture
@@ -248,6 +266,17 @@ def test_a_run_that_does_not_fit_is_refused_first(hub, disks, tmp_path, output, 
     with pytest.raises(MoeqError, match=message) as refusal:
         moeq.quantize(MODEL, tmp_path / "out", scheme="fp8", stream=stream, dry_run=dry_run)
     assert refusal.value.exit_code == 2 and not list(tmp_path.glob("out*")) and not shard_bytes(hub.home)
+
+
+def test_the_room_for_all_of_a_budget_of_bits_is_checked_first(hub, disks, whole_model, tmp_path):
+    flags = {"scheme": "mxfp4", "calibration_tokens": TOKENS, "bits": 16}
+    moeq.quantize(whole_model, tmp_path / "local", **flags)
+    size = sum(map(len, written(tmp_path / "local").values()))
+    disks.leave(int(0.95 * size))
+    with pytest.raises(MoeqError, match="for the output"):
+        moeq.quantize(whole_model, tmp_path / "out", dry_run=True, **flags)
+    disks.leave(int(1.05 * size))
+    moeq.quantize(whole_model, tmp_path / "out", dry_run=True, **flags)
 
 
 def test_verify_counts_the_room_for_the_checkpoint_and_its_source(hub, disks, tmp_path, caplog):
