@@ -53,7 +53,8 @@ def no_experts_message(model: str, metadata: CheckpointMetadata) -> str:
         return f"{start}. It looks like a dense model, and moeq is only for mixtures of experts."
     return (
         f"{start}, though {' and '.join([*counts[:1], *names[:1]])}. They are not in the files, or lie in a tower, or "
-        "have names that moeq does not know. docs/families.md lists the names, and says how to add one."
+        "have a form that moeq does not know, such as rows of an embedding table. docs/families.md lists the forms, "
+        "and says how to add one."
     )
 
 

@@ -3,7 +3,7 @@
 import re
 
 from moeq.checkpoint.expert_counts import EXPERT_NUMBER, check_count, count_of_layer, first_bank, numbered_experts
-from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER, Layer, natural_order
+from moeq.checkpoint.layers import BESIDE_THE_MODEL, IN_ATTENTION, LAYER_NUMBER, Layer, natural_order
 from moeq.errors import MoeqError
 from moeq.families import Family, language_config
 from moeq.families.family import tensor_name
@@ -59,7 +59,8 @@ def _find_blocks(metadata: CheckpointMetadata, family: Family | None) -> dict[st
     blocks: dict[str, list[str]] = {}
     for name, tensor in metadata.tensors.items():
         if ".experts." in name:
-            blocks.setdefault(name.partition(".experts.")[0], []).append(name)
+            if not IN_ATTENTION.search(name):
+                blocks.setdefault(name.partition(".experts.")[0], []).append(name)
         elif len(tensor.shape) == 3 and (stack := STACK.fullmatch(name)):
             blocks.setdefault(stack["block"], []).append(name)
     if stacked := {block for block, names in blocks.items() if ".experts." not in names[0]}:

@@ -18,8 +18,13 @@ def numbered_experts(names: list[str]) -> int | None:
 
 
 def first_bank(config: Json, stored: int) -> int | None:
-    """Return the size of the first bank, if the config counts `stored` experts in banks, as for text and for images."""
-    for counts in _counts(config):
+    """Return the size of the first bank, if the config counts `stored` experts in banks, as for text and for images.
+
+    It lists each bank's size, or else each bank's width beside one size for all.
+    """
+    size, widths = expert_count(config, 0), config.get("moe_intermediate_size")
+    equal_banks: Any = [size] * len(widths) if isinstance(widths, list) else None
+    for counts in (*_counts(config), equal_banks):
         is_banks = isinstance(counts, list) and all(type(count) is int and 0 < count < stored for count in counts)
         if is_banks and sum(counts) == stored:
             return counts[0]

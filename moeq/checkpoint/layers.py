@@ -12,6 +12,8 @@ LAYER_NUMBER = re.compile(r"(?:^|\.)(\d{1,9})(?:\.|$)")
 """The pattern of a number in a dotted name. The first such number is the decoder layer's index."""
 BESIDE_THE_MODEL = re.compile(r"(^|[._])(mtp|nextn|vision|visual|audio|talker)([._]|$)")
 """The pattern of a name in a multi-token prediction layer or in a vision or audio tower."""
+IN_ATTENTION = re.compile(r"(att|attn|attention)\.experts(\.|$)")
+"""The pattern of a name in a mixture of attention heads, as JetMoE has, whose experts are not MLPs."""
 
 
 @dataclass(frozen=True)

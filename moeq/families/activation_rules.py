@@ -16,8 +16,13 @@ ACTIVATIONS = {
     "relu": Activation("relu"),
     "relu2": Activation("relu2"),
     "situ": Activation("situ"),
+    "swigluoai": Activation("silu", alpha=1.702, limit=7.0, up_offset=1),
 }
-"""The activations that moeq can run, by the names that transformers gives them in `hidden_act`."""
+"""The activations that moeq can run, by the names that configs give them in `hidden_act`."""
+
+
+class UnknownActivation(MoeqError):
+    """The error for an activation that moeq cannot run. Rounding to nearest needs none, and so never raises it."""
 
 
 def hidden_act(config: LayerConfig) -> Activation:
@@ -25,8 +30,13 @@ def hidden_act(config: LayerConfig) -> Activation:
     given = config.get("hidden_act") or "silu"
     name = given.get("name", "silu") if isinstance(given, dict) else given
     if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise MoeqError(f"config.json names the activation {name!r}. moeq can run only {', '.join(ACTIVATIONS)}.")
+        raise UnknownActivation(
+            f"config.json names the activation {name!r}. moeq can run only {', '.join(ACTIVATIONS)}. "
+            "`quantize` with no calibration, and `verify --quick`, work with any."
+        )
     activation = ACTIVATIONS[name]
+    if activation.up_offset:
+        return clamped_with_offset(config)
     if activation.function != "situ":
         return activation
     beta = config.number("activation_situ_beta", 0.0)
@@ -36,7 +46,23 @@ def hidden_act(config: LayerConfig) -> Activation:
 
 def clamped(config: LayerConfig) -> Activation:
     """Return the `hidden_act` activation with its inputs clamped at `swiglu_limit`, if the config sets one."""
-    return replace(hidden_act(config), limit=config.number("swiglu_limit", 0.0) or None)
+    activation = hidden_act(config)
+    return replace(activation, limit=config.number("swiglu_limit", 0.0) or activation.limit)
+
+
+def softcapped(config: LayerConfig) -> Activation:
+    """Return Inkling 2's SwiGLU, with soft caps on up and on the gate's linear factor. Its `hidden_act` says silu."""
+    return Activation("situ", alpha=config.number("mlp_gate_softcap"), up_softcap=config.number("mlp_up_softcap"))
+
+
+def silu(_: LayerConfig) -> Activation:
+    """Return the SiLU of experts that do not read `hidden_act`."""
+    return ACTIVATIONS["silu"]
+
+
+def squared_relu(_: LayerConfig) -> Activation:
+    """Return the squared ReLU of a model whose config names no activation."""
+    return ACTIVATIONS["relu2"]
 
 
 def clamped_with_offset(config: LayerConfig) -> Activation:

@@ -13,10 +13,15 @@ SPELLINGS = {
     "num_experts_per_tok": ("num_experts_per_token", "moe_k", "moe_topk", "moe_top_k", "top_k_experts"),
     "norm_topk_prob": ("moe_renormalize",),
     "scoring_func": ("moe_router_activation_func", "expert_selection_fn"),
-    "routed_scaling_factor": ("router_scaling_factor", "moe_router_scaling_factor", "route_scale"),
+    "routed_scaling_factor": (
+        "router_scaling_factor",
+        "moe_router_scaling_factor",
+        "route_scale",
+        "moe_routed_scaling_factor",
+    ),
     "n_group": ("num_expert_group",),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
-    "hidden_act": ("hidden_activation", "mlp_hidden_act", "ffn_act_fn"),
+    "hidden_act": ("hidden_activation", "mlp_hidden_act", "ffn_act_fn", "activation_function"),
     "swiglu_limits": ("expert_swiglu_limit_list",),
     "swiglu_limits_shared": ("share_expert_swiglu_limit_list",),
 }

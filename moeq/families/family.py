@@ -37,8 +37,8 @@ class Family:
     _: KW_ONLY
     namings: tuple[str, ...]
     """The keys in `NAMINGS` of the ways its experts are stored. The first is what transformers loads unquantized."""
-    routing: Callable[[LayerConfig], Routing]
-    """The rule that reads a layer's routing from the config."""
+    routing: Callable[[LayerConfig], Routing] | None
+    """The rule that reads a layer's routing from the config, or None if only the model's own block can route."""
     activation: Callable[[LayerConfig], Activation] = hidden_act
     """The rule that reads the routed experts' activation from the config."""
     router: str = "gate.weight"
@@ -52,6 +52,8 @@ class Family:
     """The names of the linear modules and RMS norms between the block's input and the routed experts."""
     after: tuple[str, ...] = ()
     """The names of the linear modules and RMS norms that follow the weighted sum of the routed experts."""
+    output_norm: bool = False
+    """Whether each expert's output is normalised before the weighted sum. Only the model's own block does that."""
     optional: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The parts that only some of the family's models have, each with the config key that promises it.
 

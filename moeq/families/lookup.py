@@ -1,6 +1,6 @@
 """Looking a config.json up in the family table, for its family and for each layer's routing and activation."""
 
-from moeq.families.activation_rules import clamped
+from moeq.families.activation_rules import UnknownActivation, clamped
 from moeq.families.config import LayerConfig, language_config
 from moeq.families.defaults import DEFAULTS
 from moeq.families.family import Family
@@ -23,9 +23,9 @@ def layer_config(config: Json, layer: int) -> LayerConfig:
 
 
 def routing_of(config: Json, layer: int) -> Routing | None:
-    """Return how one layer of a model routes its tokens, or None for an unlisted model."""
+    """Return how one layer of a model routes its tokens, or None if moeq has no rule for that."""
     family = family_of(config)
-    return family.routing(layer_config(config, layer)) if family else None
+    return family.routing(layer_config(config, layer)) if family and family.routing else None
 
 
 def activation_of(config: Json, layer: int) -> Activation:
@@ -36,6 +36,17 @@ def activation_of(config: Json, layer: int) -> Activation:
     family = family_of(config)
     rule = family.activation if family else clamped
     return rule(layer_config(config, layer))
+
+
+def activation_for_comparing(config: Json, layer: int) -> Activation:
+    """Return the activation under which to compare a layer's experts with a quantization of them.
+
+    That is their own, or SiLU if moeq cannot run theirs: a wrong weight shows under any activation.
+    """
+    try:
+        return activation_of(config, layer)
+    except UnknownActivation:
+        return Activation()
 
 
 def transformers_type(model_type: str) -> str:

@@ -26,6 +26,11 @@ def sigmoid(config: LayerConfig) -> Routing:
     return replace(softmax(config), scoring="sigmoid", scale=config.number("routed_scaling_factor", 1.0))
 
 
+def scaled(config: LayerConfig) -> Routing:
+    """Return renormalized and scaled routing, by the scores that `scoring_func` names."""
+    return replace(sigmoid(config), scoring=config.text("scoring_func", "sigmoid"))
+
+
 def optional_sigmoid(config: LayerConfig) -> Routing:
     """Return sigmoid routing that renormalizes the top-k weights unless `norm_topk_prob` is false."""
     return replace(sigmoid(config), renormalize=config.flag("norm_topk_prob", True))

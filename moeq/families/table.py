@@ -47,6 +47,13 @@ DEEPSEEK_V3 = Family(
     shared=SHARED,
     optional=IF_SHARED,
 )
+DEEPSEEK_V2 = _like(
+    DEEPSEEK_V3,
+    "DeepSeek-V2",
+    "deepseek_v2",
+    routing=routing_rules.deepseek_v2,
+    optional=IF_SHARED | {CORRECTION_BIAS: "use_expert_bias"},
+)
 DEEPSEEK_V4 = Family(
     "DeepSeek-V4",
     ("deepseek_v4",),
@@ -66,6 +73,16 @@ MINIMAX_M2 = Family(
 )
 GRANITE = Family(
     "GraniteMoE", ("granitemoe",), namings=("granite",), routing=routing_rules.softmax, router="router.layer.weight"
+)
+GRANITE_SHARED = _like(
+    GRANITE,
+    "Granite shared and hybrid",
+    "granitemoeshared",
+    "granitemoehybrid",
+    shared=SharedExpertRules(
+        (WeightName("../shared_mlp.input_linear", GATE_UP), WeightName("../shared_mlp.output_linear", ("down",)))
+    ),
+    optional={"shared": "shared_intermediate_size"},
 )
 HUNYUAN3 = Family(
     "Hunyuan 3",
@@ -87,13 +104,8 @@ FAMILIES = (
     _like(QWEN3_NEXT, "Qwen4", "qwen4_exp", "qwen4_moe", namings=FUSED),
     _like(QWEN3, "Qwen3-VL-MoE", "qwen3_vl_moe", namings=("fused-transposed", "fused"), routing=routing_rules.softmax),
     _like(QWEN3, "Qwen3-Omni-MoE", "qwen3_omni_moe"),
-    _like(
-        DEEPSEEK_V3,
-        "DeepSeek-V2",
-        "deepseek_v2",
-        routing=routing_rules.deepseek_v2,
-        optional=IF_SHARED | {CORRECTION_BIAS: "use_expert_bias"},
-    ),
+    DEEPSEEK_V2,
+    _like(DEEPSEEK_V2, "DeepSeek-OCR", "deepseek_ocr2", "unlimited_ocr"),
     DEEPSEEK_V3,
     DEEPSEEK_V4,
     _like(DEEPSEEK_V4, "DeepSeek-V4.1", "deepseek_v41"),
@@ -115,6 +127,7 @@ FAMILIES = (
     ),
     _like(DEEPSEEK_V3, "GLM-4.5 to 5", "glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"),
     GLM5_FLASH,
+    _like(MIXTRAL, "MiniMax-01", "minimax"),
     MINIMAX_M2,
     _like(MINIMAX_M2, "MiniMax-M3", "minimax_m3_vl", shared=SHARED, activation=activation_rules.clamped_with_offset),
     Family(
@@ -135,16 +148,8 @@ FAMILIES = (
         shared=_mlp("shared_expert"),
     ),
     GRANITE,
-    _like(
-        GRANITE,
-        "Granite shared and hybrid",
-        "granitemoeshared",
-        "granitemoehybrid",
-        shared=SharedExpertRules(
-            (WeightName("../shared_mlp.input_linear", GATE_UP), WeightName("../shared_mlp.output_linear", ("down",)))
-        ),
-        optional={"shared": "shared_intermediate_size"},
-    ),
+    GRANITE_SHARED,
+    _like(GRANITE_SHARED, "Granite SWA", "granitemoe_swa", namings=("fused",), router="router.weight"),
     _like(QWEN3, "OLMoE", "olmoe", "flex_olmo"),
     _like(MIXTRAL, "Phi-MoE", "phimoe", routing=routing_rules.phi),
     _like(
@@ -164,7 +169,12 @@ FAMILIES = (
     ),
     HUNYUAN3,
     _like(
-        GLM5_FLASH, "Hunyuan 4", "hy_v4", namings=FUSED, shared=replace(SHARED, activation=activation_rules.hidden_act)
+        GLM5_FLASH,
+        "Hunyuan 4",
+        "hy_v4",
+        "hy_v4_vl",
+        namings=FUSED,
+        shared=replace(SHARED, activation=activation_rules.hidden_act),
     ),
     Family("Jamba", ("jamba",), namings=PER_EXPERT, routing=routing_rules.raw_softmax, router="router.weight"),
     Family("DBRX", ("dbrx",), namings=("dbrx",), routing=routing_rules.dbrx, router="router.layer.weight"),
@@ -252,5 +262,50 @@ FAMILIES = (
     _like(DEEPSEEK_V3, "EXAONE-MoE", "exaone_moe", router_parts={"correction_bias": "e_score_correction_bias"}),
     _like(DEEPSEEK_V3, "MiMo-V2-Flash", "mimo_v2_flash", shared=None),
     _like(DEEPSEEK_V3, "Solar Open", "solar_open"),
+    Family(
+        "Inkling 2",
+        ("inkling2", "inkling2_loop"),
+        namings=("fused-interleaved",),
+        routing=routing_rules.scaled,
+        activation=activation_rules.softcapped,
+        router_parts={"correction_bias": "gate.bias"},
+    ),
+    _like(DEEPSEEK_V3, "A.X-K2", "axk2"),
+    _like(DEEPSEEK_V3, "Beam", "beam", shared=None),
+    _like(DEEPSEEK_V3, "dots3.note", "dots3_note"),
+    _like(DEEPSEEK_V3, "MiniCPM5-MoE", "minicpm5_moe"),
+    _like(DEEPSEEK_V3, "Sarvam MLA", "sarvam_mla"),
+    _like(
+        DEEPSEEK_V3,
+        "Sarvam and Param2",
+        "sarvam_moe",
+        "param2moe",
+        router_parts={"correction_bias": "gate.expert_bias"},
+    ),
+    _like(QWEN3, "Mellum", "mellum"),
+    _like(QWEN3, "Flint", "flint", routing=routing_rules.optional_sigmoid, shared=_mlp("shared_expert")),
+    _like(QWEN3, "Lara Mini", "lara_mini", namings=("fused",), shared=_mlp("shared_expert")),
+    _like(DEEPSEEK_V3, "Mistral 4", "mistral4", namings=("fused",), router_parts={}),
+    Family(
+        "Aria",
+        ("aria",),
+        namings=("aria",),
+        routing=routing_rules.softmax,
+        activation=activation_rules.silu,
+        router="router.weight",
+        shared=replace(SHARED, activation=activation_rules.hidden_act),
+    ),
+    Family(
+        "Ergo",
+        ("ergo",),
+        namings=("stacked-gateless-transposed",),
+        routing=None,
+        activation=activation_rules.squared_relu,
+        output_norm=True,
+    ),
+    Family("ZAYA", ("zaya",), namings=("fused",), routing=None),
+    Family(
+        "Muse Spark", ("muse_spark",), namings=("fused",), routing=None, before=("pre_expert_proj",), output_norm=True
+    ),
 )
 BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}

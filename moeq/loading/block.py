@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import has_tensor, load_experts, load_tensor
 from moeq.errors import NotFinite
-from moeq.families import Family, activation_of, layer_config
+from moeq.families import Family, activation_of, layer_config, routing_of
 from moeq.families.family import tensor_name
+from moeq.formats.moe import Routing
 from moeq.loading.shared_experts import load_shared_experts
 from moeq.runtime.checks import check_routing, check_shape
 from moeq.runtime.dense import LatentProjection, RMSNorm
@@ -41,17 +42,17 @@ def load_routed(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> E
 
 
 def load_block_parts(checkpoint: Checkpoint, layer: int, device: Device = "cpu") -> MoEBlockParts:
-    """Return all of a layer's MoE block but its routed experts. A model of no listed family has no known parts."""
-    if checkpoint.family is None:
+    """Return all of a layer's MoE block but its routed experts. With no rule of routing, no part is known."""
+    routing = routing_of(checkpoint.config, layer)
+    if checkpoint.family is None or routing is None:
         return MoEBlockParts()
-    return _BlockReader(checkpoint, checkpoint.family, layer, device).read()
+    return _BlockReader(checkpoint, checkpoint.family, layer, device).read(routing)
 
 
 def routed_only_parts(checkpoint: Checkpoint, layer: int) -> MoEBlockParts:
     """Return no tensors, but the family's rule of routing, which says where the top-k weights apply."""
-    if checkpoint.family is None:
-        return MoEBlockParts()
-    return MoEBlockParts(Router(checkpoint.family.routing(layer_config(checkpoint.config, layer)), weight=None))
+    routing = routing_of(checkpoint.config, layer)
+    return MoEBlockParts(Router(routing, weight=None) if routing else None)
 
 
 class _BlockReader:
@@ -61,8 +62,8 @@ class _BlockReader:
         self.checkpoint, self.family, self.device = checkpoint, family, device
         self.layer, self.config = checkpoint.layer(layer), layer_config(checkpoint.config, layer)
 
-    def read(self) -> MoEBlockParts:
-        router = self._router()
+    def read(self, routing: Routing) -> MoEBlockParts:
+        router = self._router(routing)
         before, after = self._dense_modules(self.family.before), self._dense_modules(self.family.after)
         spec = self.family.shared
         if spec is None or not self._is_expected("shared", f"{spec.weight_names[-1].stem}.weight"):
@@ -78,9 +79,8 @@ class _BlockReader:
             after=after,
         )
 
-    def _router(self) -> Router:
+    def _router(self, routing: Routing) -> Router:
         family, shape = self.family, self.layer.shape
-        routing = family.routing(self.config)
         check_routing(routing, shape.count)
         weight = self._tensor(family.router)
         width = weight.shape[-1] if family.before else shape.hidden  # the experts may run in a narrower latent space

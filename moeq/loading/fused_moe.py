@@ -52,6 +52,11 @@ class FusedMoE(MoELayer):
         shared experts. The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
         """
         checkpoint = path if isinstance(path, Checkpoint) else open_streaming(os.fspath(path), revision)
+        if checkpoint.family and checkpoint.family.output_norm:
+            raise MoeqError(
+                f"{checkpoint.family.name} normalises each expert's output before the weighted sum, which FusedMoE "
+                "does not. Load the whole model with `import moeq.hf`, which does."
+            )
         device = _checked_device(device)
         parallel = None
         if tp != 1 or ep != 1 or any(option is not None for option in (dispatch, capacity, placement, group, rank)):

@@ -64,6 +64,13 @@ def initialize_buffers(model: Any) -> None:
     model.initialize_weights()
 
 
+def head_names(model: Any) -> list[str]:
+    """Return the names of the tensors of the head, which turns hidden states into logits."""
+    head = model.get_output_embeddings()
+    path = next((name for name, module in model.named_modules() if module is head), None)
+    return [] if path is None else [f"{path}.{name}" for name in head.state_dict()]
+
+
 def tied_weights(model: Any) -> list[tuple[str, str]]:
     """Return the pairs of parameter names that share one tensor."""
     return list(model.all_tied_weights_keys.items())
@@ -130,11 +137,17 @@ def has_weight_on_input(block: nn.Module) -> bool:
     return type(block).__name__ in TOPK_FORWARDS
 
 
-def set_experts(block: nn.Module, experts: nn.Module) -> None:
+def set_experts(block: Any, experts: nn.Module) -> None:
     """Make an MoE block call `experts` with the tokens and their top-k ids and weights, in place of its own experts."""
     if forward := TOPK_FORWARDS.get(type(block).__name__):
         block.forward = MethodType(forward, block)
     block.experts = experts
+    block._is_hf_initialized = True  # some models initialize the experts' weights from their block
+
+
+def runs_experts_inline(block: nn.Module) -> bool:
+    """Return whether `block` has a router and no experts module, and so multiplies by the experts' weights itself."""
+    return hasattr(block, "router") and not hasattr(block, "experts")
 
 
 def has_identity_experts(experts: nn.Module) -> bool:
@@ -142,9 +155,18 @@ def has_identity_experts(experts: nn.Module) -> bool:
     return bool(getattr(experts, "zero_expert_num", 0))
 
 
-def has_output_norm(experts: nn.Module) -> bool:
-    """Return whether `experts` normalises each expert's output before the weighted sum."""
-    return bool(getattr(experts, "has_post_expert_norm", False))
+OutputNorm = Callable[[Tensor, Tensor], Tensor]
+"""A function that normalises the experts' outputs [N, H], given the id [N] of the expert that made each."""
+
+
+def move_output_norm(experts: Any, owner: nn.Module) -> OutputNorm | None:
+    """Move the norm that `experts` applies before its weighted sum, if any, to `owner`, where it loads by its name."""
+    if not getattr(experts, "has_post_expert_norm", False):
+        return None
+    owner.post_expert_norm = experts.post_expert_norm
+    del experts.post_expert_norm
+    experts._apply_post_expert_norm = lambda outputs, _: outputs
+    return MethodType(type(experts)._apply_post_expert_norm, owner)
 
 
 def eager_forward(experts: nn.Module) -> Callable[..., Tensor]:

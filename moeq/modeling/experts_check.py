@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from moeq.checkpoint.discovery import EXPERT_NUMBER
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts
+from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor, load_experts, load_tensor
 from moeq.modeling import adapter
 from moeq.modeling.adapter import quiet
 from moeq.modeling.config import QUANTIZATION_KEYS, language_model_class, plain_config
@@ -59,6 +59,7 @@ def rounding_bound(layer: Layer) -> float:
 def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: adapter.WeightLoader) -> float:
     """Return how far FusedMoE's first expert is from the model's own, in the worst group of probe tokens."""
     layer = block.layer
+    adapter.move_output_norm(block.experts, nn.Module())  # the model goes on applying that itself
     stacked = load_experts(checkpoint, layer, [0])
     weights, biases = float_weights(stacked.map(lambda part: part[0]), layer.scheme)
     _set_weights(block.experts, weights, {name: bias[:, 0] for name, bias in biases.items()})
@@ -96,8 +97,12 @@ def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[st
 
 
 def _stored_first_expert(checkpoint: Checkpoint, layer: Layer) -> dict[str, Tensor]:
-    """Return the first expert's share of the layer's unquantized tensors, by name, just as the files have it."""
-    tensors = {}
+    """Return the first expert's share of the layer's unquantized tensors, by name, just as the files have it.
+
+    The first of a second bank comes too, since transformers splits the experts that it is given between the banks.
+    """
+    second_bank = f"{layer.name}.experts.{layer.shape.count}."
+    tensors = {name: load_tensor(checkpoint, name) for name in checkpoint.others if name.startswith(second_bank)}
     for name, stored in layer.codec.tensors(layer.name).items():
         number = EXPERT_NUMBER.search(name)
         if number is None or int(number[1]) == 0:

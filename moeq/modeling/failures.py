@@ -14,7 +14,7 @@ WITHOUT_THE_MODEL = "`verify --quick`, and `quantize` with no calibration, work 
 
 
 class UnsupportedModel(MoeqError):
-    """The error for a model that transformers has no class for.
+    """The error for a model that transformers has no class for, or none that moeq can run.
 
     No other failure may be of this kind, since verify passes over it.
     """

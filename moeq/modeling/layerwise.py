@@ -58,7 +58,10 @@ class HiddenStates:
 
 @dataclass
 class LayerActivations:
-    """What one MoE layer's routed experts are given, for all T tokens in the order of `windows.flatten()`."""
+    """What one MoE layer's routed experts are given, for all T tokens in the order of `windows.flatten()`.
+
+    Where a model normalises each expert's output, each of a token's choices is a row of its own, and k is 1.
+    """
 
     layer: Layer
     x: Tensor
@@ -116,15 +119,18 @@ class LayerwiseModel:
         hidden_states: HiddenStates | None = None,
         until: int | None = None,
         gradients: bool = False,
+        loops: bool = False,
     ) -> "ForwardPass":
         """Return a forward pass over the token ids `windows` [windows, length].
 
         The pass starts at the embeddings, or at the `hidden_states` of an earlier pass over the same windows, and stops
         before decoder layer `until`. With `gradients`, autograd follows whatever requires them in `hidden_states` or
-        in a `LayerActivations.output`, and so keeps each layer that it runs in memory.
+        in a `LayerActivations.output`, and so keeps each layer that it runs in memory. A model that runs a layer more
+        than once is refused, unless with `loops` the caller is ready for that layer's activations each time.
         """
         check_tokens(self.checkpoint, self.meta_model.model, windows)
-        return ForwardPass(self, windows.to(self.device), hidden_states or HiddenStates(0, []), until, gradients)
+        start = hidden_states or HiddenStates(0, [])
+        return ForwardPass(self, windows.to(self.device), start, until, gradients, loops)
 
     def packed_experts(
         self, layer: Layer, weights: Expert[Tensor] | None = None, scheme: Scheme | None = None
@@ -159,9 +165,15 @@ class ForwardPass:
     """
 
     def __init__(
-        self, model: LayerwiseModel, windows: Tensor, hidden_states: HiddenStates, until: int | None, gradients: bool
+        self,
+        model: LayerwiseModel,
+        windows: Tensor,
+        hidden_states: HiddenStates,
+        until: int | None,
+        gradients: bool,
+        loops: bool,
     ) -> None:
-        self.model, self.windows, self.until, self.gradients = model, windows, until, gradients
+        self.model, self.windows, self.until, self.gradients, self.loops = model, windows, until, gradients, loops
         self.hidden_states = hidden_states
         """The hidden states after the last layer that has run."""
         self._batch_size = max(BATCH_TOKENS // windows.shape[1], math.ceil(len(windows) / MAX_BATCHES))
@@ -186,6 +198,11 @@ class ForwardPass:
         Layers that have not yet run use the checkpoint's own experts. With `gradients`, the chunks share the graph up
         to the head, so a backward from one must retain it.
         """
+        if not self.model.meta_model.has_head:
+            raise MoeqError(
+                f"{self.model.checkpoint.location.model} has no lm_head, and so no KL by which to weigh its layers. "
+                "Leave out --bits, and name each layer's scheme in a recipe."
+            )
         for _ in self.steps:
             pass
         assert self.until is None
@@ -222,14 +239,14 @@ class ForwardPass:
                 layer_index = pauses[0].layer_index
                 if layer_index == self.until:
                     return
-                if layer_index < self.hidden_states.layer_index:
+                if layer_index < self.hidden_states.layer_index and not self.loops:
                     raise self._runs_twice(layer_index)
                 self.model.load_layer(layer_index)
                 pauses = self._resume(forwards)
                 if isinstance(pauses[0], AtExperts):
                     activations = self._join_batches(pauses)
                     yield activations
-                    outputs = self._experts_output(activations).split([batch.numel() for batch in self._batches])
+                    outputs = self._experts_output(activations).split([len(pause.x) for pause in pauses])
                     self.model.load_layer(layer_index)  # another pass may have had its turn
                     pauses = self._resume(forwards, outputs)
                     del activations, outputs
@@ -263,8 +280,8 @@ class ForwardPass:
 
     def _runs_twice(self, layer_index: int) -> MoeqError:
         return MoeqError(
-            f"{self.model.checkpoint.location.model} runs layer {layer_index} more than once, and moeq takes a model "
-            f"through each layer once. {WITHOUT_THE_MODEL}"
+            f"{self.model.checkpoint.location.model} runs layer {layer_index} more than once, and moeq gathers a "
+            f"layer's activations from one run. {WITHOUT_THE_MODEL}"
         )
 
     def _join_batches(self, pauses: list[AtExperts]) -> LayerActivations:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moeq.checkpoint.consistency import GENERATES
 from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
@@ -52,13 +53,16 @@ class MetaModel:
         """The names that the model gives the tensors of each part."""
         self._stored_names: dict[int | None, list[str]] = defaultdict(list)
         """The names that the files give the tensors of each part."""
-        for name in self._meta_tensors:
-            if not BESIDE_THE_MODEL.search(name):
-                self._model_names[self._part_of(name)].append(name)
         for name in stored_names(checkpoint):
             target = self._loader.target(name, self._meta_tensors)
             if target and not BESIDE_THE_MODEL.search(target):
                 self._stored_names[self._part_of(target)].append(name)
+        absent_head = self._absent_head()
+        self.has_head = not absent_head
+        """Whether the model gives logits. A classifier, a reward model or a bare decoder gives none."""
+        for name in self._meta_tensors:
+            if name not in absent_head and not BESIDE_THE_MODEL.search(name):
+                self._model_names[self._part_of(name)].append(name)
 
     def load(self, part: int | None) -> None:
         """Read the weights of one part onto the device, and raise if one is missing or has the wrong shape."""
@@ -85,6 +89,15 @@ class MetaModel:
         """Free the weights of one part."""
         for name in self._model_names[part]:
             set_tensor(self.model, name, self._meta_tensors[name])
+
+    def _absent_head(self) -> list[str]:
+        """Return the head's tensors if the model was saved by a class that has no head, and else none."""
+        saved_by = self.checkpoint.config.get("architectures")
+        if not saved_by or GENERATES.search(str(saved_by)):
+            return []
+        head = adapter.head_names(self.model)
+        stored = {self._loader.target(name, self._meta_tensors) for name in self._stored_names[OUTSIDE_LAYERS]}
+        return head if stored.isdisjoint(head) else []
 
     def _part_of(self, name: str) -> int | None:
         if not name.startswith(self._layer_prefix):

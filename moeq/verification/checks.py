@@ -14,6 +14,7 @@ from moeq.checkpoint.record import damaged_shards, read_record
 from moeq.checkpoint.streaming import choose_streaming, download_need
 from moeq.device import choose_device
 from moeq.errors import MoeqError, RunError
+from moeq.families import UnknownActivation, activation_of
 from moeq.pipeline.recipe import FP8_KV_CACHE
 from moeq.verification.arithmetic import choose_arithmetic
 from moeq.verification.declaration.check import declaration_problems
@@ -153,8 +154,14 @@ def _compare_with_source(
     side_files.run()
     findings.warnings += experts.warnings + side_files.warnings
     findings.notes += side_files.notes
+    try:
+        activation_of(source.config, source.layers[0].index)
+    except UnknownActivation:
+        findings.notes.append("moeq cannot run this model's activation, so both sides' experts were run with SiLU.")
     if checkpoint.family is None:
         findings.notes.append(f"model_type {checkpoint.model_type!r} is not listed, so its router was not run.")
+    elif checkpoint.family.routing is None:
+        findings.notes.append(f"FusedMoE has no router for {checkpoint.family.name}, so the experts ran without one.")
     return [
         *linear_problems(checkpoint, source, device, is_rtn),
         *experts.problems,
@@ -184,8 +191,8 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
         comparison = compare_models(
             checkpoint, source, options.text, options.tokens, device, arithmetic.schemes, arithmetic.dense
         )
-    except UnsupportedModel as error:
-        findings.why_unmeasured = "transformers has no class for this model or its tokenizer"
+    except (UnsupportedModel, UnknownActivation) as error:
+        findings.why_unmeasured = "moeq cannot run this model or its tokenizer, as the note says"
         findings.notes.append(f"Only the quick checks were made. {error}")
         return
     except ExpertsMismatch as error:
@@ -216,7 +223,9 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
         "text": Path(options.text).name if options.text else DEFAULT_TEXT_NAME,
         "weights_only": bool(options.weights_only),
     }
-    if findings.kl is None or not math.isfinite(findings.kl):
+    if "kl" not in comparison.figures:
+        findings.why_unmeasured = "the model has no lm_head, and so no KL. Each layer was compared on the text"
+    elif findings.kl is None or not math.isfinite(findings.kl):
         findings.whole_model["kl"] = None
         findings.why_unmeasured = "the model's output is not finite"
         findings.fail(["The model's output on the text is not finite."], shown_by, of_files=False)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from moeq import FusedMoE
+from moeq.checkpoint.layers import BESIDE_THE_MODEL
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.families import FAMILIES, LayerConfig, family_of, layer_config
@@ -17,14 +17,17 @@ from moeq.families.config import NESTED_CONFIGS, SPELLINGS
 from moeq.families.defaults import DEFAULTS
 from moeq.formats.tensor import Expert
 from moeq.loading import block
-from tests.support.models import MODEL_TYPES, VOCABULARY, WITHOUT_FORWARD, tiny_model
+from tests.support.architectures import LANGUAGE_MODELS
+from tests.support.models import MODEL_TYPES, VOCABULARY, tiny_model
 from tests.support.tiny import load_all, save_checkpoint
 
 HIDDEN, TOKENS = 64, 48
 # Both sides sum some hundreds of float32 products (2^-24 each), and LFM2 adds 1e-6 to its weights' sum.
 TOLERANCE = 1e-5
 DBRX = {"ffn_hidden_size": 96, "moe_num_experts": 8, "moe_top_k": 2}
-VARIANTS = {name: (name, {}) for name in MODEL_TYPES + WITHOUT_FORWARD} | {
+ROUTED = [name for family in FAMILIES if family.routing for name in family.model_types]
+BUILT = list(dict.fromkeys([*MODEL_TYPES, *(name for name in ROUTED if name in LANGUAGE_MODELS)]))
+VARIANTS = {name: (name, {}) for name in BUILT} | {
     "latent nemotron_h": ("nemotron_h", {"moe_latent_size": 32, "mlp_bias": True}),
     "greedy deepseek_v2": ("deepseek_v2", {"topk_method": "greedy"}),
     "dbrx with a 2-norm": ("dbrx", {"ffn_config": DBRX | {"moe_normalize_expert_weights": 2.0}}),
@@ -41,7 +44,8 @@ TOKEN_IDS = torch.randint(VOCABULARY, (1, TOKENS), generator=generator)
 
 @torch.no_grad()
 def block_output(model, index):
-    name, block = [(name, module) for name, module in model.named_modules() if hasattr(module, "experts")][index]
+    blocks = [(name, module) for name, module in model.named_modules() if hasattr(module, "experts")]
+    name, block = [(name, module) for name, module in blocks if not BESIDE_THE_MODEL.search(name)][index]
     layer = block if name[-1].isdigit() else model.get_submodule(name.rpartition(".")[0])
     if block is layer:  # Gemma-4 has no block, only this branch of the layer
         _, weights, ids = layer.router(X[0])
@@ -82,16 +86,6 @@ def without(ending):
     return lambda tensors: {name: tensor for name, tensor in tensors.items() if ending not in name}
 
 
-def test_every_family_that_transformers_can_build_is_compared():
-    listed = {name for family in FAMILIES for name in family.model_types}
-    buildable = listed & {
-        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-    }
-    assert buildable and buildable - VARIANTS.keys() == set()
-
-
 def test_every_model_type_has_its_defaults():
     assert DEFAULTS.keys() == {name for family in FAMILIES for name in family.model_types}
 
@@ -114,7 +108,7 @@ def left_out(config, keys):
     return {name: left_out(value, keys) if name in NESTED_CONFIGS else value for name, value in kept.items()}
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES + WITHOUT_FORWARD)
+@pytest.mark.parametrize("model_type", BUILT)
 def test_a_key_left_out_takes_the_default_of_transformers_config_class(built, model_type, tmp_path, monkeypatch):
     config = json.loads((built(model_type)[0] / "config.json").read_text())
     if "num_experts" in (text := config.get("text_config", config)):
@@ -161,7 +155,7 @@ def test_a_router_that_holds_nan_is_named(built, tmp_path):
 def test_the_docs_list_every_model_type_and_mark_those_that_are_not_compared():
     page = (Path(__file__).parents[2] / "docs/families.md").read_text("utf-8")
     for name in (name for family in FAMILIES for name in family.model_types):
-        assert f"`{name}`" in page and (f"`{name}`†" in page) == (name not in VARIANTS), name
+        assert f"`{name}`" in page and (f"`{name}`†" in page) == (name not in LANGUAGE_MODELS), name
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -78,7 +78,7 @@ def test_an_expert_of_zeros_is_no_fault(tmp_path):
 def test_an_unlisted_model_with_its_own_activation_is_never_run(model_type, tmp_path, monkeypatch):
     tiny_model(model_type, source := tmp_path / "source", experts=4, tokenizer=True)
     (text := tmp_path / "text.txt").write_text("Its config does not say that up is shifted or capped.")
-    monkeypatch.delitem(BY_MODEL_TYPE, model_type, raising=False)
+    monkeypatch.delitem(BY_MODEL_TYPE, model_type.removesuffix("_text"))
     moeq.quantize(source, out := tmp_path / "out", scheme="w8a16")
     result = moeq.verify(out, text=text)
     assert not result["passed"] and result["kl"] is None and "off the model's own" in result["problems"][0]

@@ -219,10 +219,8 @@ def test_a_model_that_loops_is_refused(twice, loaded, tmp_path):
 
 
 @torch.no_grad()
-def test_layers_that_read_all_earlier_outputs_give_the_right_logits_and_cannot_restart(tmp_path, monkeypatch):
+def test_layers_that_read_all_earlier_outputs_give_the_right_logits_and_cannot_restart(tmp_path):
     saved = tiny_model("inkling2_text", tmp_path, layers=3, dtype=torch.float32)
-    activation = type(saved.model.layers[0].mlp.experts.act_fn)
-    monkeypatch.setattr(activation, "forward", lambda _, gate, up: torch.nn.functional.silu(gate) * up)
     expected, model = saved(input_ids=WINDOWS, use_cache=False).logits.flatten(0, 1), open_model(tmp_path)
     with model.start(WINDOWS) as run:
         all_activations, chunks = list(run), list(run.logits())

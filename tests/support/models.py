@@ -1,5 +1,6 @@
 """Tiny models of every family, built and saved by transformers and not by moeq."""
 
+import functools
 import re
 
 import pytest
@@ -8,13 +9,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.architectures import LANGUAGE_MODELS, default_config, shrunk, tiny_sizes
+
 VOCABULARY = 258
+TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
 SAVED_AS_IN_MEMORY = ("qwen3_5_moe", "qwen4_exp", "qwen4_moe")
 """The releases are fused, and transformers would write them one expert at a time."""
 SAVED_TRANSPOSED = ("qwen3_vl_moe",)
 HUB_NAMES = {
     "deepseek_v4": {r"^model\.": "", "^embed_tokens": "embed", r"^hc_head\.hc_": "hc_head_"},
     "kimi_k25": {r"model\.blocks": "model.layers", r"^model\.mm_": "mm_"},
+    "hy_v4_vl": {r"shared_experts\.linear_gate": "shared_experts.gate_proj"},
     "hy_v4": {r"shared_experts\.linear_gate": "shared_experts.gate_proj"},
 }
 """Where transformers' renaming, run backwards, does not arrive at the release's names."""
@@ -22,8 +27,7 @@ HUB_NAMES = {
 
 def _settings(hidden, inner, experts, top_k, layers):
     """Each model type's config, for the sizes asked for."""
-    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
-    sizes = tokens | {"hidden_size": hidden, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes = TOKENS | {"hidden_size": hidden, "num_attention_heads": 2, "num_key_value_heads": 2}
     keyless = sizes | {"num_hidden_layers": layers}
     base = keyless | {"num_experts_per_tok": top_k}
     heads = {"head_dim": 32}
@@ -130,7 +134,7 @@ def _settings(hidden, inner, experts, top_k, layers):
         "jamba": olmoe
         | {"expert_layer_period": 1, "expert_layer_offset": 0, "attn_layer_period": 2, "attn_layer_offset": 1}
         | {"use_mamba_kernels": False, "mamba_dt_rank": 8},
-        "dbrx": tokens
+        "dbrx": TOKENS
         | {
             "d_model": hidden,
             "n_heads": 2,
@@ -167,10 +171,6 @@ def _settings(hidden, inner, experts, top_k, layers):
             {"text_hidden_size": hidden, "hidden_size": 32, "n_layers": 3, "patch_size": 2},
             audio_config={"text_hidden_size": hidden, "n_mel_bins": 4, "mel_vocab_size": 4},
         ),
-        "inkling2_text": base
-        | {"moe_intermediate_size": inner, "n_routed_experts": experts, "unpadded_vocab_size": VOCABULARY}
-        | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "n_layers_per_attn_res_block": 1}
-        | {"layer_types": alternating("hybrid_sliding", "hybrid")},
         "afmoe": qwen | heads | {"num_dense_layers": 0, "route_scale": 2.0},
         "bailing_hybrid": kimi
         | heads
@@ -183,9 +183,48 @@ def _settings(hidden, inner, experts, top_k, layers):
     }
 
 
+def _tiny_settings(model_type, *sizes):
+    """A type's settings from the table above, or else its default config, shrunk."""
+    written = _settings(*sizes)
+    if model_type in written:
+        return written[model_type]
+    if "text_config" in written.get(model_type.removesuffix("_text"), {}):
+        return written[model_type.removesuffix("_text")]["text_config"]
+    if model_type.removesuffix("_thinker") in written:
+        return written[model_type.removesuffix("_thinker")]["thinker_config"]
+    settings = shrunk(default_config(model_type), tiny_sizes(*sizes) | TOKENS | {"unpadded_vocab_size": VOCABULARY})
+    for path, value in _exceptions(*sizes).get(model_type.removesuffix("_text"), {}).items():
+        *parts, key = path.split(".")
+        part = settings.get("text_config", settings) if not parts else functools.reduce(dict.get, parts, settings)
+        if part is not None:
+            part[key] = value
+    return settings
+
+
+def _exceptions(hidden, inner, experts, top_k, layers):
+    """What shrinking cannot guess. A key with no dot is the language model's."""
+
+    def sections(*pairs):
+        return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(pairs)}}
+
+    nemotron = {"layers_block_type": ["moe"] * layers + ["full_attention"]}
+    return {
+        "axk2": {"n_group": None, "topk_group": None},
+        "dots3_note": {"layer_types": ["indexed_attention"] * layers},
+        "doge": {"is_moe": True, "num_experts": 16},
+        "ernie4_5_vl_moe": {"moe_intermediate_size": [inner, 32], **sections(6, 6, 4)},
+        "hy_v4_vl": sections(4, 2, 2),
+        "inkling2_loop": {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
+        "kolibri1_1": {"index_layers": [1], "kv_source_layers": list(range(layers))},
+        "muse_spark": {"audio_config.hidden_sizes": [8] * 4, "audio_config.num_hidden_layers": 4},
+        "nemo_speechlm": nemotron | {"word_timestamp_config.blank_token_id": 257},
+        "nemotron_h_omni": nemotron | {"vision_config.video_temporal_patch_size": 2},
+        "zaya": {"num_experts_per_tok": 1},
+    }
+
+
 WITHOUT_FORWARD = ["qwen3_omni_moe"]
-UNLISTED = ["inkling2_text"]
-MODEL_TYPES = [name for name in _settings(64, 96, 8, 2, 2) if name not in WITHOUT_FORWARD + UNLISTED]
+MODEL_TYPES = [name for name in _settings(64, 96, 8, 2, 2) if name not in WITHOUT_FORWARD]
 
 
 def tiny_model(
@@ -207,14 +246,13 @@ def tiny_model(
     """
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    settings = _settings(hidden, intermediate, experts, top_k, layers)[model_type]
+    settings = _tiny_settings(model_type, hidden, intermediate, experts, top_k, layers)
     settings.get("text_config", settings).update(overrides)
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    auto = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
-    auto = transformers.AutoModelForMultimodalLM if "thinker_config" in settings else auto
+    model_class = getattr(transformers, LANGUAGE_MODELS[model_type])
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = auto.from_config(config, dtype=dtype, experts_implementation="eager").eval()
+        model = model_class._from_config(config, dtype=dtype, experts_implementation="eager").eval()
         _randomize(model, hidden, experts)
     _allow_for_old_transformers(model)
     model.save_pretrained(folder, save_original_format=model_type not in SAVED_AS_IN_MEMORY)

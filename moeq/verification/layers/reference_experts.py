@@ -12,7 +12,7 @@ from torch import Tensor
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
-from moeq.families import activation_of
+from moeq.families import activation_for_comparing
 from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
@@ -55,7 +55,7 @@ class ReferenceExperts:
         self.shape, self.count = layer.shape, len(indexes)
         scheme = replace(layer.scheme, activations=None)
         weights = load_experts(source, layer, indexes, device)
-        self.source = ExpertStack(weights, scheme, activation_of(source.config, layer.index))
+        self.source = ExpertStack(weights, scheme, activation_for_comparing(source.config, layer.index))
         generator = torch.Generator().manual_seed(indexes[0])
         x = torch.randn(self.count * RANDOM_TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
         self.x = x.bfloat16().float().to(device)  # exact in whichever type a backend takes

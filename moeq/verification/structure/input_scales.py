@@ -9,7 +9,7 @@ from torch import Tensor
 from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor, load_tensor
-from moeq.families import activation_of
+from moeq.families import activation_for_comparing
 from moeq.runtime.mlp import ExpertMLP
 
 NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
@@ -53,7 +53,7 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
         return {}
     gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
     x = gains[:, None] * torch.randn(ESTIMATE_TOKENS, shape.hidden, generator=torch.Generator().manual_seed(0))
-    activation = activation_of(checkpoint.config, layer.index)
+    activation = activation_for_comparing(checkpoint.config, layer.index)
     intermediates = []
     for index in range(min(shape.count, ESTIMATE_EXPERTS)):
         expert = checkpoint.read_expert(layer, index).map(as_tensor)

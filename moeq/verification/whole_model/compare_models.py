@@ -1,8 +1,10 @@
 """The pass that runs a checkpoint and its source side by side on real text, one layer at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -47,7 +49,9 @@ class ModelComparison(NamedTuple):
     """How far a checkpoint is from its source on real text. A figure that is not a number is infinity."""
 
     figures: Figures
+    """The figures, of which a model with no head has only `routing_changed`."""
     layers: list[LayerOnText]
+    """Each MoE layer's error. That of a layer which the model runs several times is from its worst run."""
     tokens: int
     backend: str
     """The names of the FusedMoE backends that ran the checkpoint's experts."""
@@ -79,11 +83,12 @@ def compare_models(
     scales = StaticScaleCheck()
     _serve_dense(model, dense or DenseArithmetic.of(traits_of(checkpoint)), scales)
     parallel_map = partial(map_experts, source.layers[0], model.device)  # two models keep the cores busier than one
-    layers, backends = [], set()
+    runs: dict[str, list[LayerOnText]] = defaultdict(list)
+    backends = set()
     with (
         quiet(),  # it is process-wide, so the two passes' threads must not be the ones to turn it on and off
-        model.start(windows) as run,
-        source_model.start(windows) as source_run,
+        model.start(windows, loops=True) as run,
+        source_model.start(windows, loops=True) as source_run,
         progress_bar("Running both models", sum(map(stored_bytes, source.layers))) as progress,
     ):
         for activations, source_activations in _parallel_zip(parallel_map, iter(run), iter(source_run)):
@@ -97,15 +102,20 @@ def compare_models(
             ]
             (found, backend), (expected, _) = parallel_map(lambda job: job(), jobs)
             backends.add(backend)
-            layers.append(
+            topk_ids = (side.topk_ids.reshape(windows.numel(), -1) for side in (activations, source_activations))
+            runs[activations.layer.name].append(
                 LayerOnText(
                     relative_error=sample.layer_error(found, expected),
                     expert_errors=sample.expert_errors(found, expected),
-                    routing_changed=routing_changed(activations.topk_ids, source_activations.topk_ids),
+                    routing_changed=routing_changed(*topk_ids),
                 )
             )
-            progress.update(stored_bytes(source_activations.layer))
-        figures = logit_figures(_parallel_zip(parallel_map, run.logits(), source_run.logits()), run.windows)
+            if len(runs[activations.layer.name]) == 1:
+                progress.update(stored_bytes(source_activations.layer))
+        figures: Figures = {}
+        if source_model.meta_model.has_head:
+            figures = logit_figures(_parallel_zip(parallel_map, run.logits(), source_run.logits()), run.windows)
+    layers = [max(layer_runs, key=attrgetter("relative_error")) for layer_runs in runs.values()]
     figures["routing_changed"] = sum(layer.routing_changed for layer in layers) / len(layers)
     return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), scales)
 
