@@ -16,8 +16,8 @@ from moeq.formats.fields import check_stored
 from moeq.formats.naming import NAMINGS, ExpertNaming
 from moeq.json_types import Json
 
-OF_ANY_FAMILY = ("per-expert", "per-expert-gateless", "fused", "fused-gateless", "mlx")
-"""The namings in which transformers and mlx-lm save experts, whatever their family's own naming is."""
+OF_ANY_FAMILY = ("per-expert", "per-expert-gateless", "fused", "fused-transposed", "fused-gateless", "mlx")
+"""The namings in which transformers, quantizers and mlx-lm save experts, whatever their family's own naming is."""
 STEMS = {weight_name.stem for naming in NAMINGS.values() for weight_name in naming.weight_names}
 STACKS = "|".join(re.escape(stem) for stem in sorted(STEMS) if "experts" not in stem)
 STACK = re.compile(rf"(?P<block>.+?)(?<!shared_experts)\.({STACKS})(\.weight|\.weight_packed)?")
@@ -102,7 +102,10 @@ def _possible_namings(family: Family | None, blocks: dict[str, list[str]]) -> li
     """Return the namings under which a model's experts may be stored, the likeliest first."""
     if family is not None:
         own = [NAMINGS[name] for name in family.namings]
-        return own + [NAMINGS[name] for name in OF_ANY_FAMILY if NAMINGS[name].gated == own[0].gated]
+        others = [NAMINGS[name] for name in OF_ANY_FAMILY if NAMINGS[name].gated == own[0].gated]
+        # No shape shows that rows alternate, so under the family's own names they always do.
+        alternating = {naming.weight_names[0].stem for naming in own if naming.weight_names[0].interleaved}
+        return own + [naming for naming in others if naming.weight_names[0].stem not in alternating]
 
     # Gated and gateless experts share the name of down_proj, so only a gate tells those namings apart.
     has_gate = any(".gate_" in name for names in blocks.values() for name in names)

@@ -28,7 +28,7 @@ def with_scales_of_parts(tensors: Mapping[str, StoredTensor]) -> dict[str, Store
     """Return `tensors` with the one scale of a table that is saved in parts moved to each of the parts."""
     moved, shared = {}, set()
     for name, tensor in tensors.items():
-        if _holds_codes(name, tensor) and (part := PART_OF_A_TABLE.match(name)):
+        if ".experts." not in name and _holds_codes(name, tensor) and (part := PART_OF_A_TABLE.match(name)):
             for suffix in SCALES:
                 scale = tensors.get(part["table"] + suffix)
                 if scale is not None and set(scale.shape) <= {1} and part[0] + suffix not in tensors:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -70,15 +70,7 @@ class ExpertCodec:
 
     def tensors(self, prefix: str) -> dict[str, TensorType]:
         """Return the type of every stored tensor of the layer's experts, by its name."""
-        tensors, count = {}, self.shape.count
-        for weight_name in self.matrices:
-            for rank in range(self.tp):
-                for index in range(count if weight_name.per_expert else 1):
-                    module, matrix = weight_name.module(prefix, index, rank), self.matrix(weight_name, index)
-                    for suffix, one in matrix.types.items():
-                        is_whole = suffix in matrix.shared
-                        tensors[module + suffix] = one if is_whole else _for_all_experts(one, weight_name, count)
-        return tensors
+        return {prefix + name: stored for name, stored in _tensors_in_layer(self).items()}
 
     def encode(self, prefix: str, index: int, expert: Expert[np.ndarray]) -> Iterator[tuple[str, int, np.ndarray]]:
         """Yield each tensor's name, the byte offset of expert `index` in that tensor, and the expert's bytes there."""
@@ -135,6 +127,20 @@ class ExpertCodec:
         size = matrix.types[suffix].nbytes
         position = 0 if weight_name.per_expert or suffix in matrix.shared else index
         return weight_name.module(prefix, index, rank) + suffix, position * size, size
+
+
+@lru_cache(maxsize=32)
+def _tensors_in_layer(codec: ExpertCodec) -> dict[str, TensorType]:
+    """Return the type of each of a codec's tensors, by what follows the layer's name. Most layers are alike."""
+    tensors, count = {}, codec.shape.count
+    for weight_name in codec.matrices:
+        for rank in range(codec.tp):
+            for index in range(count if weight_name.per_expert else 1):
+                module, matrix = weight_name.module("", index, rank), codec.matrix(weight_name, index)
+                for suffix, one in matrix.types.items():
+                    is_whole = suffix in matrix.shared
+                    tensors[module + suffix] = one if is_whole else _for_all_experts(one, weight_name, count)
+    return tensors
 
 
 def _matrix_size(projection: str, hidden: int, intermediate: int) -> tuple[int, int]:

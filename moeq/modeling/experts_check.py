@@ -63,7 +63,7 @@ def relative_error(checkpoint: Checkpoint, block: TransformersBlock, loader: ada
     stacked = load_experts(checkpoint, layer, [0])
     weights, biases = float_weights(stacked.map(lambda part: part[0]), layer.scheme)
     _set_weights(block.experts, weights, {name: bias[:, 0] for name, bias in biases.items()})
-    if not layer.scheme.quantized and not any(key in checkpoint.config for key in QUANTIZATION_KEYS):
+    if not layer.is_quantized and not any(key in checkpoint.config for key in QUANTIZATION_KEYS):
         loader.load(_stored_first_expert(checkpoint, layer))  # transformers' own reading replaces ours
 
     x, topk_ids, topk_weights = _probe(weights["up"])

@@ -171,6 +171,11 @@ def test_mlx_s_stacks_in_a_listed_family(tmp_path, model_type):
     assert_reads_back(opened(tmp_path, block("model.layers.0.mlp", "mlx"), model_type), "mlx")
 
 
+def test_gpt_oss_without_its_biases_is_not_taken_for_another_form(tmp_path):
+    with pytest.raises(MoeqError, match="match no form"):
+        opened(tmp_path, block("model.layers.0.mlp", "fused-transposed"), "gpt_oss")
+
+
 def test_a_stack_with_its_axes_the_other_way_round_is_not_misread(tmp_path):
     tensors = {name: one.mT.contiguous() for name, one in block("model.layers.0.mlp", "fused-gateless").items()}
     with pytest.raises(MoeqError, match="match no form"):
