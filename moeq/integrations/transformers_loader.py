@@ -16,7 +16,7 @@ from moeq.errors import MoeqError
 from moeq.modeling.adapter import LazyTensor, QuantizationConfigMixin
 from moeq.modeling.config import QUANTIZATION_KEYS
 from moeq.modeling.dense_rounding import DenseRounding
-from moeq.modeling.experts_check import check_experts
+from moeq.modeling.experts_check import check_experts, first_of_second_bank
 from moeq.modeling.meta_model import check_loaded, stored_names
 from moeq.modeling.packed_experts import load_packed_experts
 from moeq.modeling.replace_experts import RoutedExperts, replace_experts, stored_bytes
@@ -33,6 +33,11 @@ def load_pretrained(
 
     `experts_device` sends the experts straight there, which `device_map` does only if accelerate is installed.
     """
+    if first_of_second_bank(checkpoint, checkpoint.layers[0]):
+        raise MoeqError(
+            f"{checkpoint.location.model} has a second bank of experts, which transformers loads only together with "
+            "the first, and so not beside packed ones. Load the output of `moeq quantize --scheme bf16` instead."
+        )
     check_experts(checkpoint)
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):

@@ -96,13 +96,17 @@ def _set_weights(experts: nn.Module, weights: dict[str, Tensor], biases: dict[st
         set_tensor(experts, name, parameters[name].contiguous())
 
 
+def first_of_second_bank(checkpoint: Checkpoint, layer: Layer) -> list[str]:
+    """Return the tensors of the expert that is numbered after a layer's last, as ERNIE-4.5-VL's for images are."""
+    return [name for name in checkpoint.others if name.startswith(f"{layer.name}.experts.{layer.shape.count}.")]
+
+
 def _stored_first_expert(checkpoint: Checkpoint, layer: Layer) -> dict[str, Tensor]:
     """Return the first expert's share of the layer's unquantized tensors, by name, just as the files have it.
 
     The first of a second bank comes too, since transformers splits the experts that it is given between the banks.
     """
-    second_bank = f"{layer.name}.experts.{layer.shape.count}."
-    tensors = {name: load_tensor(checkpoint, name) for name in checkpoint.others if name.startswith(second_bank)}
+    tensors = {name: load_tensor(checkpoint, name) for name in first_of_second_bank(checkpoint, layer)}
     for name, stored in layer.codec.tensors(layer.name).items():
         number = EXPERT_NUMBER.search(name)
         if number is None or int(number[1]) == 0:

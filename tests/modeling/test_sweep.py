@@ -9,6 +9,7 @@ import transformers
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
+from moeq.modeling.replace_experts import RoutedExperts
 from tests.support.architectures import moe_model_types
 from tests.support.models import tiny_model
 
@@ -23,7 +24,7 @@ UNMEASURED = {
 """The types that quantize and pass the quick checks, each with the reason that verify must give for having no KL."""
 # Logits of unit size agree to 1e-4, as in test_every_family.py. A perplexity's relative error is at most twice that.
 PERPLEXITY_TOLERANCE = 2e-4
-KL_TOLERANCE = 1e-2
+KL_TOLERANCE = 1e-3
 
 
 @torch.no_grad()
@@ -50,8 +51,7 @@ def test_the_list_has_the_models_with_experts_and_no_others():
     assert not {"llama", "bamba", "llava"} & set(MODEL_TYPES)
 
 
-@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name not in REFUSED | UNMEASURED])
-def test_verify_measures_what_transformers_computes_for_the_source_and_the_output(model_type, tmp_path):
+def compare_with_transformers(model_type, tmp_path):
     source = tiny_model(model_type, tmp_path / "source", experts=4, tokenizer=True)
     result = quantize_and_verify(tmp_path)
 
@@ -62,10 +62,23 @@ def test_verify_measures_what_transformers_computes_for_the_source_and_the_outpu
 
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "source")(TEXT, return_tensors="pt").input_ids
     expected, found = log_probs(source, ids), log_probs(output, ids)
-    assert result["source_perplexity"] == pytest.approx(perplexity(expected, ids), rel=PERPLEXITY_TOLERANCE)
+    source_perplexity = pytest.approx(perplexity(expected, ids), rel=PERPLEXITY_TOLERANCE)
+    assert result["source_perplexity"] == source_perplexity, "the source's perplexity is not transformers'"
     assert result["perplexity"] == pytest.approx(perplexity(found, ids), rel=PERPLEXITY_TOLERANCE)
     kl = float((expected.exp() * (expected - found)).sum(1).mean())
     assert kl > 0 and result["kl"] == pytest.approx(kl, rel=KL_TOLERANCE)
+
+
+@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name not in REFUSED | UNMEASURED])
+def test_verify_measures_what_transformers_computes_for_the_source_and_the_output(model_type, tmp_path):
+    compare_with_transformers(model_type, tmp_path)
+
+
+def test_a_fault_that_moeq_makes_on_both_sides_passes_verify_and_fails_here(tmp_path, monkeypatch):
+    forward = RoutedExperts.forward
+    monkeypatch.setattr(RoutedExperts, "forward", lambda *arguments: 1.05 * forward(*arguments))
+    with pytest.raises(AssertionError, match="source's perplexity"):
+        compare_with_transformers("mixtral", tmp_path)
 
 
 @pytest.mark.parametrize("model_type", UNMEASURED)

@@ -87,6 +87,12 @@ def test_fused_moe_refuses_experts_whose_outputs_are_normalised(tmp_path):
         moeq.FusedMoE.from_checkpoint(tmp_path, routed_only=True)
 
 
+def test_a_model_with_two_banks_is_not_called_incomplete_by_the_loader(tmp_path):
+    saved = tiny_model("ernie4_5_vl_moe", tmp_path, experts=4)
+    with pytest.raises(moeq.MoeqError, match=r"second bank of experts.*--scheme bf16"):
+        load_pretrained(type(saved), Checkpoint.open(tmp_path), saved.config)
+
+
 def test_a_model_that_loops_is_not_calibrated_on_its_first_pass_alone(text, tmp_path):
     tiny_model("inkling2_loop_text", tmp_path / "source", experts=4, layers=3, tokenizer=True)
     with pytest.raises(moeq.MoeqError, match=r"runs layer 1 more than once.*no calibration"):

@@ -33,8 +33,8 @@ def tiny_sizes(hidden, inner, experts, top_k, layers):
     """What each key is set to, in any config that has it."""
     keys_by_value = [
         ([32, 32], "downsample_channels"),
-        (hidden, "adapter_input_size"),
-        (hidden, "hidden_size out_hidden_size text_hidden_size adapter_in_dim adapter_out_dim audio_hidden_size"),
+        (hidden, "hidden_size out_hidden_size text_hidden_size audio_hidden_size"),
+        (hidden, "adapter_input_size adapter_in_dim adapter_out_dim"),
         (inner, "moe_intermediate_size shared_experts_intermediate_size"),
         (2 * inner, "intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
         (2 * inner, "moe_shared_expert_intermediate_size first_dense_intermediate_size mlp_only_intermediate_size"),

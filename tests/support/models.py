@@ -1,6 +1,5 @@
 """Tiny models of every family, built and saved by transformers and not by moeq."""
 
-import functools
 import re
 
 import pytest
@@ -23,6 +22,10 @@ HUB_NAMES = {
     "hy_v4": {r"shared_experts\.linear_gate": "shared_experts.gate_proj"},
 }
 """Where transformers' renaming, run backwards, does not arrive at the release's names."""
+
+
+def _sections(*pairs):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(pairs)}}
 
 
 def _settings(hidden, inner, experts, top_k, layers):
@@ -69,9 +72,6 @@ def _settings(hidden, inner, experts, top_k, layers):
     audio = dict.fromkeys(("d_model", "encoder_ffn_dim", "output_dim", "downsample_hidden_size", "num_mel_bins"), 16)
     audio |= {"encoder_layers": 1, "encoder_attention_heads": 2}
 
-    def sections(*pairs):
-        return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(pairs)}}
-
     def multimodal(text, vision, **outer):
         return {"text_config": text, "vision_config": vision, **outer}
 
@@ -80,15 +80,15 @@ def _settings(hidden, inner, experts, top_k, layers):
         "qwen2_moe": qwen_shared,
         "qwen3_moe": qwen | {"norm_topk_prob": True},
         "qwen3_next": qwen_next,
-        "qwen3_5_moe": multimodal(qwen_next | sections(2, 1, 1), qwen_tower),
-        "qwen3_5_moe_text": qwen_next | sections(2, 1, 1),
-        "qwen4_exp": multimodal(qwen4 | sections(8, 4, 4), qwen_tower),
-        "qwen4_moe": multimodal(qwen4 | sections(8, 4, 4), qwen_tower),
-        "qwen3_vl_moe": multimodal(qwen | heads | sections(8, 4, 4), qwen_tower | {"deepstack_visual_indexes": [0]}),
+        "qwen3_5_moe": multimodal(qwen_next | _sections(2, 1, 1), qwen_tower),
+        "qwen3_5_moe_text": qwen_next | _sections(2, 1, 1),
+        "qwen4_exp": multimodal(qwen4 | _sections(8, 4, 4), qwen_tower),
+        "qwen4_moe": multimodal(qwen4 | _sections(8, 4, 4), qwen_tower),
+        "qwen3_vl_moe": multimodal(qwen | heads | _sections(8, 4, 4), qwen_tower | {"deepstack_visual_indexes": [0]}),
         "qwen3_omni_moe": {
             "enable_audio_output": False,
             "thinker_config": multimodal(
-                qwen | heads | sections(8, 4, 4), qwen_tower | {"deepstack_visual_indexes": [0]}, audio_config=audio
+                qwen | heads | _sections(8, 4, 4), qwen_tower | {"deepstack_visual_indexes": [0]}, audio_config=audio
             ),
         },
         "deepseek_v2": deepseek | {"topk_method": "group_limited_greedy", "n_shared_experts": 2},
@@ -104,7 +104,7 @@ def _settings(hidden, inner, experts, top_k, layers):
         "kimi_linear": kimi | linear | {"q_lora_rank": None},
         "glm4_moe": glm,
         "glm4_moe_lite": deepseek | sparse,
-        "glm4v_moe": multimodal(glm | heads | sections(4, 2, 2), qwen_tower),
+        "glm4v_moe": multimodal(glm | heads | _sections(4, 2, 2), qwen_tower),
         "glm_moe_dsa": indexed,
         "glm5_next": multimodal(
             indexed | linear | limit | {"qk_rope_head_dim": 0}, qwen_tower | {"projection_intermediate_size": 32}
@@ -184,36 +184,30 @@ def _settings(hidden, inner, experts, top_k, layers):
 
 
 def _tiny_settings(model_type, *sizes):
-    """A type's settings from the table above, or else its default config, shrunk."""
+    """A type's settings from the table above, where it may be a part of another, or else its default config, shrunk."""
     written = _settings(*sizes)
+    whole, _, part = model_type.rpartition("_")
     if model_type in written:
         return written[model_type]
-    if "text_config" in written.get(model_type.removesuffix("_text"), {}):
-        return written[model_type.removesuffix("_text")]["text_config"]
-    if model_type.removesuffix("_thinker") in written:
-        return written[model_type.removesuffix("_thinker")]["thinker_config"]
+    if f"{part}_config" in written.get(whole, {}):
+        return written[whole][f"{part}_config"]
     settings = shrunk(default_config(model_type), tiny_sizes(*sizes) | TOKENS | {"unpadded_vocab_size": VOCABULARY})
     for path, value in _exceptions(*sizes).get(model_type.removesuffix("_text"), {}).items():
-        *parts, key = path.split(".")
-        part = settings.get("text_config", settings) if not parts else functools.reduce(dict.get, parts, settings)
-        if part is not None:
-            part[key] = value
+        inner, _, key = path.rpartition(".")
+        settings.get(inner or "text_config", settings)[key] = value
     return settings
 
 
 def _exceptions(hidden, inner, experts, top_k, layers):
     """What shrinking cannot guess. A key with no dot is the language model's."""
 
-    def sections(*pairs):
-        return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(pairs)}}
-
     nemotron = {"layers_block_type": ["moe"] * layers + ["full_attention"]}
     return {
         "axk2": {"n_group": None, "topk_group": None},
         "dots3_note": {"layer_types": ["indexed_attention"] * layers},
         "doge": {"is_moe": True, "num_experts": 16},
-        "ernie4_5_vl_moe": {"moe_intermediate_size": [inner, 32], **sections(6, 6, 4)},
-        "hy_v4_vl": sections(4, 2, 2),
+        "ernie4_5_vl_moe": {"moe_intermediate_size": [inner, 32], **_sections(6, 6, 4)},
+        "hy_v4_vl": _sections(4, 2, 2),
         "inkling2_loop": {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
         "kolibri1_1": {"index_layers": [1], "kv_source_layers": list(range(layers))},
         "muse_spark": {"audio_config.hidden_sizes": [8] * 4, "audio_config.num_hidden_layers": 4},
