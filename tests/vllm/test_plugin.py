@@ -1,5 +1,6 @@
 """vLLM's own loader and MoE blocks around the plug-in, against transformers on a source that is stored without loss."""
 
+import json
 import subprocess
 import sys
 
@@ -8,13 +9,16 @@ import torch
 import transformers
 import vllm
 from safetensors.torch import save_file
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.model_loader import get_model
 
 import moeq
 from moeq.errors import MoeqError
 from moeq.formats.elements import E2M1, E4M3, INT8
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from tests.support.exact_models import block_output, exact_model, tokens, worst_error
+from tests.support.exact_models import HIDDEN, block_output, exact_model, tokens, worst_error
 from tests.support.interop import relative_error, with_fp8_attention, write
 from tests.support.tiny import load_all
 from tests.support.vllm_cpu import engine_config, loaded, moe_blocks
@@ -198,3 +202,31 @@ print("NEW", *set(sys.modules) - before)
     plugin = {f"moeq.integrations.vllm{part}" for part in ("", ".plugin", ".config", ".versions")}
     package = {"moeq", "moeq.api", "moeq.errors", "moeq.version", "moeq.json_types", "moeq.integrations"}
     assert new - sys.stdlib_module_names <= plugin | package
+
+
+def with_mtp_layer(folder):
+    """Makes the second of DeepSeek's two layers its multi-token prediction layer."""
+    tensors, layer = load_all(folder), "model.layers.1"
+    tensors |= {f"{layer}.{name}.weight": torch.ones(HIDDEN) for name in ("enorm", "hnorm", "shared_head.norm")}
+    tensors[f"{layer}.eh_proj.weight"] = torch.ones(HIDDEN, 2 * HIDDEN)
+    tensors[f"{layer}.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors[f"{layer}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "moeq.json").unlink()
+    return folder
+
+
+def test_an_mtp_layers_fp8_experts_reach_the_draft_model(tmp_path, monkeypatch):
+    model = exact_model("deepseek_v3", tmp_path / "source")
+    published = with_mtp_layer(write(tmp_path / "source", tmp_path / "fp8", "fp8-block"))
+    folder = write(published, tmp_path / "out", "mxfp4", target="rocm")
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda *_: None)  # a compiled op
+    monkeypatch.setattr(VllmConfig, "_validate_model_runner", lambda _: None)  # no runner is built
+    with loaded(folder, speculative_config={"method": "mtp", "num_speculative_tokens": 1}) as target:
+        config = get_current_vllm_config()
+        draft = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+    assert len(moe_blocks(target)) == 1
+    found = moe_blocks(draft)[0].experts.routed_experts
+    assert torch.equal(found.w13_weight.float(), model.model.layers[1].mlp.experts.gate_up_proj)
