@@ -24,7 +24,9 @@ PROJECTION_PATTERN = "gate_proj|up_proj|down_proj|w1|w2|w3"
 """The names by which engines probe a layer's experts. They try both spellings, whichever the checkpoint uses."""
 GATELESS_PROJECTION_PATTERN = f"{PROJECTION_PATTERN}|None"
 """The names by which engines probe experts without a gate, where vLLM asks for a third projection called None."""
-NOT_EXPERTS = r"re:(?!.*\.experts(\.|$)).*"
+NOT_LINEAR = r"(.*\.)?(embed_tokens|attn|attn_mha|attn_mqa)$"
+"""The modules that `ignore` leaves out. No group targets them, and SGLang's int8 loader raises if they are listed."""
+NOT_EXPERTS = rf"re:(?!.*\.experts(\.|$)|{NOT_LINEAR}).*"
 ELEMENTS = {(8, "float"): E4M3, (4, "float"): E2M1, (8, "int"): INT8, (4, "int"): INT4}
 """The element type that each pair of `num_bits` and `type` stands for."""
 SCALE_DTYPES = {E8M0: "torch.uint8", E4M3: "torch.float8_e4m3fn"}
@@ -99,7 +101,9 @@ class CompressedTensors(CheckpointFormat):
         groups, linears = _expert_groups(manifest), manifest.linears_by_scheme
         for scheme, modules in linears.items():
             groups.append(build_group(scheme, ["Linear"] if len(linears) == 1 else modules))
-        ignore = ignored_modules(manifest) if linears or options.names_in_full else [NOT_EXPERTS]
+        ignore = [NOT_EXPERTS]
+        if linears or options.names_in_full:
+            ignore = [name for name in ignored_modules(manifest) if not re.match(NOT_LINEAR, name)]
         ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in ignored_experts(manifest)]
         compressors = {group["format"] for group in groups}
         config = {
