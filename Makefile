@@ -7,8 +7,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --strict-skips -n auto --maxprocess
 ADAPTER_TESTS := tests/modeling tests/integrations tests/calibration/test_observers.py \
 	tests/calibration/test_bit_allocation.py tests/verification/whole_model/test_compare_models.py
 VLLM := vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi
+# What `make interop` installs. Each may be overridden, as with the path of a wheel or of a clone.
+SGLANG ?= sglang==1.0.1
+VLLM_ASCEND ?= vllm-ascend==0.35.0rc1
+ATOM_REPOSITORY ?= https://github.com/ROCm/ATOM.git
+ATOM_COMMIT := ffdf3bb5ddf8a15a64d521a2eeb3bc7438f9ac21
 
-.PHONY: demo test test-oldest test-vllm
+.PHONY: demo test test-oldest test-vllm interop
 
 demo: .venv/product
 	$(BIN)/moeq quantize $(MODEL) --scheme mxfp4 --target rocm -o out --overwrite
@@ -24,6 +29,14 @@ test: .venv/test
 
 test-vllm: .venv/vllm
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv/vllm $(PYTEST) tests/vllm
+
+# The other engines' own loaders judge the support table. Each runs in a process of its own, beside vLLM's packages.
+interop: .venv/vllm .venv/sglang .venv/atom .venv/vllm-ascend
+	$(call judge,sglang) tests/interop/engines/test_sglang.py
+	$(call judge,atom) tests/interop/engines/test_atom.py
+	$(call judge,vllm-ascend) tests/interop/engines/test_vllm_ascend.py
+
+judge = PYTHONPATH=$(CURDIR):$(CURDIR)/.venv/vllm:$(CURDIR)/.venv/$(1) OMP_NUM_THREADS=1 $(BIN)/pytest -q --strict-skips
 
 # The newer huggingface_hub in .venv registers a pytest plug-in, which the older one does not have.
 test-oldest: .venv/test .venv/oldest
@@ -51,4 +64,18 @@ test-oldest: .venv/test .venv/oldest
 	$(BIN)/pip install --quiet --no-compile --target $@.partial --requirement tests/vllm/requirements.txt
 	$(BIN)/pip install --quiet --no-compile --target $@.partial --upgrade --no-deps $(VLLM)
 	rm -rf $@.partial/numpy*
+	mv $@.partial $@
+
+# The engines' Python code alone. The tests stand in for the compiled packages that it imports.
+.venv/sglang: WHEEL = $(SGLANG)
+.venv/vllm-ascend: WHEEL = $(VLLM_ASCEND)
+.venv/sglang .venv/vllm-ascend: | .venv/product
+	rm -rf $@.partial
+	$(BIN)/pip install --quiet --no-compile --target $@.partial --no-deps --only-binary :all: $(WHEEL)
+	mv $@.partial $@
+
+.venv/atom: | .venv/product
+	rm -rf $@.partial
+	git clone --quiet --no-checkout $(ATOM_REPOSITORY) $@.partial
+	git -C $@.partial checkout --quiet $(ATOM_COMMIT) -- atom
 	mv $@.partial $@

@@ -71,11 +71,9 @@ def describe_experts(
         "expert_bytes": stored,
         "bits_per_weight": round(8 * stored / weights, 3),
         "kv_cache": manifest.kv_cache.to_json() if manifest.kv_cache else None,
-        "loads_in": [
-            asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(traits, config, manifest.engine, tp)
-        ],
+        "loads_in": [asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(traits, config, tp)],
         "convert_with": serving_flags(traits, target) if format.kernel_ready and target else None,
-        "served": served.to_json() if served else None,
+        "served": served.to_json(traits, tp) if served else None,
         "cautions": cautions(traits, config, manifest.engine),
     }
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from moeq.engines import ENGINES, support_rows
 from moeq.engines.chips import CHIPS
-from moeq.engines.engine import Engine, KnownBug
+from moeq.engines.engine import Engine, Flag
+from moeq.engines.known_bug import KnownBug
 from moeq.engines.support import SERVING_ENGINES
 from moeq.formats.schemes import SCHEMES
 
@@ -41,32 +42,51 @@ def formats_cell(engine: Engine, scheme: str) -> str:
 
 def section(engine: Engine) -> str:
     """Return an engine's section of the page: its heading, its rows and its notes."""
-    rows = [
-        [f"`{row['scheme']}`", f"`{row['format']}`", row["hardware"], row["evidence"], row["limits"]]
-        for row in support_rows()
-        if row["engine"] == engine.name
-    ]
-    table = markdown_table(["Scheme", "Format", "Hardware", "Evidence", "Limits"], rows)
+    plain_command = engine.command_with([], tp=1)
+    schemes_alike: dict[tuple[str, ...], list[str]] = {}
+    for row in support_rows():
+        if row["engine"] == engine.name:
+            flags = " ".join(row["command"].replace(plain_command, "").split())
+            cells = (f"`{row['format']}`", row["hardware"], row["evidence"], row["computes_with"], row["limits"])
+            schemes_alike.setdefault((*cells, f"`{flags}`" if flags else ""), []).append(row["scheme"])
+    rows = [[quoted(schemes), *cells] for cells, schemes in schemes_alike.items()]
+    table = markdown_table(["Schemes", "Format", "Hardware", "Evidence", "Computes with", "Limits", "Flags"], rows)
     bullets = "\n".join(f"- {note}" for note in notes(engine))
-    return f"## {engine.name} ({engine.version})\n\n{table}\n\n{bullets}"
+    return f"## {engine.name} ({engine.version})\n\n`{plain_command}`\n\n{table}\n\n{bullets}"
 
 
 def notes(engine: Engine) -> Iterator[str]:
     """Yield a sentence for each fact about an engine that is in none of its rows."""
+    yield f"Model types: {quoted(engine.model_types)}."
+    if engine.unlisted_formats:
+        yield f"A type that no family lists, if the engine has it: as {quoted(engine.unlisted_formats)}."
     yield f"Layers may differ in scheme in: {quoted(engine.mixed_formats) or 'no format'}."
     yield f"Some may stay unquantized in: {quoted(engine.partial_formats) or 'no format'}."
     types_by_formats: dict[tuple[str, ...], list[str]] = {}
-    for model_type in engine.formats_by_model_type:
-        types_by_formats.setdefault(tuple(engine.formats_for(model_type)), []).append(model_type)
+    for model_type in engine.model_types:
+        if engine.formats_for(model_type) != engine.formats:
+            types_by_formats.setdefault(tuple(engine.formats_for(model_type)), []).append(model_type)
     for formats, model_types in types_by_formats.items():
-        limit = f"only as {quoted(formats)}" if formats else "not known to load"
-        yield f"{quoted(model_types)}: {limit}."
-    if engine.default_formats is not None:
-        yield f"Other model types: only as {quoted(engine.default_formats)}."
+        yield f"{quoted(model_types)}: only as {quoted(formats)}."
+    if engine.unchecked_rows:
+        cells = ", ".join(f"`{row.scheme}` in `{row.format}`" for row in engine.unchecked_rows)
+        yield f"Its parser also takes {cells}, but its models may not. `--format` writes these, with a caution."
+    for flag in engine.chip_flags:
+        yield f"Without `{flag.text}` {needed_for(flag)}, {flag.reason}."
     if engine.shared_expert_flag:
         yield f"Where a shared expert has another scheme than its layer, the command has `{engine.shared_expert_flag}`."
     for bug in engine.known_bugs:
         yield f"{handling(engine, bug)} for {affected(bug)}: {bug.reason}."
+
+
+def needed_for(flag: Flag) -> str:
+    """Return the words for where an engine needs a flag."""
+    text = f"on {' and '.join(CHIPS[chip] for chip in flag.chips)}"
+    if flag.formats:
+        text += f" for {quoted(flag.formats)}"
+    if flag.model_types:
+        text += f" ({quoted(flag.model_types)})"
+    return text
 
 
 def handling(engine: Engine, bug: KnownBug) -> str:

@@ -1,7 +1,9 @@
 """The results of `inspect`, `quantize` and `convert`, as text."""
 
+import json
 import shlex
 from collections.abc import Mapping
+from itertools import groupby
 
 from moeq.display.text import Result, counted, labelled_lines, size_text
 
@@ -27,25 +29,48 @@ def kv_cache_text(cache: Result) -> str:
 
 def convert_command(checkpoint: str, name: str, flags: Mapping[str, str]) -> str:
     """Return the shell command that converts a kernel-ready checkpoint for an engine, into `<name>-<engine>`."""
+    output = _not_an_option(f"{name}-{flags['engine']}")
     options = (word for flag, value in flags.items() for word in (f"--{flag}", value))
-    return shlex.join(["moeq", "convert", checkpoint, "-o", f"{name}-{flags['engine']}", *options])
+    return shlex.join(["moeq", "convert", _not_an_option(checkpoint), "-o", output, *options])
+
+
+def command_for(command: str, checkpoint: str) -> str:
+    """Return an engine's command with a checkpoint's path or id for `{model}`, quoted for Python or for the shell."""
+    if '"{model}"' in command:
+        return command.replace('"{model}"', json.dumps(checkpoint, ensure_ascii=False))
+    return command.replace("{model}", shlex.quote(_not_an_option(checkpoint)))
+
+
+def _not_an_option(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
 
 
 def loaders_text(result: Result, checkpoint: str) -> str:
-    """Return the engines that load a checkpoint, with its cautions and any `convert` that it needs first."""
+    """Return the engines that load a checkpoint, with their commands, its cautions and any `convert` that it needs."""
     lines = ["Loads in:", "  moeq.FusedMoE, and transformers after `import moeq.hf`"]
-    for loader in result["loads_in"]:
-        sizes = f", TP {'/'.join(map(str, loader['tp']))}" if loader["tp"] else ""
-        note = f"; {loader['note']}" if loader["note"] else ""
-        lines.append(f"  {loader['engine']} on {loader['hardware']}{sizes} ({loader['evidence']}{note})")
-    if (served := result["served"]) and served["note"]:
-        lines.append(f"As served: {served['note']}")
+    for command, loaders in groupby(result["loads_in"], key=lambda loader: loader["command"]):
+        lines += [f"  {_loader_text(loader)}" for loader in loaders]
+        lines.append(f"    {command_for(command, checkpoint)}")
     if flags := result["convert_with"]:
         lines.append("For an engine without moeq's plug-in, convert first, which loses nothing:")
         lines.append("  " + convert_command(checkpoint, checkpoint, flags))
     elif result["target"] and not result["loads_in"]:
-        lines.append("No serving engine loads these weights. For one, quantize the source again with --engine.")
+        lines.append("No serving engine is known to load these weights.")
+    if (served := result["served"]) and served["note"]:
+        lines.append(f"As served: {served['note']}")
     return "\n".join([*lines, *(f"Caution: {caution}" for caution in result["cautions"])])
+
+
+def _loader_text(loader: Result) -> str:
+    note = f"; {loader['note']}" if loader["note"] else ""
+    sizes = "/".join(map(str, loader["tp"]))
+    return f"{loader['engine']} on {loader['hardware']}, TP {sizes} ({loader['evidence']}{note})"
+
+
+def _serving_lines(result: Result, checkpoint: str) -> list[str]:
+    """Return the line with the command of the engine that a checkpoint was made for, if there is one."""
+    served = result["served"]
+    return [f"Serve it with: {command_for(served['command'], checkpoint)}"] if served else []
 
 
 def inspection_text(result: Result) -> str:
@@ -72,7 +97,8 @@ def inspection_text(result: Result) -> str:
         facts["Source"] = f"{source}, by {record['method']}, moeq {record['moeq_version']}"
     if result["format"] == "plain":
         return f"{labelled_lines(facts)}\n{_sizes_text(result['estimated_bytes'])}"
-    return f"{labelled_lines(facts)}\n{loaders_text(result, result['model'])}"
+    model = result["model"]
+    return "\n".join([labelled_lines(facts), loaders_text(result, model), *_serving_lines(result, model)])
 
 
 def _sizes_text(estimated_bytes: Mapping[str, int]) -> str:
@@ -106,4 +132,5 @@ def summary_text(result: Result) -> str:
     body = f"{labelled_lines(facts)}\n{loaders_text(result, output)}"
     if result["dry_run"]:
         return f"Would write {output}\n{body}"
-    return f"Wrote {output}\n{body}\nCheck it with: {shlex.join(['moeq', 'verify', output])}"
+    check = f"Check it with: {shlex.join(['moeq', 'verify', _not_an_option(output)])}"
+    return "\n".join([f"Wrote {output}", body, check, *_serving_lines(result, output)])

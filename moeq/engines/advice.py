@@ -105,6 +105,8 @@ def _suggestions(request: FormatRequest) -> Iterator[str]:
             yield f"--engine {' or '.join(engines)}"
         if targets := [name for name in CHIPS_OF_TARGET if _try_resolve(replace(request, target=name))]:
             yield f"--target {' or '.join(targets)}"
+        elif request.target and _try_resolve(replace(request, target=None)):
+            yield "no --target"
     if request.format and _try_resolve(replace(request, format=None)):
         yield "no --format"
 

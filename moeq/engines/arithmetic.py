@@ -34,7 +34,7 @@ class Arithmetic:
 
     def __str__(self) -> str:
         """Return the operands in words, such as "MXFP8 activations"."""
-        text = f"{_activations_name(self.activations)} activations"
+        text = _activations_text(self.activations)
         if self.from_tokens:
             text += f" from {self.from_tokens} tokens a batch"
         if self.weights and self.weights.scale:
@@ -42,8 +42,12 @@ class Arithmetic:
         return text
 
 
-def _activations_name(spec: QuantSpec | None) -> str:
+def _activations_text(spec: QuantSpec | None) -> str:
     if spec is None:
-        return "16-bit"
+        return "16-bit activations"
     name = f"{'INT' if spec.element.is_integer else 'FP'}{spec.element.bits}"
-    return f"MX{name}" if spec.scale == E8M0 and spec.block == (1, 32) else name
+    if spec.scale == E8M0 and spec.block == (1, 32):
+        return f"MX{name} activations"
+    if spec.scale is not None and spec.granularity == "group":
+        return f"{name} activations under {spec.scale.name.upper()} scales"
+    return f"{name} activations"

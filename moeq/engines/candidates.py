@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from moeq.engines.chips import CHIPS, VENDORS
-from moeq.engines.engine import Engine, Support
+from moeq.engines.engine import Engine
 from moeq.engines.request import FormatRequest
+from moeq.engines.row import Support
 from moeq.engines.support import SERVING_ENGINES
 from moeq.engines.traits import CheckpointTraits
 from moeq.errors import look_up

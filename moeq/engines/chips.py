@@ -10,9 +10,10 @@ CHIPS = {
     "mi300": "MI300",
     "mi355": "MI355",
     "ascend": "Ascend",
+    "ascend950": "Ascend 950",
     "cpu": "CPU",
 }
-"""Every chip by its key in the support table, with its name as users see it."""
+"""Every chip by its key in the support table, with its name as users see it. "Ascend" is 910B and A3."""
 
 # Each is a tuple, so that a row of the support table can add them up: HOPPER + AMD.
 AMPERE = ("ampere",)
@@ -21,13 +22,14 @@ BLACKWELL = ("blackwell",)
 MI300 = ("mi300",)
 MI355 = ("mi355",)
 ASCEND = ("ascend",)
+ASCEND_950 = ("ascend950",)
 CPU = ("cpu",)
 NVIDIA = AMPERE + HOPPER + BLACKWELL
 AMD = MI300 + MI355
 
-VENDORS = (NVIDIA, AMD, ASCEND, CPU)
+VENDORS = (NVIDIA, AMD, ASCEND + ASCEND_950, CPU)
 """Each vendor's chips, in the order in which they are tried when `--engine` comes without `--target`."""
-USUAL_FIRST = HOPPER + BLACKWELL + AMPERE + MI355 + MI300 + ASCEND + CPU
+USUAL_FIRST = HOPPER + BLACKWELL + AMPERE + MI355 + MI300 + ASCEND + ASCEND_950 + CPU
 """Every chip, in the order in which one is picked to speak of when the user names none."""
 
 CHIPS_OF_TARGET: dict[str, tuple[str, ...]] = {

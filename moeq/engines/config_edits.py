@@ -1,7 +1,8 @@
 """The last edits to an output's config.json: what an engine needs, and the guards that stop one from misreading it."""
 
 from moeq.engines.chips import CHIPS
-from moeq.engines.engine import Engine, KnownBug
+from moeq.engines.engine import Engine
+from moeq.engines.known_bug import KnownBug
 from moeq.engines.support import ENGINES, SERVING_ENGINES
 from moeq.engines.support.transformers import TRANSFORMERS
 from moeq.engines.traits import CheckpointTraits

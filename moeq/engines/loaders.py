@@ -1,13 +1,13 @@
 """The engines that load a given checkpoint, with their commands, and the engines that would misread it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moeq.engines.chips import CHIPS
 from moeq.engines.config_edits import is_guarded
 from moeq.engines.engine import TP_SIZES, Engine
 from moeq.engines.support import ENGINES
-from moeq.engines.support_text import READ, RUN
+from moeq.engines.support_text import RUN, evidence_for
 from moeq.engines.traits import CheckpointTraits
 from moeq.json_types import Json
 
@@ -22,23 +22,23 @@ class Loader:
     tp: tuple[int, ...]
     """The tensor-parallel sizes at which the engine loads the checkpoint."""
     evidence: str
-    """How the claim was checked, which is "run", "run at TP 1" or "read from source"."""
+    """How the claim was checked: "run", "run at TP 1", "parsed by the engine's code" or "read from source"."""
     command: str
     """The command that serves the checkpoint, with `{model}` standing for its path or id."""
     note: str = ""
 
 
-def loaders(traits: CheckpointTraits, config: Json, engine_name: str | None = None, tp: int = 1) -> list[Loader]:
+def loaders(traits: CheckpointTraits, config: Json, tp: int = 1) -> list[Loader]:
     """Return the engines that load a checkpoint, with one entry for all the chips on which an engine behaves alike.
 
-    `engine_name` and `tp` are what the checkpoint was made for.
+    `tp` is the tensor-parallel size that the checkpoint was made for.
     """
     chip_names: dict[Loader, list[str]] = {}
     for engine in ENGINES.values():
-        if not _config_suits(engine, config, engine_name):
+        if engine.edit_config and engine.edit_config(config) != config:
             continue
         for chip, chip_name in CHIPS.items():
-            if loader := _loader_on_chip(engine, traits, chip, tp):
+            if loader := loader_on_chip(engine, traits, chip, tp):
                 chip_names.setdefault(loader, []).append(chip_name)
     return [replace(loader, hardware=", ".join(names)) for loader, names in chip_names.items()]
 
@@ -52,6 +52,8 @@ def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = N
     """
     sentences = []
     for engine in ENGINES.values():
+        if not engine.formats_for(traits.base_type):
+            continue
         silent_bugs = [bug for bug in engine.bugs(traits) if bug.silent and not bug.flag]
         unguarded = [bug for bug in silent_bugs if not is_guarded(config, engine, bug)]
         if unguarded:
@@ -59,21 +61,14 @@ def cautions(traits: CheckpointTraits, config: Json, engine_name: str | None = N
             if engine.remedy:
                 sentence += f" To load it rightly, {engine.remedy}."
             sentences.append(sentence)
-    if engine_name and all(loader.engine != engine_name for loader in loaders(traits, config, engine_name)):
+    if engine_name and all(loader.engine != engine_name for loader in loaders(traits, config)):
         sentences.append(f"{engine_name} is not known to load this in format {traits.format}.")
     if engine_name and (note := ENGINES[engine_name].kv_cache.note(traits.kv_cache)):
         sentences.append(f"{engine_name} {note}.")
     return sentences
 
 
-def _config_suits(engine: Engine, config: Json, made_for: str | None) -> bool:
-    """Return whether an engine needs no edit to config.json, or the checkpoint was made for it and has the edit."""
-    if engine.edit_config is None:
-        return True
-    return engine.name == made_for and engine.edit_config(config) == config
-
-
-def _loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_for_tp: int) -> Loader | None:
+def loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_for_tp: int) -> Loader | None:
     """Return how an engine loads a checkpoint on one chip, with `hardware` left empty, or None if it does not."""
     matches = {tp: engine.match(traits, chip, tp) for tp in sorted({*TP_SIZES, made_for_tp})}
     tp_sizes = tuple(tp for tp, match in matches.items() if match.loads)
@@ -82,34 +77,28 @@ def _loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_fo
     tp = made_for_tp if made_for_tp in tp_sizes else tp_sizes[0]
     rows = matches[tp].rows
 
-    if any(row.run_on != chip for row in rows):
-        evidence = READ
-    elif len(tp_sizes) > 1:
-        evidence = f"{RUN} at TP 1"
-    else:
-        evidence = RUN
-    flags = engine.flags(traits, chip, rows)
-    notes = [row.note for row in rows if row.note]
-    for scheme in traits.schemes:
-        row = engine.row_for(traits, chip, scheme)
-        if row and (arithmetic := row.arithmetic_for(scheme, traits.base_type, chip)):
-            notes.append(f"computes with {arithmetic}")
-    if note := engine.kv_cache.note(traits.kv_cache):
-        notes.append(note)
-    if flags:
-        notes.append(f"needs {' '.join(flags)}")
+    flags = [flag for row in rows for flag in engine.row_flags(row, chip, traits.base_type)]
+    flags += [*engine.safety_flags(traits, chip), engine.kv_cache.flag_for(traits.kv_cache)]
+    evidence = evidence_for(engine, rows, chip)
     return Loader(
         engine.name,
         hardware="",
         tp=tp_sizes,
-        evidence=evidence,
-        command=_serving_command(engine, flags, tp),
-        note=", ".join(dict.fromkeys(notes)),
+        evidence=f"{RUN} at TP 1" if evidence == RUN and len(tp_sizes) > 1 else evidence,
+        command=engine.command_with(flags, tp),
+        note=", ".join(dict.fromkeys(filter(None, _notes(engine, traits, chip)))),
     )
 
 
-def _serving_command(engine: Engine, flags: Sequence[str], tp: int) -> str:
-    """Return an engine's command with the environment variables among `flags` before it, and the options after it."""
-    variables = [flag for flag in flags if "=" in flag]
-    options = [flag for flag in flags if "=" not in flag]
-    return " ".join([*variables, engine.command.format(model="{model}", tp=tp), *options])
+def _notes(engine: Engine, traits: CheckpointTraits, chip: str) -> Iterator[str]:
+    """Yield a phrase, which may be empty, for each thing that users should know of an engine that loads on `chip`."""
+    if traits.base_type not in engine.model_types:
+        yield f"if it has a model for {traits.model_type}"
+    for scheme in traits.schemes:
+        if row := engine.row_for(traits, chip, scheme):
+            yield row.note
+            if arithmetic := row.arithmetic_for(scheme, traits.base_type, chip):
+                yield f"computes with {arithmetic}"
+    yield engine.kv_cache.note(traits.kv_cache)
+    if flags := engine.safety_flags(traits, chip):
+        yield f"needs {' '.join(flags)}"

@@ -14,7 +14,7 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.native import Native
 from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import FORMATS, STANDARD, UNQUANTIZED
-from moeq.formats.schemes import Scheme
+from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets import target_named
 
 
@@ -31,7 +31,7 @@ def resolve(request: FormatRequest) -> FormatChoice:
     target = target_named(request.target) if request.target else None
     format = look_up("format", request.format, FORMATS) if request.format else None
     if format and format.kernel_ready and (engine or not target):
-        raise MoeqError("Format moeq is kernel-ready, and no engine loads it. Give --target, and no --engine.")
+        raise MoeqError("Format moeq is kernel-ready. Give --target and no --engine; vLLM serves it by moeq's plug-in.")
 
     if engine:
         chips = CHIPS_OF_TARGET[target.name] if target else default_chips(request, engine)
@@ -124,17 +124,21 @@ def _widened_linears(request: FormatRequest, engine: Engine, candidate: Candidat
     format = FORMATS[candidate.traits.format]
 
     def is_kept(linear: Scheme) -> bool:
-        loads = any(engine.loads_linear(candidate.traits, chip, linear) for chip in candidate.chips)
+        traits = replace(candidate.traits, linears=[(linear, ())])
+        chips = [chip for chip in candidate.chips if engine.loads_linear(traits, chip, linear)]
+        loads = any(engine.row_for(traits, chip, scheme) for chip in chips for scheme in candidate.schemes)
         return loads and format.keeps(linear, candidate.schemes)
 
     return frozenset(linear for linear in request.linears if not is_kept(linear))
 
 
 def _may_load_unchecked(request: FormatRequest, engine: Engine, chips: Sequence[str], format: CheckpointFormat) -> bool:
-    """Return whether an engine reads `format` in schemes that nobody has checked, for this model and these chips."""
-    runs_on_chips = any(chip in row.chips for row in engine.rows for chip in chips)
-    takes_model_in_any_format = engine.formats_for(request.traits(format.name).base_type) == engine.formats
-    return format.name in engine.unchecked_formats and runs_on_chips and takes_model_in_any_format
+    """Return whether an engine has the model, and parses `format` in the requested schemes on one of `chips`."""
+    traits = request.traits(format.name)
+    rows = [row for row in engine.unchecked_rows if row.format == format.name and set(row.chips) & set(chips)]
+    quantized = [scheme for scheme in traits.schemes if scheme.quantized]
+    is_parsed = all(any(row.variant(scheme) == scheme for row in rows) for scheme in quantized)
+    return is_parsed and engine.formats_for(traits.base_type) == engine.formats
 
 
 def _refusal(request: FormatRequest, engine: Engine, chips: Sequence[str], rejections: Sequence[str]) -> str:
@@ -159,11 +163,12 @@ def _missing_row_reason(request: FormatRequest, engine: Engine, chips: Sequence[
     if not formats:
         return f"it is not known to load {request.model_type} models"
     general_formats = [name for name in engine.formats if not FORMATS[name].model_types]
-    if any(name not in formats for name in general_formats):
+    if any(name not in formats for name in general_formats) and request.format not in formats:
         return f"it loads {request.model_type} models only as {' or '.join(formats)}"
     for format, chip in product(formats, chips):
         traits = request.traits(format)
         guarded_bugs = [bug for bug in engine.bugs(traits, chip) if bug.guard]
-        if guarded_bugs and engine.rows_for(traits, chip):
+        weights = {SCHEMES[row.scheme].weights for row in engine.rows if row.format == format and chip in row.chips}
+        if guarded_bugs and any(scheme.weights in weights for scheme in traits.schemes):
             return guarded_bugs[0].reason
     return "it has no loader for that"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from moeq.engines.chips import CHIPS, USUAL_FIRST, chips_named
 from moeq.engines.engine import Engine
+from moeq.engines.loaders import loader_on_chip
 from moeq.engines.support import ALIASES, ENGINES
 from moeq.engines.traits import CheckpointTraits
 from moeq.errors import MoeqError, look_up
@@ -27,12 +28,16 @@ class Served:
     sentence: str | None
     """What to tell users, if any served scheme is not the stored one."""
 
-    def to_json(self) -> Json:
+    def to_json(self, traits: CheckpointTraits, tp: int) -> Json:
+        """Return the entry `served` of a summary, for a checkpoint that was made for `tp` ranks."""
+        loader = loader_on_chip(ENGINES[self.engine], traits, self.chip, tp)
+        assert loader is not None
         return {
             "engine": self.engine,
             "hardware": CHIPS[self.chip],
             "schemes": {str(stored): str(served) for stored, served in self.schemes.items()},
             "note": self.sentence,
+            "command": loader.command,
         }
 
 

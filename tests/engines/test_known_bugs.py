@@ -10,7 +10,8 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES
-from tests.support.interop import quantization_config, write
+from tests.support.engine_cases import edited
+from tests.support.interop import quantization_config, with_fp8_attention, write
 from tests.support.models import tiny_model
 
 CT = "compressed-tensors"
@@ -143,7 +144,7 @@ def test_fastdeploy_is_not_listed_for_a_config_that_lacks_its_names(sources, tmp
 @pytest.mark.parametrize(
     ("model_type", "flags", "cause"),
     [
-        ("mixtral", {"scheme": "fp8-block", "engine": "fastdeploy"}, "only as plain"),
+        ("mixtral", {"scheme": "fp8-block", "engine": "fastdeploy"}, "not known to load mixtral"),
         ("llama4_text", {"scheme": "w4a8-fp8"}, "router weights twice"),
         ("llama4_text", {"scheme": "fp8-channel", "engine": "vllm", "target": "blackwell"}, "--moe-backend triton"),
         ("qwen3_moe", {"scheme": "w4a8-fp8", "engine": "vllm", "static_activations": True}, "no --static-activations"),
@@ -175,4 +176,27 @@ def test_mxfp4_for_vllm_on_blackwell_declares_the_activations_that_it_computes_w
 def test_commands_have_the_size_that_the_checkpoint_was_made_for(sources, tmp_path, tp):
     summary = moeq.quantize(sources("qwen3_moe"), tmp_path / "out", scheme="w4a16", engine="vllm", tp=tp)
     assert summary["loads_in"] == moeq.inspect(tmp_path / "out")["loads_in"]
-    assert set(commands(tmp_path / "out", "vllm")) == {f"vllm serve {{model}} --tensor-parallel-size {tp}"}
+    command = f"vllm serve {{model}} --tensor-parallel-size {tp}"
+    assert set(commands(tmp_path / "out", "vllm")) == {command, f"VLLM_ROCM_USE_AITER=1 {command}"}
+
+
+def test_sglang_keeps_deepseek_s_latent_projection_out_of_mxfp4(sources, tmp_path):
+    for model_type, is_needed in (("deepseek_v3", True), ("glm4_moe", False)):
+        flags = {"scheme": "mxfp4-a4", "engine": "sglang", "target": "rocm", "dry_run": True}
+        command = moeq.quantize(sources(model_type), tmp_path / "out", **flags)["served"]["command"]
+        assert ("SGLANG_USE_MLA_ABSORB_BF16=1" in command) == is_needed
+
+
+def test_sglang_s_int8_loader_gets_no_other_scheme(sources, tmp_path):
+    source = with_fp8_attention(write(sources("qwen3_moe"), tmp_path / "fp8", "fp8-block"))
+    assert not commands(write(source, tmp_path / "any", "w8a8"), "sglang")
+    made_for_it = write(source, tmp_path / "sglang", "w8a8", engine="sglang")
+    assert commands(made_for_it, "sglang") and not Checkpoint.open(made_for_it).linears
+
+
+def test_a_kernel_ready_checkpoint_is_guarded_against_atom_and_an_older_one_is_warned_of(sources, tmp_path):
+    folder = write(sources("qwen3_moe"), tmp_path / "out", "mxfp4", target="rocm")
+    assert moeq.inspect(folder)["cautions"] == []
+    older = edited(folder, tmp_path / "older", lambda config: config.pop("activation_scheme"))
+    assert "atom may load this without an error" in moeq.inspect(older)["cautions"][0]
+    assert moeq.verify(older, quick=True, against=sources("qwen3_moe"))["passed"]

@@ -17,6 +17,7 @@ from moeq.checkpoint.to_torch import load_tensor
 from moeq.formats.elements import E4M3, INT8
 from moeq.formats.schemes import SCHEMES
 from moeq.loading.block import load_block_parts, load_routed
+from tests.support.engine_cases import NEEDS
 from tests.support.interop import compared_rows, relative_error, with_fp8_attention, write
 from tests.support.models import tiny_model
 from tests.support.tiny import load_all
@@ -47,16 +48,6 @@ SCALES_ROUNDED_AGAIN = {"w4a8-fp8": 2.0**-4}
 """CUTLASS rounds the scales of the groups to E4M3. That error is independent of the activations', so squares add."""
 WEIGHT_ONLY = ("mxfp4-a4", "nvfp4")
 """Hopper has no such arithmetic, and vLLM leaves the activations in bf16."""
-NEEDS = {
-    "glm4_moe": {"head_dim": 128},
-    "minimax_m2": {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True, "attn_type_list": [1]},
-    "qwen3_vl_moe": {"norm_topk_prob": True},
-    "llama4_text": {"top_k": 1},
-    "gpt_oss": {"swiglu_limit": 7.0},
-    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-}
-"""What vLLM asks of a model beyond what transformers does."""
 
 
 @pytest.fixture(scope="module")

@@ -63,7 +63,7 @@ def test_every_scheme(source, tmp_path, scheme, static, group):
 
 def test_the_schemes_above_reach_every_cell_of_the_support_table():
     variants = {(scheme, static) for scheme, static, _ in VARIANTS} | {("bf16", False)}
-    rows = [row for engine in ENGINES.values() for row in engine.rows]
+    rows = [row for engine in ENGINES.values() for row in engine.rows if row.format != "moeq"]
     assert {(row.scheme, static) for row in rows for static in row.static} <= variants
 
 

@@ -11,11 +11,11 @@ from moeq.engines.chips import CHIPS, CHIPS_OF_TARGET
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
-from tests.support.models import save_tokenizer, tiny_model
+from tests.support.engine_cases import Sources
+from tests.support.models import save_tokenizer
 from tests.support.tiny import save_checkpoint, tiny_tensors
 
 SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
-MODEL_OF = {"mxfp4": "gpt_oss", "deepseek-v4": "deepseek_v4"}
 TARGET_OF = {chips[0]: target for target, chips in CHIPS_OF_TARGET.items() if len(chips) == 1}
 ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows if row.format != "moeq"]
 CELLS = {
@@ -29,14 +29,7 @@ STATIC_KERNELS += [("paddle", "w4a8-fp8"), ("rocm", "mxfp4-a8")]
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sources")
-
-    def source(model_type="qwen3_moe"):
-        if not (root / model_type).exists():
-            tiny_model(model_type, root / model_type, tokenizer=True, **SIZES)
-        return root / model_type
-
-    return source
+    return Sources(tmp_path_factory.mktemp("sources"), **SIZES)
 
 
 def flags_of(scheme, static=False, group=None):
@@ -67,7 +60,7 @@ def assert_way_to_an_engine(folder, target):
 @pytest.mark.parametrize(("scheme", "format", "static", "group"), CELLS)
 def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme, format, static, group):
     engine, row = CELLS[scheme, format, static, group]
-    source = sources(MODEL_OF.get(format, "granitemoe" if row.model_types else "qwen3_moe"))
+    source = sources.for_row(row)
     summary = moeq.quantize(source, tmp_path / "out", engine=engine, format=format, **flags_of(scheme, static, group))
     written = Checkpoint.open(tmp_path / "out")
     assert (written.format.name, written.layers[0].scheme.name) == (format, scheme)
@@ -79,7 +72,7 @@ def test_every_scheme_and_format_of_the_support_table(sources, tmp_path, scheme,
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_alone_picks_a_format_that_it_loads_on_each_of_its_chips(sources, tmp_path, engine):
     for row in [row for name, row in ROWS if name == engine]:
-        source = sources(MODEL_OF.get(row.format, "granitemoe" if row.model_types else "qwen3_moe"))
+        source = sources.for_row(row)
         for chip in set(row.chips) & set(TARGET_OF):
             flags = flags_of(row.scheme, row.static[0]) | {"engine": engine, "target": TARGET_OF[chip], "tp": 2}
             flags |= {"tp": 1} if ENGINES[engine].tp_sizes == (1,) else {}
@@ -121,6 +114,11 @@ def suggestions(message):
         ({"scheme": "w8a8", "engine": "vllm-ascend", "tp": 3}, "TP 1/2/4/8/16", "--tp 1 or 2 or 4 or 8 or 16"),
         ({"scheme": "fp8-block", "target": "rocm", "tp": 8}, "leave a rank empty", "--tp 1 or 2 or 4"),
         ({"scheme": "nvfp4-a16", "target": "ascend"}, "it has w8a8, w4a8, bf16", "--scheme w4a8"),
+        (
+            {"scheme": "mxfp8", "engine": "vllm-ascend", "target": "ascend"},
+            "cannot load mxfp8 on Ascend",
+            "no --target",
+        ),
         ({"scheme": "fp8-tensor", "engine": "trtllm"}, "trtllm cannot load", "--static-activations"),
         ({"scheme": "nvfp4-a16", "engine": "transformers"}, "transformers cannot load", "--engine vllm"),
         ({"scheme": "w8a8", "engine": "transformers"}, "`import moeq.hf`", "--scheme w8a16"),
@@ -144,6 +142,11 @@ def test_a_refusal_comes_first_and_all_that_it_suggests_works(tmp_path, flags, c
     ("model_type", "engine", "cause"),
     [
         ("granitemoe", "trtllm", "not known to load granitemoe models"),
+        ("granitemoe", "atom", "not known to load granitemoe models"),
+        ("llama4_text", "atom", "not known to load llama4_text models"),
+        ("mixtral", "fastdeploy", "not known to load mixtral models"),
+        ("jamba", "sglang", "not known to load jamba models"),
+        ("solar_open", "vllm", "not known to load solar_open models"),
         ("gpt_oss", "fastdeploy", "gpt_oss models only as plain"),
         ("llama4_text", "transformers", "at random"),
     ],

@@ -18,8 +18,6 @@ from tests.support.tiny import load_all
 INPUT_RANGE = {"gate": 7.0, "up": 7.0, "down": 14.0}
 """Above what tiny models reach on inputs of unit variance."""
 COMPARED_ON = {"vllm": "hopper", "transformers": "cpu"}
-NOT_COMPARED = {"vllm": "deepseek-v4"}
-"""vLLM refuses a tiny DeepSeek-V4's attention."""
 
 
 def write(source, output, scheme, static=False, group_size=None, **flags):
@@ -92,14 +90,13 @@ def assert_same_weights(theirs, folder, source, steps=0):
 
 
 def compared_rows(engine):
-    """The rows of the support table that the engine's test loads, each in all its variants."""
-    hardware, left_out = COMPARED_ON[engine], NOT_COMPARED.get(engine)
+    """The rows in standard formats that the engine's test in tests/interop/ loads, each in all its variants."""
     return [
         pytest.param(
             row, static, group, id=f"{row.scheme}-{row.format}-{static}-{group}" + "".join(row.model_types[:1])
         )
         for row in ENGINES[engine].rows
-        if hardware in row.chips and row.format != left_out
+        if COMPARED_ON[engine] in row.chips and not row.only_read and row.format != "moeq"
         for static in row.static
         for group in row.group_sizes or [None]
     ]

@@ -33,7 +33,7 @@ def source(tmp_path_factory):
         (FOR_ATOM, {}, "atom", "MI355", "MXFP4"),
         (FOR_ATOM, {"engine": "vLLM"}, "vllm", "MI355", "MXFP8"),
         ({"engine": "vllm", "target": "hopper"}, {"target": "blackwell"}, "vllm", "Blackwell", "MXFP4"),
-        (QUARK, {"engine": "atom"}, "atom", "MI355", "MXFP4"),
+        (QUARK, FOR_ATOM, "atom", "MI355", "MXFP4"),
     ],
 )
 def test_what_the_flags_leave_out_is_what_it_was_made_for(source, tmp_path, made, flags, engine, hardware, served):

@@ -98,7 +98,7 @@ CASES = {
     "vllm on MI355": (AMD, {"engine": "vllm", "target": "rocm"}, mxfp4, mxfp8),
     "atom": (AMD, {"engine": "atom", "target": "rocm"}, mxfp4, mxfp4),
     "made for nothing": (AMD, {}, mxfp4, unrounded),
-    "weights only": (AMD, {"engine": "atom", "weights_only": True}, mxfp4, unrounded),
+    "weights only": (AMD, {"engine": "atom", "target": "rocm", "weights_only": True}, mxfp4, unrounded),
     "less rounding": (
         {"scheme": "mxfp4-a4", "format": "compressed-tensors"},
         {"engine": "vllm", "target": "hopper"},
@@ -147,7 +147,7 @@ def test_that_comparison_sees_a_rounding_that_is_skipped(source, served, skipped
 @pytest.mark.parametrize(
     ("made", "flags", "twin"),
     [
-        (AMD, {"engine": "atom"}, "mxfp4-a4"),
+        (AMD, {"engine": "atom", "target": "rocm"}, "mxfp4-a4"),
         (
             {"scheme": "nvfp4", "calibration": "default", "calibration_tokens": 64, "method": "nearest"},
             {"engine": "vllm", "target": "hopper"},
@@ -181,4 +181,4 @@ def test_a_second_rounding_adds_to_the_error_on_random_tokens_and_to_its_bound(s
 def test_coarser_activations_hide_no_wrong_weight(source, tmp_path):
     moeq.quantize(source, out := tmp_path / "out", **AMD)
     plant(out, lambda tensors: tensors["model.layers.0.mlp.experts.2.down_proj.weight_scale"][7, 3].add_(1))
-    assert moeq.verify(out, quick=True, engine="atom")["problems"][0].startswith("Expert 2 of layer 0")
+    assert moeq.verify(out, quick=True, engine="atom", target="rocm")["problems"][0].startswith("Expert 2 of layer 0")

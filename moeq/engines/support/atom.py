@@ -1,18 +1,32 @@
-"""What ATOM, AMD's serving engine, loads."""
+"""What ATOM, AMD's serving engine, loads, and what it gets wrong."""
 
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, MI355
 from moeq.engines.engine import Engine
-from moeq.engines.support.shorthand import AITER_BATCH, EITHER, OWN_FORMATS, STATIC, fp8_block_rows, rows
-from moeq.formats.schemes import MXFP4
+from moeq.engines.known_bug import KnownBug
+from moeq.engines.support.shorthand import (
+    AITER_BATCH,
+    AS_RELEASED,
+    DEEPSEEK_V3,
+    EITHER,
+    FP8_BLOCK,
+    OWN_FORMATS,
+    QUARK_GPT_OSS,
+    STATIC,
+    fp8_block_rows,
+    rows,
+)
+from moeq.formats.schemes import MXFP4, MXFP8
 
 CHOSEN_BY_AITER = (
-    Arithmetic(MXFP4, model_types=("gpt_oss", "minimax_m3_vl"), from_tokens=AITER_BATCH),
-    Arithmetic(None, model_types=("kimi_k3",)),
-    Arithmetic(MXFP4),
+    Arithmetic(MXFP4, model_types=("gpt_oss", "minimax_m3_vl"), chips=MI355, from_tokens=AITER_BATCH),
+    Arithmetic(None, chips=MI355, model_types=("kimi_k3",)),
+    Arithmetic(MXFP4, chips=MI355),
 )
 """The arithmetic of MXFP4 weights on MI355, which AITER picks by the activation function, whatever the config says."""
+INTERLEAVED = "AITER_BF16_FP8_MOE_BOUND=0 ATOM_MOE_GU_ITLV=1"
+"""The variables with which AITER takes MXFP8 activations, as ATOM's own recipe for DeepSeek-V4 has them."""
 
 ATOM = Engine(
     name="atom",
@@ -25,11 +39,29 @@ ATOM = Engine(
         *rows("fp8-channel", "quark", AMD),
         *fp8_block_rows("fp8", AMD),
         *fp8_block_rows("quark", AMD),
-        *rows("mxfp4", "mxfp4", MI355, computes=CHOSEN_BY_AITER),
-        *rows("mxfp4 mxfp4-a4", "quark", MI355, computes=CHOSEN_BY_AITER),
+        *rows("fp8-block-ue8m0", "deepseek-v4", AMD, alignment=FP8_BLOCK, **AS_RELEASED),
+        # It cuts gpt-oss's scales at a rank's first channel, even inside a group, so each share must be whole groups.
+        *rows("mxfp4", "mxfp4", AMD, computes=CHOSEN_BY_AITER),
+        *rows("mxfp4 mxfp4-a4", "quark", AMD, computes=CHOSEN_BY_AITER),
         *rows("mxfp4-a8", "quark", MI355, static=STATIC, computes=CHOSEN_BY_AITER),
+        *rows("mxfp4-a8", QUARK_GPT_OSS, MI355, static=STATIC, flags="ATOM_USE_TRITON_MOE=1"),
+        *rows("mxfp4-a8", "deepseek-v4", MI355, activations=MXFP8, flags=INTERLEAVED, **AS_RELEASED),
     ],
+    is_parsed=True,
+    model_types=(
+        *("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe", *DEEPSEEK_V3, "deepseek_v32", "deepseek_v4", "kimi_k3"),
+        *("glm4_moe", "glm_moe_dsa", "minimax_m2", "minimax_m3_vl", "gpt_oss", "mimo_v2_flash"),
+    ),
     mixed_formats=("quark",),
     partial_formats=("quark",),
     formats_by_model_type=OWN_FORMATS,
+    tp_sizes=tuple(range(1, 9)),
+    known_bugs=(
+        KnownBug(
+            "it guesses a scheme from the words in a config that it does not know",
+            formats=("moeq",),
+            # Its parser takes this key for a string, and raises on a list.
+            guard={"activation_scheme": ["(ATOM would misread these kernel-ready experts. Use `moeq convert`.)"]},
+        ),
+    ),
 )

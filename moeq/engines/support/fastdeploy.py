@@ -2,7 +2,7 @@
 
 from moeq.engines.chips import AMPERE, HOPPER
 from moeq.engines.engine import Engine
-from moeq.engines.support.shorthand import FP8_BLOCK, OWN_FORMATS, rows
+from moeq.engines.support.shorthand import FP8_BLOCK, rows
 from moeq.json_types import Json
 
 _DEEPSEEK = {"model.": "deepseek_v3.", ".fused_qkv_a_proj": ".qkv_a_proj_with_mqa", ".indexer.": "."}
@@ -40,7 +40,7 @@ FASTDEPLOY = Engine(
         *rows("bf16", "plain", AMPERE + HOPPER),
         *rows("fp8-block fp8-block-ue8m0", "fp8", HOPPER, alignment=FP8_BLOCK),
     ],
-    formats_by_model_type={**dict.fromkeys(RENAMES, ("plain", "fp8")), **OWN_FORMATS},
-    default_formats=("plain",),
+    model_types=(*RENAMES, "gpt_oss"),
+    formats_by_model_type={"gpt_oss": ("plain",)},
     edit_config=adapt_config,
 )

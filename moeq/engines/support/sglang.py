@@ -4,21 +4,27 @@ from dataclasses import replace
 
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
-from moeq.engines.chips import AMD, BLACKWELL, CPU, HOPPER, MI355, NVIDIA
-from moeq.engines.engine import Engine, KnownBug
+from moeq.engines.chips import AMD, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA
+from moeq.engines.engine import Engine, Flag
+from moeq.engines.known_bug import KnownBug
 from moeq.engines.support.shorthand import (
     CT,
+    DEEPSEEK_V3,
     EITHER,
+    GPT_OSS_ON_AITER,
     GROUP_SIZES,
+    IN_VLLM_AND_SGLANG,
     MARLIN,
     NO_FP4,
     OWN_FORMATS,
+    QUARK_GPT_OSS,
     STATIC,
     fp8_block_rows,
     rows,
 )
 from moeq.engines.traits import CheckpointTraits
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
+from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.schemes import MXFP8, WHOLE
 
 KIMI = ("kimi_k2", "kimi_k25")
@@ -41,6 +47,15 @@ def _has_static_mxfp4(traits: CheckpointTraits) -> bool:
     return any(scheme.name == "mxfp4-a8" and scheme.static for scheme in traits.schemes)
 
 
+def _is_all_w8a8(traits: CheckpointTraits) -> bool:
+    """Return whether all experts and quantized linears are w8a8, which is all that `w8a8_int8` takes them for."""
+    return all(scheme.name == "w8a8" for scheme, _ in (*traits.layers, *traits.linears))
+
+
+def _has_fp8_blocks(traits: CheckpointTraits) -> bool:
+    return any(is_blocked(scheme) for scheme, _ in (*traits.layers, *traits.linears))
+
+
 RENAME_PACKED = ("granitemoe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k3", "qwen3_5_moe")
 """The model types for which SGLang maps `weight_packed` to the parameter of its MXFP4 experts."""
 SHARE_A_RENAMING_LOADER = ("kimi_k25", "glm_moe_dsa", "hy_v4", "minimax_m3_vl", *DeepSeekV4.model_types)
@@ -58,6 +73,9 @@ FUSED_SHARED = KnownBug(
     when=_fuses_other_scheme,
     flag=NO_FUSION,
 )
+QUARK_GUARD = {"requantization_method": "quark_mxfp4"}
+"""SGLang raises when it is asked to quantize a checkpoint in format quark again."""
+GPT_OSS_COMPUTES = (Arithmetic(MXFP8, chips=BLACKWELL), GPT_OSS_ON_AITER)
 FLASHINFER = {"flags": "--moe-runner-backend flashinfer_mxfp4"}
 
 SGLANG = Engine(
@@ -76,24 +94,48 @@ SGLANG = Engine(
         *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=STATIC),
         *rows("fp8-tensor", "modelopt", HOPPER + BLACKWELL, static=STATIC),
         *rows("fp8-tensor", "quark", AMD, static=EITHER),
-        *rows("fp8-channel", CT, HOPPER + BLACKWELL),
+        *rows("fp8-channel", CT, HOPPER + BLACKWELL + AMD),
         *rows("fp8-channel", "quark", AMD),
         *fp8_block_rows("fp8", HOPPER + BLACKWELL + AMD + CPU),
         *fp8_block_rows(CT, HOPPER + BLACKWELL),
-        *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL),
-        *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL + CPU, computes=(Arithmetic(MXFP8, chips=BLACKWELL),)),
+        *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL, only_read=True),
+        *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL + MI355 + CPU, cuts_by_groups=True, computes=GPT_OSS_COMPUTES),
         *rows("mxfp4", CT, NVIDIA, model_types=RENAME_PACKED, **MARLIN),
-        *rows("mxfp4-a4", "quark", MI355),
-        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL, activations=MXFP8, computes=NO_FP4, **FLASHINFER),
+        *rows("mxfp4-a4", "quark", AMD, computes=(Arithmetic(None, chips=MI300),)),
+        *rows("mxfp4-a8", QUARK_GPT_OSS, MI355, static=STATIC, cuts_by_groups=True),
+        *rows(
+            "mxfp4-a8",
+            "deepseek-v4",
+            HOPPER + BLACKWELL,
+            activations=MXFP8,
+            computes=NO_FP4,
+            only_read=True,
+            **FLASHINFER,
+        ),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN),
         *rows("nvfp4", CT, NVIDIA, computes=NO_FP4, **MARLIN),
         *rows("nvfp4", "modelopt", NVIDIA, computes=NO_FP4, **MARLIN),
-        *rows("w8a8", CT, NVIDIA + CPU, flags="--quantization w8a8_int8"),
+        *rows(
+            "w8a8", CT, NVIDIA + CPU, flags="--quantization w8a8_int8", when=_is_all_w8a8, note="beside no other scheme"
+        ),
         *rows("w8a16", CT, NVIDIA, group_sizes=(WHOLE, *GROUP_SIZES), **MARLIN),
         *rows("w4a16", CT, NVIDIA, group_sizes=(*GROUP_SIZES, WHOLE), **MARLIN),
         *rows("w4a8-fp8", CT, HOPPER),
     ],
+    is_parsed=True,
+    model_types=(*IN_VLLM_AND_SGLANG, "qwen4_moe", "qwen3_omni_moe", "dbrx"),
+    unlisted_formats=("plain", CT, "fp8", "modelopt", "quark"),
+    chip_flags=(
+        Flag("SGLANG_USE_AITER=1", AMD, reason="it leaves AITER's kernels unused, and raises on some schemes"),
+        Flag(
+            "SGLANG_USE_MLA_ABSORB_BF16=1",
+            MI355,
+            formats=("quark",),
+            model_types=DEEPSEEK_V3,
+            reason="it rounds an unquantized `kv_b_proj` to MXFP4",
+        ),
+    ),
     mixed_formats=(CT, "quark"),
     partial_formats=(CT, "fp8", "modelopt", "quark"),
     formats_by_model_type=OWN_FORMATS,
@@ -121,10 +163,15 @@ SGLANG = Engine(
             "it computes gpt-oss's activation in place of the model's, given static scales",
             formats=("quark",),
             schemes=("mxfp4-a8",),
-            except_model_types=("gpt_oss",),
             when=_has_static_mxfp4,
-            # It raises when asked to quantize such a checkpoint again.
-            guard={"requantization_method": "quark_mxfp4"},
+            guard=QUARK_GUARD,
+        ),
+        KnownBug(
+            "it skips the scales of FP8 blocks",
+            formats=("quark",),
+            except_model_types=DEEPSEEK_V3,  # their loader finds the scales of attention, and raises on the others
+            when=_has_fp8_blocks,
+            guard=QUARK_GUARD,
         ),
     ),
     shared_expert_flag=NO_FUSION,

@@ -6,11 +6,12 @@ from typing import Any
 
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.chips import AMPERE, BLACKWELL, CPU, HOPPER, MI355
-from moeq.engines.engine import Support
+from moeq.engines.row import Support
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
 from moeq.formats.schemes import MXFP8, SCHEMES
 
 CT = "compressed-tensors"
+QUARK_GPT_OSS = "quark-gpt-oss"
 STATIC = (True,)
 """The value of `Support.static` for a kernel that needs static activation scales."""
 EITHER = (False, True)
@@ -30,8 +31,45 @@ GPT_OSS_ON_AITER = Arithmetic(MXFP8, chips=MI355, from_tokens=AITER_BATCH)
 
 GRANITE = ("granitemoe", "granitemoeshared", "granitemoehybrid")
 LLAMA4 = ("llama4",)
-OWN_FORMATS = {"gpt_oss": ("plain", "mxfp4"), **dict.fromkeys(DeepSeekV4.model_types, ("deepseek-v4",))}
+IN_VLLM_AND_SGLANG = (
+    *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen3_vl_moe"),
+    *(
+        "deepseek_v2",
+        "deepseek_v3",
+        "deepseek_v32",
+        "deepseek_v4",
+        "deepseek_v41",
+        "kimi_k2",
+        "kimi_k25",
+        "kimi_linear",
+    ),
+    *("kimi_k3", "glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa", "glm5_next", "minimax_m2", "minimax_m3_vl"),
+    *(
+        "gpt_oss",
+        *LLAMA4,
+        *GRANITE,
+        "olmoe",
+        "phimoe",
+        "ernie4_5_moe",
+        "hunyuan_v1_moe",
+        "hy_v3",
+        "hy_v4",
+        "nemotron_h",
+    ),
+    *("gemma4", "step3p5", "step3p7", "longcat_flash", "lfm2_moe", "inkling_mm_model", "inkling", "afmoe"),
+    *("bailing_hybrid", "cohere2_moe", "exaone_moe", "mimo_v2_flash"),
+)
+"""The model types for which both vLLM and SGLang have a model."""
+OWN_FORMATS = {"gpt_oss": ("plain", "mxfp4", QUARK_GPT_OSS), **dict.fromkeys(DeepSeekV4.model_types, ("deepseek-v4",))}
 """The model types that most engines load only in their publisher's own format, each with those formats."""
+DEEPSEEK_V3 = ("deepseek_v3", "kimi_k2", "kimi_k25")
+"""The model types whose language model has the architecture `DeepseekV3ForCausalLM`."""
+AS_RELEASED = {
+    "when": lambda traits: traits.shared_expert_quantized,
+    "note": "only beside the release's FP8 linears",
+    "only_read": True,
+}
+"""The keywords for a row of DeepSeek-V4 in an engine that is known to load only that arrangement."""
 
 
 def rows(schemes: str, format: str, chips: tuple[str, ...], **details: Any) -> list[Support]:

@@ -5,7 +5,8 @@ import math
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, CPU, NVIDIA
-from moeq.engines.engine import Engine, KnownBug
+from moeq.engines.engine import Engine
+from moeq.engines.known_bug import KnownBug
 from moeq.engines.support.shorthand import (
     CT,
     EITHER,
@@ -14,6 +15,7 @@ from moeq.engines.support.shorthand import (
     GROUP_SIZES,
     LLAMA4,
     NO_FP8,
+    QUARK_GPT_OSS,
     rows,
 )
 from moeq.engines.traits import CheckpointTraits
@@ -94,15 +96,16 @@ TRANSFORMERS = Engine(
     ],
     mixed_formats=(CT,),
     partial_formats=(CT, "fp8"),
+    model_types=(*MERGED, *UNMERGED, "inkling_mm_model"),
+    unlisted_formats=("plain",),
     formats_by_model_type={
         **dict.fromkeys(MERGED, ("plain", CT, "fp8", "deepseek-v4")),
+        **dict.fromkeys((*UNMERGED, "inkling_mm_model"), ("plain",)),
         "gpt_oss": ("plain", "mxfp4"),
-        **dict.fromkeys(("kimi_k2", "kimi_k3", "deepseek_v41", "step3p5", "inkling"), ()),
     },
-    default_formats=("plain",),
     known_bugs=(
         KnownBug("it takes the codes of this format for weights", formats=("moeq", "modelopt", "modelslim", "w4afp8")),
-        KnownBug("it misreads the experts where amd-quark is installed", formats=("quark",)),
+        KnownBug("it misreads the experts where amd-quark is installed", formats=("quark", QUARK_GPT_OSS)),
         KnownBug(AT_RANDOM, formats=(CT, "fp8"), model_types=UNMERGED),
         KnownBug(AT_RANDOM, formats=("fp8",), model_types=LLAMA4),
         KnownBug(

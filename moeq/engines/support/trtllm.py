@@ -4,7 +4,18 @@ from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import BLACKWELL, HOPPER, NVIDIA
 from moeq.engines.engine import Engine
-from moeq.engines.support.shorthand import CT, GRANITE, NO_FP4, OWN_FORMATS, STATIC, fp8_block_rows, rows
+from moeq.engines.support.shorthand import (
+    AS_RELEASED,
+    CT,
+    DEEPSEEK_V3,
+    FP8_BLOCK,
+    LLAMA4,
+    NO_FP4,
+    OWN_FORMATS,
+    STATIC,
+    fp8_block_rows,
+    rows,
+)
 from moeq.formats.schemes import MXFP8
 
 TRTLLM = Engine(
@@ -17,15 +28,25 @@ TRTLLM = Engine(
         *rows("fp8-tensor", "modelopt", HOPPER + BLACKWELL, static=STATIC),
         *fp8_block_rows("fp8", HOPPER + BLACKWELL),
         *fp8_block_rows("modelopt", HOPPER + BLACKWELL),
-        *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL, computes=(Arithmetic(MXFP8, chips=BLACKWELL),)),
+        *rows("fp8-block-ue8m0", "deepseek-v4", BLACKWELL, alignment=FP8_BLOCK, **AS_RELEASED),
+        *rows(
+            "mxfp4", "mxfp4", HOPPER + BLACKWELL, cuts_by_groups=True, computes=(Arithmetic(MXFP8, chips=BLACKWELL),)
+        ),
         *rows("mxfp4", "modelopt", BLACKWELL),
         *rows("mxfp4-a8", "modelopt", BLACKWELL, activations=MXFP8),
+        *rows("mxfp4-a8", "deepseek-v4", BLACKWELL, activations=MXFP8, **AS_RELEASED),
         *rows("nvfp4-a16", "modelopt", NVIDIA),
         *rows("nvfp4", "modelopt", HOPPER + BLACKWELL, computes=NO_FP4),
     ],
+    model_types=(
+        *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen3_vl_moe", *DEEPSEEK_V3),
+        *("deepseek_v32", "deepseek_v4", "deepseek_v41", "kimi_linear", "kimi_k3", "glm4_moe", "glm_moe_dsa"),
+        *("glm5_next", "minimax_m2", "minimax_m3_vl", "gpt_oss", *LLAMA4, "hunyuan_v1_moe", "nemotron_h", "gemma4"),
+        *("step3p5", "step3p7", "afmoe", "exaone_moe"),
+    ),
     mixed_formats=("modelopt",),
     partial_formats=("fp8", "modelopt"),
-    formats_by_model_type={**OWN_FORMATS, **dict.fromkeys(GRANITE, ())},
-    unchecked_formats=(CT,),
+    formats_by_model_type=OWN_FORMATS,
+    unchecked_rows=rows("fp8-channel fp8-block fp8-block-ue8m0 mxfp4 nvfp4", CT, HOPPER + BLACKWELL),
     names_in_full=True,
 )

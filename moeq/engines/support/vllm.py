@@ -5,33 +5,38 @@ from dataclasses import replace
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import AMD, AMPERE, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA
-from moeq.engines.engine import Engine, KnownBug, Support
+from moeq.engines.engine import Engine, Flag
+from moeq.engines.known_bug import KnownBug
 from moeq.engines.support.shorthand import (
     CT,
     EITHER,
     GPT_OSS_ON_AITER,
     GROUP_SIZES,
+    IN_VLLM_AND_SGLANG,
     LLAMA4,
     MARLIN,
     NO_FP4,
     NO_FP8,
     OWN_FORMATS,
+    QUARK_GPT_OSS,
     STATIC,
     fp8_block_rows,
     rows,
 )
+from moeq.engines.support.vllm_plug_in import PLUG_IN_ROWS
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import FP8_PER_ROW, INT4_PER_128, MXFP4, MXFP8, SCHEMES, WHOLE
 
-AITER = {"flags": "VLLM_ROCM_USE_AITER=1"}
 RUN = {"run_on": "hopper"}
 """The mark of a row whose values tests/interop/test_vllm.py has compared on an H100."""
 WEIGHTED_TWICE = "its CUTLASS kernel applies this family's router weights twice"
 INT4_WITH_FP8_SCALES = replace(INT4_PER_128, scale=E4M3, has_global_scale=True)
 SCALES_TO_FP8 = {"alignment": (256, 256), "computes": (Arithmetic(FP8_PER_ROW, weights=INT4_WITH_FP8_SCALES),)}
+ON_HUMMING = (Arithmetic(SCHEMES["fp8-block"].activations, chips=HOPPER),)
+"""The arithmetic of MXFP8 activations on Hopper, whose kernel is tuned for groups of 128."""
 MXFP4_ON_AITER = (Arithmetic(MXFP4, model_types=("kimi_k3",)), Arithmetic(MXFP8))
 """The arithmetic of weight-only MXFP4 on MI355, for which AITER has next to no kernel with 16-bit activations."""
-PLUG_IN_COMPUTES = {"mxfp4": (Arithmetic(MXFP8, chips=MI355),)}
+EMULATED = "emulated, by the package amd-quark"
 
 VLLM = Engine(
     name="vllm",
@@ -54,19 +59,28 @@ VLLM = Engine(
         *fp8_block_rows("fp8", NVIDIA + AMD + CPU, alignment=(32, 32), **RUN),
         *fp8_block_rows(CT, NVIDIA + AMD + CPU, **RUN),
         *fp8_block_rows("quark", HOPPER + AMD, **RUN),
-        *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL + AMD),
+        *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL + AMD, only_read=True),
         *rows("mxfp8", CT, BLACKWELL),
         *rows("mxfp8", "modelopt", BLACKWELL),
-        *rows("mxfp4", "mxfp4", NVIDIA + MI300 + CPU, **RUN),
-        *rows("mxfp4", "mxfp4", MI355, computes=(GPT_OSS_ON_AITER,), **AITER),
+        *rows("mxfp4", "mxfp4", NVIDIA + MI300 + CPU, cuts_by_groups=True, **RUN),
+        *rows("mxfp4", "mxfp4", MI355, cuts_by_groups=True, computes=(GPT_OSS_ON_AITER,)),
         *rows("mxfp4", CT, AMPERE + HOPPER, **MARLIN, **RUN),
         *rows("mxfp4", CT, BLACKWELL, converts_to="mxfp4-a4", computes=(Arithmetic(MXFP4),)),
-        *rows("mxfp4", "quark", MI355, computes=MXFP4_ON_AITER, **AITER),
-        *rows("mxfp4-a4", "quark", MI355, **AITER),
-        *rows("mxfp4 mxfp4-a4", "quark", MI300, note="emulated"),
+        *rows("mxfp4", "quark", MI355, computes=MXFP4_ON_AITER),
+        *rows("mxfp4-a4", "quark", MI355),
+        *rows("mxfp4", "quark", MI300, note=f"with some routers {EMULATED}"),
+        *rows("mxfp4-a4", "quark", MI300, note=EMULATED),
         *rows("mxfp4-a8", CT, HOPPER, **MARLIN, **RUN),
-        *rows("mxfp4-a8", "quark", MI355, static=STATIC, **AITER),
-        *rows("mxfp4-a8", "deepseek-v4", HOPPER + BLACKWELL + MI355, activations=MXFP8, computes=NO_FP4),
+        *rows("mxfp4-a8", "quark", MI355, static=STATIC, note=EMULATED),
+        *rows("mxfp4-a8", QUARK_GPT_OSS, MI355, static=STATIC, cuts_by_groups=True, note="no expert parallelism"),
+        *rows(
+            "mxfp4-a8",
+            "deepseek-v4",
+            HOPPER + BLACKWELL + MI355,
+            activations=MXFP8,
+            computes=ON_HUMMING,
+            only_read=True,
+        ),
         *rows("mxfp4-a4", CT, NVIDIA, computes=NO_FP4, **MARLIN, **RUN),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN, **RUN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN, **RUN),
@@ -83,17 +97,17 @@ VLLM = Engine(
         # None of its kernels for w4a8-fp8 uses static scales.
         *rows("w4a8-fp8", CT, HOPPER, **SCALES_TO_FP8, **RUN),
         *rows("w4a8-fp8", "w4afp8", HOPPER, **SCALES_TO_FP8, **RUN),
-        *rows("w4a8-fp8", "quark", AMD, group_sizes=(WHOLE,), alignment=(256, 256), **AITER),
-        *(
-            Support(name, "moeq", NVIDIA + AMD + CPU, static=EITHER, computes=PLUG_IN_COMPUTES.get(name, ()))
-            for name in SCHEMES
-        ),
+        *rows("w4a8-fp8", "quark", AMD, group_sizes=(WHOLE,), alignment=(256, 256)),
+        *PLUG_IN_ROWS,
     ],
+    is_parsed=True,
+    model_types=(*IN_VLLM_AND_SGLANG, "flex_olmo"),
+    unlisted_formats=("plain", CT, "fp8", "modelopt", "quark", "w4afp8"),
+    chip_flags=(Flag("VLLM_ROCM_USE_AITER=1", AMD, reason="it leaves AITER's kernels unused"),),
     mixed_formats=(CT, "modelopt", "quark", "moeq"),
     partial_formats=(CT, "fp8", "deepseek-v4", "modelopt", "quark", "w4afp8"),
     formats_by_model_type={
         **OWN_FORMATS,
-        **dict.fromkeys(("jamba", "dbrx", "dots1"), ()),
         "exaone_moe": ("plain", CT, "fp8", "quark", "w4afp8"),  # its lm_head has no name for ModelOpt's list to match
     },
     known_bugs=(

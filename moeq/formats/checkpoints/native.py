@@ -1,4 +1,4 @@
-"""The kernel-ready format: experts stacked, padded and shuffled for one target, under a name that engines refuse.
+"""The kernel-ready format: experts stacked, padded and shuffled for one target, under a `quant_method` of its own.
 
 Writing follows the target's table. Reading follows only what the config records, so the tables are free to change.
 """

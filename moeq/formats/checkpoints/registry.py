@@ -11,6 +11,7 @@ from moeq.formats.checkpoints.modelslim import ModelSlim
 from moeq.formats.checkpoints.native import Native
 from moeq.formats.checkpoints.plain import Plain
 from moeq.formats.checkpoints.quark import Quark
+from moeq.formats.checkpoints.quark_gpt_oss import QuarkGptOss
 from moeq.formats.checkpoints.w4afp8 import W4AFp8
 
 UNQUANTIZED = Plain()
@@ -22,6 +23,7 @@ FORMATS: dict[str, CheckpointFormat] = {
         Fp8(),
         CompressedTensors(),
         ModelOpt(),
+        QuarkGptOss(),
         Quark(),
         ModelSlim(),
         W4AFp8(),

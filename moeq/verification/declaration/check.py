@@ -83,6 +83,16 @@ FP8_LOOKUPS = (VLLM_FP8, SGLANG_FP8, TRANSFORMERS)
 FP8_KEYS = ("ignored_layers", "modules_to_not_convert")
 QUARK_KEYS = {"export.kv_cache_group": ANY_VALUE, "layer_type_quant_config": ANY_VALUE}
 REAL_CODES = {"export.weight_format": "real_quantized"}
+QUARK_CHECK = PatternCheck(
+    unquantized_keys=("exclude",),
+    lookups=(
+        EngineLookup("vLLM", (NameList.exact, NameList.regex, NameList.one_expert), needs=QUARK_KEYS),
+        EngineLookup("ATOM", (NameList.glob, NameList.regex, NameList.one_expert)),
+        EngineLookup("Quark", (NameList.glob,), every_matrix, fuses=False, needs=REAL_CODES),
+    ),
+    entry=declared_schemes.layer_quant_config,
+    mismatch=declared_schemes.layer_quant_config_mismatch,
+)
 
 DECLARATION_CHECKS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
     "compressed-tensors": PatternCheck(
@@ -122,16 +132,8 @@ DECLARATION_CHECKS: dict[str, Callable[[Checkpoint], Iterator[str]]] = {
         entry=declared_schemes.quantized_layer,
         mismatch=declared_schemes.quantized_layer_mismatch,
     ),
-    "quark": PatternCheck(
-        unquantized_keys=("exclude",),
-        lookups=(
-            EngineLookup("vLLM", (NameList.exact, NameList.regex, NameList.one_expert), needs=QUARK_KEYS),
-            EngineLookup("ATOM", (NameList.glob, NameList.regex, NameList.one_expert)),
-            EngineLookup("Quark", (NameList.glob,), every_matrix, fuses=False, needs=REAL_CODES),
-        ),
-        entry=declared_schemes.layer_quant_config,
-        mismatch=declared_schemes.layer_quant_config_mismatch,
-    ),
+    "quark": QUARK_CHECK,
+    "quark-gpt-oss": QUARK_CHECK,
     "modelslim": _modelslim_problems,
     "moeq": _kernel_ready_problems,
     "plain": _unquantized_problems,

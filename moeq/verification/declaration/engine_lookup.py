@@ -28,7 +28,8 @@ def as_one_module(layer: Layer) -> list[str]:
 
 def every_matrix(layer: Layer) -> list[str]:
     """Return the name of each projection of each of a layer's experts."""
-    weight_names = layer.codec.naming.per_expert.weight_names
+    stored, usual = layer.codec.weight_names, layer.codec.naming.per_expert.weight_names
+    weight_names = stored if stored[0].per_expert else usual
     return [
         weight_name.module(layer.name, expert) for expert in range(layer.shape.count) for weight_name in weight_names
     ]

@@ -61,7 +61,7 @@ def test_lists_hold_exact_names_and_nothing_that_covers_quantized_experts(source
 
 @pytest.mark.parametrize("engine", ["vllm", "trtllm"])
 def test_compressed_tensors_ignores_all_else(source, tmp_path, engine):
-    config = config_of(source, tmp_path, "nvfp4-a16", format="compressed-tensors", engine=engine)
+    config = config_of(source, tmp_path, "fp8-channel", format="compressed-tensors", engine=engine)
     targets, ignore = config["config_groups"]["group_0"]["targets"], config["ignore"]
     assert all(matches(ignore, name) for name in [*LINEARS, *(f"{experts}.0.w1" for experts in BF16_EXPERTS)])
     assert matches(ignore, "language_model.model.layers.1.mlp.experts.0.up_proj")

@@ -45,9 +45,10 @@ def outputs(tmp_path_factory):
     def output(format):
         if format == "moeq":
             return write(source, root / format, "mxfp4", target="rocm")
-        if format == "mxfp4":
+        if format in ("mxfp4", "quark-gpt-oss"):
             tiny_model("gpt_oss", root / "gpt-oss", experts=2)
-            return write(root / "gpt-oss", root / format, "mxfp4", format=format)
+            scheme, static = ("mxfp4", False) if format == "mxfp4" else ("mxfp4-a8", True)
+            return write(root / "gpt-oss", root / format, scheme, static, format=format)
         if format == "deepseek-v4":
             deepseek_v4(root / "published")
             moeq.convert(root / "published", output=root / format, engine="vllm")
@@ -136,6 +137,7 @@ FAULTS = [
     ("modelopt", {f"{SIDE}/group_size": 32}, f"In {MODELOPT_FILE}"),
     ("modelopt", {f"{SIDE}/exclude_modules": plus("model.layers.1*")}, f"In {MODELOPT_FILE}"),
     ("modelopt", {f"{SIDE}/exclude_modules": minus(ATTENTION)}, f"{ATTENTION} is stored unquantized"),
+    ("quark-gpt-oss", {"Q/exclude": plus(f"{EXPERTS}.1.gate_up_proj")}, f"read by vLLM, ATOM, Quark: {EXPERTS} is"),
     ("quark", {"Q/exclude": plus("re:.*experts")}, "read by vLLM, ATOM:"),
     ("quark", {"Q/exclude": plus(f"{EXPERTS}.1.up_proj")}, f"read by vLLM, ATOM, Quark: {EXPERTS} is"),
     ("quark", {"Q/exclude": ["lm_head", "*self_attn*"]}, "read by vLLM:"),
