@@ -1,7 +1,7 @@
 """Whole vLLM engines on one GPU: the plug-in on a kernel-ready checkpoint, and vLLM's kernels on its conversion.
 
     python -m benchmarks.vllm_engine.compare --layers 2
-    python -m benchmarks.vllm_engine.compare --layers 12 --modes compiled --no-planted
+    python -m benchmarks.vllm_engine.compare --layers 16 --modes compiled --no-planted
 
 An engine's error is the norm of its logits' distance from a float32 decode, over that decode's, on a prompt and on the
 tokens that it then generates. The run fails if the plug-in's is over 1.5 times vLLM's own, if a planted wrong scale
