@@ -10,7 +10,7 @@ class CacheSupport:
     """An engine's handling of quantized KV caches. By default it is not known to use any."""
 
     automatic_in: tuple[str, ...] = ()
-    """The formats whose declaration turns the quantized cache on."""
+    """The formats whose declaration turns the quantized cache on, unless it is MLA's latent cache."""
     flag: str = ""
     """The option that turns an FP8 cache on in any other format."""
     scales_in: tuple[str, ...] = ()
@@ -26,7 +26,8 @@ class CacheSupport:
         """Return the option without which the engine would keep a 16-bit cache, or "" if it needs or has none."""
         if cache is None or cache.spec.element != "fp8":
             return ""
-        if cache.format in self.automatic_in and cache.fully_declared:
+        is_automatic = cache.format in self.automatic_in and LATENT not in cache.needs()
+        if is_automatic and cache.fully_declared:
             return ""
         if self.note(cache) and not self.discards_scales:
             return ""  # it would round keys and values with scales of 1, which the checkpoint did not ask for

@@ -47,6 +47,7 @@ VLLM = Engine(
         flag="--kv-cache-dtype fp8",
         scales_in=(CT, "fp8", "modelopt", "quark", "moeq"),
         per_head_in=(CT,),
+        latent_in=("moeq",),
     ),
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU, **RUN),

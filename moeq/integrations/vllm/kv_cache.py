@@ -38,7 +38,7 @@ def load_cache_scales(model: nn.Module, checkpoint: Checkpoint) -> None:
     scales = checkpoint.kv_cache.scales
     stored = _by_decoder_layer({scale.attention for scale in scales})
     built = _by_decoder_layer(name for name, module in model.named_modules() if _takes_scales(module))
-    names = {}
+    names: dict[str, str] = {}
     for index in stored.keys() & built.keys():
         if len(stored[index]) != len(built[index]):
             raise MoeqError(
