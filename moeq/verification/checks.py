@@ -212,9 +212,9 @@ def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Check
         row["routing_changed"] = on_text.routing_changed
         scheme = arithmetic.schemes[layer.scheme]
         findings.fail(real_text_problems(layer, row, scheme), shown_by, of_files=scheme.static)
-    findings.fail(comparison.static_scales.problems(), shown_by)
+    findings.fail(comparison.scale_problems, shown_by)
     if record is not None and record.recipe.get("kv_cache") == FP8_KV_CACHE:  # other tools round scales up, to 1
-        findings.warnings += comparison.static_scales.loose_cache_scales()
+        findings.warnings += comparison.loose_cache_scales
 
     findings.backend = comparison.backend
     findings.whole_model = {

@@ -13,9 +13,11 @@ from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
 from moeq.verification.arithmetic import choose_arithmetic
 from moeq.verification.report.page import render_report
-from tests.support.fake_quantized import fake_quantized, fp8_cache, load_source, with_stored_experts
+from moeq.verification.served_weights import load_served_tensor
+from tests.support.fake_quantized import fake_quantized, fp8_cache, load_source, to_fp8, with_stored_experts
 from tests.support.faults import plant
 from tests.support.models import tiny_model
+from tests.support.tiny import load_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -148,6 +150,22 @@ def test_the_arithmetic_is_the_engines(made, flags, engine, target, words, tmp_p
     moeq.quantize(made["dynamic"][0], tmp_path / "out", dense="fp8-channel", **OPTIONS | flags)
     operands = choose_arithmetic(Checkpoint.open(tmp_path / "out"), engine, target).operands
     assert operands.endswith(f"other linears in {words}")
+
+
+def test_linears_are_rounded_again_where_the_engine_does_that(tmp_path):
+    """On Blackwell, DeepGEMM takes only scales that are powers of two."""
+    source = tmp_path / "source"
+    tiny_model("qwen3_moe", source, hidden=128, intermediate=128, experts=2, layers=1, head_dim=64)
+    moeq.quantize(source, tmp_path / "out", scheme="fp8-block", dense="fp8-block", format="fp8")
+    checkpoint, name = Checkpoint.open(tmp_path / "out"), "model.layers.0.self_attn.o_proj.weight"
+    tensors = load_all(tmp_path / "out")
+    stored = tensors[name].float() * tensors[f"{name}_scale_inv"]
+    for target, expected in {
+        "hopper": stored,
+        "blackwell": to_fp8(stored, 2 ** (stored.abs().max() / 448).log2().ceil()),
+    }.items():
+        served = choose_arithmetic(checkpoint, "vllm", target).dense.schemes
+        assert torch.equal(load_served_tensor(checkpoint, served, name), expected)
 
 
 def test_the_report_says_what_is_quantized(made):

@@ -55,8 +55,10 @@ class ModelComparison(NamedTuple):
     tokens: int
     backend: str
     """The names of the FusedMoE backends that ran the checkpoint's experts."""
-    static_scales: StaticScaleCheck
-    """How well the static scales outside the routed experts fitted the text's activations."""
+    scale_problems: list[str]
+    """A message for each static scale outside the routed experts that does not fit the text's activations."""
+    loose_cache_scales: list[str]
+    """A message for each scale of the KV cache that is far larger than the text needs, and does no harm."""
 
 
 @torch.no_grad()
@@ -117,7 +119,8 @@ def compare_models(
             figures = logit_figures(_parallel_zip(parallel_map, run.logits(), source_run.logits()), run.windows)
     layers = [max(layer_runs, key=attrgetter("relative_error")) for layer_runs in runs.values()]
     figures["routing_changed"] = sum(layer.routing_changed for layer in layers) / len(layers)
-    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), scales)
+    problems, loose = list(scales.problems()), list(scales.loose_cache_scales())
+    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), problems, loose)
 
 
 def _serve_dense(model: LayerwiseModel, dense: DenseArithmetic, scales: StaticScaleCheck) -> None:
