@@ -68,6 +68,10 @@ def notes(engine: Engine) -> Iterator[str]:
             types_by_formats.setdefault(tuple(engine.formats_for(model_type)), []).append(model_type)
     for formats, model_types in types_by_formats.items():
         yield f"{quoted(model_types)}: only as {quoted(formats)}."
+    if added := dict.fromkeys(f"`{row.scheme}` in `{row.format}`" for row in engine.linear_rows):
+        yield f"Outside the routed experts, also: {', '.join(added)}."
+    if lacking := dict.fromkeys(f"`{row.scheme}` in `{row.format}`" for row in engine.rows if row.experts_only):
+        yield f"Only for routed experts: {', '.join(lacking)}."
     if engine.unchecked_rows:
         cells = ", ".join(f"`{row.scheme}` in `{row.format}`" for row in engine.unchecked_rows)
         yield f"Its parser also takes {cells}, but its models may not. `--format` writes these, with a caution."

@@ -10,9 +10,10 @@ from moeq.engines.engine import TP_SIZES
 from moeq.engines.request import FormatChoice, FormatRequest
 from moeq.engines.resolve import UnsupportedRequest, resolve
 from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
-from moeq.engines.traits import CheckpointTraits
+from moeq.engines.traits import CheckpointTraits, distinct_modules
 from moeq.errors import MoeqError, look_up
 from moeq.formats.checkpoints.registry import FORMATS
+from moeq.formats.elements import E8M0
 from moeq.formats.schemes import SCHEMES, Scheme
 
 SUGGESTED_GROUP_SIZES = (128, 64, 32)
@@ -26,7 +27,7 @@ def choose_format(request: FormatRequest) -> FormatChoice:
     """
     if request.tp < 1:
         raise MoeqError(f"--tp is {request.tp}, but must be 1 or more.")
-    distinct = replace(request, layers=list(dict.fromkeys(request.layers)))
+    distinct = replace(request, layers=list(dict.fromkeys(request.layers)), dense=distinct_modules(request.dense))
     try:
         choice = resolve(distinct)
     except UnsupportedRequest as error:
@@ -48,9 +49,11 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
     """
     if any(scheme.down_rotation for scheme in traits.schemes):
         return None
+    inexact = [scheme for scheme, _ in traits.linears if scheme.weights.scale != E8M0]  # widening would round them
     conversion = FormatRequest(
         traits.model_type,
         traits.layers,
+        inexact,
         lossless=True,
         shared_expert_differs=traits.shared_expert_differs,
         shared_expert_quantized=traits.shared_expert_quantized,
@@ -60,7 +63,7 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
     targets = [target, None] if target in CHIPS_OF_TARGET else [None]
     for tried_target, engine in product(targets, SERVING_ENGINES):
         choice = _try_resolve(replace(conversion, target=tried_target, engine=engine.name))
-        if choice is not None and conversion.keeps_weights(choice.schemes):
+        if choice is not None and conversion.keeps_weights(choice.schemes) and all(map(choice.keeps, inexact)):
             return {"engine": engine.name, "target": target} if tried_target else {"engine": engine.name}
     return None
 
@@ -100,6 +103,8 @@ def _suggestions(request: FormatRequest) -> Iterator[str]:
     """Yield each change of a single flag under which a refused request is granted."""
     if sizes := [str(size) for size in TP_SIZES if _try_resolve(replace(request, tp=size))]:
         yield f"--tp {' or '.join(sizes)}"
+    if request.dense and _try_resolve(replace(request, dense={})):
+        yield from _dense_suggestions(request)
     for suggestion in _scheme_suggestions(request):
         yield f"`moeq quantize` with {suggestion}" if request.lossless else suggestion
     if request.engine:
@@ -132,6 +137,22 @@ def _scheme_suggestions(request: FormatRequest) -> Iterator[str]:
     others.sort(key=lambda scheme: _distance(scheme, asked))
     if names := [scheme.name for scheme in others if _works_with(request, scheme)]:
         yield f"--scheme {' or '.join(names[:MAX_SUGGESTED_SCHEMES])}"
+
+
+def _dense_suggestions(request: FormatRequest) -> Iterator[str]:
+    """Yield the schemes outside the experts under which a request is granted that is refused only for those."""
+
+    def works(scheme: Scheme) -> bool:
+        dense = {module: (scheme, shape) for module, (_, shape) in request.dense.items()}
+        return _try_resolve(replace(request, dense=dense)) is not None
+
+    asked, _ = next(iter(request.dense.values()))
+    if asked.activations and asked.activations.per_tensor and works(asked.with_static_activations()):
+        yield "--static-activations"
+    others = sorted((scheme for scheme in SCHEMES.values() if scheme.quantized), key=lambda one: _distance(one, asked))
+    if names := [scheme.name for scheme in others if works(scheme)]:
+        yield f"--dense {' or '.join(names[:MAX_SUGGESTED_SCHEMES])}"
+    yield "no --dense, and fewer `modules`"
 
 
 def _works_with(request: FormatRequest, scheme: Scheme) -> bool:

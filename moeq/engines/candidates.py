@@ -94,7 +94,7 @@ def unwritable_reason(traits: CheckpointTraits, format: CheckpointFormat) -> str
     linears = list(dict.fromkeys(scheme for scheme, _ in traits.linears))
     if reason := format.unsupported_linears_reason(linears, traits.schemes):
         return reason
-    if roles := sorted(traits.linear_roles.intersection(format.unquantized_roles)):
+    if roles := sorted(traits.roles.intersection(format.unquantized_roles)):
         return f"engines take its {roles[0]} to be unquantized"
     if traits.kv_cache and (reason := format.unsupported_cache_reason(traits.kv_cache)):
         return reason

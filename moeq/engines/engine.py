@@ -7,15 +7,15 @@ from moeq.engines.cache_support import CacheSupport
 from moeq.engines.known_bug import KnownBug
 from moeq.engines.row import Support
 from moeq.engines.traits import CheckpointTraits
+from moeq.families.roles import Role, split_size
 from moeq.families.table import BY_MODEL_TYPE
+from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.checkpoints.registry import FORMATS, READ_FORMATS
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
 
 TP_SIZES = (1, 2, 4, 8, 16)
 """The tensor-parallel sizes that moeq tries when it lists or suggests some."""
-LINEAR_FORMAT = {"w4afp8": "fp8", "deepseek-v4": "fp8"}
-"""The formats that follow another format's rules outside the routed experts, each with that other format."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,10 @@ class Engine:
     shared_expert_flag: str = ""
     """The option that keeps the engine from loading a shared expert as one more routed expert."""
     kv_cache: CacheSupport = field(default_factory=CacheSupport)
-    extra_linears: tuple[tuple[str, str], ...] = ()
-    """The pairs of a format and a scheme that the engine loads only outside the routed experts."""
+    linear_rows: Sequence[Support] = ()
+    """What the engine loads outside the routed experts, beside what `rows` say."""
+    parses_linears: bool = False
+    """Whether the tests give the engine's own code a checkpoint for each row that holds outside the routed experts."""
     unchecked_rows: Sequence[Support] = ()
     """What the engine's config parser takes, while only some of its models may load the tensors."""
     remedy: str = ""
@@ -123,16 +125,11 @@ class Engine:
         """Return the row by which the engine loads a checkpoint's layers of `scheme` as they are, if it has one."""
         return next((row for row in self.rows_for(traits, chip) if row.variant(scheme) == scheme), None)
 
-    def loads_linear(self, traits: CheckpointTraits, chip: str, scheme: Scheme) -> bool:
-        """Return whether the engine loads a module outside the routed experts in `scheme`.
-
-        The table has no rows for such modules: an engine is taken to load them in the schemes of its experts.
-        """
-        rows = self.rows_for(traits, chip)
-        if traits.format in LINEAR_FORMAT:
-            rows += self._rows_in(LINEAR_FORMAT[traits.format], chip)
-        variants = (row.variant(scheme) for row in rows)
-        return any(variant is not None and variant.weights == scheme.weights for variant in variants)
+    def linear_row_for(self, traits: CheckpointTraits, chip: str, scheme: Scheme) -> Support | None:
+        """Return the row by which the engine loads a module outside the routed experts in `scheme`, if it has one."""
+        rows = [row for row in self.linear_rows if row.format == traits.format and chip in row.chips]
+        rows += [row for row in self.rows_for(traits, chip) if not row.experts_only]
+        return next((row for row in rows if (taken := row.variant(scheme)) and taken.weights == scheme.weights), None)
 
     def match(self, traits: CheckpointTraits, chip: str, tp: int) -> Match:
         """Return the rows by which the engine loads a checkpoint as it is, given its `flags`, or why it does not."""
@@ -184,8 +181,19 @@ class Engine:
         for bug in self.bugs(traits, chip):
             if not bug.flag:
                 return bug.reason
-        for scheme, _ in traits.linears:
-            is_extra = (traits.format, scheme.name) in self.extra_linears
-            if not is_extra and not self.loads_linear(traits, chip, scheme):
+        return self._unsupported_linears_reason(traits, chip, tp)
+
+    def _unsupported_linears_reason(self, traits: CheckpointTraits, chip: str, tp: int) -> str | None:
+        """Return why the engine does not load the quantized modules outside the routed experts, or None if it does."""
+        for scheme in dict.fromkeys(scheme for scheme, _ in traits.linears):
+            if self.linear_row_for(traits, chip, scheme) is None:
                 return f"it does not load {scheme} outside the experts"
+        if READ_FORMATS[traits.format].kernel_ready:  # the plug-in widens what the engine cannot run
+            return None
+        if Role.ROUTER in traits.roles:
+            return "it is not known to load a quantized router"
+        for module, (scheme, shape) in traits.modules.items():
+            size = split_size(module, shape) if tp > 1 and shape and is_blocked(scheme) else None
+            if size and size % (tp * scheme.weights.block[0]):
+                return f"each rank would have {size / tp:g} of the {size} channels of {module}, which splits a block"
         return None

@@ -7,8 +7,9 @@ from moeq.engines.chips import CHIPS
 from moeq.engines.config_edits import is_guarded
 from moeq.engines.engine import TP_SIZES, Engine
 from moeq.engines.support import ENGINES
-from moeq.engines.support_text import RUN, evidence_for
+from moeq.engines.support_text import PARSED, READ, RUN, evidence_for
 from moeq.engines.traits import CheckpointTraits
+from moeq.formats.checkpoints.registry import READ_FORMATS
 from moeq.json_types import Json
 
 
@@ -80,6 +81,8 @@ def loader_on_chip(engine: Engine, traits: CheckpointTraits, chip: str, made_for
     flags = [flag for row in rows for flag in engine.row_flags(row, chip, traits.base_type)]
     flags += [*engine.safety_flags(traits, chip), engine.kv_cache.flag_for(traits.kv_cache)]
     evidence = evidence_for(engine, rows, chip)
+    if traits.modules and evidence != READ and not READ_FORMATS[traits.format].kernel_ready:
+        evidence = PARSED if engine.parses_linears else READ
     return Loader(
         engine.name,
         hardware="",

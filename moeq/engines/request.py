@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from moeq.engines.traits import CheckpointTraits, LayerSchemes
-from moeq.families.roles import Role
+from moeq.engines.traits import CheckpointTraits, LayerSchemes, ModuleSchemes
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
@@ -19,10 +18,8 @@ class FormatRequest:
     layers: LayerSchemes
     linears: Sequence[Scheme] = ()
     """The schemes of the source's quantized modules outside the routed experts, which may be widened."""
-    dense: Sequence[tuple[Scheme, tuple[int, int]]] = ()
-    """The scheme and the shape of each module outside the routed experts that must be quantized."""
-    dense_roles: frozenset[Role] = frozenset()
-    """The roles of those modules."""
+    dense: ModuleSchemes = field(default_factory=dict)
+    """The modules outside the routed experts that must be quantized."""
     target: str | None = None
     engine: str | None = None
     format: str | None = None
@@ -41,7 +38,7 @@ class FormatRequest:
     @property
     def scheme_names(self) -> str:
         """The requested schemes as a message names them, such as "w4a16 with w8a16"."""
-        return " with ".join(dict.fromkeys(str(scheme) for scheme, _ in (*self.layers, *self.dense)))
+        return " with ".join(dict.fromkeys(str(scheme) for scheme, _ in (*self.layers, *self.dense.values())))
 
     def dense_variants(self, schemes: Sequence[Scheme]) -> dict[Scheme, Scheme]:
         """Return what each scheme of `dense` becomes where the layers get `schemes`.
@@ -49,22 +46,21 @@ class FormatRequest:
         One that is also asked of experts gets their variant, since some formats hold a single scheme.
         """
         of_experts = {asked: scheme for (asked, _), scheme in zip(self.layers, schemes, strict=True)}
-        return {asked: replace(of_experts.get(asked, asked), down_rotation=0) for asked, _ in self.dense}
+        return {asked: replace(of_experts.get(asked, asked), down_rotation=0) for asked, _ in self.dense.values()}
 
     def traits(self, format: str, schemes: Sequence[Scheme] | None = None) -> CheckpointTraits:
         """Return the traits that the output would have in `format`, with `schemes` in place of those asked for."""
         layers = self.layers
         if schemes is not None:
             layers = [(scheme, shape) for scheme, (_, shape) in zip(schemes, self.layers, strict=True)]
-        # A shared expert can be given its layer's scheme only by rounding it, and only without static scales.
-        shared_expert_stays = self.lossless or self.shared_expert_pinned or any(scheme.static for scheme, _ in layers)
+        # A shared expert can be given its layer's scheme only by rounding it.
+        shared_expert_stays = self.lossless or self.shared_expert_pinned
         variants = self.dense_variants([scheme for scheme, _ in layers])
         return CheckpointTraits(
             self.model_type,
             format,
             layers,
-            linears=[(variants[scheme], shape) for scheme, shape in self.dense],
-            linear_roles=self.dense_roles,
+            modules={module: (variants[scheme], shape) for module, (scheme, shape) in self.dense.items()},
             shared_expert_differs=self.shared_expert_differs and shared_expert_stays,
             shared_expert_quantized=self.shared_expert_quantized,
             kv_cache=self.kv_cache,

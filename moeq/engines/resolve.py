@@ -58,7 +58,8 @@ def _in_format(request: FormatRequest, format: CheckpointFormat) -> FormatChoice
 def _in_default_format(request: FormatRequest) -> FormatChoice:
     """Return the best choice for a request that names no format, engine or target.
 
-    The best keeps the weights as asked, then is the model's own format, then loads in the most engines.
+    The best keeps the weights as asked, then is the model's own format, then widens the fewest schemes outside the
+    experts of those that any engine loads, then loads in the most engines.
     """
     own_formats = [format for format in FORMATS.values() if request.model_type in format.model_types]
     choices, errors = [], []
@@ -72,8 +73,11 @@ def _in_default_format(request: FormatRequest) -> FormatChoice:
     if not choices:
         raise errors[-1]
 
-    def merit(choice: FormatChoice) -> tuple[bool, bool, int]:
-        return request.keeps_weights(choice.schemes), choice.format in own_formats, _count_engines(request, choice)
+    def merit(choice: FormatChoice) -> tuple[bool, bool, int, int]:
+        kept = {str(scheme): (scheme, ()) for scheme in request.linears if choice.keeps(scheme)}
+        loads_kept = _count_engines(replace(request, dense={**request.dense, **kept}), choice) > 0
+        is_own, engines = choice.format in own_formats, _count_engines(request, choice)
+        return request.keeps_weights(choice.schemes), is_own, len(kept) if loads_kept else 0, engines
 
     return max(choices, key=merit)
 
@@ -124,8 +128,8 @@ def _widened_linears(request: FormatRequest, engine: Engine, candidate: Candidat
     format = FORMATS[candidate.traits.format]
 
     def is_kept(linear: Scheme) -> bool:
-        traits = replace(candidate.traits, linears=[(linear, ())])
-        chips = [chip for chip in candidate.chips if engine.loads_linear(traits, chip, linear)]
+        traits = replace(candidate.traits, modules={**candidate.traits.modules, "": (linear, ())})
+        chips = [chip for chip in candidate.chips if engine.linear_row_for(traits, chip, linear)]
         loads = any(engine.row_for(traits, chip, scheme) for chip in chips for scheme in candidate.schemes)
         return loads and format.keeps(linear, candidate.schemes)
 

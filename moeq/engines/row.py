@@ -35,6 +35,8 @@ class Support:
     """The model types that the row holds for. If empty, it holds for all."""
     when: Callable[[CheckpointTraits], bool] | None = None
     """A further condition on the checkpoint, which `note` puts into words."""
+    experts_only: bool = False
+    """Whether the row holds only for routed experts. Otherwise it holds for the other linear modules too."""
     converts_to: str | None = None
     """The scheme that the engine turns this row's scheme into as it loads, which `quantize` then writes instead."""
     flags: str = ""

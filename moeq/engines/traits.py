@@ -1,7 +1,8 @@
 """The facts about a checkpoint that the support table is asked about."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 from moeq.families import shared_expert_differs, shared_expert_module
@@ -13,6 +14,14 @@ from moeq.formats.schemes import Scheme
 
 LayerSchemes = Sequence[tuple[Scheme, ExpertShape]]
 """The scheme and the shape of the routed experts, for each of some layers."""
+ModuleSchemes = Mapping[str, tuple[Scheme, tuple[int, ...]]]
+"""The scheme and the shape of some quantized modules outside the routed experts, by their names."""
+
+
+def distinct_modules(modules: ModuleSchemes) -> ModuleSchemes:
+    """Return one of each set of modules that differ only in the numbers in their names."""
+    names = {(re.sub(r"\.\d+\.", ".", name), traits): name for name, traits in reversed(list(modules.items()))}
+    return {name: traits for (_, traits), name in names.items()}
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,8 @@ class CheckpointTraits:
     model_type: str
     format: str
     layers: LayerSchemes
-    linears: Sequence[tuple[Scheme, tuple[int, ...]]] = ()
-    """The scheme and stored shape of each quantized module outside the routed experts."""
-    linear_roles: frozenset[Role] = frozenset()
-    """The roles of those modules."""
+    modules: ModuleSchemes = field(default_factory=dict)
+    """The quantized modules outside the routed experts. A shape is that of the stored codes, or empty if unknown."""
     shared_expert_differs: bool = False
     """Whether a shared expert has another scheme than the routed experts of its layer."""
     shared_expert_quantized: bool = False
@@ -36,17 +43,16 @@ class CheckpointTraits:
     def of(cls, model_type: str, format: str, manifest: OutputManifest) -> Self:
         """Return the traits of a written or planned checkpoint, with equal layers and modules listed once."""
         layers = [(codec.scheme, codec.shape) for codec in manifest.layers.values()]
-        linears = []
+        modules = {}
         for module, scheme in manifest.linears.items():
             weight = manifest.tensors.get(f"{module}.weight")
-            linears.append((scheme, weight.shape if weight else ()))
+            modules[module] = scheme, weight.shape if weight else ()
         routed = {block: codec.scheme for block, codec in manifest.layers.items()}
         return cls(
             model_type,
             format,
             layers=list(dict.fromkeys(layers)),
-            linears=list(dict.fromkeys(linears)),
-            linear_roles=frozenset(map(role_of, manifest.linears)),
+            modules=distinct_modules(modules),
             shared_expert_differs=shared_expert_differs(routed, manifest.linears, manifest.tensors),
             shared_expert_quantized=any(map(shared_expert_module, manifest.linears)),
             kv_cache=manifest.kv_cache,
@@ -56,6 +62,16 @@ class CheckpointTraits:
     def base_type(self) -> str:
         """The model type as the support table spells it, where a text-only model goes by its multimodal type."""
         return self.model_type.removesuffix("_text")
+
+    @property
+    def linears(self) -> list[tuple[Scheme, tuple[int, ...]]]:
+        """The distinct schemes and shapes of `modules`."""
+        return list(dict.fromkeys(self.modules.values()))
+
+    @property
+    def roles(self) -> set[Role]:
+        """The roles of `modules`."""
+        return set(map(role_of, self.modules))
 
     @property
     def schemes(self) -> list[Scheme]:

@@ -37,6 +37,8 @@ ABSORBED = ("kv_b_proj", "wkv_b")
 """MLA's up-projection of the latent vector, which engines widen and fold into its neighbours, head by head."""
 OUTPUTS = ("o_proj", "out_proj", "dense", "wo", "wo_b", "down_proj", "w2", "output_linear")
 """The modules that tensor-parallel ranks split by their inputs."""
+REPLICATED = ("k_proj", "v_proj", "wk", "wv", "q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv", "wkv_a_with_mqa")
+"""The modules that ranks hold whole, or in whole heads that several ranks may share."""
 
 PROJECTIONS = {
     Role.ATTENTION: {
@@ -68,6 +70,14 @@ def role_of(module: str) -> Role:
     if (shared := shared_expert_module(module)) and shared.name == module:
         return Role.SHARED
     return next((role for role in BLOCKS if BLOCKS[role].search(block) and leaf in PROJECTIONS[role]), Role.OTHER)
+
+
+def split_size(module: str, shape: tuple[int, ...]) -> int | None:
+    """Return the size of a module's matrix that tensor-parallel ranks divide evenly, if it is known to have one."""
+    leaf = module.rpartition(".")[2]
+    if leaf in REPLICATED or role_of(module) not in DENSE_ROLES:
+        return None
+    return shape[1] if leaf in OUTPUTS else shape[0]
 
 
 def is_known_attention(leaves: Collection[str]) -> bool:

@@ -67,13 +67,17 @@ def _choose_for(
 ) -> FormatChoice:
     """Return the format that the recipe's flags lead to, and the variants of `schemes` that it needs."""
     carried = [source.linears[module].scheme for module in _not_asked(source.linears, modules)]
-    dense = {group: scheme for group, scheme in modules.schemes.items() if scheme.quantized}
+    dense = {
+        module: (scheme, shape)
+        for group, scheme in modules.schemes.items()
+        for module, shape in zip(group.modules, group.shapes, strict=True)
+        if scheme.quantized
+    }
     request = FormatRequest(
         source.model_type,
         layers=[(scheme, layer.shape) for scheme, layer in zip(schemes, source.layers, strict=True)],
         linears=list(dict.fromkeys(carried)),
-        dense=list(dict.fromkeys((scheme, shape) for group, scheme in dense.items() for shape in group.shapes)),
-        dense_roles=frozenset(group.role for group in dense),
+        dense=dense,
         target=recipe.target,
         engine=recipe.engine,
         format=recipe.format,

@@ -43,6 +43,8 @@ def ask_modules(source: Checkpoint, recipe: Recipe) -> AskedModules:
             if is_attention and group.role == Role.OTHER and (recipe.dense or Role.ATTENTION in recipe.modules):
                 asked.skipped.setdefault(UNKNOWN_ATTENTION, []).extend(group.modules)
             continue
+        if rule is None and group.role == Role.SHARED and recipe.shared_experts:
+            continue  # it gets its layer's scheme, once that is chosen
         scheme = recipe.module_scheme(rule)
         reason = _unfit_reason(source, group, scheme)
         if reason is None:
@@ -53,6 +55,11 @@ def ask_modules(source: Checkpoint, recipe: Recipe) -> AskedModules:
             raise MoeqError(f"{group} cannot be {scheme}: {reason}. Change {rule!r} under `modules`.")
         else:
             asked.skipped.setdefault(reason, []).extend(group.modules)
+    if recipe.dense and not asked.skipped and not any(group.role in DENSE_ROLES for group in asked.groups):
+        raise MoeqError(
+            f"--dense finds no attention or MLP whose names it knows in this {source.model_type} model. "
+            "Leave it out, or name the modules under `modules` in a recipe."
+        )
     return asked
 
 

@@ -43,15 +43,15 @@ class DenseArithmetic:
 def _served_scheme(traits: CheckpointTraits, served: Served | None, stored: Scheme) -> Scheme:
     """Return what a linear module is computed with.
 
-    The support table has no rows for such modules, so they go as experts of their scheme do, with two exceptions: only
-    kernels for experts round activations that a scheme leaves alone, and the plug-in widens all but FP8.
+    That is what its row of the support table says, with two exceptions: only kernels for experts round activations
+    that a scheme leaves alone, and the plug-in widens all but FP8.
     """
     if served is None or stored.activations is None:
         return stored
     if FORMATS[traits.format].kernel_ready:
         is_fp8 = stored.weights.element == E4M3 and stored.weights.granularity != "group"
         return stored if is_fp8 else replace(stored, activations=None)
-    row = ENGINES[served.engine].row_for(traits, served.chip, stored)
+    row = ENGINES[served.engine].linear_row_for(traits, served.chip, stored)
     arithmetic = row.arithmetic_for(stored, traits.base_type, served.chip) if row else None
     return arithmetic.apply(stored) if arithmetic else stored
 

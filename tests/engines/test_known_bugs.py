@@ -89,8 +89,9 @@ def test_sglang_is_refused_where_the_shared_expert_must_stay(sources, tmp_path):
     folder = write(sources("glm4_moe"), tmp_path / "fp8", "fp8-block")
     with pytest.raises(moeq.MoeqError, match=f"leave out --engine, and serve it with {NO_FUSION}"):
         moeq.convert(folder, tmp_path / "out", engine="sglang")
+    (tmp_path / "recipe.yaml").write_text("scheme: w4a16\nmodules: {shared: bf16}")
     with pytest.raises(moeq.MoeqError, match=NO_FUSION):
-        moeq.quantize(sources("glm4_moe"), tmp_path / "out", scheme="nvfp4", engine="sglang")
+        moeq.quantize(sources("glm4_moe"), tmp_path / "out", recipe=tmp_path / "recipe.yaml", engine="sglang")
 
 
 def test_sglang_s_quark_w4a8_is_refused_and_guarded(sources, tmp_path):

@@ -123,6 +123,17 @@ def test_rows_of_the_table(sources, tmp_path, row, static, group):
     assert_same_experts(stock(folder), folder)
 
 
+@pytest.mark.parametrize(
+    "dense", sorted({row.scheme for row in ENGINES["transformers"].rows if row.format == CT} | {"fp8-block"})
+)
+def test_its_attention_has_our_values_beside_experts_of_another_scheme(sources, tmp_path, dense):
+    folder = write(sources("qwen3_moe"), tmp_path / "out", "w8a16" if dense == "w4a16" else "w4a16", dense=dense)
+    model, ours = stock(folder), our_weights(folder)
+    model(input_ids=torch.arange(4)[None], use_cache=False)  # it decodes the weights on the first call
+    for module in (f"model.layers.0.self_attn.{name}_proj" for name in "qkvo"):
+        torch.testing.assert_close(model.get_submodule(module).weight.float(), ours[module], rtol=BF16_STEPS, atol=0)
+
+
 def test_a_planted_fault_loads_and_is_seen(sources, tmp_path):
     good, bad = (write(sources("qwen3_moe"), tmp_path / name, "w4a16") for name in ("good", "bad"))
     tensors, name = load_all(bad), "model.layers.0.mlp.experts.3.down_proj.weight_scale"

@@ -131,9 +131,17 @@ def test_shared_experts_follow_the_routed_ones_where_that_is_asked_or_needed(dee
     assert_sound(folder, deepseek)
 
 
+def test_a_shared_expert_gets_static_scales_where_its_layer_has_them(tmp_path):
+    tiny_model("glm4_moe", tmp_path / "in", hidden=128, intermediate=128, experts=4, layers=1, tokenizer=True)
+    flags = {"scheme": "fp8-tensor", "static_activations": True, "engine": "sglang", "calibration_tokens": 64}
+    assert moeq.quantize(tmp_path / "in", tmp_path / "out", **flags)["linears"] == {
+        "fp8-tensor (static activations)": 3
+    }
+
+
 def test_a_pattern_beats_a_role_which_beats_dense(deepseek, tmp_path):
     rules = "{Attention: w8a16, shared: bf16, o_proj: {scheme: w4a16, group_size: 32}, '*.q_b_*': fp8, head: fp8}"
-    folder = by_recipe(deepseek, tmp_path, f"scheme: w4a16\ndense: mxfp4\nmodules: {rules}", target="hopper")
+    folder = by_recipe(deepseek, tmp_path, f"scheme: w4a16\ndense: mxfp4\nmodules: {rules}")
     wanted = named("self_attn", ("q_a_proj", "kv_a_proj_with_mqa"), "w8a16") | named("mlp", MLP, "mxfp4")
     wanted |= {"self_attn.o_proj": "w4a16", "self_attn.q_b_proj": "fp8-channel", "lm_head": "fp8-channel"}
     assert schemes_by_leaf(folder) == wanted
@@ -161,7 +169,10 @@ def test_a_router_is_quantized_only_by_name(qwen, tmp_path, pattern, has_router)
         ("modules: {routed: mxfp4}", "both speak of the routed experts"),
         ("modules: {head: fp8}\nformat: quark", "its head to be unquantized"),
         ("dense: fp8-channel\nformat: fp8", "holds one scheme"),
-        ("dense: fp8-block\nformat: modelopt", "cannot hold fp8-block outside the experts"),
+        ("dense: fp8-block\nformat: modelopt", "cannot hold fp8-block outside the experts.*--dense fp8-channel"),
+        ("dense: fp8-tensor\nformat: modelopt", "What works: --static-activations"),
+        ("dense: w4a16\nengine: atom", "it does not load w4a16 outside the experts"),
+        ("modules: {router: fp8-block}\nengine: vllm", "not known to load a quantized router"),
     ],
 )
 def test_what_cannot_be_met_is_refused_by_name(deepseek, tmp_path, text, message):
@@ -177,3 +188,30 @@ def test_dense_rounds_or_widens_a_sources_quantized_linears(qwen, tmp_path):
     assert all(torch.equal(kept[module], published[module]) for module in Checkpoint.open(source).linears)
     assert moeq.quantize(source, tmp_path / "other", scheme="w4a16", dense="w8a16")["linears"] == {"w8a16": 11}
     assert moeq.quantize(source, tmp_path / "widened", scheme="w4a16", dense="bf16")["widened_modules"] == 11
+
+
+def test_no_rank_may_split_a_block_of_attention(tmp_path):
+    tiny_model("qwen3_moe", tmp_path / "in", hidden=128, intermediate=512, experts=2, layers=1, head_dim=128)
+    flags = {"scheme": "fp8-block", "engine": "vllm", "target": "hopper", "tp": 4, "dry_run": True}
+    moeq.quantize(tmp_path / "in", tmp_path / "out", **flags)
+    with pytest.raises(MoeqError, match=r"64 of the 256 channels of .*_proj.*--tp 1 or 2;"):
+        moeq.quantize(tmp_path / "in", tmp_path / "out", dense="fp8-block", **flags)
+
+
+def test_the_default_format_is_one_that_keeps_a_sources_fp8_attention(qwen, tmp_path):
+    moeq.quantize(qwen, source := tmp_path / "in", scheme="fp8-block", dense="fp8-channel", target="hopper")
+    for summary in (moeq.convert(source, tmp_path / "a"), moeq.quantize(source, tmp_path / "b", scheme="fp8-block")):
+        assert (summary["format"], summary["linears"]) == (CT, {"fp8-channel": 11})
+
+
+def test_attention_of_unknown_parts_is_left_and_named(tmp_path):
+    tiny_model("kimi_linear", tmp_path / "in", hidden=128, intermediate=128, experts=4)
+    (left,) = moeq.quantize(tmp_path / "in", tmp_path / "out", scheme="w4a16", dense="fp8")["skipped_modules"].values()
+    assert sorted(left) == sorted(f"model.layers.0.self_attn.{leaf}" for leaf in (*QKV, "o_proj"))
+    assert "model.layers.1.self_attn.o_proj" in Checkpoint.open(tmp_path / "out").linears
+
+
+def test_dense_is_refused_where_it_would_change_nothing(tmp_path):
+    tiny_model("inkling2_text", tmp_path / "in", hidden=128, intermediate=128, experts=4)
+    with pytest.raises(MoeqError, match="--dense finds no attention or MLP"):
+        moeq.quantize(tmp_path / "in", tmp_path / "out", scheme="w4a16", dense="fp8")

@@ -43,7 +43,7 @@ ATOM = Engine(
         # It cuts gpt-oss's scales at a rank's first channel, even inside a group, so each share must be whole groups.
         *rows("mxfp4", "mxfp4", AMD, computes=CHOSEN_BY_AITER),
         *rows("mxfp4 mxfp4-a4", "quark", AMD, computes=CHOSEN_BY_AITER),
-        *rows("mxfp4-a8", "quark", MI355, static=STATIC, computes=CHOSEN_BY_AITER),
+        *rows("mxfp4-a8", "quark", MI355, static=STATIC, computes=CHOSEN_BY_AITER, experts_only=True),
         *rows("mxfp4-a8", QUARK_GPT_OSS, MI355, static=STATIC, flags="ATOM_USE_TRITON_MOE=1"),
         *rows("mxfp4-a8", "deepseek-v4", MI355, activations=MXFP8, flags=INTERLEAVED, **AS_RELEASED),
     ],

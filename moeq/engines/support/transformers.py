@@ -126,7 +126,11 @@ TRANSFORMERS = Engine(
             "it misplaces the scales of a partial FP8 block", formats=("fp8", "deepseek-v4"), when=_has_partial_blocks
         ),
     ),
-    extra_linears=((CT, "fp8-block"), (CT, "fp8-block-ue8m0")),
+    linear_rows=[  # it rounds these modules' activations as they are declared
+        *rows("fp8-tensor fp8-channel mxfp4-a8 w4a8-fp8", CT, ANYWHERE, static=EITHER),
+        *rows("fp8-block fp8-block-ue8m0 mxfp4-a4", CT, ANYWHERE),
+    ],
+    parses_linears=True,
     remedy="put `import moeq.hf` before `from_pretrained`",
     tp_sizes=(1,),
 )

@@ -24,6 +24,7 @@ from moeq.engines.support.shorthand import (
     rows,
 )
 from moeq.engines.support.vllm_plug_in import PLUG_IN_ROWS
+from moeq.engines.traits import CheckpointTraits
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import FP8_PER_ROW, INT4_PER_128, MXFP4, MXFP8, SCHEMES, WHOLE
 
@@ -37,6 +38,13 @@ ON_HUMMING = (Arithmetic(SCHEMES["fp8-block"].activations, chips=HOPPER),)
 MXFP4_ON_AITER = (Arithmetic(MXFP4, model_types=("kimi_k3",)), Arithmetic(MXFP8))
 """The arithmetic of weight-only MXFP4 on MI355, for which AITER has next to no kernel with 16-bit activations."""
 EMULATED = "emulated, by the package amd-quark"
+
+
+def _self_joined_module_differs(traits: CheckpointTraits) -> bool:
+    """Return whether a module that vLLM lists as joined from itself alone is in another scheme than the experts."""
+    schemes = (scheme for name, (scheme, _) in traits.modules.items() if name.endswith((".input_linear", ".in_proj")))
+    return any(traits.schemes != [scheme] for scheme in schemes)
+
 
 VLLM = Engine(
     name="vllm",
@@ -97,11 +105,17 @@ VLLM = Engine(
         *rows("w4a8", CT, CPU, group_sizes=(*GROUP_SIZES, WHOLE), note="Arm only"),
         # None of its kernels for w4a8-fp8 uses static scales.
         *rows("w4a8-fp8", CT, HOPPER, **SCALES_TO_FP8, **RUN),
-        *rows("w4a8-fp8", "w4afp8", HOPPER, **SCALES_TO_FP8, **RUN),
-        *rows("w4a8-fp8", "quark", AMD, group_sizes=(WHOLE,), alignment=(256, 256)),
+        *rows("w4a8-fp8", "w4afp8", HOPPER, experts_only=True, **SCALES_TO_FP8, **RUN),
+        *rows("w4a8-fp8", "quark", AMD, group_sizes=(WHOLE,), alignment=(256, 256), experts_only=True),
         *PLUG_IN_ROWS,
     ],
+    linear_rows=[
+        *rows("fp8-tensor fp8-channel", CT, NVIDIA + AMD, static=EITHER, computes=NO_FP8),
+        *rows("fp8-channel", "modelopt", NVIDIA, computes=NO_FP8),
+        *fp8_block_rows("w4afp8", HOPPER),
+    ],
     is_parsed=True,
+    parses_linears=True,
     model_types=(*IN_VLLM_AND_SGLANG, "flex_olmo"),
     unlisted_formats=("plain", CT, "fp8", "modelopt", "quark", "w4afp8"),
     chip_flags=(Flag("VLLM_ROCM_USE_AITER=1", AMD, reason="it leaves AITER's kernels unused"),),
@@ -112,6 +126,12 @@ VLLM = Engine(
         "exaone_moe": ("plain", CT, "fp8", "quark", "w4afp8"),  # its lm_head has no name for ModelOpt's list to match
     },
     known_bugs=(
+        KnownBug(
+            "it takes this family's shared `input_linear` to be in the experts' scheme",
+            formats=("quark",),
+            model_types=("granitemoehybrid",),
+            when=_self_joined_module_differs,
+        ),
         KnownBug(WEIGHTED_TWICE, formats=(CT, "w4afp8"), schemes=("w4a8-fp8",), model_types=LLAMA4),
         KnownBug(
             WEIGHTED_TWICE,

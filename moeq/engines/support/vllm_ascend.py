@@ -32,8 +32,8 @@ VLLM_ASCEND = Engine(
         *rows("w8a8", "modelslim", ASCEND, flags="--quantization ascend"),
         *rows("w8a8", CT, ASCEND),
         *rows("w4a8", "modelslim", ASCEND, group_sizes=(WHOLE,), flags="--quantization ascend"),
-        *rows("w4a8", CT, ASCEND, group_sizes=(WHOLE,)),
-        *rows("w4a16", CT, ASCEND, group_sizes=GROUP_SIZES),
+        *rows("w4a8", CT, ASCEND, group_sizes=(WHOLE,), experts_only=True),
+        *rows("w4a16", CT, ASCEND, group_sizes=GROUP_SIZES, experts_only=True),
         *rows("fp8-channel mxfp8 mxfp4-a4", CT, ASCEND_950),
         *rows("fp8-block fp8-block-ue8m0", "fp8", ASCEND_950, **TO_MXFP8),
         # Only Kimi-K3's loader maps `weight_packed` to the parameter of these experts.
@@ -47,6 +47,7 @@ VLLM_ASCEND = Engine(
         ),
         *rows("mxfp4-a8", "deepseek-v4", ASCEND_950, activations=MXFP8, **AS_RELEASED),
     ],
+    linear_rows=rows("fp8-block-ue8m0", "deepseek-v4", ASCEND_950),
     is_parsed=True,
     model_types=(
         *("qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen4_moe", "qwen3_vl_moe"),

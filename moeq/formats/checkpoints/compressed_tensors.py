@@ -61,6 +61,7 @@ class CompressedTensors(CheckpointFormat):
     summary = "every scheme in its usual codes"
     mixes_schemes = True
     one_scale_fmt = True
+    unquantized_roles = ()
     cache_storage = CacheStorage(
         {"k": ".k_scale", "v": ".v_scale", "q": ".q_scale"}, holds=(PER_HEAD, DYNAMIC, LATENT, FUSED), shape=(1,)
     )
@@ -122,7 +123,8 @@ class CompressedTensors(CheckpointFormat):
         # transformers gives all experts the first group that names any, so those of the layers come first.
         groups, linears = _expert_groups(manifest), manifest.linears_by_scheme
         for scheme, modules in linears.items():
-            groups.append(build_group(scheme, ["Linear"] if len(linears) == 1 else modules))
+            heads = [module for module in modules if module.endswith("lm_head")]  # of another class in engines
+            groups.append(build_group(scheme, ["Linear", *heads] if len(linears) == 1 else modules))
         ignore = [NOT_EXPERTS]
         if linears or options.names_in_full:
             ignore = [name for name in ignored_modules(manifest) if not re.match(NOT_LINEAR, name)]

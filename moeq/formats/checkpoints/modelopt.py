@@ -19,6 +19,8 @@ from moeq.json_types import Json
 
 QUANT_CONFIG_FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
+VLLM_BLOCK_NAME = (".block_sparse_moe.", ".mlp.")
+"""An MoE block's name on disk, and the one under which vLLM's MiniMax looks for its experts in a mixed config."""
 ALGORITHMS = {
     "FP8": SCHEMES["fp8-tensor"].with_static_activations(),
     "FP8_PER_CHANNEL_PER_TOKEN": SCHEMES["fp8-channel"],
@@ -134,6 +136,7 @@ class ModelOpt(CheckpointFormat):
         if len(schemes) > 1:
             experts = {f"{prefix}.experts": scheme for prefix, scheme in manifest.quantized_layers.items()}
             entries = {scheme: _build_entry(scheme) for scheme in schemes}
+            experts |= {name.replace(*VLLM_BLOCK_NAME): scheme for name, scheme in experts.items()}
             named = sorted((experts | dict(manifest.linears)).items())
             shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
