@@ -9,6 +9,7 @@ from moeq.errors import MoeqError
 from moeq.families import shared_expert_differs, shared_expert_module
 from moeq.families.roles import Role
 from moeq.formats.schemes import SCHEMES, Scheme, rotation_between
+from moeq.formats.widening import WIDENED
 from moeq.pipeline.cache_scales import output_kv_cache
 from moeq.pipeline.module_rules import AskedModules
 from moeq.pipeline.recipe import FP8_KV_CACHE, Recipe
@@ -36,6 +37,11 @@ def choose_for_converting(source: Checkpoint, recipe: Recipe, modules: AskedModu
         raise MoeqError(
             "`convert` carries a KV cache's scales over, and measures none. Leave out --kv-cache, or give it to "
             "`moeq quantize` with the same scheme, which keeps the experts' codes."
+        )
+    if widened := next((layer for layer in source.layers if layer.scheme == WIDENED), None):
+        raise MoeqError(
+            f"No one scheme describes the experts of {widened.name} as they are stored, so `convert` cannot carry "
+            "them over. Use `moeq quantize`, which reads them as float32."
         )
     schemes = [_with_preset_activations(layer.scheme) for layer in source.layers]
     choice = _choose_for(source, recipe, schemes, modules, lossless=True)

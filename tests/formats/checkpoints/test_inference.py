@@ -73,6 +73,8 @@ def test_other_kinds_of_fp8_are_widened(tmp_path, dtype):
     store = fp8_in((128, 128), "weight_scale_inv", dtype)
     values = publish(tmp_path / "in", store, store, BLOCK_FP8)
     assert_read(tmp_path / "in", values)
+    with pytest.raises(MoeqError, match="Use `moeq quantize`, which reads them as float32"):
+        moeq.convert(tmp_path / "in", tmp_path / "out", target="rocm")
     moeq.quantize(tmp_path / "in", tmp_path / "out", scheme="fp8-block")
     assert not Checkpoint.open(tmp_path / "out").linears
     assert moeq.verify(tmp_path / "out", quick=True)["passed"]
