@@ -27,6 +27,12 @@ PERPLEXITY_TOLERANCE = 2e-4
 KL_TOLERANCE = 1e-3
 
 
+@pytest.fixture(autouse=True)
+def _skip_the_oldest_transformers(pytestconfig):
+    if pytestconfig.getoption("oldest_transformers"):
+        pytest.skip("this transformers builds some of these models otherwise; test_every_family.py runs with it")
+
+
 @torch.no_grad()
 def log_probs(model, ids):
     language_model = getattr(model, "thinker", model).float()
