@@ -37,6 +37,8 @@ class Family:
     _: KW_ONLY
     namings: tuple[str, ...]
     """The keys in `NAMINGS` of the ways its experts are stored. The first is what transformers loads unquantized."""
+    text_only_naming: str | None = None
+    """What transformers loads for the language model saved alone, as type `*_text`, if that is another naming."""
     routing: Callable[[LayerConfig], Routing] | None
     """The rule that reads a layer's routing from the config, or None if only the model's own block can route."""
     activation: Callable[[LayerConfig], Activation] = hidden_act
@@ -67,6 +69,12 @@ class Family:
         if self.extra_router_rows is None:
             return num_experts
         return num_experts + config.integer(self.extra_router_rows, 0)
+
+    def loaded_naming(self, model_type: str) -> str:
+        """Return the key of the naming under which transformers loads a model type's unquantized experts."""
+        if self.text_only_naming and model_type.endswith("_text"):
+            return self.text_only_naming
+        return self.namings[0]
 
     def promises(self, part: str, config: LayerConfig) -> bool:
         """Return whether a layer must have `part`, because all the family's models do or because the config says so."""

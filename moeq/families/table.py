@@ -129,7 +129,14 @@ FAMILIES = (
     GLM5_FLASH,
     _like(MIXTRAL, "MiniMax-01", "minimax"),
     MINIMAX_M2,
-    _like(MINIMAX_M2, "MiniMax-M3", "minimax_m3_vl", shared=SHARED, activation=activation_rules.clamped_with_offset),
+    _like(
+        MINIMAX_M2,
+        "MiniMax-M3",
+        "minimax_m3_vl",
+        text_only_naming="fused",
+        shared=SHARED,
+        activation=activation_rules.clamped_with_offset,
+    ),
     Family(
         "gpt-oss",
         ("gpt_oss",),
@@ -231,6 +238,7 @@ FAMILIES = (
         "Inkling",
         ("inkling_mm_model", "inkling"),
         namings=("fused-interleaved",),
+        text_only_naming="fused",
         routing=routing_rules.inkling,
         router_parts={"correction_bias": "gate.bias", "weight_scale": "gate.global_scale"},
         extra_router_rows="n_shared_experts",

@@ -95,7 +95,7 @@ def _unquantized_naming(source: Checkpoint, layer: Layer) -> ExpertNaming:
     is_quantized = any(other.scheme.quantized for other in source.layers)
     if not is_quantized and layer.codec.naming.name in source.family.namings:
         return layer.codec.naming
-    return NAMINGS[source.family.namings[0]]
+    return NAMINGS[source.family.loaded_naming(source.model_type)]
 
 
 def _copied_tensors(job: Job) -> dict[str, TensorType]:

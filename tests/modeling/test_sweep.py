@@ -25,6 +25,8 @@ UNMEASURED = {
 # Logits of unit size agree to 1e-4, as in test_every_family.py. A perplexity's relative error is at most twice that.
 PERPLEXITY_TOLERANCE = 2e-4
 KL_TOLERANCE = 1e-3
+# verify takes log-probabilities in float32. Near log(1 / 258), each side's is off by up to half of this step.
+LOG_PROB_STEP = 2.0**-21
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +74,7 @@ def compare_with_transformers(model_type, tmp_path):
     assert result["source_perplexity"] == source_perplexity, "the source's perplexity is not transformers'"
     assert result["perplexity"] == pytest.approx(perplexity(found, ids), rel=PERPLEXITY_TOLERANCE)
     kl = float((expected.exp() * (expected - found)).sum(1).mean())
-    assert kl > 0 and result["kl"] == pytest.approx(kl, rel=KL_TOLERANCE)
+    assert kl > 0 and result["kl"] == pytest.approx(kl, rel=KL_TOLERANCE, abs=LOG_PROB_STEP)
 
 
 @pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name not in REFUSED | UNMEASURED])
