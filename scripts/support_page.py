@@ -7,6 +7,7 @@ from moeq.engines import ENGINES, support_rows
 from moeq.engines.chips import CHIPS
 from moeq.engines.engine import Engine, Flag
 from moeq.engines.known_bug import KnownBug
+from moeq.engines.row import Support
 from moeq.engines.support import SERVING_ENGINES
 from moeq.formats.schemes import SCHEMES
 
@@ -55,6 +56,11 @@ def section(engine: Engine) -> str:
     return f"## {engine.name} ({engine.version})\n\n`{plain_command}`\n\n{table}\n\n{bullets}"
 
 
+def linear_cell(row: Support) -> str:
+    """Return the words for a row that holds only outside the routed experts."""
+    return f"{'static ' if all(row.static) else ''}`{row.scheme}` in `{row.format}`"
+
+
 def notes(engine: Engine) -> Iterator[str]:
     """Yield a sentence for each fact about an engine that is in none of its rows."""
     yield f"Model types: {quoted(engine.model_types)}."
@@ -68,7 +74,7 @@ def notes(engine: Engine) -> Iterator[str]:
             types_by_formats.setdefault(tuple(engine.formats_for(model_type)), []).append(model_type)
     for formats, model_types in types_by_formats.items():
         yield f"{quoted(model_types)}: only as {quoted(formats)}."
-    if added := dict.fromkeys(f"`{row.scheme}` in `{row.format}`" for row in engine.linear_rows):
+    if added := dict.fromkeys(map(linear_cell, engine.linear_rows)):
         yield f"Outside the routed experts, also: {', '.join(added)}."
     if lacking := dict.fromkeys(f"`{row.scheme}` in `{row.format}`" for row in engine.rows if row.experts_only):
         yield f"Only for routed experts: {', '.join(lacking)}."

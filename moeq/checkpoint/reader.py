@@ -184,7 +184,7 @@ class Checkpoint:
         """Return the weight of a module in `linears`, still quantized."""
         return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix))
 
-    def read_cache_scale(self, name: str) -> np.ndarray:
-        """Return a tensor among the scales of `kv_cache` as float32, with one value, or with one for each head."""
+    def read_floats(self, name: str) -> np.ndarray:
+        """Return the values of a small float tensor, such as a bias or a KV cache's scale, as flat float32."""
         element = WEIGHT_ELEMENTS[self.tensors[name].dtype]
         return to_float32(self.read(name).view(f"u{element.packed_bytes(1)}"), element)

@@ -29,6 +29,9 @@ def part_type(spec: QuantSpec, part: str, rows: int, columns: int) -> ArrayType:
 class Derived(ABC):
     """An array that a kernel or an engine wants stored, and that follows from a matrix's own parts."""
 
+    reads_bias = False
+    """Whether the array follows from the module's bias too."""
+
     @abstractmethod
     def compute(self, matrix: Matrix) -> np.ndarray:
         """Return the array for `matrix`."""
@@ -153,6 +156,7 @@ class MatrixCodec:
         self.types = {field.suffix: _stored_type(field.dtype, self._chain_types[field.suffix][-1]) for field in fields}
         """The dtype and shape of each stored tensor, by its suffix."""
         self.shared = {field.suffix for field in fields if field.shared}
+        self.reads_bias = any(isinstance(field.part, Derived) and field.part.reads_bias for field in fields)
 
     def encode(self, matrix: Matrix, module: str) -> dict[str, np.ndarray]:
         """Return the bytes of each stored tensor, by its suffix. `module` names the matrix in errors."""

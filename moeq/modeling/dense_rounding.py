@@ -68,7 +68,7 @@ class DenseRounding:
 
     def _cache_rounding(self, name: str | None) -> Callable[[Tensor], Tensor]:
         """Return the function that rounds states [batch, heads, T, D] under the scale in tensor `name`, or under 1."""
-        scales = as_tensor(self._checkpoint.read_cache_scale(name)).reshape(-1, 1, 1) if name else torch.ones(())
+        scales = as_tensor(self._checkpoint.read_floats(name)).reshape(-1, 1, 1) if name else torch.ones(())
 
         def rounding(states: Tensor) -> Tensor:
             steps = scales.to(states.device)

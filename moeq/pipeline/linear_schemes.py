@@ -9,9 +9,10 @@ from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import FormatChoice
 from moeq.errors import MoeqError
+from moeq.families import language_config
 from moeq.families.roles import Role
 from moeq.formats.checkpoints.base import CheckpointFormat
-from moeq.formats.elements import BF16, E8M0
+from moeq.formats.elements import BF16, E8M0, FP16, ElementType
 from moeq.formats.fields import linear_codec, plain_weight
 from moeq.formats.schemes import PLAIN, Scheme
 
@@ -42,9 +43,10 @@ def plan_linears(
     The latter keeps its scheme if the output can declare it, and otherwise becomes bf16.
     """
     kept = {scheme for scheme in {linear.scheme for linear in source.linears.values()} if choice.keeps(scheme)}
+    element = _model_element(source)
     for group in groups:
         if group in asked and asked[group].quantized:
-            yield _stored_as(group, asked[group], choice.format, carried=False)
+            yield _stored_as(group, asked[group], choice.format, element, carried=False)
             continue
         for module in filter(source.linears.__contains__, group.modules):
             linear = source.linears[module]
@@ -56,7 +58,7 @@ def plan_linears(
                     "codes."
                 )
             alone = replace(group, modules=(module,), shapes=(linear.shape,))
-            yield _stored_as(alone, linear.scheme if stays else PLAIN[BF16], choice.format, carried=True)
+            yield _stored_as(alone, linear.scheme if stays else PLAIN[BF16], choice.format, element, carried=True)
 
 
 def shared_as_routed(
@@ -83,8 +85,17 @@ def shared_as_routed(
     return schemes
 
 
-def _stored_as(group: ModuleGroup, scheme: Scheme, format: CheckpointFormat, carried: bool) -> LinearGroup:
-    fields = format.fields(scheme) if scheme.quantized else (plain_weight(BF16),)
+def _model_element(source: Checkpoint) -> ElementType:
+    """Return the 16-bit type in which engines compute a model unless they are told another."""
+    configs = source.config, language_config(source.config)
+    declared = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
+    return FP16 if next(filter(None, declared), None) == "float16" else BF16
+
+
+def _stored_as(
+    group: ModuleGroup, scheme: Scheme, format: CheckpointFormat, model_element: ElementType, carried: bool
+) -> LinearGroup:
+    fields = format.linear_fields(scheme, model_element) if scheme.quantized else (plain_weight(BF16),)
     linears = {
         module: Linear(scheme, shape, linear_codec(fields, scheme, *shape))
         for module, shape in zip(group.modules, group.shapes, strict=True)

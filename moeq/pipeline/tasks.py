@@ -86,7 +86,7 @@ class CacheScaleTask:
 
     def copy(self, source: Checkpoint) -> Iterator[Piece]:
         """Yield the scale's bytes, or refuse one that is not finite."""
-        values = source.read_cache_scale(self.source_name)
+        values = source.read_floats(self.source_name)
         if not np.isfinite(values).all():
             raise NotFinite(f"Tensor {self.source_name}")
         yield self.name, 0, values.view(np.uint8)
@@ -208,7 +208,8 @@ class LinearsTask(QuantizeTask):
     """How each module is written, by its name."""
 
     def ranges(self, source: Checkpoint) -> Iterable[TensorRange]:
-        return source.tensor_ranges(f"{module}.weight" for module in self.linears)
+        weights = (f"{module}.weight" for module in self.linears)
+        return source.tensor_ranges([*weights, *self._folded_biases(source).values()])
 
     def read(self, context: TaskContext) -> Matrices:
         source, matrices = context.source, {}
@@ -231,12 +232,19 @@ class LinearsTask(QuantizeTask):
     def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
         if context.dense is not None:
             matrices = context.dense.with_input_scale(self.group, self.scheme, matrices)
+        for module, name in self._folded_biases(context.source).items():
+            matrices[module] = replace(matrices[module], bias=context.source.read_floats(name).reshape(-1, 1))
         for module, linear in self.linears.items():
             for suffix, data in linear.codec.encode(matrices[module], module).items():
                 yield module + suffix, 0, data
 
     def describe(self, name: str) -> str:
         return name
+
+    def _folded_biases(self, source: Checkpoint) -> dict[str, str]:
+        """Return the name of each bias from which the output's format derives a tensor, by its module."""
+        names = {module: f"{module}.bias" for module, linear in self.linears.items() if linear.codec.reads_bias}
+        return {module: name for module, name in names.items() if name in source.tensors}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import ASCEND, ASCEND_950
 from moeq.engines.engine import Engine
-from moeq.engines.support.shorthand import AS_RELEASED, CT, DEEPSEEK_V3, FP8_BLOCK, GROUP_SIZES, rows
+from moeq.engines.support.shorthand import AS_RELEASED, CT, DEEPSEEK_V3, FP8_BLOCK, GROUP_SIZES, STATIC, rows
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
 from moeq.formats.schemes import MXFP8, WHOLE
 from moeq.json_types import Json
@@ -47,7 +47,10 @@ VLLM_ASCEND = Engine(
         ),
         *rows("mxfp4-a8", "deepseek-v4", ASCEND_950, activations=MXFP8, **AS_RELEASED),
     ],
-    linear_rows=rows("fp8-block-ue8m0", "deepseek-v4", ASCEND_950),
+    linear_rows=[
+        *rows("w8a8", "modelslim", ASCEND, static=STATIC),
+        *rows("fp8-block-ue8m0", "deepseek-v4", ASCEND_950),
+    ],
     is_parsed=True,
     model_types=(
         *("qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen4_moe", "qwen3_vl_moe"),

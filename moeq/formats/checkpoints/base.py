@@ -13,6 +13,7 @@ from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOption
 from moeq.formats.checkpoints.stored_layer import StoredLayer, is_stored
 from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
 from moeq.formats.codec import ExpertCodec
+from moeq.formats.elements import ElementType
 from moeq.formats.fields import Field, bias_fields, plain_weight
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import ExpertNaming, WeightName
@@ -140,6 +141,10 @@ class CheckpointFormat(ABC):
         Engines cannot mix namings, so unquantized layers get the same names as the quantized ones beside them.
         """
         return naming.per_expert.weight_names
+
+    def linear_fields(self, scheme: Scheme, model_element: ElementType) -> tuple[Field, ...]:
+        """Return the tensors to write for a linear module, in a model that engines compute in `model_element`."""
+        return self.fields(scheme)
 
     def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         """Return the tensors of one quantized matrix of an expert, which are usually those of a linear module."""

@@ -1,7 +1,6 @@
 """The format that Huawei's msModelSlim exports, and that vllm-ascend reads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,12 +8,12 @@ from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import VENDOR_TENSOR, CacheSpec, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.modelslim_static import STATIC_W8A8, read_static, static_fields
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
-from moeq.formats.elements import FP32, INT8
+from moeq.formats.elements import BF16, FP32, INT8, ElementType
 from moeq.formats.fields import Constant, Field, Matrix, floats, scale_factor
 from moeq.formats.layouts.ascend import ASCEND_INT4_PACK
-from moeq.formats.layouts.shapes import FLAT, Pad
 from moeq.formats.layouts.values import Narrow
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import WeightName
@@ -26,10 +25,10 @@ QUANT_CONFIG_FILE = "quant_model_description.json"
 VERSION = "1.0.0"
 KV_CACHE_KEYS = ("kv_cache_type", "fa_quant_type")
 W8A8, W4A8 = SCHEMES["w8a8"], SCHEMES["w4a8"].with_group(WHOLE)
-TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC"}
+TYPES = {W8A8: "W8A8_DYNAMIC", W4A8: "W4A8_DYNAMIC", STATIC_W8A8: "W8A8"}
 """The name that the description gives to each scheme that the format holds."""
 STATIC_TYPES = ("W8A8", "W8A8_MIX")
-"""The types with static activations, which are read but not written."""
+"""The types with static activations. The second is read but not written."""
 INPUT_CHUNKS = 16
 """The number of columns of `scale_bias` where ranks split a matrix by its inputs, so that each can sum its own."""
 
@@ -54,44 +53,6 @@ PER_GROUP = (
 """The scales of int4 in groups, which are read but not written, since vllm-ascend has dropped them."""
 
 
-def _without_input_scale(matrix: Matrix, input_scale: np.ndarray) -> Matrix:
-    return replace(matrix, scales=matrix.parts["scales"] / input_scale)
-
-
-def _with_row_sums(matrix: Matrix, input_offset: np.ndarray) -> Matrix:
-    """Return `matrix` with what the inputs' offset adds to each output in place of a bias, for `_without_bias`."""
-    return replace(matrix, bias=matrix.codes.view(np.int8).sum(axis=1, keepdims=True) * input_offset)
-
-
-def _without_bias(matrix: Matrix, quant_bias: np.ndarray) -> Matrix:
-    """Return `matrix` with no bias, after refusing a `quant_bias` that does more than take the offset out again."""
-    if not np.allclose(-quant_bias, matrix.parts["bias"], rtol=2**-7, atol=1):
-        raise MoeqError(
-            "A W8A8 module's quant_bias has a bias folded into it, and the checkpoint has no copy of that bias. "
-            "Start from the unquantized model."
-        )
-    return replace(matrix, bias=None)
-
-
-def _read_static(matrix: StoredMatrix) -> Reading:
-    """Return the reading of static W8A8, whose `deq_scale` is the weights' scale times the inputs'.
-
-    Its inputs are asymmetric, which no scheme is, so it is widened. In an fp16 model, the scales are float32 bits
-    in the low half of an int64.
-    """
-    scales = floats(".deq_scale", "scales", FP32, FLAT)
-    if (stored := matrix.tensors.get(scales.suffix)) and stored.dtype == "I64":
-        scales = Field(".deq_scale", "I64", "scales", (Pad(columns=2),))
-    input_scale = Field(".input_scale", "F32", Constant(1, "input_scale"), (Narrow(FP32),), _without_input_scale)
-    input_offset = Field(".input_offset", "F32", Constant(0, "input_scale"), (Narrow(FP32),))
-    quant_bias = Field(".quant_bias", "I32", Constant(0, "bias", np.int32))
-    if ".bias" not in matrix.tensors:
-        input_offset, quant_bias = replace(input_offset, fold=_with_row_sums), replace(quant_bias, fold=_without_bias)
-    copies = [Field(one.suffix, "F32", Constant(0, "bias")) for one in PER_ROW]
-    fields = Field(".weight", "I8", "codes"), scales, input_scale, input_offset, quant_bias, *copies
-    return replace(Reading.of(matrix, W8A8, fields), widens=True)
-
-
 def _fields(scheme: Scheme, bias_chunks: int) -> tuple[Field, ...]:
     """Return the tensors of one matrix. In int4, its `scale_bias` has `bias_chunks` columns."""
     if scheme.weights.element == INT8:
@@ -108,7 +69,7 @@ class ModelSlim(CheckpointFormat):
     quant_method = "ascend"
     quant_config_files = (QUANT_CONFIG_FILE,)
     mixes_schemes = True
-    summary = "w8a8 and w4a8, with one scale per row and dynamic activations"
+    summary = "w8a8 and w4a8, with one scale per row, and with dynamic activations in the experts"
 
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         method = metadata.quantization.get("quant_method")
@@ -120,24 +81,28 @@ class ModelSlim(CheckpointFormat):
         return scheme
 
     def supports(self, scheme: Scheme) -> bool:
-        return scheme in TYPES
+        return scheme in (W8A8, W4A8)
 
     def size_multiple(self, scheme: Scheme) -> int:
         return INPUT_CHUNKS if scheme == W4A8 else 1
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        return linear == W8A8
+        return linear in (W8A8, STATIC_W8A8)
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         """Return a linear module's tensors. In int4, which is only read, it is taken to be split by its inputs."""
-        return _fields(scheme, INPUT_CHUNKS)
+        return self.linear_fields(scheme, BF16)
+
+    def linear_fields(self, scheme: Scheme, model_element: ElementType) -> tuple[Field, ...]:
+        fields = _fields(scheme, INPUT_CHUNKS)
+        return (*fields, *static_fields(model_element)) if scheme.static else fields
 
     def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
         return _fields(scheme, INPUT_CHUNKS if "down" in weight_name.projections else 1)
 
     def read_declared(self, matrix: StoredMatrix) -> Reading | None:
         if matrix.checkpoint.documents[QUANT_CONFIG_FILE].get(f"{matrix.module}.weight") in STATIC_TYPES:
-            return _read_static(matrix)
+            return read_static(matrix, _fields(W8A8, INPUT_CHUNKS))
         return super().read_declared(matrix)
 
     def parse_config(self, metadata: CheckpointMetadata, module: str) -> Scheme | None:

@@ -49,7 +49,7 @@ def load_cache_scales(model: nn.Module, checkpoint: Checkpoint) -> None:
     for scale, tensor in scales.items():
         if scale.attention in names:
             parameter = model.get_parameter(names[scale.attention] + STORAGE.suffixes[scale.operand])
-            parameter.data.fill_(checkpoint.read_cache_scale(tensor).item())
+            parameter.data.fill_(checkpoint.read_floats(tensor).item())
 
 
 def _takes_scales(module: nn.Module) -> bool:

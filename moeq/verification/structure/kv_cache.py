@@ -38,7 +38,7 @@ def kv_cache_problems(
     for scale, name in ours.scales.items():
         if scale not in theirs.scales:
             yield f"Tensor {name}, a scale of the KV cache, is not in the source."
-        elif not np.array_equal(checkpoint.read_cache_scale(name), source.read_cache_scale(theirs.scales[scale])):
+        elif not np.array_equal(checkpoint.read_floats(name), source.read_cache_scale(theirs.scales[scale])):
             yield f"Tensor {name}, a scale of the KV cache, differs from the source's {theirs.scales[scale]}."
 
 
@@ -52,7 +52,7 @@ def _calibrated_cache_problems(checkpoint: Checkpoint) -> Iterator[str]:
     for scale in sorted(expected - cache.scales.keys()):
         yield f"The KV cache lacks {scale}."
     for name in cache.scales.values():
-        if not 0 < (value := checkpoint.read_cache_scale(name).item()) < math.inf:
+        if not 0 < (value := checkpoint.read_floats(name).item()) < math.inf:
             yield f"Tensor {name}, a scale of the KV cache, is {value}."
 
 
