@@ -58,7 +58,10 @@ def section(engine: Engine) -> str:
 
 def linear_cell(row: Support) -> str:
     """Return the words for a row that holds only outside the routed experts."""
-    return f"{'static ' if all(row.static) else ''}`{row.scheme}` in `{row.format}`"
+    cell = f"{'static ' if all(row.static) else ''}`{row.scheme}` in `{row.format}`"
+    if row.roles:
+        cell += f" for {' and '.join(row.roles)}"
+    return f"{cell} ({quoted(row.model_types)})" if row.model_types else cell
 
 
 def notes(engine: Engine) -> Iterator[str]:

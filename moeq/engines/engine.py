@@ -7,7 +7,7 @@ from moeq.engines.cache_support import CacheSupport
 from moeq.engines.known_bug import KnownBug
 from moeq.engines.row import Support
 from moeq.engines.traits import CheckpointTraits
-from moeq.families.roles import Role, split_size
+from moeq.families.roles import Role, role_of, split_size
 from moeq.families.table import BY_MODEL_TYPE
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.checkpoints.registry import FORMATS, READ_FORMATS
@@ -125,10 +125,13 @@ class Engine:
         """Return the row by which the engine loads a checkpoint's layers of `scheme` as they are, if it has one."""
         return next((row for row in self.rows_for(traits, chip) if row.variant(scheme) == scheme), None)
 
-    def linear_row_for(self, traits: CheckpointTraits, chip: str, scheme: Scheme) -> Support | None:
-        """Return the row by which the engine loads a module outside the routed experts in `scheme`, if it has one."""
+    def linear_row_for(
+        self, traits: CheckpointTraits, chip: str, scheme: Scheme, role: Role | None = None
+    ) -> Support | None:
+        """Return the row by which the engine loads a module of `role`, or of any, in `scheme`, if it has one."""
         rows = [row for row in self.linear_rows if row.format == traits.format and chip in row.chips]
         rows += [row for row in self.rows_for(traits, chip) if not row.experts_only]
+        rows = [row for row in rows if row.holds_for(traits) and (not role or not row.roles or role in row.roles)]
         return next((row for row in rows if (taken := row.variant(scheme)) and taken.weights == scheme.weights), None)
 
     def match(self, traits: CheckpointTraits, chip: str, tp: int) -> Match:
@@ -185,9 +188,11 @@ class Engine:
 
     def _unsupported_linears_reason(self, traits: CheckpointTraits, chip: str, tp: int) -> str | None:
         """Return why the engine does not load the quantized modules outside the routed experts, or None if it does."""
-        for scheme in dict.fromkeys(scheme for scheme, _ in traits.linears):
+        for module, (scheme, _) in traits.modules.items():
             if self.linear_row_for(traits, chip, scheme) is None:
                 return f"it does not load {scheme} outside the experts"
+            if self.linear_row_for(traits, chip, scheme, role_of(module)) is None:
+                return f"it does not load {scheme} in {module}"
         if READ_FORMATS[traits.format].kernel_ready:  # the plug-in widens what the engine cannot run
             return None
         if Role.ROUTER in traits.roles:

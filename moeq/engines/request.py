@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from moeq.engines.traits import CheckpointTraits, LayerSchemes, ModuleSchemes
+from moeq.families.roles import Role
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
@@ -16,8 +17,8 @@ class FormatRequest:
 
     model_type: str
     layers: LayerSchemes
-    linears: Sequence[Scheme] = ()
-    """The schemes of the source's quantized modules outside the routed experts, which may be widened."""
+    linears: Sequence[tuple[Scheme, Role]] = ()
+    """The schemes and roles of the source's quantized modules outside the routed experts, which may be widened."""
     dense: ModuleSchemes = field(default_factory=dict)
     """The modules outside the routed experts that must be quantized."""
     target: str | None = None
@@ -81,11 +82,11 @@ class FormatChoice:
     engine: str | None = None
     """The requested engine's own name, never an alias."""
     options: WriteOptions = field(default_factory=WriteOptions)
-    widened: frozenset[Scheme] = frozenset()
-    """The schemes of linear modules that the format or the engine cannot take, and that become bf16."""
+    widened: frozenset[tuple[Scheme, Role]] = frozenset()
+    """The schemes and roles of linear modules that the format or the engine cannot take, and that become bf16."""
     dense: dict[Scheme, Scheme] = field(default_factory=dict)
     """The variant of each scheme that was asked of modules outside the routed experts."""
 
-    def keeps(self, linear: Scheme) -> bool:
-        """Return whether a module outside the routed experts can stay in the scheme `linear`."""
-        return linear not in self.widened and self.format.keeps(linear, [*self.schemes, *self.dense.values()])
+    def keeps(self, linear: Scheme, role: Role) -> bool:
+        """Return whether a module of `role` outside the routed experts can stay in the scheme `linear`."""
+        return (linear, role) not in self.widened and self.format.keeps(linear, [*self.schemes, *self.dense.values()])

@@ -10,6 +10,7 @@ from moeq.engines.engine import Engine
 from moeq.engines.request import FormatChoice, FormatRequest
 from moeq.engines.support import ALIASES, ENGINES
 from moeq.errors import MoeqError, look_up
+from moeq.families.roles import Role
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.native import Native
 from moeq.formats.checkpoints.output_manifest import WriteOptions
@@ -52,7 +53,8 @@ def _in_format(request: FormatRequest, format: CheckpointFormat) -> FormatChoice
     schemes = [format.adapt(scheme, shape) for scheme, shape in request.layers]
     if reason := unwritable_reason(request.traits(format.name, schemes), format):
         raise UnsupportedRequest(f"Cannot write format {format.name}: {reason}")
-    return FormatChoice(format, schemes)
+    widened = frozenset((scheme, role) for scheme, role in request.linears if format.engines_differ_on(scheme))
+    return FormatChoice(format, schemes, widened=widened)
 
 
 def _in_default_format(request: FormatRequest) -> FormatChoice:
@@ -74,7 +76,7 @@ def _in_default_format(request: FormatRequest) -> FormatChoice:
         raise errors[-1]
 
     def merit(choice: FormatChoice) -> tuple[bool, bool, int, int]:
-        kept = {str(scheme): (scheme, ()) for scheme in request.linears if choice.keeps(scheme)}
+        kept = {str(scheme): (scheme, ()) for scheme, role in request.linears if choice.keeps(scheme, role)}
         loads_kept = _count_engines(replace(request, dense={**request.dense, **kept}), choice) > 0
         is_own, engines = choice.format in own_formats, _count_engines(request, choice)
         return request.keeps_weights(choice.schemes), is_own, len(kept) if loads_kept else 0, engines
@@ -123,17 +125,17 @@ def _best_candidate(request: FormatRequest, engine: Engine, candidates: Sequence
     return max(candidates, key=merit)
 
 
-def _widened_linears(request: FormatRequest, engine: Engine, candidate: Candidate) -> frozenset[Scheme]:
-    """Return the schemes of the modules outside the experts that a candidate's format or the engine cannot take."""
+def _widened_linears(request: FormatRequest, engine: Engine, candidate: Candidate) -> frozenset[tuple[Scheme, Role]]:
+    """Return those of the request's `linears` that a candidate's format or the engine cannot take."""
     format = FORMATS[candidate.traits.format]
 
-    def is_kept(linear: Scheme) -> bool:
+    def is_kept(linear: Scheme, role: Role) -> bool:
         traits = replace(candidate.traits, modules={**candidate.traits.modules, "": (linear, ())})
-        chips = [chip for chip in candidate.chips if engine.linear_row_for(traits, chip, linear)]
+        chips = [chip for chip in candidate.chips if engine.linear_row_for(traits, chip, linear, role)]
         loads = any(engine.row_for(traits, chip, scheme) for chip in chips for scheme in candidate.schemes)
         return loads and format.keeps(linear, candidate.schemes)
 
-    return frozenset(linear for linear in request.linears if not is_kept(linear))
+    return frozenset(linear for linear in request.linears if not is_kept(*linear))
 
 
 def _may_load_unchecked(request: FormatRequest, engine: Engine, chips: Sequence[str], format: CheckpointFormat) -> bool:

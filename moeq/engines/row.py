@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.traits import CheckpointTraits
+from moeq.families.roles import Role
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme
@@ -37,6 +38,8 @@ class Support:
     """A further condition on the checkpoint, which `note` puts into words."""
     experts_only: bool = False
     """Whether the row holds only for routed experts. Otherwise it holds for the other linear modules too."""
+    roles: tuple[Role, ...] = ()
+    """The roles of the modules outside the routed experts that the row holds for. If empty, it holds for all."""
     converts_to: str | None = None
     """The scheme that the engine turns this row's scheme into as it loads, which `quantize` then writes instead."""
     flags: str = ""

@@ -7,7 +7,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import ENGINES, CheckpointTraits, FormatChoice, FormatRequest, choose_format
 from moeq.errors import MoeqError
 from moeq.families import shared_expert_differs, shared_expert_module
-from moeq.families.roles import Role
+from moeq.families.roles import Role, role_of
 from moeq.formats.schemes import SCHEMES, Scheme, rotation_between
 from moeq.formats.widening import WIDENED
 from moeq.pipeline.cache_scales import output_kv_cache
@@ -72,7 +72,7 @@ def _choose_for(
     source: Checkpoint, recipe: Recipe, schemes: Sequence[Scheme], modules: AskedModules, lossless: bool = False
 ) -> FormatChoice:
     """Return the format that the recipe's flags lead to, and the variants of `schemes` that it needs."""
-    carried = [source.linears[module].scheme for module in _not_asked(source.linears, modules)]
+    carried = [(source.linears[module].scheme, role_of(module)) for module in _not_asked(source.linears, modules)]
     dense = {
         module: (scheme, shape)
         for group, scheme in modules.schemes.items()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.module_groups import ModuleGroup
@@ -10,7 +11,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.engines import FormatChoice
 from moeq.errors import MoeqError
 from moeq.families import language_config
-from moeq.families.roles import Role
+from moeq.families.roles import Role, role_of
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.elements import BF16, E8M0, FP16, ElementType
 from moeq.formats.fields import linear_codec, plain_weight
@@ -42,15 +43,15 @@ def plan_linears(
 
     The latter keeps its scheme if the output can declare it, and otherwise becomes bf16.
     """
-    kept = {scheme for scheme in {linear.scheme for linear in source.linears.values()} if choice.keeps(scheme)}
-    element = _model_element(source)
+    keeps, element = cache(choice.keeps), _model_element(source)
     for group in groups:
         if group in asked and asked[group].quantized:
             yield _stored_as(group, asked[group], choice.format, element, carried=False)
             continue
         for module in filter(source.linears.__contains__, group.modules):
             linear = source.linears[module]
-            stays = group not in asked and linear.scheme in kept and group.role not in choice.format.unquantized_roles
+            may_stay = group not in asked and group.role not in choice.format.unquantized_roles
+            stays = may_stay and keeps(linear.scheme, role_of(module))
             if lossless and not stays and linear.scheme.weights.scale != E8M0:  # powers of two widen exactly
                 raise MoeqError(
                     f"Format {choice.format.name} cannot declare {module} ({linear.scheme.name}), and widening it to "
@@ -75,7 +76,7 @@ def shared_as_routed(
             continue
         scheme, (rows, columns) = replace(routed, down_rotation=0), group.shapes[0]
         sizes = replace(layer.shape, hidden=rows, intermediate=columns)
-        if not choice.keeps(scheme) or choice.format.unsupported_reason(scheme, sizes):
+        if not choice.keeps(scheme, Role.SHARED) or choice.format.unsupported_reason(scheme, sizes):
             raise MoeqError(
                 f"Format {choice.format.name} cannot hold {group.modules[0]} as {scheme}. Leave out {flag}."
             )

@@ -52,7 +52,7 @@ NEEDS = {
     "llama4_text": {"top_k": 1},
     "gpt_oss": {"swiglu_limit": 7.0},
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-    | {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    | {"q_lora_rank": 128, "moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 """What serving engines ask of a model beyond what transformers does."""
 NOT_KEPT = (".weight_shape", ".gate.weight", ".gate.e_score_correction_bias")

@@ -23,6 +23,7 @@ from moeq.engines.support.shorthand import (
     rows,
 )
 from moeq.engines.traits import CheckpointTraits
+from moeq.families.roles import Role
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.schemes import MXFP8, WHOLE
@@ -91,7 +92,7 @@ SGLANG = Engine(
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU),
         *rows("fp8-tensor", "fp8", HOPPER + BLACKWELL + AMD, static=EITHER),
-        *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=STATIC),
+        *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=EITHER),
         *rows("fp8-tensor", "modelopt", HOPPER + BLACKWELL, static=STATIC),
         *rows("fp8-tensor", "quark", AMD, static=EITHER),
         *rows("fp8-channel", CT, HOPPER + BLACKWELL + AMD),
@@ -123,7 +124,11 @@ SGLANG = Engine(
         *rows("w4a16", CT, NVIDIA, group_sizes=(*GROUP_SIZES, WHOLE), **MARLIN),
         *rows("w4a8-fp8", CT, HOPPER, experts_only=True),
     ],
-    linear_rows=[*rows("w8a8", CT, NVIDIA), *rows("fp8-tensor fp8-channel", CT, HOPPER + BLACKWELL, static=EITHER)],
+    linear_rows=[
+        *rows("w8a8", CT, NVIDIA),
+        *rows("fp8-tensor fp8-channel", CT, HOPPER + BLACKWELL, static=EITHER),
+        *fp8_block_rows("quark", AMD, model_types=DEEPSEEK_V3, roles=(Role.ATTENTION,)),
+    ],
     is_parsed=True,
     model_types=(*IN_VLLM_AND_SGLANG, "qwen4_moe", "qwen3_omni_moe", "dbrx"),
     unlisted_formats=("plain", CT, "fp8", "modelopt", "quark"),

@@ -112,6 +112,7 @@ VLLM = Engine(
     linear_rows=[
         *rows("fp8-tensor fp8-channel", CT, NVIDIA + AMD, static=EITHER, computes=NO_FP8),
         *rows("fp8-channel", "modelopt", NVIDIA, computes=NO_FP8),
+        *fp8_block_rows("modelopt", NVIDIA),
         *fp8_block_rows("w4afp8", HOPPER),
     ],
     is_parsed=True,

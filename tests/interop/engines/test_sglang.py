@@ -9,7 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+import moeq
 from moeq.engines import ENGINES
 from tests.support.engine_cases import (
     Sources,
@@ -22,6 +24,7 @@ from tests.support.engine_cases import (
     unloaded_tensors,
 )
 from tests.support.stand_ins import stand_in_for
+from tests.support.tiny import load_all
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1")
 stand_in_for("meteorjson", "torchvision", "gguf")
@@ -149,6 +152,69 @@ def test_it_fuses_an_unquantized_shared_expert_unless_given_the_printed_flag(sou
     _, (_, _, _, *arguments) = serving_command(folder, "sglang")
     assert unloaded_tensors(load_unprocessed(folder, *arguments), folder) == []
     assert any("shared_experts" in name for name in unloaded_tensors(load_unprocessed(folder), folder))
+
+
+def from_fp8_release(sources, folder, model_type, **flags):
+    """The checkpoint made from one that has all its linears in FP8 blocks, and its FP8 modules outside the experts."""
+    moeq.quantize(sources.written(model_type, "fp8-block", dense="fp8-block"), folder, **flags)
+    weights = [name for name, tensor in load_all(folder).items() if tensor.dtype == torch.float8_e4m3fn]
+    return [name for name in weights if name.endswith(".weight") and ".experts." not in name]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scheme", "target"),
+    [
+        ("deepseek_v3", "mxfp4-a4", "rocm"),
+        ("deepseek_v3", "fp8-tensor", "rocm"),
+        ("deepseek_v3", "fp8-tensor", "hopper"),
+        ("qwen3_moe", "fp8-tensor", "hopper"),
+    ],
+)
+def test_it_loads_an_fp8_source_s_attention_as_it_is(sources, tmp_path, model_type, scheme, target):
+    kept = from_fp8_release(
+        sources, folder := tmp_path / "out", model_type, scheme=scheme, engine="sglang", target=target
+    )
+    attention = [name for name in load_all(folder) if "self_attn" in name and "norm" not in name]
+    assert {name for name in attention if name.endswith(".weight")} <= set(kept)
+    _, (_, _, _, *arguments) = serving_command(folder, "sglang")
+    assert unloaded_tensors(load_unprocessed(folder, *arguments), folder) == []
+
+
+def test_it_raises_on_deepseek_s_mlps_in_quark_s_fp8_blocks(sources, tmp_path):
+    kept = from_fp8_release(sources, folder := tmp_path / "out", "deepseek_v3", scheme="mxfp4-a4", format="quark")
+    assert any("shared_experts" in name for name in kept)
+    assert "sglang" not in {loader["engine"] for loader in moeq.inspect(folder)["loads_in"]}
+    with pytest.raises(KeyError, match=r"gate_up_proj\.weight_scale"):
+        load_unprocessed(folder, "--disable-shared-experts-fusion")
+
+
+def test_it_has_no_way_to_load_fp8_attention_beside_int8_experts(sources, tmp_path):
+    kept = from_fp8_release(
+        sources, folder := tmp_path / "out", "qwen3_moe", scheme="w8a8", format="compressed-tensors"
+    )
+    with pytest.raises(NotImplementedError, match="only for NPU"):
+        load_unprocessed(folder)
+    with pytest.raises((AssertionError, RuntimeError), match=r"shape|size"):
+        load_unprocessed(folder, "--quantization", "w8a8_int8")
+    assert kept and not from_fp8_release(sources, tmp_path / "for it", "qwen3_moe", scheme="w8a8", engine="sglang")
+
+
+def test_a_guard_stops_it_from_skipping_the_scales_of_modelopt_s_fp8_blocks(sources, tmp_path):
+    folder = tmp_path / "out"
+    from_fp8_release(sources, folder, "qwen3_moe", scheme="nvfp4-a16", engine="vllm", format="modelopt")
+    with pytest.raises(ValueError, match="SGLang would skip"):
+        load_unprocessed(folder)
+    for path in (folder / "config.json", folder / "hf_quant_config.json"):
+        path.write_text(path.read_text().replace('"128 (SGLang would skip these scales)"', "128"))
+    assert "model.layers.0.self_attn.o_proj.weight_scale" in unloaded_tensors(load_unprocessed(folder), folder)
+
+
+def test_it_raises_on_modelopt_s_fp8_blocks_beside_fp8_experts(sources, tmp_path):
+    """Without NVFP4, it takes a mixture for format w4afp8, and never reads the guard."""
+    flags = {"scheme": "fp8-tensor", "static_activations": True, "calibration_tokens": 128}
+    assert from_fp8_release(sources, tmp_path / "out", "qwen3_moe", engine="vllm", format="modelopt", **flags)
+    with pytest.raises((AssertionError, RuntimeError), match="size"):
+        load_unprocessed(tmp_path / "out")
 
 
 def test_it_refuses_a_kernel_ready_checkpoint(sources):
