@@ -1,1 +1,1 @@
-"""FusedMoE beside other MoE kernels on one GPU. docs/fused-moe.md has the method and the results."""
+"""FusedMoE beside other MoE kernels on one GPU. docs/kernel-speed.md has the method and the results."""

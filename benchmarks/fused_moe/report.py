@@ -1,4 +1,4 @@
-"""The table, the verdicts and the plot of docs/fused-moe.md, from what `compare` wrote.
+"""The table, the verdicts and the plot of docs/kernel-speed.md, from what `compare` wrote.
 
 python -m benchmarks.fused_moe.report RESULTS.csv [--plot OUT.png]
 """
