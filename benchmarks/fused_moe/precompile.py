@@ -16,6 +16,7 @@ from benchmarks.fused_moe.cells import quantized_experts
 from moeq.runtime.backends.triton.backend import pack, read_packed
 from moeq.runtime.backends.triton.launch import FusedExpertsCall
 from moeq.runtime.backends.triton.weight_format import padded
+from moeq.runtime.device_caps import H100
 
 
 class AbsentGpu:
@@ -75,7 +76,7 @@ def precompile(shape, scheme, tokens, config):
     topk_weights = torch.empty(topk_ids.shape, device="meta")
     for waits in (False, True):  # first what no other process is compiling
         gpu.waits, gpu.compiled = waits, []
-        FusedExpertsCall(info, config, tensors, x, topk_ids, topk_weights).run()
+        FusedExpertsCall(info, config, H100, tensors, x, topk_ids, topk_weights).run()
     for kernel in gpu.compiled:
         if kernel.hash not in gpu.with_launcher:
             CudaLauncher(kernel.src, kernel.metadata)

@@ -74,7 +74,7 @@ class Cell:
 
     def run(self, config, x, topk_ids, topk_weights):
         tensors = layer(self.shape, self.scheme)[0]
-        return FusedExpertsCall(self.info, config, tensors, x, topk_ids, topk_weights).run()
+        return FusedExpertsCall(self.info, config, H100, tensors, x, topk_ids, topk_weights).run()
 
     def measure(self, config, log):
         """Return a config's microseconds, or infinity if it cannot run or gives a wrong result."""

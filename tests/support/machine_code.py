@@ -72,7 +72,8 @@ def call_layer(scheme, tokens, caps):
     x = torch.empty(tokens, QWEN3.hidden, dtype=torch.bfloat16, device="meta")
     topk_ids = torch.empty(tokens, QWEN3.top_k, dtype=torch.int32, device="meta")
     topk_weights = torch.empty(topk_ids.shape, device="meta")
-    FusedExpertsCall(info, choose_config(info, topk_ids.numel(), caps), tensors, x, topk_ids, topk_weights).run()
+    config = choose_config(info, topk_ids.numel(), caps)
+    FusedExpertsCall(info, config, caps, tensors, x, topk_ids, topk_weights).run()
 
 
 def main(capability, layers):

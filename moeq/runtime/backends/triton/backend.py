@@ -15,7 +15,7 @@ from moeq.runtime.backends.triton.kernels.topk_routing import route_in_triton
 from moeq.runtime.backends.triton.launch import MODEL_DTYPES, FusedExpertsCall, LayerTensors
 from moeq.runtime.backends.triton.layer_info import ActivationQuant, LayerInfo, MatmulInfo, operand_type
 from moeq.runtime.backends.triton.pack_weights import pack_weights, static_input_scale
-from moeq.runtime.backends.triton.support import kernel_caps, supports
+from moeq.runtime.backends.triton.support import kernel_caps, portable_is_asked_for, self_check_tokens, supports
 from moeq.runtime.backends.triton.unpack_weights import find_remainders, unpack_weights
 from moeq.runtime.backends.triton.weight_format import MatmulWeights, padded
 from moeq.runtime.expert_stack import ExpertStack
@@ -56,6 +56,7 @@ def pack(experts: ExpertStack) -> PackedWeights:
         gated=experts.weights.gate is not None,
         quant=quant,
         hadamard_size=experts.scheme.down_rotation,
+        portable=portable_is_asked_for(),
     )
     tensors |= {name: torch.atleast_1d(part).contiguous().view(torch.uint8) for name, part in typed.items()}
     dtypes = {name: str(part.dtype).removeprefix("torch.") for name, part in typed.items()}
@@ -116,15 +117,16 @@ def _run_experts(
     weight_on_input: bool,
 ) -> Tensor:
     """Do the work of `fused_experts` on tensors and plain values, which are all that a custom op can take."""
-    caps = kernel_caps(x.device)
+    info, dtypes = parse_metadata(metadata)
+    caps = kernel_caps(x.device, info.portable)
     if caps is None:
         raise MoeqError("This layer was built for a GPU. Build it on the CPU, or with backend='torch'.")
     if not topk_ids.numel():
         return x.new_zeros(x.shape)
-    info, dtypes = parse_metadata(metadata)
     call = FusedExpertsCall(
         info=info,
         config=choose_config(info, topk_ids.numel(), caps),
+        caps=caps,
         tensors=_typed_views(buffers, dtypes),
         x=x.contiguous(),
         topk_ids=topk_ids.contiguous(),
@@ -184,5 +186,6 @@ BACKEND = Backend(
     fused_experts,
     input_dtypes=tuple(MODEL_DTYPES),
     route=route_in_triton,
+    self_check_tokens=self_check_tokens,
     warm_up_tokens=warm_up_tokens,
 )

@@ -11,6 +11,7 @@ from typing import Any
 
 import triton
 
+from moeq.runtime.backends.triton.cautious_tiles import cautious_config
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
 from moeq.runtime.device_caps import DeviceCaps
 
@@ -102,6 +103,7 @@ def fit_tile(tile: TileConfig, matmul: MatmulInfo, caps: DeviceCaps) -> TileConf
         SWAP_AB=tile.SWAP_AB or matmul.format.word_layout != "plain",
         USE_TMA=tile.USE_TMA and caps.has_tma,
         RESCALE_ACC=tile.RESCALE_ACC and matmul.max_block_k > 0 and matmul.operand == "e4m3",
+        maxnreg=tile.maxnreg if caps.has_ptx else None,
     )
     while _shared_bytes(tile, matmul) > caps.shared_bytes:
         if tile.num_stages > 2:
@@ -152,6 +154,8 @@ def _tuned_config(info: LayerInfo, num_slots: int, caps: DeviceCaps) -> KernelCo
 
 def _heuristic_config(info: LayerInfo, num_slots: int, caps: DeviceCaps) -> KernelConfig:
     """Return a config by rules that follow what the tuner finds for most shapes."""
+    if not caps.has_ptx:  # the rules were fitted to the other path
+        return KernelConfig.from_dict(cautious_config(info, num_slots))
     mean_rows = num_slots / info.num_experts
     likely_rows = int(mean_rows + 2 * mean_rows**0.5)  # two standard deviations up: few experts get more by chance
     block_m = min(max(triton.next_power_of_2(likely_rows), 16), 128)

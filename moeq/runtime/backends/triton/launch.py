@@ -22,15 +22,15 @@ from moeq.runtime.backends.triton.kernel_config import KernelConfig, TileConfig
 from moeq.runtime.backends.triton.kernels.combine import combine
 from moeq.runtime.backends.triton.kernels.epilogue import Epilogue
 from moeq.runtime.backends.triton.kernels.grouped_matmul import grouped_matmul
+from moeq.runtime.backends.triton.kernels.launching import as_constexpr, nvidia_options
 from moeq.runtime.backends.triton.kernels.mainloop import Mainloop
 from moeq.runtime.backends.triton.kernels.prepare_input import prepare_input
 from moeq.runtime.backends.triton.kernels.quantize import ActivationBuffer
 from moeq.runtime.backends.triton.kernels.sort_by_expert import count_slots, max_m_tiles, sort_by_expert, sort_slots
-from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
+from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo, operand_dtype
 from moeq.runtime.backends.triton.weight_format import PAD_MULTIPLE, MatmulWeights
+from moeq.runtime.device_caps import DeviceCaps
 
-OPERAND_DTYPES = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "int8": torch.int8}
-"""The torch dtype of quantized activations, by `MatmulInfo.operand`."""
 MODEL_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 """The dtypes of x that the kernels take, each with Triton's name for it."""
 
@@ -56,6 +56,7 @@ class FusedExpertsCall:
 
     info: LayerInfo
     config: KernelConfig
+    caps: DeviceCaps
     tensors: LayerTensors
     x: Tensor
     topk_ids: Tensor
@@ -154,7 +155,7 @@ class FusedExpertsCall:
         if not quant.emulated_fp4 and quant.scaling != "static":
             scales = x.new_empty(num_rows, triton.cdiv(width, quant.group_size or width), dtype=torch.float32)
         return ActivationBuffer(
-            data=x.new_empty(num_rows, width, dtype=OPERAND_DTYPES[self.info.w13.operand]),
+            data=x.new_empty(num_rows, width, dtype=operand_dtype(self.info.w13.operand, self.caps)),
             scales=scales,
             scale_or_absmax=x.new_zeros(1, dtype=torch.float32) if self._needs_tensor_absmax else static_scale,
             width=width,
@@ -182,17 +183,18 @@ class FusedExpertsCall:
                 num_global_experts=self.num_global_experts,
                 DTYPE=MODEL_DTYPES[self.x.dtype],
                 SPLIT_K=split_k,
-                ACTIVATION=info.activation if split_k > 1 else None,
+                ACTIVATION=as_constexpr(info.activation) if split_k > 1 else None,
                 GATED=info.gated and split_k > 1,
                 HADAMARD_SIZE=hadamard_size,
-                QUANT=info.quant,
+                QUANT=as_constexpr(info.quant),
                 ABSMAX_ONLY=absmax_only,
                 BLOCK_M=block_m,
                 BLOCK_N=block_n,
                 LAUNCH_NEXT_EARLY=for_w2,
                 USE_PDL=self.config.use_pdl,
+                CAPS=as_constexpr(self.caps),
                 num_warps=num_warps,
-                launch_pdl=self.config.use_pdl,
+                **nvidia_options(self.config.use_pdl),
             )
 
     def _prepare_input_tile(self, num_rows: int, width: int, hadamard_size: int) -> tuple[int, int, int]:
@@ -241,16 +243,16 @@ class FusedExpertsCall:
             N=matmul.N,
             K=matmul.K,
             num_channel_scales=0 if weights.channel_scales is None else weights.channel_scales.shape[1],
-            FORMAT=matmul.format,
-            TILE=_specialised(tile),
-            MAINLOOP=Mainloop(gather_tokens=is_w13, x_group_size=matmul.x_group_size, ragged_k=ragged_k),
-            EPILOGUE=epilogue,
+            FORMAT=as_constexpr(matmul.format),
+            TILE=as_constexpr(_specialised(tile)),
+            MAINLOOP=as_constexpr(Mainloop(gather_tokens=is_w13, x_group_size=matmul.x_group_size, ragged_k=ragged_k)),
+            EPILOGUE=as_constexpr(epilogue),
             ROUTING_IS_READY=routing_is_ready,
             USE_PDL=config.use_pdl,
+            CAPS=as_constexpr(self.caps),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
-            maxnreg=tile.maxnreg,
-            launch_pdl=config.use_pdl,
+            **nvidia_options(config.use_pdl, tile.maxnreg),
         )
 
     def _columns_within(self, mib: int, matmul: MatmulInfo, tile: TileConfig) -> int:
@@ -277,7 +279,7 @@ class FusedExpertsCall:
             BLOCK_N=block_n,
             USE_PDL=self.config.use_pdl,
             num_warps=num_warps,
-            launch_pdl=self.config.use_pdl,
+            **nvidia_options(self.config.use_pdl),
         )
         return out
 

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from moeq.formats.elements import E2M1, E4M3, INT8
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import QuantSpec
 from moeq.runtime.backends.triton.weight_format import WeightFormat
+from moeq.runtime.device_caps import DeviceCaps
 
 OPERAND_FOR = {E4M3: "e4m3", INT8: "int8", E2M1: "bf16"}
 """The operand type for each element type of activations. FP4 values times their scales are exact in bf16."""
@@ -15,6 +18,12 @@ OPERAND_FOR = {E4M3: "e4m3", INT8: "int8", E2M1: "bf16"}
 def operand_type(activations: QuantSpec | None) -> str:
     """Return the type in which the tensor cores take these activations. The name bf16 covers an fp16 model too."""
     return "bf16" if activations is None else OPERAND_FOR[activations.element]
+
+
+def operand_dtype(operand: str, caps: DeviceCaps) -> torch.dtype:
+    """Return the dtype in which a GPU keeps quantized activations of this operand type."""
+    e4m3 = torch.float8_e4m3fnuz if caps.fp8_is_fnuz else torch.float8_e4m3fn
+    return {"bf16": torch.bfloat16, "e4m3": e4m3, "int8": torch.int8}[operand]
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,8 @@ class LayerInfo:
     """How the inputs of both matmuls are quantized, or None if they stay in the model's type."""
     hadamard_size: int
     """The size of the Hadamard rotation of w2's input, or 0 for none."""
+    portable: bool = False
+    """Whether the layer was asked to take the portable path, even on a GPU that has a faster one."""
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "LayerInfo":

@@ -1,5 +1,7 @@
 """Which experts the Triton kernels can run, and on which devices."""
 
+import os
+
 import torch
 
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32
@@ -9,8 +11,13 @@ from moeq.runtime.backends.triton.kernels.activation import SUPPORTED_ACTIVATION
 from moeq.runtime.backends.triton.layer_info import OPERAND_FOR, operand_type
 from moeq.runtime.backends.triton.pack_weights import packed_group_size
 from moeq.runtime.backends.triton.weight_format import WORD_LAYOUT_FOR
-from moeq.runtime.device_caps import H100, DeviceCaps, device_caps
+from moeq.runtime.device_caps import AMD_SHARED_BYTES, H100, DeviceCaps, device_caps
 from moeq.runtime.expert_stack import ExpertStack
+
+PORTABLE_VARIABLE = "MOEQ_PORTABLE_KERNELS"
+INTERPRETED_CAPS = H100
+"""The GPU whose paths Triton's interpreter takes."""
+SELF_CHECK_TOKENS = (1, 16, 128, 2048)
 
 
 def supports(experts: ExpertStack) -> tuple[bool, str]:
@@ -18,7 +25,7 @@ def supports(experts: ExpertStack) -> tuple[bool, str]:
     weights, activations = experts.weights.up.spec, experts.scheme.activations
     caps = kernel_caps(experts.device)
     if caps is None:
-        return False, "it needs the weights on an NVIDIA GPU"
+        return False, f"it needs the weights on an NVIDIA GPU, or on AMD's {' or '.join(AMD_SHARED_BYTES)}"
     if weights.element == FP32 or len({matrix.spec for matrix in experts.weights.projections.values()}) > 1:
         return False, "it takes no float32 weights, and no mix of types"
     if weights.element not in WORD_LAYOUT_FOR:
@@ -38,9 +45,21 @@ def supports(experts: ExpertStack) -> tuple[bool, str]:
     return True, ""
 
 
-def kernel_caps(device: torch.device) -> DeviceCaps | None:
-    """Return the caps of a device. Triton's interpreter takes the paths that an H100 would."""
-    return H100 if INTERPRETED else device_caps(device)
+def kernel_caps(device: torch.device, portable: bool = False) -> DeviceCaps | None:
+    """Return the caps under which a layer runs on a device, given its `LayerInfo.portable`."""
+    caps = INTERPRETED_CAPS if INTERPRETED else device_caps(device)
+    return caps.portable() if caps and portable else caps
+
+
+def portable_is_asked_for() -> bool:
+    """Return whether the layers that are built now are to take the portable path on any GPU."""
+    return os.environ.get(PORTABLE_VARIABLE) == "1"
+
+
+def self_check_tokens(device: torch.device) -> tuple[int, ...]:
+    """Return the numbers of tokens at which a layer is checked as it is built: none on a GPU that the tests ran on."""
+    caps = kernel_caps(device, portable_is_asked_for())
+    return () if caps is None or caps.is_tested else SELF_CHECK_TOKENS
 
 
 def _can_quantize(activations: QuantSpec) -> bool:

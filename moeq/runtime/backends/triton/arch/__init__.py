@@ -1,5 +1,5 @@
-"""The operations that depend on what runs the kernels: an NVIDIA GPU, or Triton's interpreter.
+"""The operations that depend on what runs the kernels: which GPU, or Triton's interpreter.
 
-Kernels import from `intrinsics.py`, which turns on whether there is PTX, and from `numerics.py`, which turns on whether
-the interpreter runs them. The two conditions are separate: a chip without PTX needs none of the interpreter's help.
+`intrinsics.py` and `hopper.py` turn on the `DeviceCaps` that a kernel is given as CAPS. `numerics.py` turns on whether
+the interpreter runs it. The two conditions are separate: a chip without PTX needs none of the interpreter's help.
 """

@@ -8,6 +8,10 @@ from moeq.formats.elements import E2M1, E4M3, INT8
 E4M3_MAX = tl.constexpr(E4M3.max)
 E2M1_MAX = tl.constexpr(E2M1.max)
 INT8_MAX = tl.constexpr(INT8.max)
+FNUZ_FACTOR = tl.constexpr(2.0)
+"""The value of an FP8 byte, over the value of the same byte in the fnuz kind of its type."""
+FP8_SIGN_ALONE = tl.constexpr(-128)
+"""The byte 0x80 as an int8, which is -0 in FP8, and NaN in its fnuz kind."""
 FP32_MANTISSA_BITS = tl.constexpr(23)
 FP32_EXPONENT_MASK = tl.constexpr(0x7F800000)
 FP32_MAGNITUDE_MASK = tl.constexpr(0x7FFFFFFF)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moeq.runtime.backends.triton.arch.float_bits import INT8_MAX
+from moeq.runtime.backends.triton.arch.float_bits import FP8_SIGN_ALONE, INT8_MAX
 from moeq.runtime.backends.triton.arch.interpreter import INTERPRETED, from_float32_by_bits, to_float32_by_bits
 
 INTEGER_MAGIC = tl.constexpr(1.5 * 2.0**23)
@@ -32,6 +32,14 @@ def from_float32(x, DTYPE: tl.constexpr):
 def to_16_bits(x, DTYPE: tl.constexpr):
     """Convert values of any element type to DTYPE, which is bf16 or fp16."""
     return from_float32(to_float32(x), DTYPE) if INTERPRETED or x.dtype.primitive_bitwidth == 16 else x.to(DTYPE)
+
+
+@triton.jit
+def as_fnuz(x):
+    """Return the bytes of E4M3 or E5M2 values as the fnuz kind of that type, at half their values. -0 becomes 0."""
+    bits = x.to(tl.int8, bitcast=True)
+    bits = tl.where(bits == FP8_SIGN_ALONE, tl.zeros_like(bits), bits)
+    return bits.to(tl.float8e4b8 if x.dtype == tl.float8e4nv else tl.float8e5b16, bitcast=True)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moeq.runtime.backends.triton.arch.intrinsics import gdc_launch_dependents, gdc_wait
+from moeq.runtime.backends.triton.arch.hopper import gdc_launch_dependents, gdc_wait
 from moeq.runtime.backends.triton.arch.numerics import from_float32, to_float32
 from moeq.runtime.backends.triton.kernels.topk_ids import load_local_expert
 

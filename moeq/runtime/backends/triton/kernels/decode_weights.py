@@ -55,21 +55,21 @@ BYTE_0_IN_EACH_HALF, NEXT_BYTE_IN_EACH_HALF = _word(0x4040), _word(0x0101)
 
 
 @triton.jit
-def decode_words(words, scale_words, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+def decode_words(words, scale_words, DTYPE: tl.constexpr, FORMAT: tl.constexpr, CAPS: tl.constexpr):
     """Decode words [slabs, 2 K] to a tile [16 slabs, K] for inputs of DTYPE, times `scale_words` if they are folded."""
     SLABS: tl.constexpr = words.shape[0]
     RUNS: tl.constexpr = words.shape[1] // (RUN_COLUMNS * WORDS_PER_COLUMN)
     words = words.reshape(SLABS, RUNS, HALF_SLAB, THREADS_PER_ROW, 2)  # slab, run, row, thread, half of the slab
     if FORMAT.word_layout == "int4-bf16":
-        tile = _pairs_to_tile(_int4_to_pairs(words, scale_words, DTYPE, FORMAT), DTYPE)
+        tile = _pairs_to_tile(_int4_to_pairs(words, scale_words, DTYPE, FORMAT, CAPS), DTYPE)
     elif FORMAT.word_layout == "e2m1-bf16":
-        tile = _pairs_to_tile(_e2m1_to_pairs(words, scale_words, FORMAT), tl.bfloat16)
+        tile = _pairs_to_tile(_e2m1_to_pairs(words, scale_words, FORMAT, CAPS), tl.bfloat16)
     elif FORMAT.word_layout == "int4-int8":
         tile = _quads_to_tile(_int4_to_int8_quads(words), tl.int8)
     elif FORMAT.word_layout == "int4-e4m3":
         tile = _quads_to_tile(_int4_to_e4m3_quads(words), tl.float8e4nv)
     else:
-        tile = _quads_to_tile(_e2m1_to_e5m2_quads(words, scale_words, FORMAT), tl.float8e5)
+        tile = _quads_to_tile(_e2m1_to_e5m2_quads(words, scale_words, FORMAT, CAPS), tl.float8e5)
     return tile
 
 
@@ -90,22 +90,22 @@ def _quads_to_tile(quads, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _int4_to_pairs(words, scale_words, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+def _int4_to_pairs(words, scale_words, DTYPE: tl.constexpr, FORMAT: tl.constexpr, CAPS: tl.constexpr):
     """Decode each word of INT4 codes to four pairs of DTYPE, on two new axes."""
-    a, b = _int4_low_pair(words, DTYPE), _int4_low_pair(words >> 4, DTYPE)
-    c, d = _int4_low_pair(words >> 8, DTYPE), _int4_low_pair(words >> 12, DTYPE)
+    a, b = _int4_low_pair(words, DTYPE, CAPS), _int4_low_pair(words >> 4, DTYPE, CAPS)
+    c, d = _int4_low_pair(words >> 8, DTYPE, CAPS), _int4_low_pair(words >> 12, DTYPE, CAPS)
     if FORMAT.folded:
-        left, right = _scale_pairs(scale_words, words.shape[1], FORMAT)
+        left, right = _scale_pairs(scale_words, words.shape[1], FORMAT, CAPS)
         if tl.float16 == DTYPE:
             left = as_low_half(low_half(left, tl.bfloat16), DTYPE) * BOTH_HALVES
             right = as_low_half(low_half(right, tl.bfloat16), DTYPE) * BOTH_HALVES
-        a, b = _multiply_pairs(a, left, DTYPE), _multiply_pairs(b, left, DTYPE)
-        c, d = _multiply_pairs(c, right, DTYPE), _multiply_pairs(d, right, DTYPE)
+        a, b = _multiply_pairs(a, left, DTYPE, CAPS), _multiply_pairs(b, left, DTYPE, CAPS)
+        c, d = _multiply_pairs(c, right, DTYPE, CAPS), _multiply_pairs(d, right, DTYPE, CAPS)
     return tl.join(tl.join(a, b), tl.join(c, d))
 
 
 @triton.jit
-def _int4_low_pair(words, DTYPE: tl.constexpr):
+def _int4_low_pair(words, DTYPE: tl.constexpr, CAPS: tl.constexpr):
     """Decode the INT4 code in the lowest nibble of each half of a word to a pair of DTYPE.
 
     As the mantissa of a power of two whose last place is 1, a code reads as that power + 8 + its value.
@@ -114,11 +114,12 @@ def _int4_low_pair(words, DTYPE: tl.constexpr):
     POWER: tl.constexpr = FP16_1024 if tl.float16 == DTYPE else BF16_128
     OFFSET: tl.constexpr = FP16_MINUS_1032 if tl.float16 == DTYPE else BF16_MINUS_136
     one = tl.full(words.shape, ONE, tl.int32)
-    return fma_pairs(and_or(words, PAIR_LOW_NIBBLES, POWER), one, tl.full(words.shape, OFFSET, tl.int32), DTYPE)
+    shifted = and_or(words, PAIR_LOW_NIBBLES, POWER, CAPS)
+    return fma_pairs(shifted, one, tl.full(words.shape, OFFSET, tl.int32), DTYPE, CAPS)
 
 
 @triton.jit
-def _e2m1_to_pairs(words, scale_words, FORMAT: tl.constexpr):
+def _e2m1_to_pairs(words, scale_words, FORMAT: tl.constexpr, CAPS: tl.constexpr):
     """Decode each word of E2M1 codes to four pairs of bf16, on two new axes.
 
     Moved into `E2M1_FIELDS`, a code reads as its value times 2^-126. The multiplication makes up for that.
@@ -126,19 +127,19 @@ def _e2m1_to_pairs(words, scale_words, FORMAT: tl.constexpr):
     a, b, c = words & E2M1_FIELDS, words << 3 & E2M1_FIELDS, words << 6 & E2M1_FIELDS
     d = words << 1 & PAIR_SIGNS | words >> 3 & E2M1_EXPONENT_FIELDS | words >> 7 & E2M1_MANTISSA_FIELDS
     if FORMAT.folded:
-        left, right = _scale_pairs(scale_words, words.shape[1], FORMAT)
+        left, right = _scale_pairs(scale_words, words.shape[1], FORMAT, CAPS)
     else:
         left = tl.full(words.shape, BF16_2_TO_THE_126, tl.int32)
         right = left
-    a, b = _multiply_pairs(a, left, tl.bfloat16), _multiply_pairs(b, left, tl.bfloat16)
-    c, d = _multiply_pairs(c, right, tl.bfloat16), _multiply_pairs(d, right, tl.bfloat16)
+    a, b = _multiply_pairs(a, left, tl.bfloat16, CAPS), _multiply_pairs(b, left, tl.bfloat16, CAPS)
+    c, d = _multiply_pairs(c, right, tl.bfloat16, CAPS), _multiply_pairs(d, right, tl.bfloat16, CAPS)
     return tl.join(tl.join(a, b), tl.join(c, d))
 
 
 @triton.jit
-def _multiply_pairs(a, b, DTYPE: tl.constexpr):
+def _multiply_pairs(a, b, DTYPE: tl.constexpr, CAPS: tl.constexpr):
     """Multiply pairs of DTYPE, by a fused multiply-add of -0, which changes no product."""
-    return fma_pairs(a, b, tl.full(a.shape, PAIR_SIGNS, tl.int32), DTYPE)
+    return fma_pairs(a, b, tl.full(a.shape, PAIR_SIGNS, tl.int32), DTYPE, CAPS)
 
 
 @triton.jit
@@ -159,24 +160,24 @@ def _int4_to_e4m3_quads(words):
 
 
 @triton.jit
-def _e2m1_to_e5m2_quads(words, scale_words, FORMAT: tl.constexpr):
+def _e2m1_to_e5m2_quads(words, scale_words, FORMAT: tl.constexpr, CAPS: tl.constexpr):
     """Decode each word of E2M1 codes to two quads of E5M2, on a new axis.
 
     Each magnitude is looked up among the eight E5M2 values that its scale makes of E2M1's.
     """
     binade = tl.full(words.shape, E5M2_MIDDLE_BINADE, tl.int32)
     if FORMAT.folded:
-        binade = _spread_scale_bytes(scale_words, BYTE_0_ONCE, NEXT_BYTE_ONCE)
+        binade = _spread_scale_bytes(scale_words, BYTE_0_ONCE, NEXT_BYTE_ONCE, CAPS)
     low = binade * E5M2_BINADE_LOW + E5M2_TABLE_LOW
     high = binade * E5M2_BINADE_HIGH + E5M2_TABLE_HIGH
     magnitudes = words & NIBBLE_MAGNITUDES
-    a = permute_bytes(low, high, magnitudes) | words & QUAD_SIGNS
-    b = permute_bytes(low, high, magnitudes >> 16) | words << 4 & QUAD_SIGNS
+    a = permute_bytes(low, high, magnitudes, CAPS) | words & QUAD_SIGNS
+    b = permute_bytes(low, high, magnitudes >> 16, CAPS) | words << 4 & QUAD_SIGNS
     return tl.join(a, b)
 
 
 @triton.jit
-def _spread_scale_bytes(scale_words, BYTE_0: tl.constexpr, NEXT_BYTE: tl.constexpr):
+def _spread_scale_bytes(scale_words, BYTE_0: tl.constexpr, NEXT_BYTE: tl.constexpr, CAPS: tl.constexpr):
     """Give each one-byte scale of words [slabs, 4 groups] a word of its own, in [slabs, groups, 8, 1, 2].
 
     BYTE_0 is the selector that places a word's first byte, and adding NEXT_BYTE moves it on to the next.
@@ -186,26 +187,27 @@ def _spread_scale_bytes(scale_words, BYTE_0: tl.constexpr, NEXT_BYTE: tl.constex
     words = scale_words.reshape(SLABS, CELLS, HALF_SLAB, 1)
     zero = tl.zeros_like(words)
     byte_0 = zero + BYTE_0
-    even_group = tl.join(permute_bytes(words, zero, byte_0), permute_bytes(words, zero, byte_0 + NEXT_BYTE))
+    even_group = tl.join(permute_bytes(words, zero, byte_0, CAPS), permute_bytes(words, zero, byte_0 + NEXT_BYTE, CAPS))
     byte_2 = byte_0 + 2 * NEXT_BYTE
-    odd_group = tl.join(permute_bytes(words, zero, byte_2), permute_bytes(words, zero, byte_2 + NEXT_BYTE))
+    odd_group = tl.join(permute_bytes(words, zero, byte_2, CAPS), permute_bytes(words, zero, byte_2 + NEXT_BYTE, CAPS))
     return tl.join(even_group, odd_group).permute(0, 1, 5, 2, 3, 4).reshape(SLABS, 2 * CELLS, HALF_SLAB, 1, 2)
 
 
 @triton.jit
-def _scale_pairs(scale_words, RUNS: tl.constexpr, FORMAT: tl.constexpr):
+def _scale_pairs(scale_words, RUNS: tl.constexpr, FORMAT: tl.constexpr, CAPS: tl.constexpr):
     """Return the scales of the left and of the right 16 columns of each run, as bf16 pairs [slabs, RUNS, 8, 1, 2]."""
     SLABS: tl.constexpr = scale_words.shape[0]
     if FORMAT.scale_type == "bf16":
         words = scale_words.reshape(SLABS, scale_words.shape[1] // HALF_SLAB, HALF_SLAB, 1)
         zero = tl.zeros_like(words)
         pairs = tl.join(
-            permute_bytes(words, zero, zero + LOW_HALF_TWICE), permute_bytes(words, zero, zero + HIGH_HALF_TWICE)
+            permute_bytes(words, zero, zero + LOW_HALF_TWICE, CAPS),
+            permute_bytes(words, zero, zero + HIGH_HALF_TWICE, CAPS),
         )
-    elif FORMAT.scale_type == "e8m0":
-        pairs = _spread_scale_bytes(scale_words, BYTE_0_IN_EACH_HALF, NEXT_BYTE_IN_EACH_HALF) << BF16_MANTISSA_BITS
-    else:  # e5m3 lacks four of bf16's mantissa bits
-        pairs = _spread_scale_bytes(scale_words, BYTE_0_IN_EACH_HALF, NEXT_BYTE_IN_EACH_HALF) * 16 + E5M3_OFFSET_AS_BF16
+    else:
+        pairs = _spread_scale_bytes(scale_words, BYTE_0_IN_EACH_HALF, NEXT_BYTE_IN_EACH_HALF, CAPS)
+        # e5m3 lacks four of bf16's mantissa bits.
+        pairs = pairs << BF16_MANTISSA_BITS if FORMAT.scale_type == "e8m0" else pairs * 16 + E5M3_OFFSET_AS_BF16
     GROUPS: tl.constexpr = pairs.shape[1]
     if GROUPS > RUNS:
         left, right = pairs.reshape(SLABS, RUNS, 2, HALF_SLAB, 1, 2).permute(0, 1, 3, 4, 5, 2).split()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moeq.runtime.backends.triton.arch.intrinsics import gdc_launch_dependents, gdc_wait
+from moeq.runtime.backends.triton.arch.hopper import gdc_launch_dependents, gdc_wait
 from moeq.runtime.backends.triton.kernels.epilogue import finish_tile, load_channel_terms, load_vector
 from moeq.runtime.backends.triton.kernels.load_weights import prefetch_weights
 from moeq.runtime.backends.triton.kernels.mainloop import accumulate
@@ -64,6 +64,7 @@ def grouped_matmul(
     EPILOGUE: tl.constexpr,
     ROUTING_IS_READY: tl.constexpr,
     USE_PDL: tl.constexpr,
+    CAPS: tl.constexpr,
 ):
     """Multiply each row of x by the weights [N, K] of its expert, and write the result to `out`.
 
@@ -107,7 +108,8 @@ def grouped_matmul(
     tl.assume(k_steps > 0)
     n_start = pid_n * TILE.BLOCK_N * n_tiles
     if prefetch_k is not None and expert >= 0:
-        prefetch_weights(w, expert, n_start, k_start, tl.minimum(k_start + prefetch_k, k_stop), N, K, FORMAT, TILE)
+        prefetch_stop = tl.minimum(k_start + prefetch_k, k_stop)
+        prefetch_weights(w, expert, n_start, k_start, prefetch_stop, N, K, FORMAT, TILE, CAPS)
     gdc_wait(USE_PDL and ROUTING_IS_READY)
     gdc_launch_dependents(USE_PDL)
 
@@ -116,7 +118,20 @@ def grouped_matmul(
         size = ProblemSize(num_slots, slots_per_x_row, N, K, num_channel_scales)
         if TILE.TAIL_BLOCK_M == 0 or num_rows > TILE.TAIL_BLOCK_M:
             _compute(
-                x, x_tma, w, w_tma, out, sorted_token_ids, work, size, TILE.BLOCK_M, FORMAT, TILE, MAINLOOP, EPILOGUE
+                x,
+                x_tma,
+                w,
+                w_tma,
+                out,
+                sorted_token_ids,
+                work,
+                size,
+                TILE.BLOCK_M,
+                FORMAT,
+                TILE,
+                MAINLOOP,
+                EPILOGUE,
+                CAPS,
             )
         else:  # x's descriptor is for tiles of the full height
             _compute(
@@ -133,6 +148,7 @@ def grouped_matmul(
                 TILE,
                 MAINLOOP,
                 EPILOGUE,
+                CAPS,
             )
 
 
@@ -151,6 +167,7 @@ def _compute(
     TILE: tl.constexpr,
     MAINLOOP: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    CAPS: tl.constexpr,
 ):
     """Run the mainloop and the epilogue for each N tile of a program's `WorkTile`."""
     row = work.first_row + tl.arange(0, BLOCK_M)
@@ -166,19 +183,19 @@ def _compute(
         out_row += tl.program_id(1) * size.num_slots
     row_scales = None
     if x.scales is not None and MAINLOOP.x_group_size == 0:
-        row_scales = load_vector(x.scales + x_row, row_mask, SPREAD=TILE.SWAP_AB, TILE=TILE)
+        row_scales = load_vector(x.scales + x_row, row_mask, SPREAD=TILE.SWAP_AB, TILE=TILE, CAPS=CAPS)
 
     if TILE.N_TILES_PER_CTA == 1:
         if TILE.SWAP_AB:  # the terms then take few registers, and the mainloop hides their latency
-            channel_scales, bias = load_channel_terms(w, work.expert, work.n_start, size, TILE)
-        acc = accumulate(x, x_tma, w, w_tma, x_row, row_mask, work.n_start, work, size, FORMAT, TILE, MAINLOOP)
+            channel_scales, bias = load_channel_terms(w, work.expert, work.n_start, size, TILE, CAPS)
+        acc = accumulate(x, x_tma, w, w_tma, x_row, row_mask, work.n_start, work, size, FORMAT, TILE, MAINLOOP, CAPS)
         if not TILE.SWAP_AB:
-            channel_scales, bias = load_channel_terms(w, work.expert, work.n_start, size, TILE)
-        finish_tile(acc, w, channel_scales, row_scales, bias, out, out_row, row_mask, work.n_start, EPILOGUE)
+            channel_scales, bias = load_channel_terms(w, work.expert, work.n_start, size, TILE, CAPS)
+        finish_tile(acc, w, channel_scales, row_scales, bias, out, out_row, row_mask, work.n_start, EPILOGUE, CAPS)
     else:
         n_tiles = tl.minimum(tl.cdiv(size.N - work.n_start, TILE.BLOCK_N), work.n_tiles)
         for n_tile in tl.range(0, n_tiles, flatten=True):
             n = work.n_start + n_tile * TILE.BLOCK_N
-            acc = accumulate(x, x_tma, w, w_tma, x_row, row_mask, n, work, size, FORMAT, TILE, MAINLOOP)
-            channel_scales, bias = load_channel_terms(w, work.expert, n, size, TILE)
-            finish_tile(acc, w, channel_scales, row_scales, bias, out, out_row, row_mask, n, EPILOGUE)
+            acc = accumulate(x, x_tma, w, w_tma, x_row, row_mask, n, work, size, FORMAT, TILE, MAINLOOP, CAPS)
+            channel_scales, bias = load_channel_terms(w, work.expert, n, size, TILE, CAPS)
+            finish_tile(acc, w, channel_scales, row_scales, bias, out, out_row, row_mask, n, EPILOGUE, CAPS)

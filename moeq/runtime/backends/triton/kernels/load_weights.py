@@ -3,13 +3,23 @@
 import triton
 import triton.language as tl
 
-from moeq.runtime.backends.triton.arch.intrinsics import WARP_SIZE, prefetch_to_l2
+from moeq.runtime.backends.triton.arch.hopper import prefetch_to_l2
 from moeq.runtime.backends.triton.kernels.decode_weights import SLAB_ROWS, WORDS_PER_COLUMN, decode_words
 
 
 @triton.jit
 def load_weight_tile(
-    w, w_tma, expert, n, k, size, DTYPE: tl.constexpr, FORMAT: tl.constexpr, TILE: tl.constexpr, RAGGED_K: tl.constexpr
+    w,
+    w_tma,
+    expert,
+    n,
+    k,
+    size,
+    DTYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+    CAPS: tl.constexpr,
 ):
     """Return an expert's weights [BLOCK_N, BLOCK_K] at (n, k), with 4-bit codes decoded for inputs of DTYPE."""
     first_row = expert.to(tl.int64) * size.N + n
@@ -25,7 +35,7 @@ def load_weight_tile(
             RAGGED=RAGGED_K,
         )
         scale_words = load_scale_words(w, expert, n, k, size, FORMAT, TILE, RAGGED_K) if FORMAT.folded else None
-        tile = decode_words(words, scale_words, DTYPE, FORMAT)
+        tile = decode_words(words, scale_words, DTYPE, FORMAT, CAPS)
     elif w_tma is None:
         tile = _load_tile(w.codes, first_row, size.N - n, size.K, k, TILE.BLOCK_N, TILE.BLOCK_K, RAGGED_K)
     else:
@@ -66,9 +76,9 @@ def load_scale_words(w, expert, n, k, size, FORMAT: tl.constexpr, TILE: tl.const
 
 
 @triton.jit
-def prefetch_weights(w, expert, n, k_start, k_stop, N, K, FORMAT: tl.constexpr, TILE: tl.constexpr):
+def prefetch_weights(w, expert, n, k_start, k_stop, N, K, FORMAT: tl.constexpr, TILE: tl.constexpr, CAPS: tl.constexpr):
     """Ask the L2 cache for the codes of BLOCK_N channels from n on, between columns `k_start` and `k_stop`."""
-    NUM_THREADS: tl.constexpr = WARP_SIZE * TILE.num_warps
+    NUM_THREADS: tl.constexpr = CAPS.warp_size * TILE.num_warps
     first_row = expert.to(tl.int64) * N + n
     if FORMAT.word_layout == "plain":
         prefetch_to_l2(w.codes + first_row * K + k_start, K, k_stop - k_start, N - n, TILE.BLOCK_N, NUM_THREADS)

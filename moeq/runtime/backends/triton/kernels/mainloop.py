@@ -7,8 +7,9 @@ import triton.language as tl
 
 from moeq.formats.schemes import SMALLEST_SCALE
 from moeq.runtime.backends.triton import weight_format
-from moeq.runtime.backends.triton.arch.intrinsics import wait_for_dots
-from moeq.runtime.backends.triton.arch.numerics import dot, to_16_bits
+from moeq.runtime.backends.triton.arch.float_bits import FNUZ_FACTOR
+from moeq.runtime.backends.triton.arch.hopper import wait_for_dots
+from moeq.runtime.backends.triton.arch.numerics import as_fnuz, dot, to_16_bits
 from moeq.runtime.backends.triton.kernels.decode_weights import decode_scales, expand_to_channels
 from moeq.runtime.backends.triton.kernels.load_weights import load_scale_words, load_weight_tile
 
@@ -37,7 +38,19 @@ def _has_unfolded_scales(format):
 
 @triton.jit
 def accumulate(
-    x, x_tma, w, w_tma, x_row, row_mask, n, work, size, FORMAT: tl.constexpr, TILE: tl.constexpr, MAINLOOP: tl.constexpr
+    x,
+    x_tma,
+    w,
+    w_tma,
+    x_row,
+    row_mask,
+    n,
+    work,
+    size,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    MAINLOOP: tl.constexpr,
+    CAPS: tl.constexpr,
 ):
     """Return float32 [M, BLOCK_N]: these rows of x times the channels from n on, with the scales of groups applied.
 
@@ -47,6 +60,7 @@ def accumulate(
     BLOCK_M: tl.constexpr = x_row.shape[0]
     SCALES_IN_LOOP: tl.constexpr = _has_unfolded_scales(FORMAT) or MAINLOOP.x_group_size > 0
     DOT_TYPE: tl.constexpr = tl.int32 if x.data.dtype.element_ty == tl.int8 else tl.float32
+    FNUZ: tl.constexpr = CAPS.fp8_is_fnuz and x.data.dtype.element_ty.is_fp8()
     ACC_SHAPE: tl.constexpr = (TILE.BLOCK_N, BLOCK_M) if TILE.SWAP_AB else (BLOCK_M, TILE.BLOCK_N)
     acc = tl.zeros(ACC_SHAPE, tl.float32 if SCALES_IN_LOOP else DOT_TYPE)
     x_pointers = x.data + x_row[:, None].to(tl.int64) * x.width
@@ -64,16 +78,20 @@ def accumulate(
             x_tile = tl.load(x_pointers + column, mask, 0.0)
         else:
             x_tile = x_tma.load([work.first_row, k])
-        w_tile = load_weight_tile(w, w_tma, work.expert, n, k, size, x_tile.dtype, FORMAT, TILE, MAINLOOP.ragged_k)
+        w_tile = load_weight_tile(
+            w, w_tma, work.expert, n, k, size, x_tile.dtype, FORMAT, TILE, MAINLOOP.ragged_k, CAPS
+        )
         CONVERT_WEIGHTS: tl.constexpr = w_tile.dtype != x_tile.dtype and x_tile.dtype.primitive_bitwidth == 16
         if CONVERT_WEIGHTS:
             w_tile = to_16_bits(w_tile, x_tile.dtype)
+        if FNUZ:
+            w_tile = as_fnuz(w_tile)
         a, b = (w_tile, x_tile.T) if TILE.SWAP_AB else (x_tile, w_tile.T)
 
         if not SCALES_IN_LOOP:
             acc = dot(a, b, acc)
             if CONVERT_WEIGHTS or FORMAT.word_layout != "plain":
-                wait_for_dots()
+                wait_for_dots(CAPS)
         elif not TILE.RESCALE_ACC:
             x_scale = _x_group_scale(x, x_row, row_mask, k, MAINLOOP)
             w_scale = _w_group_scale(w, work.expert, n, k, size, FORMAT, TILE)
@@ -94,6 +112,8 @@ def accumulate(
 
     if SCALES_IN_LOOP and TILE.RESCALE_ACC:
         acc *= _scale_tile(x_unit, w_unit, FORMAT, TILE, MAINLOOP)
+    if FNUZ:  # both operands were read at half their values
+        acc *= FNUZ_FACTOR * FNUZ_FACTOR
     return (acc.T if TILE.SWAP_AB else acc).to(tl.float32)
 
 

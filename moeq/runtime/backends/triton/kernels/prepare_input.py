@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from moeq.runtime.backends.triton.arch.intrinsics import gdc_launch_dependents, gdc_wait, round_through
+from moeq.runtime.backends.triton.arch.hopper import gdc_launch_dependents, gdc_wait
+from moeq.runtime.backends.triton.arch.intrinsics import round_through
 from moeq.runtime.backends.triton.arch.numerics import to_float32
 from moeq.runtime.backends.triton.kernels.activation import activate
 from moeq.runtime.backends.triton.kernels.quantize import quantize_and_store
@@ -34,6 +35,7 @@ def prepare_input(
     BLOCK_N: tl.constexpr,
     LAUNCH_NEXT_EARLY: tl.constexpr,
     USE_PDL: tl.constexpr,
+    CAPS: tl.constexpr,
 ):
     """Copy the rows of `source` to the `ActivationBuffer` `out`, through whichever of these steps are asked for.
 
@@ -60,18 +62,18 @@ def prepare_input(
         mask = is_local[:, None] & (column < source_width)
     x = to_float32(tl.load(pointers, mask, 0.0))
     if topk_weights is not None:
-        x = round_through(x * to_float32(tl.load(topk_weights + row, is_local, 0.0))[:, None], DTYPE)
+        x = round_through(x * to_float32(tl.load(topk_weights + row, is_local, 0.0))[:, None], DTYPE, CAPS)
     if SPLIT_K > 1:
         for _ in tl.static_range(1, SPLIT_K):
             pointers += num_rows.to(tl.int64) * source_width
             x += tl.load(pointers, mask, 0.0)
-        x = round_through(activate(x, ACTIVATION, GATED), DTYPE)
+        x = round_through(activate(x, ACTIVATION, GATED, CAPS), DTYPE, CAPS)
     if HADAMARD_SIZE:
         x = _hadamard(x, HADAMARD_SIZE)
     if ABSMAX_ONLY:
         tl.atomic_max(out.scale_or_absmax, tl.max(tl.abs(x)), sem="relaxed")
     else:
-        quantize_and_store(x, out, row, row_mask, tl.program_id(1) * BLOCK_N, QUANT)
+        quantize_and_store(x, out, row, row_mask, tl.program_id(1) * BLOCK_N, QUANT, CAPS)
 
 
 @triton.jit

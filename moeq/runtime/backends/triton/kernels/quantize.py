@@ -10,6 +10,7 @@ from moeq.formats import schemes
 from moeq.runtime.backends.triton.arch.float_bits import (
     E2M1_MAX,
     E4M3_MAX,
+    FNUZ_FACTOR,
     FP32_MAGNITUDE_MASK,
     FP32_MANTISSA_BITS,
     round_to_e2m1,
@@ -43,7 +44,7 @@ class ActivationBuffer(NamedTuple):
 
 
 @triton.jit
-def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr):
+def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr, CAPS: tl.constexpr):
     """Write the float32 tile x to these rows of the `ActivationBuffer` `out`, quantized unless QUANT is None."""
     M: tl.constexpr = x.shape[0]
     N: tl.constexpr = x.shape[1]
@@ -64,6 +65,10 @@ def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr)
         x = divide(x, divisor[:, :, None])
         if QUANT.emulated_fp4:
             x = round_to_e2m1(tl.clamp(x, -E2M1_MAX, E2M1_MAX, KEEP_NAN)) * scale[:, :, None]
+        elif out.data.dtype.element_ty != tl.int8 and not CAPS.has_ptx:  # PTX's conversion is known to saturate
+            x = tl.clamp(x, -E4M3_MAX, E4M3_MAX, KEEP_NAN)
+            if CAPS.fp8_is_fnuz:  # the halves round to the bytes that the values have in E4M3
+                x *= 1 / FNUZ_FACTOR
         x = x.reshape(M, N)
         if out.scales is not None:
             groups_per_row = tl.cdiv(out.width, QUANT.group_size) if QUANT.group_size else 1

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeq.runtime.backends.triton.arch.intrinsics import gdc_launch_dependents, gdc_wait
+from moeq.runtime.backends.triton.arch.hopper import gdc_launch_dependents, gdc_wait
+from moeq.runtime.backends.triton.kernels.launching import nvidia_options
 from moeq.runtime.backends.triton.kernels.topk_ids import load_local_expert
 
 GROUP_M = tl.constexpr(16)
@@ -158,7 +159,7 @@ def sort_by_expert(
             BLOCK=256,
             USE_PDL=use_pdl,
             num_warps=8,
-            launch_pdl=use_pdl,
+            **nvidia_options(use_pdl),
         )
     sort_slots[(max(num_experts, num_shares),)](
         topk_ids=topk_ids,
@@ -176,7 +177,7 @@ def sort_by_expert(
         BLOCK=128,
         USE_PDL=use_pdl,
         num_warps=8 if num_shares > 16 else 4,
-        launch_pdl=use_pdl,
+        **nvidia_options(use_pdl),
     )
     return sorted_token_ids, tile_tables
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moeq.formats.moe import Routing
 from moeq.runtime.backends.triton.arch.numerics import to_float32
+from moeq.runtime.backends.triton.kernels.launching import as_constexpr
 from moeq.runtime.gradients import refuse_backward
 from moeq.runtime.router import Router, route_in_torch
 
@@ -131,7 +132,7 @@ def select_experts(
                 topk_ids=topk_ids,
                 topk_weights=topk_weights,
                 NUM_EXPERTS=num_experts,
-                ROUTING=Routing(top_k, scoring, renormalize, scale, groups, top_groups, group_best),
+                ROUTING=as_constexpr(Routing(top_k, scoring, renormalize, scale, groups, top_groups, group_best)),
                 num_warps=1,
             )
     return topk_ids, topk_weights
