@@ -162,7 +162,7 @@ def verify(
 
 
 def selftest(checkpoint: str | Path | None = None, *, revision: str | None = None) -> dict[str, Any]:
-    """Check AITER's kernels on this machine's AMD GPU: every scheme, or the layers of `checkpoint`."""
+    """Check the kernels on this machine's GPU: every scheme, or the layers of `checkpoint`."""
     from moeq.checkpoint.reader import Checkpoint
     from moeq.verification import selftest
 

@@ -282,7 +282,7 @@ def selftest(
     revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check AITER's kernels on this AMD GPU, and print a report to send us."""
+    """Check the kernels on this GPU, and print a report to send us."""
     result = api.selftest(checkpoint, revision=revision)
     _show(result, selftest_text, as_json)
     if not result["passed"]:

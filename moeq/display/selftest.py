@@ -9,7 +9,7 @@ def selftest_text(result: Result) -> str:
     machine = labelled_lines({"Chip": result["chip"], "Versions": versions, "Model": result["model_type"]})
     checks = result["checks"]
     failures = [
-        f"{check['case']}{', EP' if check['expert_parallel'] else ''}: {check['failure']}"
+        f"{check['backend']}, {check['case']}{', EP' if check['expert_parallel'] else ''}: {check['failure']}"
         for check in checks
         if check["failure"]
     ]
@@ -18,13 +18,14 @@ def selftest_text(result: Result) -> str:
         machine,
         table([_row(check) for check in checks]),
         "\n".join(failures),
-        f"{verdict} Please send us this report either way: we have no AMD chip.",
+        f"{verdict} Please send us this report either way: our only GPU is an H100.",
     ]
     return "\n\n".join(filter(None, sections))
 
 
 def _row(check: Result) -> Result:
     return {
+        "backend": check["backend"],
         "case": check["case"],
         "E x H x I": " x ".join(map(str, check["shape"])),
         "top-k": check["top_k"],

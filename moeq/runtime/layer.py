@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moeq.errors import MoeqError
 from moeq.runtime.backends.choice import Workload, choose_and_pack
 from moeq.runtime.backends.registry import BackendRequest
+from moeq.runtime.backends.route_check import checked_route
 from moeq.runtime.backends.self_check import Call
 from moeq.runtime.checks import FLOAT_DTYPES, check_shape
 from moeq.runtime.expert_stack import ExpertStack, cut_shared_expert
@@ -94,7 +95,8 @@ class MoELayer(nn.Module):
         if shared is not None:
             workloads.append(Workload(shared, [Call(top_k if self.num_logits > self.num_experts else 1)]))
         chosen, packed = choose_and_pack(backend, workloads)
-        self.backend, self.input_dtypes, self._backend_route = chosen.name, chosen.input_dtypes, chosen.route
+        self.backend, self.input_dtypes = chosen.name, chosen.input_dtypes
+        self._backend_route = checked_route(chosen, router, self.num_logits, routed.device)
         self.capturable = chosen.capturable
 
         local = FusedExperts(packed[0], chosen, weight_on_input)

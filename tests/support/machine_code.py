@@ -42,14 +42,16 @@ def overwritten_operands(listing):
     return sorted(found)
 
 
-def compile_without_launching(capability):
-    """Make every launch in this process only compile its kernel, and return the list that the kernels will go to."""
+def compile_without_launching(current_target):
+    """Make every launch in this process only compile its kernel, and return the list that the kernels will go to.
+
+    `current_target` is a function that gives the `GPUTarget`. Each target is a device of its own to Triton.
+    """
     import triton
-    from triton.backends.compiler import GPUTarget
 
     absent_gpu = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, warp_size=32),
-        get_current_device=lambda: 0,
+        get_current_target=current_target,
+        get_current_device=current_target,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(absent_gpu)
@@ -79,10 +81,11 @@ def call_layer(scheme, tokens, caps):
 def main(capability, layers):
     """Compile each layer, given as a scheme, a number of tokens, and the KiB of shared memory to choose tiles for."""
     import triton
+    from triton.backends.compiler import GPUTarget
 
     from moeq.runtime.device_caps import DeviceCaps
 
-    kernels = compile_without_launching(capability)
+    kernels = compile_without_launching(lambda: GPUTarget("cuda", capability, warp_size=32))
     for scheme, tokens, kibibytes in layers:
         kernels.clear()
         call_layer(scheme, tokens, DeviceCaps.nvidia(capability, num_sms=132, shared_bytes=kibibytes << 10))

@@ -65,7 +65,7 @@ def test_json_holds_no_infinity(aiter_on, checkpoint, capsys):
 
 def test_it_names_what_the_machine_lacks(aiter_on, capsys, monkeypatch):
     code, _, message = run_moeq(capsys, "selftest")
-    assert code == 2 and "an AMD GPU of gfx950 or gfx942, and torch sees none" in message
+    assert code == 2 and "an AMD GPU of gfx950 or gfx942. torch sees no GPU" in message
     aiter_on("gfx950")
     with monkeypatch.context() as without:
         without.setitem(sys.modules, "aiter", None)

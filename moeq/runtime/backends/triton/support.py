@@ -15,9 +15,11 @@ from moeq.runtime.device_caps import AMD_SHARED_BYTES, H100, DeviceCaps, device_
 from moeq.runtime.expert_stack import ExpertStack
 
 PORTABLE_VARIABLE = "MOEQ_PORTABLE_KERNELS"
+"""The environment variable that, set to 1, gives every GPU the portable path."""
 INTERPRETED_CAPS = H100
 """The GPU whose paths Triton's interpreter takes."""
 SELF_CHECK_TOKENS = (1, 16, 128, 2048)
+"""Calls from decode to prefill, which reach both of the cautious tiles. Each can cost seconds of compiling."""
 
 
 def supports(experts: ExpertStack) -> tuple[bool, str]:
