@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 READS_REGISTERS = re.compile(r"[HQI]GMMA\S* R\d+, R(\d+),")
@@ -60,17 +61,25 @@ def compile_without_launching(current_target):
     return kernels
 
 
-def call_layer(scheme, tokens, caps):
-    """Call a layer of Qwen3-30B-A3B's shape. Since nothing runs, one expert's weights stand in for all."""
-    import torch
-
+@cache
+def packed_layer(scheme):
+    """Return a layer of Qwen3-30B-A3B's shape. Since nothing runs, one expert's weights stand in for all."""
     from moeq.runtime.backends.triton.backend import pack, read_packed
-    from moeq.runtime.backends.triton.kernel_config import choose_config
-    from moeq.runtime.backends.triton.launch import FusedExpertsCall
     from tests.support.kernel_cases import QWEN3, experts_of
 
     info, tensors = read_packed(pack(experts_of(replace(QWEN3, experts=1), scheme)))
-    info = replace(info, num_experts=QWEN3.experts)
+    return replace(info, num_experts=QWEN3.experts), tensors
+
+
+def call_layer(scheme, tokens, caps):
+    """Call a `packed_layer`."""
+    import torch
+
+    from moeq.runtime.backends.triton.kernel_config import choose_config
+    from moeq.runtime.backends.triton.launch import FusedExpertsCall
+    from tests.support.kernel_cases import QWEN3
+
+    info, tensors = packed_layer(scheme)
     x = torch.empty(tokens, QWEN3.hidden, dtype=torch.bfloat16, device="meta")
     topk_ids = torch.empty(tokens, QWEN3.top_k, dtype=torch.int32, device="meta")
     topk_weights = torch.empty(topk_ids.shape, device="meta")

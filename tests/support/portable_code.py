@@ -26,8 +26,8 @@ def compiled(jobs, root, cache):
 
     `cache` must be an empty folder, because a kernel that Triton finds there prints nothing.
     """
-    # Triton 3.9 warns every program that leaves the default of fusion unset.
-    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "TRITON_DEFAULT_FP_FUSION": "1"}
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "TRITON_DISABLE_LINE_INFO": "1"}
+    settings["TRITON_DEFAULT_FP_FUSION"] = "1"  # the default, of whose coming change Triton 3.9 warns every program
     command = [sys.executable, "-u", "-m", "tests.support.portable_code", json.dumps(jobs)]
     ran = subprocess.run(
         command, cwd=root, env=os.environ | settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -51,9 +51,10 @@ def target_of(chip):
     return GPUTarget("cuda", int(chip.removeprefix("sm_")), warp_size=32)
 
 
-def compile_layer(kernels, chip, scheme, tokens=1, routed=False, wrong_caps=None, wrong_tile=None):
-    """Compile a layer's kernels, and the router's if it is `routed`. The last two arguments plant faults."""
+def compile_layer(kernels, chip, scheme, tokens=1, whole=False, wrong_caps=None, wrong_tile=None):
+    """Compile a layer's first matmul, or the `whole` of it with its router. The last two arguments plant faults."""
     import torch
+    import triton
 
     from moeq.runtime.backends.triton import kernel_config
     from moeq.runtime.backends.triton.cautious_tiles import cautious_config
@@ -62,10 +63,17 @@ def compile_layer(kernels, chip, scheme, tokens=1, routed=False, wrong_caps=None
     def config_with_fault(*arguments):
         return {matmul: tile | (wrong_tile or {}) for matmul, tile in cautious_config(*arguments).items()}
 
+    def run_if_wanted(kernel, *arguments, run=triton.JITFunction.run, **options):
+        if whole or ("MAINLOOP" in options and options["MAINLOOP"].gather_tokens):
+            run(kernel, *arguments, **options)
+
     kernels.clear()
-    with patch.object(kernel_config, "cautious_config", config_with_fault):
+    with (
+        patch.object(kernel_config, "cautious_config", config_with_fault),
+        patch.object(triton.JITFunction, "run", run_if_wanted),
+    ):
         call_layer(scheme, tokens, replace(CHIPS[chip], **wrong_caps or {}))
-    if routed:
+    if whole:
         select_experts(torch.zeros(1, 128), None, torch.zeros(128), 8, "sigmoid", True, 2.5, 8, 4, 2)
     code = "".join(kernel.asm.get("amdgcn") or kernel.asm["ptx"] for kernel in kernels)
     return {

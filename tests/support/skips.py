@@ -7,8 +7,10 @@ import pytest
 
 NO_GPU = "needs a GPU"
 UNSUPPORTED = "the backend cannot run this case"
+INTERPRETER_ONLY = "only the interpreter can pass for another chip"
 EXPECTED = (
     NO_GPU,
+    INTERPRETER_ONLY,
     UNSUPPORTED,
     "could not import 'vllm'",  # it needs a GPU too, and versions of torch and transformers of its own
     "torch has no oneDNN beside MKL",  # as on Arm

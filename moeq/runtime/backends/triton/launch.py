@@ -200,10 +200,11 @@ class FusedExpertsCall:
     def _prepare_input_tile(self, num_rows: int, width: int, hadamard_size: int) -> tuple[int, int, int]:
         """Return BLOCK_M, BLOCK_N and the number of warps for `prepare_input`."""
         quant = self.info.quant
-        block_n = triton.next_power_of_2(width)
+        group_size = quant.group_size if quant else 0
+        block_n = triton.next_power_of_2(max(width, group_size))
         scale_per_row = quant is not None and not quant.group_size and quant.scaling not in ("tensor", "static")
         if not scale_per_row:  # a program then needs only whole groups and rotations, not a whole row
-            block_n = min(block_n, max(1024, hadamard_size, quant.group_size if quant else 0))
+            block_n = min(block_n, max(1024, hadamard_size, group_size))
         if num_rows > 1024:
             block_m, values_per_warp = max(4096 // block_n, 1), 2048
         else:  # too few rows to fill the GPU, so spread them thinly

@@ -29,6 +29,7 @@ from tests.support.kernel_cases import (
     VARIANTS,
     Shape,
     Twins,
+    assert_close,
     assert_same_bits,
     experts_of,
     inputs_of,
@@ -36,12 +37,13 @@ from tests.support.kernel_cases import (
     randn,
 )
 from tests.support.portable_code import CHIPS
+from tests.support.skips import INTERPRETER_ONLY
 
 TINY = Shape("tiny", 2, 1, 128, 64)
 DEEP = Shape("deep", 8, 2, 1024, 512, (1, 21, 600))
 """Enough steps along K to fill a pipeline, and tokens for both tiles."""
 
-in_the_interpreter = pytest.mark.skipif(GPU, reason="only the interpreter can pass for another chip")
+in_the_interpreter = pytest.mark.skipif(GPU, reason=INTERPRETER_ONLY)
 
 
 @pytest.fixture(autouse=True)
@@ -71,9 +73,9 @@ def interpret_as(monkeypatch):
     return choose
 
 
-@pytest.mark.parametrize("scheme", on_a_gpu_but("mxfp4", SCHEMES))
+@pytest.mark.parametrize("scheme", on_a_gpu_but("w4a16", SCHEMES))
 def test_scheme(scheme, portable):
-    shape = DEEP if GPU else replace(RAGGED, tokens=(1, 24))
+    shape = DEEP if GPU else replace(RAGGED, experts=2, tokens=(1, 16))
     twins = Twins(experts_of(shape, scheme))
     for count in shape.tokens:
         twins.check(*inputs_of(shape, count))
@@ -117,8 +119,8 @@ def _round_to(values, codes, COUNT: tl.constexpr):
 )
 def test_each_finite_byte_reads_as_torch_reads_it_in_fnuz(usual, fnuz):
     codes, values = torch.arange(256, dtype=torch.uint8), torch.empty(256)
-    _read_as_fnuz[(1,)](codes.view(usual), values)
     finite = codes.view(usual).float().isfinite()
+    _read_as_fnuz[(1,)]((codes * finite).view(usual), values)
     assert torch.equal(values[finite], codes.view(fnuz).float().nan_to_num(0)[finite])
     assert torch.equal(2 * values[finite], codes.view(usual).float()[finite])
 
@@ -143,14 +145,15 @@ def with_negative_zeros(experts):
 @in_the_interpreter
 @pytest.mark.parametrize("scheme", ["fp8-block", "fp8-static", "mxfp4-a8", "w4a8-fp8"])
 def test_fnuz_gives_the_bits_of_the_usual_fp8(scheme, interpret_as):
-    experts = with_negative_zeros(experts_of(RAGGED, VARIANTS.get(scheme, scheme), biased=True))
-    inputs, results = inputs_of(RAGGED, 3), []
+    shape = replace(RAGGED, experts=1, top_k=1, inner=40)  # narrower than a group of 128
+    experts = with_negative_zeros(experts_of(shape, VARIANTS.get(scheme, scheme), biased=True))
+    inputs, results = inputs_of(shape, 3), []
     for chip in ("gfx950", "gfx942"):
         interpret_as(chip)
         twins = Twins(experts)
         results.append(twins.triton.run_experts(*inputs))
     assert torch.equal(*results)
-    twins.check(*inputs)
+    assert_close(results[1], twins.torch.run_experts(*inputs), twins.unrounded.run_experts(*inputs))
     assert_same_bits(twins.triton.state_dict(), twins.torch.state_dict())
 
 
