@@ -5,14 +5,14 @@ The names below and `moeq.hf` are the whole public interface. Every other module
 
 from typing import TYPE_CHECKING, Any
 
-from moeq.api import convert, inspect, quantize, selftest, upload, verify
+from moeq.api import convert, inspect, quantize, selftest, tune, upload, verify
 from moeq.errors import MoeqError
 from moeq.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from moeq.loading.fused_moe import FusedMoE
 
-__all__ = ["FusedMoE", "MoeqError", "convert", "inspect", "quantize", "selftest", "upload", "verify"]
+__all__ = ["FusedMoE", "MoeqError", "convert", "inspect", "quantize", "selftest", "tune", "upload", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -169,6 +169,26 @@ def selftest(checkpoint: str | Path | None = None, *, revision: str | None = Non
     return selftest.selftest(None if checkpoint is None else Checkpoint.open(checkpoint, revision))
 
 
+def tune(
+    checkpoint: str | Path,
+    *,
+    tp: int | None = None,
+    ep: int = 1,
+    tokens: Sequence[int] = (),
+    seconds: float = 300,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """Search the Triton kernels' tiles for a checkpoint on this machine's GPU, and store those that are faster."""
+    from moeq.tuning.options import TuneOptions, tuning_device
+
+    options = TuneOptions(tp=tp, ep=ep, tokens=tokens, seconds=seconds)
+    device = tuning_device()  # before Triton is imported, which a machine with no GPU may lack
+
+    from moeq.tuning.tune import tune_checkpoint
+
+    return dict(tune_checkpoint(checkpoint, revision, options, device))
+
+
 def upload(
     checkpoint: str | Path,
     repo: str,

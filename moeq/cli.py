@@ -16,6 +16,7 @@ from moeq.console import fail, printable, set_up_streams, started_by_torchrun
 from moeq.display.checkpoint import inspection_text, summary_text
 from moeq.display.selftest import selftest_text
 from moeq.display.text import table
+from moeq.display.tuning import tuning_text
 from moeq.display.upload import upload_text
 from moeq.display.verification import verification_text
 from moeq.errors import MoeqError, is_out_of_memory
@@ -287,6 +288,25 @@ def selftest(
     _show(result, selftest_text, as_json)
     if not result["passed"]:
         raise typer.Exit(1)
+
+
+@app.command(cls=_Command)
+def tune(
+    checkpoint: Checkpoint,
+    tp: Annotated[
+        int | None, _option("The tensor-parallel size. By default, the one that it was cut for.", "N")
+    ] = None,
+    ep: Annotated[int, _option("The expert-parallel size.", "N")] = 1,
+    tokens: Annotated[
+        list[int] | None, _option("A batch size to tune for. Repeat it for more. By default 1, 2, 4 ... 8192.", "N")
+    ] = None,
+    seconds: Annotated[float, _option("Stop searching after this long.", "S")] = 300,
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find faster kernel tiles for a checkpoint on this GPU, and store them."""
+    result = api.tune(checkpoint, tp=tp, ep=ep, tokens=tokens or (), seconds=seconds, revision=revision)
+    _show(result, tuning_text, as_json)
 
 
 @app.command(cls=_Command)

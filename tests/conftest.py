@@ -1,9 +1,12 @@
+import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.tiny import tiny_checkpoint
+
+os.environ["MOEQ_TUNED_FOLDER"] = os.devnull  # what `moeq tune` stored on this machine must not sway a test
 
 pytest_plugins = ["tests.support.skips"]
 

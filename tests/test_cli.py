@@ -80,7 +80,7 @@ def test_shell_completion(typed, offered, capsys, monkeypatch):
     assert offered in run_moeq(capsys)[1].split()
 
 
-@pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "upload"])
+@pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "tune", "upload"])
 def test_keywords_are_the_flags(name):
     command, function = (inspect.signature(getattr(module, name)).parameters for module in (cli, moeq))
     assert command.keys() - {"as_json"} == function.keys()

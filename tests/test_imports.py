@@ -13,7 +13,7 @@ ORDER = {
     "moeq": [
         *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats", "families"),
         *("quantizers", "runtime", "checkpoint", "loading", "engines", "inspection", "modeling", "calibration"),
-        *("pipeline", "verification", "publish", "listing", "integrations"),
+        *("pipeline", "verification", "tuning", "publish", "listing", "integrations"),
         *("api", "hf", "console", "cli", "__main__"),
     ],
     "moeq.formats": [
@@ -76,7 +76,7 @@ def test_no_file_imports_from_a_later_part():
 
 def test_the_runtime_reads_only_its_own_tile_configs():
     runtime = {name: file_access(source) for name, source in SOURCES.items() if name.startswith("moeq.runtime")}
-    assert [name for name, found in runtime.items() if found] == ["moeq.runtime.backends.triton.kernel_config"]
+    assert [name for name, found in runtime.items() if found] == ["moeq.runtime.backends.triton.measured_configs"]
 
 
 def test_a_planted_circle_inside_a_function_and_a_folder_is_seen():

@@ -1,18 +1,15 @@
-"""The shapes, schemes and token counts that are timed, and how one call is timed."""
+"""The shapes, schemes and token counts that are timed."""
 
-import statistics
-import time
+import os
 from dataclasses import dataclass
-from functools import cache
 
-import torch
-
-from moeq import FusedMoE
 from moeq.formats.moe import Activation
-from moeq.loading.from_floats import build_experts, chosen_scheme
+from moeq.runtime.backends.triton.measured_configs import FOLDER_VARIABLE
+from moeq.tuning.sample import Traffic
 
 CLAMPED = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
 """The clamped SwiGLU of gpt-oss."""
+OURS, SHIPPED = "moeq", "vLLM Triton"
 
 
 @dataclass(frozen=True)
@@ -29,114 +26,86 @@ class Shape:
     def activation(self):
         return CLAMPED if self.clamped else Activation()
 
+    def traffic(self, skewed=False):
+        return Traffic(self.top_k, self.num_experts, skewed=skewed)
 
-SHAPES = {
-    "Qwen3-30B-A3B": Shape(128, 8, 2048, 768),
-    "DeepSeek-V3-TP8": Shape(256, 8, 7168, 256),
-    "Mixtral-8x7B": Shape(8, 2, 4096, 14336),
-    "gpt-oss-20b": Shape(32, 4, 2880, 2880, clamped=True),
-}
-SCHEMES = (
-    "bf16",
-    "fp8-tensor",
-    "fp8-channel",
-    "fp8-block",
-    "w8a8",
-    "w4a16",
-    "mxfp4",
-    "nvfp4-a16",
-    "w4a8-fp8",
-    "mxfp4-a8",
+
+@dataclass(frozen=True)
+class Layer:
+    """One shape in one scheme, and the numbers of tokens at which it is timed."""
+
+    name: str
+    shape: Shape
+    scheme: str
+    tokens: tuple[int, ...]
+    skewed_too: bool = False
+    """Whether it is also timed with skewed routing, at all but the first number of tokens."""
+
+    def __str__(self):
+        return f"{self.name}/{self.scheme}"
+
+
+def _layers(rows, tokens, skewed):
+    """Return the layers of rows (name, shape, schemes). `skewed` names those that are timed with skewed routing too."""
+    return [
+        Layer(name, shape, scheme, tokens, f"{name}/{scheme}" in skewed)
+        for name, shape, schemes in rows
+        for scheme in schemes
+    ]
+
+
+FOUR_SCHEMES = "bf16", "fp8-block", "mxfp4", "w4a16"
+TEN_SCHEMES = (
+    *("bf16", "fp8-tensor", "fp8-channel", "fp8-block", "w8a8"),
+    *("w4a16", "mxfp4", "nvfp4-a16", "w4a8-fp8", "mxfp4-a8"),
 )
-TOKENS = (1, 16, 256, 4096)
-OURS, SHIPPED = "moeq", "vLLM Triton"
-SKEWED = ("Qwen3-30B-A3B", "fp8-block")
-"""The layer that is timed with skewed routing too."""
-DISTINCT = 4
-"""The number of distinct experts. Their copies fill a layer, which makes it quick to build and to check."""
-CHECKED = 256
-"""The number of tokens whose outputs are checked."""
-STATIC_SCALE = 16 / 448
-"""The static scale of both matmuls' inputs under fp8-tensor."""
+QWEN3 = Shape(128, 8, 2048, 768)
 
-LAYERS = [
-    (name, scheme)
-    for scheme in SCHEMES
-    for name, shape in SHAPES.items()
-    if not shape.clamped or scheme in ("bf16", "mxfp4", "mxfp4-a8")
-]
+TUNED = _layers(
+    [
+        ("Qwen3-30B-A3B", QWEN3, TEN_SCHEMES),
+        ("DeepSeek-V3-TP8", Shape(256, 8, 7168, 256), TEN_SCHEMES),
+        ("Mixtral-8x7B", Shape(8, 2, 4096, 14336), TEN_SCHEMES),
+        ("gpt-oss-20b", Shape(32, 4, 2880, 2880, clamped=True), ("bf16", "mxfp4", "mxfp4-a8")),
+    ],
+    tokens=(1, 16, 256, 4096),
+    skewed=["Qwen3-30B-A3B/fp8-block"],
+)
+"""The cells for which the package holds measured configs."""
 
+FITTING = _layers(
+    [
+        ("Qwen3-Next", Shape(512, 10, 2048, 512), FOUR_SCHEMES),
+        ("DeepSeek-V3-EP8", Shape(32, 2, 7168, 2048), FOUR_SCHEMES),
+        ("granite", Shape(32, 8, 1024, 512), FOUR_SCHEMES),
+        ("Qwen3-235B-TP4", Shape(128, 8, 4096, 384), FOUR_SCHEMES),
+        ("GLM-4.5-Air-TP2", Shape(128, 8, 4096, 704), ("bf16", "fp8-channel", "mxfp4")),  # 704 fills no block of 128
+    ],
+    tokens=(1, 4, 64, 1024, 8192),
+    skewed=["Qwen3-Next/w4a16", "granite/fp8-block"],
+)
+"""The cells on which the rule for other shapes may be fitted."""
 
-def quantized_experts(shape, scheme, device="cuda"):
-    """Return DISTINCT experts of Gaussian weights, which keep activations near unit size."""
-    generator = torch.Generator(device).manual_seed(0)
-    sizes = [(shape.intermediate_size, shape.hidden_size)] * 2 + [(shape.hidden_size, shape.intermediate_size)]
-    weights = [torch.randn(DISTINCT, *size, generator=generator, device=device) * size[1] ** -0.5 for size in sizes]
-    scales = (STATIC_SCALE, STATIC_SCALE) if scheme == "fp8-tensor" else None
-    chosen = chosen_scheme(scheme, None, scales is not None)
-    return build_experts([weight.bfloat16() for weight in weights], None, chosen, shape.activation, scales)
+HELD_OUT = _layers(
+    [
+        ("x".join(map(str, sizes)), Shape(*sizes), FOUR_SCHEMES)
+        for sizes in [
+            (384, 8, 7168, 256),
+            (160, 8, 5120, 384),
+            (256, 8, 3072, 768),
+            (256, 8, 2048, 512),
+            (64, 8, 2048, 1024),
+            (16, 1, 5120, 2048),
+        ]
+    ],
+    tokens=(1, 12, 100, 900, 6000),
+    skewed=["160x8x5120x384/fp8-block", "256x8x2048x512/w4a16", "64x8x2048x1024/mxfp4"],
+)
+"""The cells that are only reported on. Nothing may be tuned or fitted on these shapes."""
 
-
-def repeated(tensor, shape):
-    """Repeat a tensor [DISTINCT, ...] for all the layer's experts, each in memory of its own."""
-    return tensor.repeat(shape.num_experts // DISTINCT, *[1] * (tensor.dim() - 1))
-
-
-def expected_output(experts, x, ids, weights):
-    """Return the torch backend's output for the first CHECKED tokens."""
-    return FusedMoE(experts, backend="torch").run_experts(x[:CHECKED], ids[:CHECKED] % DISTINCT, weights[:CHECKED])
-
-
-def random_inputs(shape, tokens, skewed=False):
-    """Return x, and `topk_ids` and `topk_weights` from Gaussian logits. Skewed routing follows Zipf's law."""
-    generator = torch.Generator("cuda").manual_seed(tokens)
-    logits = torch.randn(tokens, shape.num_experts, device="cuda", generator=generator)
-    if skewed:
-        logits -= torch.arange(1, shape.num_experts + 1, device="cuda").log()
-    best, ids = logits.topk(shape.top_k)
-    x = torch.randn(tokens, shape.hidden_size, device="cuda", generator=generator)
-    return x.bfloat16(), ids.int(), best.softmax(-1)
+SETS = {"tuned": TUNED, "fitting": FITTING, "held-out": HELD_OUT}
 
 
-def relative_error(result, expected):
-    """Return the relative L2 error of the first CHECKED tokens."""
-    return ((result[:CHECKED].float() - expected.float()).norm() / expected.float().norm()).item()
-
-
-@cache
-def _timing_gear():
-    """Return a stream to capture on, 256 MiB to read, and an empty graph that keeps one memory pool alive."""
-    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(keeper, stream=stream):
-        torch.zeros(1, device="cuda")
-    return stream, torch.ones(2**26, device="cuda"), keeper
-
-
-def time_graph(call, inputs, shape):
-    """Return the median microseconds of a CUDA graph of the call, and its result. L2 is evicted before each replay."""
-    stream, ballast, keeper = _timing_gear()
-    operations = 6 * len(inputs[0]) * shape.top_k * shape.hidden_size * shape.intermediate_size
-    replays = 11 if operations > 5e11 else 31
-    if operations > 1e11:
-        time.sleep(0.1)  # each starts below the power cap
-    call(*inputs)
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        graph.capture_begin(keeper.pool())
-        try:
-            result = call(*inputs)
-        finally:
-            graph.capture_end()
-    result.fill_(torch.nan)
-    events = []
-    for _ in range(2 + replays):
-        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        ballast.sum()
-        start.record()
-        graph.replay()
-        stop.record()
-        events.append((start, stop))
-    result = result.clone()
-    torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(stop) for start, stop in events[2:]), result
+def ignore_tuned_configs():
+    """Keep what `moeq tune` has stored on this machine out of this process and its children."""
+    os.environ[FOLDER_VARIABLE] = os.devnull

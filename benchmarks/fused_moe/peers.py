@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from benchmarks.fused_moe.cells import SHIPPED, TOKENS
+from benchmarks.fused_moe.cells import SHIPPED
 
 # Serving-only packages that vLLM imports on the way to its kernels.
 UNUSED = {"llguidance", "xgrammar", "mistral_common"}
@@ -142,7 +142,7 @@ def vllm_cutlass(p):
 
 def marlin(p):
     c, fp4 = layers("fused_moe.config"), layers("quantization.utils.marlin_utils_fp4")
-    hidden, inter = -(-p.H // 256) * 256, -(-p.I // 128) * 128  # only gpt-oss needs padding
+    hidden, inter = -(-p.H // 256) * 256, -(-p.I // 128) * 128  # of the timed layers, only some in mxfp4 grow
     layer = types.SimpleNamespace(
         params_dtype=torch.bfloat16, num_experts=p.E, hidden_size=p.H, intermediate_size_per_partition=p.I
     )
@@ -150,9 +150,9 @@ def marlin(p):
         dh, di = hidden - p.H, inter - p.I
         w1, w2, s1, s2, _, _ = fp4.prepare_moe_mxfp4_layer_for_marlin(
             layer,
-            F.pad(p.w1.q, (0, dh // 2, 0, 2 * di)),
+            p.padded_w1(p.w1.q, di, dh // 2),
             F.pad(p.w2.q, (0, di // 2, 0, dh)),
-            F.pad(p.w1.scale, (0, dh // 32, 0, 2 * di), value=127),
+            p.padded_w1(p.w1.scale, di, dh // 32, value=127),
             F.pad(p.w2.scale, (0, di // 32, 0, dh), value=127),
             None,
             None,
@@ -206,7 +206,7 @@ def triton_kernels(p):
 
     def run(x, ids, w):
         # vLLM's own ids-to-bits kernel takes 58-118 us, which would be charged to this peer.
-        n, words = len(x), triton.cdiv(p.E, 32)
+        n, words = len(x), triton.next_power_of_2(triton.cdiv(p.E, 32))
         bits = ids.new_empty(n, words)
         mark_experts[(triton.cdiv(n, 32),)](ids, bits, n, p.topk, words)
         mask = Bitmatrix(bits.view(torch.uint32), shape=[n, 32 * words], shape_max=[n, None], scratchpad=None)
@@ -265,7 +265,7 @@ def humming(kind, p):
         allow_input_schema_fallback=False,
     )
     cls = getattr(layers("fused_moe.experts.fused_humming_moe"), f"Humming{kind}Experts")
-    rows = [t * p.topk for t in TOKENS]
+    rows = [t * p.topk for t in p.layer.tokens]
 
     def short_table(**kwargs):  # its own tile choices, but only for these token counts
         return [[low, m, get_heuristics_config(shape_m=m, **kwargs)] for low, m in pairwise([0, *rows])]
@@ -330,6 +330,7 @@ OTHER_TILES = [
     [(16, 32, 256, 1, 4, 4), (16, 128, 128, 1, 4, 3), (128, 256, 64, 16, 8, 4)],
     [(16, 64, 128, 1, 4, 5), (32, 128, 128, 1, 4, 3), (64, 128, 128, 16, 4, 3)],
     [(16, 64, 256, 1, 4, 3), (128, 128, 128, 16, 8, 3), (128, 128, 128, 16, 8, 3)],
+    [(16, 128, 128, 1, 4, 3), (16, 64, 128, 1, 4, 5), (32, 128, 128, 1, 4, 3)],
 ]
 PEERS = {  # name: how to build it, the package that it needs, its schemes. Slow compilers come first.
     "Marlin": (marlin, "vllm", "w4a16 mxfp4 nvfp4-a16"),

@@ -1,10 +1,12 @@
 """The very codes and scales that FusedMoE gets, in the plain tensors that its peers take."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 
-from benchmarks.fused_moe.cells import STATIC_SCALE, repeated
+from benchmarks.fused_moe.weights import STATIC_SCALE
 from moeq.formats.casts import TORCH_DTYPES
 from moeq.formats.elements import BF16, E4M3, E8M0, INT4
 
@@ -26,18 +28,34 @@ class Problem:
 
     static_scale = STATIC_SCALE
 
-    def __init__(self, shape, scheme, experts):
-        self.shape, self.scheme, self.experts = shape, scheme, experts
+    def __init__(self, layer, experts):
+        shape = layer.shape
+        self.layer, self.experts, self.scheme, self.interleaved = layer, experts, layer.scheme, shape.clamped
         self.E, self.topk, self.H, self.I = shape.num_experts, shape.top_k, shape.hidden_size, shape.intermediate_size
         self.act = "swigluoai" if shape.clamped else "silu"
-        self.w1, self.w2 = self._stack(experts.weights.gate, experts.weights.up), self._stack(experts.weights.down)
+
+    @cached_property
+    def w1(self):
+        return self._stack(self.experts.weights.gate, self.experts.weights.up)
+
+    @cached_property
+    def w2(self):
+        return self._stack(self.experts.weights.down)
 
     def clamped(self):
-        return self if self.shape.clamped else Problem(replace(self.shape, clamped=True), self.scheme, self.experts)
+        """Return the problem with gpt-oss's activation."""
+        layer = replace(self.layer, shape=replace(self.layer.shape, clamped=True))
+        return self if self.interleaved else Problem(layer, self.experts)
+
+    def padded_w1(self, part, channels, columns, value=0):
+        """Return w1's codes or scales with more columns, and more channels at the end of gate and of up alike."""
+        if self.interleaved:
+            return F.pad(part, (0, columns, 0, 2 * channels), value=value)
+        return F.pad(part.unflatten(1, (2, -1)), (0, columns, 0, channels), value=value).flatten(1, 2)
 
     def _stack(self, *matrices):
         def joined(parts):
-            return torch.stack(parts, 2 if self.shape.clamped else 1).flatten(1, 2)
+            return torch.stack(parts, 2 if self.interleaved else 1).flatten(1, 2)
 
         first, spec = matrices[0], matrices[0].spec
         codes, scales = joined([matrix.codes for matrix in matrices]), None
@@ -51,5 +69,4 @@ class Problem:
             scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
         elif spec.scale == E4M3 or (spec.scale, spec.element) == (BF16, INT4):
             scales = scales.to(TORCH_DTYPES[spec.scale])
-        parts = codes, scales, None if first.global_scale is None else first.global_scale.flatten()
-        return Stack(*(None if part is None else repeated(part, self.shape) for part in parts))
+        return Stack(codes, scales, None if first.global_scale is None else first.global_scale.flatten().clone())

@@ -1,6 +1,6 @@
 """What a GPU can do, as far as the kernels care."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -37,6 +37,8 @@ class DeviceCaps:
     """Whether the tensor cores are Hopper's, which read registers after their instruction has been issued."""
     is_tested: bool = False
     """Whether the kernels' tests have run on such a GPU. If not, each layer is checked as it is built."""
+    name: str = field(default="", repr=False)
+    """The card's name, under which `moeq tune` stores its results. Kernels are keyed by the repr, which omits it."""
 
     @classmethod
     def nvidia(cls, capability: int, num_sms: int, shared_bytes: int) -> "DeviceCaps":
@@ -77,9 +79,15 @@ def device_caps(device: torch.device) -> DeviceCaps | None:
         return None
     gpu = torch.cuda.get_device_properties(device)
     if arch := amd_arch(device):
-        return DeviceCaps.amd(arch, gpu.multi_processor_count) if arch in AMD_SHARED_BYTES else None
+        return (
+            replace(DeviceCaps.amd(arch, gpu.multi_processor_count), name=gpu.name)
+            if arch in AMD_SHARED_BYTES
+            else None
+        )
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
-    return DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
+    return replace(
+        DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes), name=gpu.name
+    )
 
 
 def amd_arch(device: torch.device) -> str | None:

@@ -1,155 +1,31 @@
-"""Tile sizes and launch options: measured ones from `configs/` for known shapes, and a heuristic for the rest.
+"""The choice of a call's config: one that `moeq tune` stored, else one of the package's, and else a rule's.
 
 Nothing is tuned at run time.
 """
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 import triton
 
 from moeq.runtime.backends.triton.cautious_tiles import cautious_config
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
+from moeq.runtime.backends.triton.measured_configs import nearest_config, shipped_configs, tuned_configs
+from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, fit_config
 from moeq.runtime.device_caps import DeviceCaps
-
-TUNED_FILES = {"sm_90": Path(__file__).parent / "configs" / "h100.json"}
-"""The file of measured configs for each architecture, which benchmarks/fused_moe/tune.py writes."""
-TUNED_FROM, TUNED_UP_TO = 0.7, 1.2
-"""The range in which a measured config is used, in multiples of the number of slots that it was measured at."""
-OTHER_SHARED_BYTES = 1024
-"""The shared memory that a matmul is assumed to need beside its pipeline stages."""
-
-
-@dataclass(frozen=True)
-class TileConfig:
-    """The tile sizes and compiler options of one grouped matmul. M is rows, N output channels and K input columns."""
-
-    BLOCK_M: int
-    BLOCK_N: int
-    BLOCK_K: int
-    num_warps: int = 4
-    num_stages: int = 3
-    SPLIT_K: int = 1
-    """The number of programs that share the columns of each sum (split-K)."""
-    N_TILES_PER_CTA: int = 1
-    """The number of N tiles that a program computes in one pipeline."""
-    TAIL_BLOCK_M: int = 0
-    """A smaller BLOCK_M that an expert's last tile takes if its rows fit, or 0 for none."""
-    SWAP_AB: bool = True
-    """Whether the weights are the tensor cores' left operand, and the activations the right.
-
-    Hopper takes the left operand from registers, so codes are decoded where they are used. And a few tokens then cost
-    a tile of 16 columns rather than one of 64 rows.
-    """
-    USE_TMA: bool = False
-    """Whether plain weights, and w2's input, are loaded by the tensor memory accelerator."""
-    RESCALE_ACC: bool = False
-    """Whether group scales rescale the accumulator, which takes half the registers of scaling each group's product."""
-    maxnreg: int | None = None
-    """A cap on each thread's registers, which lets two programs share an SM."""
-
-
-@dataclass(frozen=True)
-class KernelConfig:
-    """The tiles of both matmuls of one call, and the options that its launches share."""
-
-    w13: TileConfig
-    w2: TileConfig
-    sort: bool = True
-    """Whether slots are sorted by expert. If not, each slot is an M tile of its own, which suits decode."""
-    use_pdl: bool = True
-    """Whether each kernel starts while the one before it still runs, by programmatic dependent launch (PDL)."""
-    w13_prefetch_mib: int = 0
-    """The MiB of w13 that an unsorted call fetches into L2 while the previous kernel still runs."""
-    w2_prefetch_mib: int = 0
-    """The MiB of w2 that an unsorted call fetches into L2 while the previous kernel still runs."""
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "KernelConfig":
-        """Return the config that a JSON object in `configs/` describes. A missing key takes its default."""
-        options = {name: value for name, value in fields.items() if name not in ("w13", "w2")}
-        return cls(TileConfig(**fields["w13"]), TileConfig(**fields["w2"]), **options)
 
 
 @cache
 def choose_config(info: LayerInfo, num_slots: int, caps: DeviceCaps) -> KernelConfig:
-    """Return the config for a call with so many slots: a measured one if any is near, and else the heuristic's."""
-    config = _tuned_config(info, num_slots, caps) or _heuristic_config(info, num_slots, caps)
+    """Return the config for a call with so many slots."""
+    tuned = nearest_config(tuned_configs(info, caps), num_slots)
+    return default_config(info, num_slots, caps) if tuned is None else fit_config(tuned, info, caps)
+
+
+def default_config(info: LayerInfo, num_slots: int, caps: DeviceCaps) -> KernelConfig:
+    """Return the config that a call has where the user has tuned nothing."""
+    config = nearest_config(shipped_configs(info, caps), num_slots) or _heuristic_config(info, num_slots, caps)
     return fit_config(config, info, caps)
-
-
-def fit_config(config: KernelConfig, info: LayerInfo, caps: DeviceCaps) -> KernelConfig:
-    """Return `config`, changed as little as this layer and this GPU demand."""
-    return replace(
-        config,
-        w13=fit_tile(config.w13, info.w13, caps),
-        w2=fit_tile(config.w2, info.w2, caps),
-        use_pdl=config.use_pdl and caps.has_pdl,
-    )
-
-
-def fit_tile(tile: TileConfig, matmul: MatmulInfo, caps: DeviceCaps) -> TileConfig:
-    """Return `tile`, changed as little as this matmul and this GPU demand."""
-    block_k = min(tile.BLOCK_K, matmul.max_block_k or tile.BLOCK_K, triton.next_power_of_2(matmul.K))
-    k_steps = triton.cdiv(matmul.K, block_k)
-    steps_per_split = triton.cdiv(k_steps, tile.SPLIT_K)
-    tile = replace(
-        tile,
-        BLOCK_K=block_k,
-        SPLIT_K=triton.cdiv(k_steps, steps_per_split),  # so that no split is empty
-        SWAP_AB=tile.SWAP_AB or matmul.format.word_layout != "plain",
-        USE_TMA=tile.USE_TMA and caps.has_tma,
-        RESCALE_ACC=tile.RESCALE_ACC and matmul.max_block_k > 0 and matmul.operand == "e4m3",
-        maxnreg=tile.maxnreg if caps.has_ptx else None,
-    )
-    while _shared_bytes(tile, matmul) > caps.shared_bytes:
-        if tile.num_stages > 2:
-            tile = replace(tile, num_stages=tile.num_stages - 1)
-        else:
-            tile = replace(tile, BLOCK_N=tile.BLOCK_N // 2)
-    return tile
-
-
-def _shared_bytes(tile: TileConfig, matmul: MatmulInfo) -> int:
-    """Estimate the shared memory that one program of a matmul needs."""
-    x_bits = 16 if matmul.operand == "bf16" else 8
-    stage_bytes = (tile.BLOCK_M * x_bits + tile.BLOCK_N * matmul.weight_bits) * tile.BLOCK_K // 8
-    if matmul.format.group_size:  # each channel has a byte for every 16 columns, or one float32
-        stage_bytes += tile.BLOCK_N * max(tile.BLOCK_K // 16, 4)
-    if matmul.x_group_size:  # each row has one float32
-        stage_bytes += tile.BLOCK_M * 4
-    return tile.num_stages * stage_bytes + OTHER_SHARED_BYTES
-
-
-def layer_key(info: LayerInfo) -> dict[str, Any]:
-    """Return the `layer` object under which `configs/` holds this layer's measured configs."""
-    return {
-        "word_layout": info.w13.format.word_layout,
-        "weight_bits": info.w13.weight_bits,
-        "scale_type": info.w13.format.scale_type,
-        "operand": info.w13.operand,
-        "num_experts": info.num_experts,
-        "w13_n": info.w13.N,
-        "w2_n": info.w2.N,
-    }
-
-
-@cache
-def tuned_entries(arch: str) -> list[dict[str, Any]]:
-    """Return the measured entries for an architecture, each with a `layer`, its `num_slots` and a `config`."""
-    return json.loads(TUNED_FILES[arch].read_text()) if arch in TUNED_FILES else []
-
-
-def _tuned_config(info: LayerInfo, num_slots: int, caps: DeviceCaps) -> KernelConfig | None:
-    """Return the config that was measured for this layer at about this number of slots, if there is one."""
-    key = layer_key(info)
-    for entry in tuned_entries(caps.arch):
-        if entry["layer"] == key and TUNED_FROM * entry["num_slots"] < num_slots <= TUNED_UP_TO * entry["num_slots"]:
-            return KernelConfig.from_dict(entry["config"])
-    return None
 
 
 def _heuristic_config(info: LayerInfo, num_slots: int, caps: DeviceCaps) -> KernelConfig:

@@ -18,7 +18,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moeq.runtime.backends.triton.kernel_config import KernelConfig, TileConfig
 from moeq.runtime.backends.triton.kernels.combine import combine
 from moeq.runtime.backends.triton.kernels.epilogue import Epilogue
 from moeq.runtime.backends.triton.kernels.grouped_matmul import grouped_matmul
@@ -28,6 +27,7 @@ from moeq.runtime.backends.triton.kernels.prepare_input import prepare_input
 from moeq.runtime.backends.triton.kernels.quantize import ActivationBuffer
 from moeq.runtime.backends.triton.kernels.sort_by_expert import count_slots, max_m_tiles, sort_by_expert, sort_slots
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo, operand_dtype
+from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig
 from moeq.runtime.backends.triton.weight_format import PAD_MULTIPLE, MatmulWeights
 from moeq.runtime.device_caps import DeviceCaps
 

@@ -6,14 +6,10 @@ import pytest
 
 from moeq.formats.moe import Activation
 from moeq.runtime.backends.triton import backend
-from moeq.runtime.backends.triton.kernel_config import (
-    KernelConfig,
-    TileConfig,
-    choose_config,
-    fit_config,
-    tuned_entries,
-)
+from moeq.runtime.backends.triton.kernel_config import choose_config
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
+from moeq.runtime.backends.triton.measured_configs import shipped_entries
+from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, fit_config
 from moeq.runtime.backends.triton.weight_format import WeightFormat
 from moeq.runtime.device_caps import H100, DeviceCaps
 from tests.support.kernel_cases import RAGGED, Twins, experts_of, inputs_of
@@ -45,7 +41,7 @@ def test_option(option, scheme, monkeypatch):
 
 
 def test_each_measured_config_is_chosen_for_its_layer():
-    entries = tuned_entries(H100.arch)
+    entries = shipped_entries(H100.arch)
     assert entries
     for entry in entries:
         info = layer_info(**entry["layer"])

@@ -1,9 +1,25 @@
-"""The ways in which the tuner changes a kernel config. Each move yields the configs to try next."""
+"""The ways in which the search changes a kernel config. Each move yields the configs to try next."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from moeq.runtime.backends.triton.kernel_config import TileConfig, fit_tile
-from moeq.runtime.device_caps import H100
+from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
+from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, fit_tile
+from moeq.runtime.device_caps import DeviceCaps
+
+
+class Load(NamedTuple):
+    """What a config is searched for."""
+
+    info: LayerInfo
+    caps: DeviceCaps
+    rows: float
+    """The mean number of tokens that an expert gets."""
+
+
+Move = Callable[[KernelConfig, Load], Iterator[KernelConfig]]
+TileChange = Callable[[TileConfig, MatmulInfo, Load], Iterator[TileConfig]]
 
 COMPUTE_BOUND_ROWS = 32
 """The mean number of an expert's rows from which its tiles are searched for arithmetic, not for bandwidth."""
@@ -33,13 +49,23 @@ MANY_ROWS = [  # BLOCK_M, BLOCK_N, num_warps, num_stages, SWAP_AB, maxnreg
 ]
 
 
-def sizes(tile, matmul, rows):
+def sizes(tile: TileConfig, matmul: MatmulInfo, load: Load) -> Iterator[TileConfig]:
     """Yield other tile sizes: the same few for all shapes, so that they share what is compiled."""
-    if rows < COMPUTE_BOUND_ROWS:
-        for block_n, block_k, num_warps, num_stages in FEW_ROWS:
-            yield replace(tile, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=num_warps, num_stages=num_stages)
-        yield replace(tile, USE_TMA=not tile.USE_TMA)
-        return
+    for sized in _few_rows(tile, load.rows) if load.rows < COMPUTE_BOUND_ROWS else _many_rows(tile, matmul, load.rows):
+        yield sized
+        if not load.caps.has_ptx:  # the tables' long pipelines are those that suit NVIDIA's chips up to Hopper
+            yield replace(sized, num_stages=tile.num_stages)
+
+
+def _few_rows(tile: TileConfig, rows: float) -> Iterator[TileConfig]:
+    """Yield tiles for reading weights quickly, just high enough for nearly every expert's rows."""
+    block_m = 16 if rows + 2 * rows**0.5 <= 16 else 32
+    for block_n, block_k, num_warps, num_stages in FEW_ROWS:
+        yield TileConfig(block_m, block_n, block_k, num_warps, num_stages, tile.SPLIT_K, tile.N_TILES_PER_CTA)
+
+
+def _many_rows(tile: TileConfig, matmul: MatmulInfo, rows: float) -> Iterator[TileConfig]:
+    """Yield tiles for keeping the tensor cores busy."""
     for block_m, block_n, num_warps, num_stages, swap_ab, maxnreg in MANY_ROWS:
         if block_m <= 2 * rows and (swap_ab or matmul.format.word_layout == "plain"):
             yield TileConfig(
@@ -57,9 +83,9 @@ def sizes(tile, matmul, rows):
             )
 
 
-def shares(tile, matmul, rows):
+def shares(tile: TileConfig, matmul: MatmulInfo, load: Load) -> Iterator[TileConfig]:
     """Yield other ways to share the work among programs: split-K, or several N tiles for each."""
-    if rows <= 4:
+    if load.rows <= 4:
         for split_k in (1, 2, 3, 4, 7):
             yield replace(tile, SPLIT_K=split_k, N_TILES_PER_CTA=1)
     if matmul.K <= 4096:
@@ -67,11 +93,11 @@ def shares(tile, matmul, rows):
             yield replace(tile, SPLIT_K=1, N_TILES_PER_CTA=n_tiles)
 
 
-def details(tile, matmul, rows):
+def details(tile: TileConfig, matmul: MatmulInfo, load: Load) -> Iterator[TileConfig]:
     """Yield the tile's near neighbours."""
     yield replace(tile, num_stages=tile.num_stages - 1)
     yield replace(tile, num_stages=tile.num_stages + 1)
-    if rows < COMPUTE_BOUND_ROWS:
+    if load.rows < COMPUTE_BOUND_ROWS:
         yield replace(tile, BLOCK_M=32 if tile.BLOCK_M == 16 else 16, TAIL_BLOCK_M=0)
         yield replace(tile, USE_TMA=not tile.USE_TMA)
         return
@@ -81,32 +107,39 @@ def details(tile, matmul, rows):
         yield replace(tile, TAIL_BLOCK_M=tail_block_m)
 
 
-def on_each_matmul(change):
+def on_each_matmul(change: TileChange) -> Move:
     """Return the move that applies a change of tiles to w13 and to w2 in turn."""
 
-    def move(config, info, rows):
-        for name in ("w13", "w2"):
-            matmul = getattr(info, name)
-            for changed in change(getattr(config, name), matmul, rows):
-                tile = fit_tile(changed, matmul, H100)
-                if is_sensible(tile, matmul):
-                    yield replace(config, **{name: tile})
+    def tiles(tile: TileConfig, matmul: MatmulInfo, load: Load) -> list[TileConfig]:
+        fitted = (fit_tile(changed, matmul, load.caps) for changed in change(tile, matmul, load))
+        return [changed for changed in fitted if is_sensible(changed, matmul, load.caps)]
+
+    def move(config: KernelConfig, load: Load) -> Iterator[KernelConfig]:
+        for tile in tiles(config.w13, load.info.w13, load):
+            yield replace(config, w13=tile)
+        for tile in tiles(config.w2, load.info.w2, load):
+            yield replace(config, w2=tile)
 
     return move
 
 
-def prefetches(config, info, rows):
-    """Yield other amounts to prefetch, which only a call that does not sort can do."""
-    if config.sort:
-        return
-    for mib in (0, 2, 4, 8, 16, 32):
-        yield replace(config, w13_prefetch_mib=mib)
-        yield replace(config, w2_prefetch_mib=mib)
+def sorting(config: KernelConfig, load: Load) -> Iterator[KernelConfig]:
+    """Yield the config with sorting turned on or off, where so few slots share an expert that either may win."""
+    if load.rows <= 1:
+        yield replace(config, sort=not config.sort)
 
 
-def is_sensible(tile, matmul):
+def prefetches(config: KernelConfig, load: Load) -> Iterator[KernelConfig]:
+    """Yield other amounts to prefetch, which only a call that does not sort can do, and only with PDL."""
+    if config.use_pdl and not config.sort:
+        for mib in (0, 2, 4, 8, 16, 32):
+            yield replace(config, w13_prefetch_mib=mib)
+            yield replace(config, w2_prefetch_mib=mib)
+
+
+def is_sensible(tile: TileConfig, matmul: MatmulInfo, caps: DeviceCaps) -> bool:
     """Return whether the sums and the decoded weights fit in registers, and each warp has rows of its own."""
-    threads = 32 * tile.num_warps
+    threads = caps.warp_size * tile.num_warps
     sums = tile.BLOCK_M * tile.BLOCK_N // threads
     if matmul.max_block_k and not tile.RESCALE_ACC:  # each group's product is held beside the accumulator
         sums *= 2
@@ -123,9 +156,5 @@ def is_sensible(tile, matmul):
     )
 
 
-MOVES = {
-    "sizes": on_each_matmul(sizes),
-    "shares": on_each_matmul(shares),
-    "prefetches": prefetches,
-    "details": on_each_matmul(details),
-}
+MOVES: tuple[Move, ...] = (sorting, on_each_matmul(sizes), on_each_matmul(shares), prefetches, on_each_matmul(details))
+"""The moves in the order in which a search makes them."""
