@@ -31,6 +31,7 @@ BACKENDS = {
     "triton": BackendRow(
         "moeq.runtime.backends.triton.backend", requires="triton", auto_devices=("cuda",), verifies=True
     ),
+    "cpu": BackendRow("moeq.runtime.backends.cpu.backend", requires="llvmlite", auto_devices=("cpu",)),
     REFERENCE_BACKEND: BackendRow("moeq.runtime.backends.reference", verifies=True),
 }
 """The backends by name, in the order in which `auto` tries them."""

@@ -1,0 +1,1 @@
+"""The cpu backend: matmuls straight from packed weights, compiled by LLVM for the processor's vector instructions."""
