@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import product, starmap
 
 from moeq.engines.candidates import default_chips, find_candidates
 from moeq.engines.chips import CHIPS_OF_TARGET
@@ -12,6 +12,7 @@ from moeq.engines.resolve import UnsupportedRequest, resolve
 from moeq.engines.support import ALIASES, ENGINES, SERVING_ENGINES
 from moeq.engines.traits import CheckpointTraits, distinct_modules
 from moeq.errors import MoeqError, look_up
+from moeq.families.roles import role_of
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.elements import E8M0
 from moeq.formats.schemes import SCHEMES, Scheme
@@ -49,7 +50,8 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
     """
     if any(scheme.down_rotation for scheme in traits.schemes):
         return None
-    inexact = [scheme for scheme, _ in traits.linears if scheme.weights.scale != E8M0]  # widening would round them
+    linears = [(scheme, role_of(module)) for module, (scheme, _) in traits.modules.items()]
+    inexact = [(scheme, role) for scheme, role in linears if scheme.weights.scale != E8M0]  # widening would round them
     conversion = FormatRequest(
         traits.model_type,
         traits.layers,
@@ -63,7 +65,7 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
     targets = [target, None] if target in CHIPS_OF_TARGET else [None]
     for tried_target, engine in product(targets, SERVING_ENGINES):
         choice = _try_resolve(replace(conversion, target=tried_target, engine=engine.name))
-        if choice is not None and conversion.keeps_weights(choice.schemes) and all(map(choice.keeps, inexact)):
+        if choice is not None and conversion.keeps_weights(choice.schemes) and all(starmap(choice.keeps, inexact)):
             return {"engine": engine.name, "target": target} if tried_target else {"engine": engine.name}
     return None
 

@@ -38,7 +38,7 @@ def kv_cache_problems(
     for scale, name in ours.scales.items():
         if scale not in theirs.scales:
             yield f"Tensor {name}, a scale of the KV cache, is not in the source."
-        elif not np.array_equal(checkpoint.read_floats(name), source.read_cache_scale(theirs.scales[scale])):
+        elif not np.array_equal(checkpoint.read_floats(name), source.read_floats(theirs.scales[scale])):
             yield f"Tensor {name}, a scale of the KV cache, differs from the source's {theirs.scales[scale]}."
 
 
