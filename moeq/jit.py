@@ -6,6 +6,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 
 class _OptionalCache(FunctionCache):
@@ -15,8 +16,10 @@ class _OptionalCache(FunctionCache):
     """
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """Load a kernel with only numba's runtime set up. The rest of its set-up is for compiling, and is slow."""
+        rtsys.initialize(context)
         try:
-            return super().load_overload(signature, context)
+            return self._load_overload(signature, context)
         except Exception:  # a damaged pickle can raise anything
             with suppress(OSError):
                 self.flush()

@@ -60,14 +60,16 @@ def decode(codes: Tensor, element: ElementType) -> Tensor:
     """Return the values, float32 [..., K], of packed codes, uint8 [..., bytes of K codes]."""
     if not element.values:
         return codes.contiguous().view(TORCH_DTYPES[element]).float()
-    if element.bytes_per_pack > 1:  # codes straddle bytes
+    if element.bytes_per_pack > 1 or element.codes_per_pack > 2:
         return _look_up(codes, element)
     # One look-up per byte is several times faster on a CPU than torch's FP8 cast, or than unpacking the codes.
     every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None]
     values_by_byte = (
         every_byte.view(TORCH_DTYPES[element]).float() if element in TORCH_DTYPES else _look_up(every_byte, element)
     )
-    return torch.nn.functional.embedding(codes.int(), values_by_byte).flatten(-2)
+    table = values_by_byte.view(torch.int64 if element.is_packed else torch.int32).flatten()  # one entry for a byte
+    values = table.index_select(0, codes.int().flatten()).view(torch.float32)
+    return values.view(*codes.shape[:-1], element.code_count(codes.shape[-1]))
 
 
 def _look_up(codes: Tensor, element: ElementType) -> Tensor:

@@ -18,6 +18,8 @@ WEIGHTS_IN_FLIGHT = 1 << 26
 
 Larger experts get fewer threads, each with more cores, so that memory does not grow with the cores.
 """
+REUSED_BYTES = 31 << 20
+"""The size of a block whose freeing makes glibc keep smaller blocks for reuse. It does so for none above 32 MiB."""
 
 
 @contextmanager
@@ -26,6 +28,7 @@ def expert_pool(layer: Layer, device: torch.device, count: int) -> Iterator[Thre
 
     On a CPU, a thread for each expert is faster than all threads meeting after each small operation.
     """
+    torch.empty(REUSED_BYTES, dtype=torch.uint8, device="cpu")  # else each temporary matrix is paged in anew
     threads, before = _thread_count(layer, device, count), torch.get_num_threads()
     cores_each = cpu_threads() // threads if threads > 1 else before
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(cores_each,))

@@ -14,8 +14,9 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_experts
 from moeq.families import activation_for_comparing
 from moeq.formats.casts import dequantize, unquantized
-from moeq.formats.schemes import Scheme
-from moeq.formats.tensor import Expert
+from moeq.formats.elements import FP32
+from moeq.formats.schemes import PLAIN, Scheme
+from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import quantize_expert
 from moeq.runtime.backends.registry import REFERENCE_BACKEND, VERIFY_BACKENDS, BackendRequest
@@ -53,8 +54,9 @@ class ReferenceExperts:
 
     def __init__(self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device) -> None:
         self.shape, self.count = layer.shape, len(indexes)
-        scheme = replace(layer.scheme, activations=None)
-        weights = load_experts(source, layer, indexes, device)
+        scheme = replace(PLAIN[FP32], down_rotation=layer.scheme.down_rotation)
+        stored = load_experts(source, layer, indexes, device).projections
+        weights = Expert.of({name: _in_float32(matrix) for name, matrix in stored.items()})
         self.source = ExpertStack(weights, scheme, activation_for_comparing(source.config, layer.index))
         generator = torch.Generator().manual_seed(indexes[0])
         x = torch.randn(self.count * RANDOM_TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
@@ -124,6 +126,10 @@ class ReferenceExperts:
             return expert
         down = rotate(rotate(dequantize(expert.down), self.source.scheme.down_rotation), down_rotation)
         return replace(expert, down=replace(unquantized(down), bias=expert.down.bias))
+
+
+def _in_float32(matrix: QuantizedTensor[Tensor]) -> QuantizedTensor[Tensor]:
+    return replace(unquantized(dequantize(matrix)), bias=matrix.bias)
 
 
 def _dequantized(expert: Expert[Tensor]) -> dict[str, Tensor]:
