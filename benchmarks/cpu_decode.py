@@ -27,7 +27,7 @@ def tokens_a_second(model: torch.nn.Module, prompt: torch.Tensor) -> tuple[float
     out = model(prompt, logits_to_keep=1)
     read = time.perf_counter()
     for _ in range(NEW_TOKENS):
-        out = model(out.logits[:, -1:].argmax(-1), past_key_values=out.past_key_values)
+        out = model(out.logits[:, -1:].argmax(-1), cache=out.cache)
     return PROMPT_TOKENS / (read - began), NEW_TOKENS / (time.perf_counter() - read)
 
 

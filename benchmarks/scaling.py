@@ -1,10 +1,9 @@
-"""Time and memory as the input grows, `convert` beside a copy, and the planning of a DeepSeek-V3.
+"""Time and memory as the input grows, and the planning of a DeepSeek-V3.
 
 python -m benchmarks.scaling
 """
 
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def report(name: str, source: Path, command: list[str | Path], output: Path) -> 
 
 
 def main(scratch: Path) -> None:
-    source, output, ready = scratch / "source", scratch / "out", scratch / "ready"
+    source, output = scratch / "source", scratch / "out"
     quantize = [*MEMORY_CAP, *MOEQ, "quantize", source, *JOB, "-o"]
     models = {f"{layers} layers": {"layers": layers} for layers in (2, 4, 8, 16)}
     models["one layer, with a tensor of 3.2 GB"] = {"layers": 1, "experts": 512, "fused": True}
@@ -44,12 +43,7 @@ def main(scratch: Path) -> None:
     for name, sizes in models.items():
         qwen3(source, vocabulary=1024, **sizes)
         report(name, source, [*quantize, output], output)
-        if sizes["layers"] == 8:
-            subprocess.run([*quantize, ready], check=True, capture_output=True)
         shutil.rmtree(source)
-    report("cp and sync of a kernel-ready output", ready, ["cp", "-r", "--reflink=never", ready, output], output)
-    for flags in (["--engine", "vllm"], ["--target", "hopper"]):
-        report(f"convert {' '.join(flags)}", ready, [*MOEQ, "convert", ready, *flags, "-o", output], output)
     plan = measure([MOEQ[0], "-c", PLAN, sparse_deepseek_v3(source)], output)
     print_row("planning DeepSeek-V3", gigabytes(source), plan.seconds, "-", plan.peak_gb)
 

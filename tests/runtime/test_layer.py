@@ -52,9 +52,8 @@ def softmax_top_2(x):
 
 
 def assert_layer(formula, weights=WEIGHTS, **options):
-    moe = FusedMoE.from_tensors(*weights, **{"top_k": 2, "router_weight": ROUTER} | options)
+    moe = FusedMoE.from_tensors(*weights, **{"top_k": 2, "router_weight": ROUTER, "backend": "torch"} | options)
     expected = torch.stack([formula(x) for x in X.double()])
-    assert moe.backend == "torch"
     assert ((moe(X) - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1)).all()  # float32 sums of 32 products
     return moe
 

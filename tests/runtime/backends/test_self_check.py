@@ -109,10 +109,10 @@ def test_auto_says_so_once_and_falls_back(aiter_on, tiny, tmp_path, caplog, faul
     chip.fault = fault
     with caplog.at_level(logging.WARNING, "moeq"):
         layers = [FusedMoE.from_checkpoint(tmp_path / "out", layer, "cpu") for layer in (0, 1)]
-    assert [moe.backend for moe in layers] == ["torch", "torch"]
+    assert [moe.backend for moe in layers] == ["cpu", "cpu"]
     assert caplog.text.count("failed its self-check: at 16 tokens") == 1
     x = torch.randn(4, 256, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(layers[1](x), FusedMoE.from_checkpoint(tmp_path / "out", 1, "cpu", "torch")(x))
+    assert torch.equal(layers[1](x), FusedMoE.from_checkpoint(tmp_path / "out", 1, "cpu", "cpu")(x))
 
 
 def test_running_out_of_memory_is_no_verdict(aiter_on):

@@ -25,7 +25,7 @@ class Builder(ir.IRBuilder):
     def minimum(self, first: ir.Value, second: ir.Value) -> ir.Value:
         return self.select(self.icmp_signed("<", first, second), first, second)
 
-    def read(self, array: ir.Value, offset: Index = 0, lanes: int | None = None) -> ir.Value:
+    def load_at(self, array: ir.Value, offset: Index = 0, lanes: int | None = None) -> ir.Value:
         """Return `array[offset]`, or the vector of `lanes` values that starts there, however it is aligned."""
         pointer = self.gep(array, [_value(offset)])
         if lanes is not None:

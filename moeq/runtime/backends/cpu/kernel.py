@@ -102,13 +102,13 @@ class _KernelWriter(Builder):
         super().__init__(function.append_basic_block())
         self.matmul = matmul
         self.first_task, self.stop_task, arguments = function.args
-        *addresses, self.num_tiles = (self.read(arguments, field) for field in range(len(ARRAYS) + 1))
+        *addresses, self.num_tiles = (self.load_at(arguments, field) for field in range(len(ARRAYS) + 1))
         pointers = map(self.inttoptr, addresses, (kind.as_pointer() for kind in ARRAYS.values()))
         self.arrays = SimpleNamespace(**dict(zip(ARRAYS, pointers, strict=True)))
 
     def all_tiles(self) -> None:
         def one_tile(number: ir.Value) -> None:
-            tile = _Tile(*(self.read(self.arrays.tiles, self.index((number, 3), field)) for field in range(3)))
+            tile = _Tile(*(self.load_at(self.arrays.tiles, self.index((number, 3), field)) for field in range(3)))
             with self.if_else(self.icmp_signed("==", tile.first_row, tile.last_row)) as (one_row, several_rows):
                 with one_row:
                     self._all_channels(tile, 1, CHANNELS_PER_TASK)
@@ -138,7 +138,7 @@ class _KernelWriter(Builder):
         self.loop(self.index((self.first_task, per_task)), self.index((self.stop_task, per_task)), some_channels)
 
     def _x_row(self, row: ir.Value) -> ir.Value:
-        return self.gep(self.arrays.x, [self.index((self.read(self.arrays.x_rows, row), self.matmul.K))])
+        return self.gep(self.arrays.x, [self.index((self.load_at(self.arrays.x_rows, row), self.matmul.K))])
 
     def _weight_row(self, expert: ir.Value, channel: ir.Value) -> _WeightRow:
         spec, N, K = self.matmul.spec, self.matmul.N, self.matmul.K
@@ -152,10 +152,10 @@ class _KernelWriter(Builder):
     ) -> list[ir.Value]:
         """Return the sums, by channel and then by row, with one step's products added."""
         matmul, lanes, totals = self.matmul, self.matmul.lanes, list(sums)
-        words = [self.read(row.words, self.index((step, lanes)), lanes) for row in weight_rows]
+        words = [self.load_at(row.words, self.index((step, lanes)), lanes) for row in weight_rows]
         scales = [self._scales(row, step) for row in weight_rows] if matmul.spec.scale else None
         for position in range(matmul.codes_per_word):
-            xs = [self.read(row, self.index((step, matmul.step), position * lanes), lanes) for row in x_rows]
+            xs = [self.load_at(row, self.index((step, matmul.step), position * lanes), lanes) for row in x_rows]
             for channel in range(len(weight_rows)):
                 weights = decode(self, words[channel], matmul.spec.element, position)
                 if scales:
@@ -169,15 +169,15 @@ class _KernelWriter(Builder):
         matmul = self.matmul
         count = max(matmul.step // matmul.group_size, 1)
         first = self.udiv(self.index((step, matmul.step)), I64(matmul.group_size))
-        return self.repeat_lanes(self.read(row.scales, first, count), matmul.lanes // count)
+        return self.repeat_lanes(self.load_at(row.scales, first, count), matmul.lanes // count)
 
     def _add_to_output(self, total: ir.Value, expert: ir.Value, row: ir.Value, channel: ir.Value) -> None:
         matmul, arrays = self.matmul, self.arrays
         total = self.fmul(total, FLOAT(gain(matmul.spec.element)))
         if matmul.spec.has_global_scale:
-            total = self.fmul(total, self.read(arrays.global_scale, expert))
+            total = self.fmul(total, self.load_at(arrays.global_scale, expert))
         if matmul.has_bias:
-            total = self.fadd(total, self.read(arrays.bias, self.index((expert, matmul.N), channel)))
-        total = self.fmul(total, self.read(arrays.row_weights, row))
-        place = self.gep(arrays.out, [self.index((self.read(arrays.out_rows, row), matmul.N), channel)])
+            total = self.fadd(total, self.load_at(arrays.bias, self.index((expert, matmul.N), channel)))
+        total = self.fmul(total, self.load_at(arrays.row_weights, row))
+        place = self.gep(arrays.out, [self.index((self.load_at(arrays.out_rows, row), matmul.N), channel)])
         self.store(self.fadd(self.load(place), total), place)

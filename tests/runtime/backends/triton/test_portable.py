@@ -184,7 +184,7 @@ def test_auto_on_amd_tries_aiter_then_triton_then_torch(aiter_on, interpret_as, 
     choice.OUTCOMES.clear()
     monkeypatch.setattr(mainloop, "as_fnuz", lambda tile: tile.to(tl.float8e4b8, bitcast=True))
     with caplog.at_level(logging.WARNING, "moeq"):
-        assert FusedMoE(experts).backend == "torch"
+        assert FusedMoE(experts).backend == "cpu"
     assert "The triton backend is not used" in caplog.text
     with pytest.raises(MoeqError, match="failed its self-check: at 32 tokens its error is inf"):
         FusedMoE(experts, backend="triton")
