@@ -77,17 +77,15 @@ def device_caps(device: torch.device) -> DeviceCaps | None:
     """Return the caps of a device, or None if it is neither an NVIDIA GPU nor one of `AMD_SHARED_BYTES`."""
     if device.type != "cuda":
         return None
-    gpu = torch.cuda.get_device_properties(device)
-    if arch := amd_arch(device):
-        return (
-            replace(DeviceCaps.amd(arch, gpu.multi_processor_count), name=gpu.name)
-            if arch in AMD_SHARED_BYTES
-            else None
-        )
-    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
-    return replace(
-        DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes), name=gpu.name
-    )
+    gpu, arch = torch.cuda.get_device_properties(device), amd_arch(device)
+    if arch is None:
+        shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs lack it
+        caps = DeviceCaps.nvidia(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
+    elif arch in AMD_SHARED_BYTES:
+        caps = DeviceCaps.amd(arch, gpu.multi_processor_count)
+    else:
+        return None
+    return replace(caps, name=gpu.name)
 
 
 def amd_arch(device: torch.device) -> str | None:
