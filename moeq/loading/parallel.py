@@ -1,21 +1,13 @@
-"""One rank's share of a checkpoint's routed experts, and the group of ranks that hold the other shares."""
+"""The group of ranks that share a layer, and the parts of it that one rank runs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
 import torch.distributed as dist
 
 from moeq.checkpoint.layers import Layer
-from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.to_torch import stack_experts
 from moeq.errors import MoeqError, look_up
-from moeq.families import activation_of
-from moeq.formats.moe import rank_share
-from moeq.formats.tensor import Expert
-from moeq.loading.block import Device, MoEBlockParts
-from moeq.runtime.expert_stack import ExpertStack
+from moeq.loading.block import MoEBlockParts
 from moeq.runtime.parallel.dispatch import DISPATCHES, MaskedAllToAll, ParallelContext, PartialSum
 from moeq.runtime.parallel.partition import Partition
 
@@ -56,37 +48,6 @@ def parallel_context(
             f"tp x ep is {partition.world_size}, but the group has {size} ranks. Change them, or pass group=."
         )
     return ParallelContext(partition, dist.get_rank(group), dispatch_class, group, capacity or 0)
-
-
-def load_share(checkpoint: Checkpoint, layer: int, partition: Partition, rank: int, device: Device) -> ExpertStack:
-    """Return one rank's share of a layer's routed experts. No process group is needed.
-
-    Only the rank's experts are read, and only its channels of them if the checkpoint was cut for this `tp`.
-    """
-    found = checkpoint.layer(layer)
-    ep_rank, tp_rank = divmod(rank, partition.tp)
-    indexes, is_cut = partition.placement[ep_rank], found.codec.tp == partition.tp
-
-    def read(index: int) -> Expert[np.ndarray]:
-        if is_cut:
-            return found.codec.decode_rank(found.name, index, checkpoint.read, tp_rank)
-        return rank_share(checkpoint.read_expert(found, index), tp_rank, partition.channels[tp_rank])
-
-    with checkpoint.prefetch(checkpoint.expert_ranges(found, indexes, tp_rank if is_cut else None)):
-        weights = stack_experts(read, indexes, device)
-    return ExpertStack(weights, found.scheme, activation_of(checkpoint.config, layer))
-
-
-def with_layer_input_scales(share: ExpertStack, checkpoint: Checkpoint, layer: int) -> ExpertStack:
-    """Return a rank's share with each projection's static input scales set to the largest in the whole layer.
-
-    A layer runs on the largest of its experts' scales, and that expert may be on another rank.
-    """
-    found, matrices = checkpoint.layer(layer), share.weights.projections
-    for name, largest in found.codec.largest_input_scales(found.name, checkpoint.read).items():
-        input_scale = torch.full_like(matrices[name].parts["input_scale"], largest)
-        matrices[name] = replace(matrices[name], input_scale=input_scale)
-    return replace(share, weights=Expert.of(matrices))
 
 
 def partial_sum_parts(parts: MoEBlockParts, context: ParallelContext) -> MoEBlockParts:

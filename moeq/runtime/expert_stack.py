@@ -1,7 +1,8 @@
 """A stack of experts with all that is needed to run it, whichever backend does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -51,12 +52,17 @@ class ExpertStack:
 
     @property
     def outline(self) -> "ExpertStack":
-        """The stack itself. A `StoredStack` has to make one, to show its shapes."""
+        """The stack itself. A `StoredStack` or a `LazyStack` has to make one, to show its shapes."""
         return self
 
     def select(self, indexes: Sequence[int]) -> "ExpertStack":
         """Return a copy of some of the experts."""
         return replace(self, weights=self.weights.map(lambda part: part[list(indexes)]))
+
+    def batches(self, size: int) -> Iterator["ExpertStack"]:
+        """Yield views of all the experts in order, `size` at a time."""
+        for start in range(0, self.num_experts, size):
+            yield replace(self, weights=self.weights.map(itemgetter(slice(start, start + size))))
 
     def followed_by(self, others: "ExpertStack") -> "ExpertStack":
         """Return these experts, and after them `others`."""

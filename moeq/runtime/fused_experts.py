@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +32,25 @@ class FusedExperts(nn.Module):
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """Return the weighted sum [T, H] of the chosen experts' outputs, from the backend's `fused_experts`."""
-        run = partial(self.backend.fused_experts, expert_map=expert_map, weight_on_input=self.weight_on_input)
-        if self.backend.differentiable and self.template.scheme.activations is None:
-            return run(x, self.packed, topk_ids, topk_weights)
-        out = run(x.detach(), self.packed, topk_ids, topk_weights.detach())
-        return refuse_backward(out, x, topk_weights)
+        tracked = x.requires_grad or topk_weights.requires_grad
+        if tracked and not (self.backend.differentiable and self.template.scheme.activations is None):
+            out = self.forward(x.detach(), topk_ids, topk_weights.detach(), expert_map)
+            return refuse_backward(out, x, topk_weights)
+        return self.backend.fused_experts(
+            x, self.packed, topk_ids, topk_weights, expert_map=expert_map, weight_on_input=self.weight_on_input
+        )
 
     @property
     def packed(self) -> PackedWeights:
         """The weights as the backend reads them, on whichever device the module has been moved to."""
-        tensors = {name: getattr(self, buffer) for name, buffer in self.buffer_names.items()}
+        buffers: dict[str, Any] = self._buffers  # as attributes, each would take a microsecond to find
+        tensors = {name: buffers[buffer] for name, buffer in self.buffer_names.items()}
         return PackedWeights(self.template, tensors, self.metadata)
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the weights are on."""
+        return cast(Tensor, next(iter(self._buffers.values()))).device
 
     def unpack(self) -> ExpertStack:
         """Return the experts as they were before packing."""
@@ -119,8 +126,7 @@ class FusedExperts(nn.Module):
             return
         assign = local_metadata.get("assign_to_params_buffers", False)
         if not assign:
-            device = next(self.buffers()).device
-            tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+            tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
         if len(tensors) < len(names):
             tensors = self.unpack().tensors | tensors
         self.pack(self.template.with_tensors(tensors), in_place=not assign)

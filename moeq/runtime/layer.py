@@ -101,6 +101,7 @@ class MoELayer(nn.Module):
 
         local = FusedExperts(packed[0], chosen, weight_on_input)
         self.routed: nn.Module = local if parallel is None else parallel.wrap(local, routed)
+        self._local = (local,)  # in a tuple, so that it is not a submodule twice
         self.shared = None if shared is None else FusedExperts(packed[1], chosen)
         self.register_buffer("shared_gate", shared_gate)
         self.register_buffer("expert_map", expert_map)
@@ -140,7 +141,8 @@ class MoELayer(nn.Module):
         """
         tokens = self._as_tokens(x, self.hidden_size)
         topk_ids, topk_weights = _checked_topk(topk_ids, topk_weights, tokens)
-        return self.routed(tokens, topk_ids, topk_weights, self.expert_map).view(x.shape)
+        out = self.routed(tokens, topk_ids, topk_weights, self.expert_map)
+        return out if tokens is x else out.view(x.shape)
 
     def warm_up(self, max_tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> None:
         """Compile every kernel that `run_experts` needs for up to `max_tokens`, with int32 ids and float32 weights."""
@@ -159,10 +161,10 @@ class MoELayer(nn.Module):
         """Return x [..., width] as [T, width], after checking its shape, type and device."""
         if x.dim() == 0 or x.shape[-1] != width or x.dtype not in FLOAT_DTYPES:
             raise MoeqError(f"x is {x.dtype} {list(x.shape)}, but must be floats of shape [..., {width}].")
-        device = next(self.routed.buffers()).device
+        device = self._local[0].device
         if x.device != device:
             raise MoeqError(f"x is on {x.device}, but the layer is on {device}. Move one of them with .to().")
-        return x.reshape(-1, width)
+        return x if x.dim() == 2 else x.reshape(-1, width)
 
     def _select_experts(self, tokens: Tensor, logits: Tensor | None, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the top-k ids and weights [T, k], from the caller's routing function or else from the router."""
@@ -217,11 +219,12 @@ class MoELayer(nn.Module):
 
 def _row_per_token(name: str, tensor: Tensor, tokens: Tensor, width: int) -> Tensor:
     """Return a tensor [..., width] as [T, width], after checking that it matches the tokens."""
-    if tensor.dim() == 0 or tensor.shape[-1] != width or tensor.numel() != len(tokens) * width:
-        raise MoeqError(f"{name} has shape {list(tensor.shape)}, but {len(tokens)} tokens need {width} values each.")
+    shape, num_tokens = tensor.shape, tokens.shape[0]
+    if not shape or shape[-1] != width or tensor.numel() != num_tokens * width:
+        raise MoeqError(f"{name} has shape {list(shape)}, but {num_tokens} tokens need {width} values each.")
     if tensor.device != tokens.device:
         raise MoeqError(f"{name} is on {tensor.device}, but x is on {tokens.device}. Move it with .to().")
-    return tensor.reshape(len(tokens), width)
+    return tensor if len(shape) == 2 else tensor.reshape(num_tokens, width)
 
 
 def _checked_topk(topk_ids: Tensor, topk_weights: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:

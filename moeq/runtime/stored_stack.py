@@ -13,6 +13,7 @@ from moeq.formats.codec import ExpertCodec
 from moeq.formats.moe import Activation
 from moeq.formats.tensor import Expert, QuantizedTensor, part_shape
 from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.lazy_stack import LazyStack
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,8 @@ class StoredStack:
         return replace(self, codec=replace(self.codec, shape=shape), tensors=tensors)
 
 
-AnyStack = ExpertStack | StoredStack
-"""Experts in plain order, or as a checkpoint stores them."""
+AnyStack = ExpertStack | LazyStack | StoredStack
+"""Experts in plain order, in memory or yet to be read, or as a checkpoint stores them."""
 
 
 def stored_name(name: str) -> str:

@@ -167,13 +167,13 @@ def test_equals_transformers_and_not_with_gate_and_up_swapped(built, variant, mo
     for index in range(2):
         assert worst_error(folder, index, expected[index]) < TOLERANCE
 
-    def swapped(*arguments, real=block.load_experts, **keywords):
-        experts = real(*arguments, **keywords)
-        if experts.gate is None:
-            return replace(experts, up=experts.up.map(lambda part: part.flip(0)))
-        return Expert(experts.up, experts.gate, experts.down)
+    def swapped(checkpoint, layer, index, real=Checkpoint.read_expert):
+        expert = real(checkpoint, layer, index)
+        if expert.gate is None:
+            return replace(expert, up=real(checkpoint, layer, layer.shape.count - 1 - index).up)
+        return Expert(expert.up, expert.gate, expert.down)
 
-    monkeypatch.setattr(block, "load_experts", swapped)
+    monkeypatch.setattr(Checkpoint, "read_expert", swapped)
     assert worst_error(folder, 1, expected[1]) > 0.1
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moeq.formats.schemes import Scheme
 from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.lazy_stack import LazyStack
 from moeq.runtime.router import Router, route_in_torch
 from moeq.runtime.stored_stack import StoredStack
 
@@ -58,7 +59,10 @@ class Backend:
     name: str
     """The backend's key in `registry.BACKENDS`."""
     supports: Callable[[ExpertStack], tuple[bool, str]]
-    """A function that says whether the backend can run a stack on the stack's device, and if not, why."""
+    """A function that says whether the backend can run a stack on the stack's device, and if not, why.
+
+    It may be given the stack's `outline`, and so reads no weights.
+    """
     pack: Callable[[ExpertStack], PackedWeights]
     """A function that puts a supported stack into the order that the backend's kernels read."""
     unpack: Callable[[PackedWeights], ExpertStack]
@@ -76,6 +80,8 @@ class Backend:
     """A function that names the target whose stored bytes the kernels read on a device, if there is one."""
     adopt: Callable[[StoredStack], PackedWeights] | None = None
     """A function that takes the place of `pack` for experts that are stored for that target, and copies nothing."""
+    pack_lazily: Callable[[LazyStack], PackedWeights] | None = None
+    """A function that takes the place of `pack` for experts that are yet to be read, and holds only a few unpacked."""
     self_check_tokens: Callable[[torch.device], tuple[int, ...]] = lambda device: ()
     """A function that gives the numbers of tokens at which the backend must pass `self_check` before it is used."""
     capturable: bool = True

@@ -12,6 +12,8 @@ from moeq.runtime.backends import registry
 from moeq.runtime.backends.base import Backend, PackedWeights
 from moeq.runtime.backends.registry import REFERENCE_BACKEND, BackendRequest, candidates, get_backend, named_backend
 from moeq.runtime.backends.self_check import Call, Outcome, self_check
+from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.lazy_stack import LazyStack
 from moeq.runtime.stored_stack import AnyStack, StoredStack
 
 log = logging.getLogger("moeq")
@@ -27,7 +29,7 @@ class Workload(NamedTuple):
     calls: Sequence[Call]
 
 
-class _Declined(Exception):
+class _Declined(MoeqError):
     """The reason why a backend cannot run a layer."""
 
 
@@ -54,32 +56,27 @@ def choose_and_pack(request: BackendRequest, workloads: Sequence[Workload]) -> t
     raise MoeqError(f"None of the backends {', '.join(request)} can run this layer. Use backend='auto'.")
 
 
-def readable_by(backend: Backend, experts: AnyStack) -> AnyStack:
-    """Return experts in a form that a backend takes. Stored ones are decoded unless they are for its target."""
-    if isinstance(experts, StoredStack) and backend.target(experts.device) != experts.target:
-        return experts.decode()
-    return experts
-
-
 def pack_for(backend: Backend, experts: AnyStack) -> PackedWeights:
-    """Pack experts that `readable_by` gave."""
-    if isinstance(experts, StoredStack):
-        assert backend.adopt is not None
+    """Pack experts by the least work that the backend has a function for."""
+    if isinstance(experts, StoredStack) and backend.adopt and backend.target(experts.device) == experts.target:
         return backend.adopt(experts)
-    return backend.pack(experts)
+    if isinstance(experts, LazyStack) and backend.pack_lazily:
+        return backend.pack_lazily(experts)
+    plain = experts if isinstance(experts, ExpertStack) else experts.decode()
+    try:
+        return backend.pack(plain)
+    except MoeqError as error:  # a value that the kernels' types cannot hold
+        raise _Declined(str(error).rstrip(".")) from None
 
 
 def _pack_checked(backend: Backend, workloads: Sequence[Workload]) -> list[PackedWeights]:
     """Return each stack packed for the backend, or raise `_Declined`."""
-    stacks = [readable_by(backend, workload.experts) for workload in workloads]
+    stacks = [workload.experts for workload in workloads]
     for experts in stacks:
         supported, reason = backend.supports(experts.outline)
         if not supported:
             raise _Declined(reason)
-    try:
-        packed = [pack_for(backend, experts) for experts in stacks]
-    except MoeqError as error:  # a value that the kernels' types cannot hold
-        raise _Declined(str(error).rstrip(".")) from None
+    packed = [pack_for(backend, experts) for experts in stacks]
     for experts, weights, workload in zip(stacks, packed, workloads, strict=True):
         for call in workload.calls:
             if failure := _self_check_failure(backend, experts, weights, call):

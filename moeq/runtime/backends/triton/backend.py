@@ -14,40 +14,34 @@ from moeq.runtime.backends.triton.kernel_config import choose_config
 from moeq.runtime.backends.triton.kernels.topk_routing import route_in_triton
 from moeq.runtime.backends.triton.launch import MODEL_DTYPES, FusedExpertsCall, LayerTensors
 from moeq.runtime.backends.triton.layer_info import ActivationQuant, LayerInfo, MatmulInfo, operand_type
-from moeq.runtime.backends.triton.pack_weights import pack_weights, static_input_scale
+from moeq.runtime.backends.triton.pack_layer import pack_layer, projections_by_matmul
 from moeq.runtime.backends.triton.support import kernel_caps, portable_is_asked_for, self_check_tokens, supports
-from moeq.runtime.backends.triton.unpack_weights import find_remainders, unpack_weights
+from moeq.runtime.backends.triton.unpack_weights import unpack_weights
 from moeq.runtime.backends.triton.weight_format import MatmulWeights, padded
 from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.lazy_stack import LazyStack
 
 KERNEL_BUFFERS = [f"{matmul}.{part}" for matmul in ("w13", "w2") for part in (*MatmulWeights._fields, "input_scale")]
 """The names of the packed tensors that the kernels read, where a layer has them. The others are only for `unpack`."""
 
 
-def pack(experts: ExpertStack) -> PackedWeights:
+def pack(stack: ExpertStack | LazyStack) -> PackedWeights:
     """Pack the experts for the kernels. The `metadata` is JSON of their `LayerInfo` and the buffers' dtypes."""
+    layer, experts = pack_layer(stack), stack.outline
     activations = experts.scheme.activations
     quant = None if activations is None else ActivationQuant.from_spec(activations)
     matmuls: dict[str, MatmulInfo] = {}
-    typed: dict[str, Tensor] = {}
-    tensors: dict[str, Tensor] = {}
-    for matmul, projections in _projections_by_matmul(experts).items():
+    for matmul, projections in projections_by_matmul(experts).items():
         matrices = list(projections.values())
-        format, weights = pack_weights(matrices, activations)
         rows, columns = matrices[0].shape
         matmuls[matmul] = MatmulInfo(
-            format=format,
+            format=layer.formats[matmul],
             operand=operand_type(activations),
             x_group_size=0 if quant is None or quant.emulated_fp4 else quant.group_size,
             weight_bits=matrices[0].spec.element.bits,
             N=padded(rows) * len(matrices),
             K=padded(columns),
         )
-        parts = weights._asdict() | {"input_scale": static_input_scale(matrices[-1], activations)}
-        typed |= {f"{matmul}.{name}": part for name, part in parts.items() if part is not None}
-        for projection, remainder in zip(projections, find_remainders(matrices, format, weights), strict=True):
-            tensors |= {f"{projection}.{name}": part for name, part in remainder.items()}
-
     info = LayerInfo(
         w13=matmuls["w13"],
         w2=matmuls["w2"],
@@ -58,7 +52,8 @@ def pack(experts: ExpertStack) -> PackedWeights:
         hadamard_size=experts.scheme.down_rotation,
         portable=portable_is_asked_for(),
     )
-    tensors |= {name: torch.atleast_1d(part).contiguous().view(torch.uint8) for name, part in typed.items()}
+    typed = layer.kernel_tensors
+    tensors = layer.remainders | {name: torch.atleast_1d(part).view(torch.uint8) for name, part in typed.items()}
     dtypes = {name: str(part.dtype).removeprefix("torch.") for name, part in typed.items()}
     return PackedWeights(experts.on_meta(), tensors, json.dumps({"info": asdict(info), "dtypes": dtypes}))
 
@@ -67,20 +62,13 @@ def unpack(packed: PackedWeights) -> ExpertStack:
     """Return the experts as they were before `pack`, in new memory wherever packing moved them."""
     info, tensors = read_packed(packed)
     matrices: dict[str, QuantizedTensor[Tensor]] = {}
-    for matmul, templates in _projections_by_matmul(packed.template).items():
+    for matmul, templates in projections_by_matmul(packed.template).items():
         remainders = [_with_prefix(f"{projection}.", packed.tensors) for projection in templates]
         format, weights = getattr(info, matmul).format, getattr(tensors, matmul)
         matrices.update(
             zip(templates, unpack_weights(list(templates.values()), format, weights, remainders), strict=True)
         )
     return replace(packed.template, weights=Expert.of(matrices))
-
-
-def _projections_by_matmul(experts: ExpertStack) -> dict[str, dict[str, QuantizedTensor[Tensor]]]:
-    """Return the matrices of w13, which are gate and up, and that of w2, which is down."""
-    gate_and_up = experts.weights.projections
-    down = gate_and_up.pop("down")
-    return {"w13": gate_and_up, "w2": {"down": down}}
 
 
 def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -187,5 +175,6 @@ BACKEND = Backend(
     input_dtypes=tuple(MODEL_DTYPES),
     route=route_in_triton,
     self_check_tokens=self_check_tokens,
+    pack_lazily=pack,
     warm_up_tokens=warm_up_tokens,
 )

@@ -44,19 +44,17 @@ BYTES_AT_ONCE = 2**24
 
 
 def pack_weights(
-    matrices: Sequence[QuantizedTensor[Tensor]], activations: QuantSpec | None
-) -> tuple[WeightFormat, MatmulWeights]:
-    """Pack one stack of matrices [E, N, K], or gate's and up's, for inputs that are quantized to `activations`."""
-    format = _choose_format(matrices, activations)
+    matrices: Sequence[QuantizedTensor[Tensor]], format: WeightFormat, input_scale: Tensor | None
+) -> MatmulWeights:
+    """Pack one stack of matrices [E, N, K], or gate's and up's. `input_scale` is their layer's static one, if any."""
     channel_scales, group_scales = zip(*(_split_scales(matrix, format) for matrix in matrices), strict=True)
     packed_channel_scales = None
     if matrices[0].spec.scale is not None:
         unit: float | Tensor = 1.0 if format.word_layout == "plain" else WORD_LAYOUTS[format.word_layout].unit
-        input_scale = static_input_scale(matrices[-1], activations)
         if input_scale is not None:
             unit = unit * input_scale
         packed_channel_scales = _pack_channel_scales([scales * unit for scales in channel_scales])
-    return format, MatmulWeights(
+    return MatmulWeights(
         codes=_pack_codes(matrices, format),
         scales=_pack_group_scales(group_scales, format) if format.group_size else None,
         channel_scales=packed_channel_scales,
@@ -86,7 +84,7 @@ def top_binade(scales: Tensor) -> Tensor:
     return top.clamp(min=SMALLEST_SCALE)
 
 
-def _choose_format(matrices: Sequence[QuantizedTensor[Tensor]], activations: QuantSpec | None) -> WeightFormat:
+def choose_format(matrices: Sequence[QuantizedTensor[Tensor]], activations: QuantSpec | None) -> WeightFormat:
     """Return the most compact format that holds the matrices' scales exactly.
 
     A checkpoint may hold finer scales than its scheme names, so their values decide how narrow they can be.
