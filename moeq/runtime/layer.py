@@ -1,7 +1,7 @@
 """The MoE layer: a router, routed experts and shared experts as one module."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -101,7 +101,6 @@ class MoELayer(nn.Module):
 
         local = FusedExperts(packed[0], chosen, weight_on_input)
         self.routed: nn.Module = local if parallel is None else parallel.wrap(local, routed)
-        self._local = (local,)  # in a tuple, so that it is not a submodule twice
         self.shared = None if shared is None else FusedExperts(packed[1], chosen)
         self.register_buffer("shared_gate", shared_gate)
         self.register_buffer("expert_map", expert_map)
@@ -148,20 +147,28 @@ class MoELayer(nn.Module):
         """Compile every kernel that `run_experts` needs for up to `max_tokens`, with int32 ids and float32 weights."""
         if isinstance(self.routed, Dispatch) and type(self.routed) is not PartialSum:
             raise MoeqError("warm_up moves no tokens between ranks. Use it on a layer with reduce_results=False.")
-        experts = next(module for module in self.routed.modules() if isinstance(module, FusedExperts))
-        mapped = self.expert_map is not None or self.routed is not experts
-        warm_up(self.run_experts, experts, mapped, max_tokens, top_k, dtype)
+        experts, expert_map = self._local_experts, self.expert_map
+        topk_ids = torch.full((max_tokens, top_k), -1, dtype=torch.int32, device=experts.device)
+        if isinstance(self.routed, PartialSum):
+            topk_ids, expert_map = self.routed.replicas.local_ids(topk_ids)
+        warm_up(experts, topk_ids, expert_map, dtype)
 
     @property
     def overflowed(self) -> int:
         """The number of this rank's tokens that found no room in a masked dispatch. Reading it waits for the GPU."""
         return int(self.routed.overflowed) if isinstance(self.routed, MaskedAllToAll) else 0
 
+    @property
+    def _local_experts(self) -> FusedExperts:
+        """The routed experts that this rank holds."""
+        routed = self.routed
+        return cast(FusedExperts, routed.experts if isinstance(routed, Dispatch) else routed)
+
     def _as_tokens(self, x: Tensor, width: int) -> Tensor:
         """Return x [..., width] as [T, width], after checking its shape, type and device."""
         if x.dim() == 0 or x.shape[-1] != width or x.dtype not in FLOAT_DTYPES:
             raise MoeqError(f"x is {x.dtype} {list(x.shape)}, but must be floats of shape [..., {width}].")
-        device = self._local[0].device
+        device = self._local_experts.device
         if x.device != device:
             raise MoeqError(f"x is on {x.device}, but the layer is on {device}. Move one of them with .to().")
         return x if x.dim() == 2 else x.reshape(-1, width)

@@ -87,4 +87,6 @@ class Backend:
     capturable: bool = True
     """Whether `fused_experts` never waits for the device, so that a CUDA graph can capture it."""
     warm_up_tokens: Callable[[int], Iterable[int]] = lambda max_tokens: ()
-    """A function that gives numbers of tokens whose calls compile every kernel for calls of up to `max_tokens`."""
+    """A function that gives numbers of tokens whose calls make the backend ready for calls of up to `max_tokens`."""
+    precompile: Callable[[Tensor, PackedWeights, Tensor, Tensor, Tensor | None, bool], None] = lambda *arguments: None
+    """A function that compiles the kernels for any number of the rows of `fused_experts`' arguments, and runs none."""

@@ -1,8 +1,11 @@
 """The Triton kernels behind the `Backend` interface: `supports`, `pack`, `unpack` and `fused_experts`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,19 +13,26 @@ from torch import Tensor
 from moeq.errors import MoeqError
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.runtime.backends.base import Backend, PackedWeights
+from moeq.runtime.backends.triton.arch.interpreter import INTERPRETED
 from moeq.runtime.backends.triton.kernel_config import choose_config
 from moeq.runtime.backends.triton.kernels.topk_routing import route_in_triton
 from moeq.runtime.backends.triton.launch import MODEL_DTYPES, FusedExpertsCall, LayerTensors
 from moeq.runtime.backends.triton.layer_info import ActivationQuant, LayerInfo, MatmulInfo, operand_type
 from moeq.runtime.backends.triton.pack_layer import pack_layer, projections_by_matmul
+from moeq.runtime.backends.triton.replay import Launch, Queue, Recording, Replay, as_recorded, compile_in_parallel
 from moeq.runtime.backends.triton.support import kernel_caps, portable_is_asked_for, self_check_tokens, supports
+from moeq.runtime.backends.triton.tiles import KernelConfig
 from moeq.runtime.backends.triton.unpack_weights import unpack_weights
 from moeq.runtime.backends.triton.weight_format import MatmulWeights, padded
+from moeq.runtime.device_caps import DeviceCaps
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.lazy_stack import LazyStack
 
 KERNEL_BUFFERS = [f"{matmul}.{part}" for matmul in ("w13", "w2") for part in (*MatmulWeights._fields, "input_scale")]
 """The names of the packed tensors that the kernels read, where a layer has them. The others are only for `unpack`."""
+REPLAYS_KEPT = 1024
+"""The number of recorded calls that are kept. Layers of one shape share one for each number of tokens."""
+ShapeTypeDevice = tuple[torch.Size, torch.dtype, torch.device]
 
 
 def pack(stack: ExpertStack | LazyStack) -> PackedWeights:
@@ -89,10 +99,33 @@ def fused_experts(
 
     The host never waits for the device. Under torch.compile, the call is one custom op.
     """
-    if x.dtype not in MODEL_DTYPES:
-        raise MoeqError(f"The triton backend takes bf16 or fp16 x, not {x.dtype}. Cast x, or use backend='torch'.")
     run = _run_experts_op if torch.compiler.is_compiling() else _run_experts
-    return run(x, topk_ids, topk_weights, expert_map, _kernel_buffers(packed), packed.metadata, weight_on_input)
+    buffers = _kernel_buffers(packed)
+    return run(_checked(x), topk_ids, topk_weights, expert_map, buffers, packed.metadata, weight_on_input)
+
+
+def precompile(
+    x: Tensor,
+    packed: PackedWeights,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    expert_map: Tensor | None,
+    weight_on_input: bool,
+) -> None:
+    """Compile the kernels of the calls of `fused_experts` on any number of these rows. Nothing is launched."""
+    if INTERPRETED:
+        return
+    info, _ = parse_metadata(packed.metadata)
+    caps, layer = _caps(info, x.device), [expert_map, *_kernel_buffers(packed)]
+    rows = [_on_meta(tensor.shape, tensor.dtype) for tensor in (_checked(x), topk_ids, topk_weights)]
+
+    def launches_for(num_tokens: int) -> list[Launch]:
+        config, recording = choose_config(info, num_tokens * topk_ids.shape[1], caps), Recording()
+        settings = _Settings(packed.metadata, config, caps, weight_on_input)
+        _launch(settings, [tensor[:num_tokens] for tensor in rows] + layer, recording)
+        return recording.launches
+
+    compile_in_parallel(chain.from_iterable(map(launches_for, range(len(x), 0, -1))), x.device)
 
 
 def _run_experts(
@@ -105,29 +138,70 @@ def _run_experts(
     weight_on_input: bool,
 ) -> Tensor:
     """Do the work of `fused_experts` on tensors and plain values, which are all that a custom op can take."""
-    info, dtypes = parse_metadata(metadata)
-    caps = kernel_caps(x.device, info.portable)
-    if caps is None:
-        raise MoeqError("This layer was built for a GPU. Build it on the CPU, or with backend='torch'.")
-    if not topk_ids.numel():
+    info, _ = parse_metadata(metadata)
+    caps, num_slots = _caps(info, x.device), topk_ids.numel()
+    if not num_slots:
         return x.new_zeros(x.shape)
-    call = FusedExpertsCall(
-        info=info,
-        config=choose_config(info, topk_ids.numel(), caps),
-        caps=caps,
-        tensors=_typed_views(buffers, dtypes),
-        x=x.contiguous(),
-        topk_ids=topk_ids.contiguous(),
-        topk_weights=topk_weights.contiguous(),
-        expert_map=expert_map,
-        weight_on_input=weight_on_input,
-    )
+    settings = _Settings(metadata, choose_config(info, num_slots, caps), caps, weight_on_input)
+    arguments = [None if one is None else as_recorded(one) for one in (x, topk_ids, topk_weights, expert_map, *buffers)]
     with torch.cuda.device_of(x):
-        return call.run()
+        if INTERPRETED:
+            return _launch(settings, arguments, Queue())
+        signature = tuple([None if one is None else (one.shape, one.dtype, one.device) for one in arguments])
+        return _replay_for(settings, signature)([one for one in arguments if one is not None])
 
 
 _run_experts_op = torch.library.custom_op("moeq::run_experts", _run_experts, mutates_args=())
 _run_experts_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+
+class _Settings(NamedTuple):
+    """All that decides a call's launches, apart from the shapes and types of its tensors."""
+
+    metadata: str
+    config: KernelConfig
+    caps: DeviceCaps
+    weight_on_input: bool
+
+
+def _launch(settings: _Settings, arguments: Sequence[Any], queue: Queue) -> Tensor:
+    """Put a call on a queue. Its `arguments` are x, the top-k ids and weights, the expert map and `KERNEL_BUFFERS`."""
+    metadata, config, caps, weight_on_input = settings
+    x, topk_ids, topk_weights, expert_map, *buffers = arguments
+    info, dtypes = parse_metadata(metadata)
+    tensors = _typed_views(buffers, dtypes)
+    call = FusedExpertsCall(info, config, caps, tensors, x, topk_ids, topk_weights, expert_map, weight_on_input, queue)
+    return call.run()
+
+
+@lru_cache(maxsize=REPLAYS_KEPT)
+def _replay_for(settings: _Settings, signature: tuple[ShapeTypeDevice | None, ...]) -> Replay:
+    """Record and compile the call whose arguments have these shapes, types and devices."""
+    devices = {str(one[2]) for one in signature if one is not None}
+    if len(devices) > 1:
+        raise MoeqError(f"The experts and their inputs are on {' and '.join(sorted(devices))}. Move them with .to().")
+    arguments, recording = [None if one is None else _on_meta(*one[:2]) for one in signature], Recording()
+    out = _launch(settings, arguments, recording)
+    return Replay(recording, [one for one in arguments if one is not None], out)
+
+
+def _on_meta(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _checked(x: Tensor) -> Tensor:
+    """Return x, after checking its type."""
+    if x.dtype not in MODEL_DTYPES:
+        raise MoeqError(f"The triton backend takes bf16 or fp16 x, not {x.dtype}. Cast x, or use backend='torch'.")
+    return x
+
+
+def _caps(info: LayerInfo, device: torch.device) -> DeviceCaps:
+    """Return the caps under which a layer runs on a device, after checking that it can."""
+    caps = kernel_caps(device, info.portable)
+    if caps is None:
+        raise MoeqError("This layer was built for a GPU. Build it on the CPU, or with backend='torch'.")
+    return caps
 
 
 def read_packed(packed: PackedWeights) -> tuple[LayerInfo, LayerTensors]:
@@ -161,11 +235,6 @@ def _typed_views(buffers: list[Tensor | None], dtypes: dict[str, torch.dtype]) -
     return LayerTensors(weights_of("w13"), weights_of("w2"), views.get("w13.input_scale"), views.get("w2.input_scale"))
 
 
-def warm_up_tokens(max_tokens: int) -> range:
-    """Return every number of tokens, since tiles change at many. Largest first, so that its buffers serve the rest."""
-    return range(max_tokens, 0, -1)
-
-
 BACKEND = Backend(
     "triton",
     supports,
@@ -176,5 +245,6 @@ BACKEND = Backend(
     route=route_in_triton,
     self_check_tokens=self_check_tokens,
     pack_lazily=pack,
-    warm_up_tokens=warm_up_tokens,
+    warm_up_tokens=lambda max_tokens: [max_tokens],
+    precompile=precompile,
 )

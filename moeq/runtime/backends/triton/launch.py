@@ -8,7 +8,7 @@
 6. `combine` adds up each token's weighted outputs.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from moeq.runtime.backends.triton.kernels.prepare_input import prepare_input
 from moeq.runtime.backends.triton.kernels.quantize import ActivationBuffer
 from moeq.runtime.backends.triton.kernels.sort_by_expert import count_slots, max_m_tiles, sort_by_expert, sort_slots
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo, operand_dtype
+from moeq.runtime.backends.triton.replay import Queue
 from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig
 from moeq.runtime.backends.triton.weight_format import PAD_MULTIPLE, MatmulWeights
 from moeq.runtime.device_caps import DeviceCaps
@@ -63,6 +64,7 @@ class FusedExpertsCall:
     topk_weights: Tensor
     expert_map: Tensor | None = None
     weight_on_input: bool = False
+    queue: Queue = field(default_factory=Queue)
 
     def __post_init__(self) -> None:
         self.num_slots = self.topk_weights.numel()
@@ -91,6 +93,7 @@ class FusedExpertsCall:
             w13_block_m=self.config.w13.BLOCK_M,
             w2_block_m=self.config.w2.BLOCK_M,
             use_pdl=self.config.use_pdl,
+            queue=self.queue,
         )
 
     def _prepare_tokens(self) -> ActivationBuffer:
@@ -111,14 +114,14 @@ class FusedExpertsCall:
             self._matmul(tokens, intermediate, epilogue, is_w13=True)
             return intermediate
 
-        # The rows of absent slots are never written, and must not count towards a scale for the whole tensor.
-        allocate = self.x.new_zeros if self._needs_tensor_absmax else self.x.new_empty
         if split_k > 1:
-            unfinished = allocate(split_k * self.num_slots, info.w13.N, dtype=torch.float32)
+            unfinished = self.x.new_empty(split_k * self.num_slots, info.w13.N, dtype=torch.float32)
             epilogue = Epilogue()
         else:
-            unfinished = allocate(self.num_slots, info.w2.K)
+            unfinished = self.x.new_empty(self.num_slots, info.w2.K)
             epilogue = Epilogue(info.activation, info.gated)
+        if self._needs_tensor_absmax:  # the rows of absent slots are never written, and must not count towards it
+            self.queue.zero(unfinished)
         self._matmul(tokens, ActivationBuffer.unquantized(unfinished), epilogue, is_w13=True)
         self._prepare_input(unfinished, intermediate, for_w2=True)
         return intermediate
@@ -154,10 +157,11 @@ class FusedExpertsCall:
         scales = None
         if not quant.emulated_fp4 and quant.scaling != "static":
             scales = x.new_empty(num_rows, triton.cdiv(width, quant.group_size or width), dtype=torch.float32)
+        absmax = self.queue.zero(x.new_empty(1, dtype=torch.float32)) if self._needs_tensor_absmax else None
         return ActivationBuffer(
             data=x.new_empty(num_rows, width, dtype=operand_dtype(self.info.w13.operand, self.caps)),
             scales=scales,
-            scale_or_absmax=x.new_zeros(1, dtype=torch.float32) if self._needs_tensor_absmax else static_scale,
+            scale_or_absmax=static_scale if absmax is None else absmax,
             width=width,
         )
 
@@ -171,7 +175,9 @@ class FusedExpertsCall:
         passes = (True, False) if self._needs_tensor_absmax else (False,)
         for absmax_only in passes:
             skips_padding = absmax_only and not for_w2
-            prepare_input[triton.cdiv(num_rows, block_m), triton.cdiv(out.width, block_n)](
+            self.queue.launch(
+                prepare_input,
+                (triton.cdiv(num_rows, block_m), triton.cdiv(out.width, block_n)),
                 source=source,
                 out=out,
                 topk_ids=self.topk_ids if weighted or skips_padding else None,
@@ -226,7 +232,9 @@ class FusedExpertsCall:
         ragged_k = x.width != matmul.K or matmul.K % tile.BLOCK_K != 0
         m_tiles = max_m_tiles(self.num_slots, self.info.num_experts, tile.BLOCK_M) if config.sort else self.num_slots
         programs_along_n = triton.cdiv(matmul.N, tile.BLOCK_N * tile.N_TILES_PER_CTA)
-        grouped_matmul[m_tiles * programs_along_n, tile.SPLIT_K](
+        self.queue.launch(
+            grouped_matmul,
+            (m_tiles * programs_along_n, tile.SPLIT_K),
             x=x,
             x_tma=None if is_w13 else _tma_descriptor(x.data, tile.BLOCK_M, tile),
             w=weights,
@@ -263,10 +271,12 @@ class FusedExpertsCall:
 
     def _combine(self, expert_out: Tensor) -> Tensor:
         """Launch `combine`, and return the layer's output [T, H]."""
-        out = torch.empty_like(self.x)
+        out = self.x.new_empty(self.x.shape)
         num_tokens, hidden_size = out.shape
         block_n, num_warps = (256, 2) if num_tokens <= 64 else (1024, 4)
-        combine[(num_tokens * triton.cdiv(hidden_size, block_n),)](
+        self.queue.launch(
+            combine,
+            (num_tokens * triton.cdiv(hidden_size, block_n),),
             expert_out=expert_out,
             out=out,
             topk_ids=self.topk_ids,

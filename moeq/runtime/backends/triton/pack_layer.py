@@ -96,10 +96,9 @@ def _pack_batch(
             layer.kernel_tensors[key] = part.new_empty(outline.num_experts * rows, *part.shape[1:])
         layer.kernel_tensors[key][place.start * rows : place.stop * rows] = part
 
-    remainders = {}
-    for (projection, matrix), remainder in zip(
-        projections.items(), find_remainders(matrices, format, weights), strict=True
-    ):
+    remainders: dict[str, Tensor] = {}
+    found = find_remainders(matrices, format, weights)
+    for (projection, matrix), remainder in zip(projections.items(), found, strict=True):
         if "lost_at" in remainder:  # these count from the batch's first scale
             remainder["lost_at"] += place.start * matrix.parts["scales"][0].numel()
         remainders |= {f"{projection}.{name}": part for name, part in remainder.items()}

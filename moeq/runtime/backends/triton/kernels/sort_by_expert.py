@@ -11,6 +11,7 @@ from torch import Tensor
 from moeq.runtime.backends.triton.arch.hopper import gdc_launch_dependents, gdc_wait
 from moeq.runtime.backends.triton.kernels.launching import nvidia_options
 from moeq.runtime.backends.triton.kernels.topk_ids import load_local_expert
+from moeq.runtime.backends.triton.replay import Queue
 
 GROUP_M = tl.constexpr(16)
 """The number of an expert's M tiles that pass over its weights together, and so share them in L2."""
@@ -138,6 +139,7 @@ def sort_by_expert(
     w13_block_m: int,
     w2_block_m: int,
     use_pdl: bool,
+    queue: Queue,
 ) -> tuple[Tensor, Tensor]:
     """Return `sorted_token_ids`, the slot of each row, and the tile tables [2, tiles, ENTRY_SIZE] of w13 and w2."""
     num_slots = topk_ids.numel()
@@ -149,7 +151,9 @@ def sort_by_expert(
     partial_counts = None
     if num_shares > 1:  # every program needs all the counts, and counting them all in each would take too long
         partial_counts = topk_ids.new_empty(num_shares, num_bins, dtype=torch.int32)
-        count_slots[(num_shares,)](
+        queue.launch(
+            count_slots,
+            (num_shares,),
             topk_ids=topk_ids,
             expert_map=expert_map,
             partial_counts=partial_counts,
@@ -161,7 +165,9 @@ def sort_by_expert(
             num_warps=8,
             **nvidia_options(use_pdl),
         )
-    sort_slots[(max(num_experts, num_shares),)](
+    queue.launch(
+        sort_slots,
+        (max(num_experts, num_shares),),
         topk_ids=topk_ids,
         expert_map=expert_map,
         partial_counts=partial_counts,
