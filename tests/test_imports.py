@@ -24,7 +24,7 @@ ORDER = {
 """Each part of a package may import only from the parts before it."""
 FILE_LIBRARIES = {"fsspec", "huggingface_hub", "mmap", "pickle", "safetensors", "transformers"}
 FILE_CALLS = {"open", "read_text", "read_bytes", "fromfile", "memmap", "load"}
-KERNEL_LOADS = {"tl.load", "x_tma.load", "w_tma.load"}
+KERNEL_LOADS = {"tl.load", "x_tma.load", "w_tma.load", "self.load"}  # the last is LLVM's instruction
 
 
 def module_name(path):
