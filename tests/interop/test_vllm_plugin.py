@@ -9,9 +9,14 @@ from moeq.checkpoint.to_torch import load_tensor
 from moeq.formats.elements import E2M1, E4M3
 from moeq.formats.schemes import SCHEMES
 from moeq.formats.targets import TARGETS
+from tests.support.interop import relative_error, with_fp8_attention, write
+
+pytest.importorskip("vllm")  # pytest keeps the module below half imported if it has skipped itself
+if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+    pytest.skip("needs a Hopper GPU", allow_module_level=True)
+
 from tests.interop.test_vllm import BOUNDS, HIDDEN, TOKENS, quantized_linears, served, source_of, steady_tokens
 from tests.interop.test_vllm import rendezvous as rendezvous
-from tests.support.interop import relative_error, with_fp8_attention, write
 
 pytestmark = [pytest.mark.gpu, pytest.mark.interop]
 
