@@ -20,6 +20,7 @@ from triton.runtime.cache import triton_key
 
 from moeq.device import cpu_threads
 from moeq.runtime.backends.triton.launch import FusedExpertsCall
+from moeq.runtime.backends.triton.replay import Recording
 
 LONGEST_SECONDS = 120
 """The time after which a call counts as one that does not compile."""
@@ -95,11 +96,11 @@ def _compile_in_a_child(call: FusedExpertsCall, gpu: AbsentGpu, locks: Path) -> 
 
 
 def compile_call(call: FusedExpertsCall, gpu: AbsentGpu, locks: Path) -> None:
-    """Make this process compile in place of launching, and run the call.
+    """Compile a call's kernels, in a process that will never launch any.
 
     Processes that share the folder `locks` never compile one kernel at the same time.
     """
-    run, compile_kernel = triton.JITFunction.run, triton.compiler.compile
+    compile_kernel = triton.compiler.compile
 
     def compile_alone(source: Any, **settings: Any) -> Any:
         with (locks / sha256(f"{source.hash()}{settings}".encode()).hexdigest()).open("w") as lock:
@@ -114,6 +115,8 @@ def compile_call(call: FusedExpertsCall, gpu: AbsentGpu, locks: Path) -> None:
 
     triton.runtime.driver.set_active(gpu)
     triton.compiler.compile = compile_alone
-    triton.JITFunction.run = lambda *arguments, **options: run(*arguments, **options | {"warmup": True})
+    call.queue = recording = Recording()
+    call.run()
     for waits in (False, True):  # noqa: B007 - first what no other process is compiling
-        call.run()
+        for launch in recording.launches:
+            launch.compile()
