@@ -3,7 +3,7 @@
     python -m benchmarks.eager [--baseline CHECKOUT] [--tiny]
 
 Each scheme of each checkout gets a process and an empty Triton cache of its own, and only moeq's public names are used.
-The processes load and are timed in turns. This checkout's warm up in turns too, while the baseline's all do at once.
+The processes are timed in turns. Only the baseline's warm-ups run all at once, beside those of this checkout.
 `--tiny` runs a small layer in Triton's interpreter, which tests this program and times nothing of use.
 """
 
@@ -147,10 +147,13 @@ class Worker:
         return time.perf_counter() - began
 
     def load(self):
-        """Load twice, and time the second load, which imports nothing."""
         self.moe, peak = with_peak_bytes(lambda: self.open("triton"), self.case.device)
         held = sum(buffer.nbytes for buffer in self.moe.buffers())
-        return {"Layer, MiB": held >> 20, "Peak / layer": peak / held, "Load, s": self.seconds(self.open, "triton")}
+        return {"Layer, MiB": held >> 20, "Peak / layer": peak / held}
+
+    def load_again(self):
+        """Time a load that has nothing left to import."""
+        return {"Load, s": self.seconds(self.open, "triton")}
 
     def warm_up(self):
         seconds = self.seconds(self.moe.warm_up, self.case.tokens[-1], self.case.top_k)
@@ -214,8 +217,8 @@ def measure(checkouts, case, scratch):
 
     rows = {key: {"Scheme": key[0], "Checkout": key[1]} for key in keys}
     baselines = [key for key in keys if key[1] == "baseline"]
-    steps = {"load": [], "warm_up": baselines, "sweep": [], "check": keys, "host_times": []}
-    for step, at_once in steps.items():
+    steps = {"load": keys, "load_again": [], "warm_up": baselines, "sweep": [], "check": keys, "host_times": []}
+    for step, at_once in steps.items():  # the processes that are not listed take turns
         began = time.perf_counter()
         running = {key: pools[key].submit(run_step, step) for key in at_once}
         for key in sorted(keys, key=running.__contains__):
