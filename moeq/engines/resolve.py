@@ -53,8 +53,7 @@ def _in_format(request: FormatRequest, format: CheckpointFormat) -> FormatChoice
     schemes = [format.adapt(scheme, shape) for scheme, shape in request.layers]
     if reason := unwritable_reason(request.traits(format.name, schemes), format):
         raise UnsupportedRequest(f"Cannot write format {format.name}: {reason}")
-    widened = frozenset((scheme, role) for scheme, role in request.linears if format.engines_differ_on(scheme))
-    return FormatChoice(format, schemes, widened=widened)
+    return FormatChoice(format, schemes)
 
 
 def _in_default_format(request: FormatRequest) -> FormatChoice:

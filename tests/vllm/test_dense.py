@@ -177,17 +177,15 @@ def test_it_finds_each_module_of_a_mixture_under_its_own_names(tmp_path, model_t
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3"])
-def test_an_fp8_source_s_linears_stay_fp8_in_modelopt(tmp_path, model_type):
-    release = Sources(tmp_path).written(model_type, "fp8-block", dense="fp8-block")
-    folder, flags = tmp_path / "out", {"scheme": "nvfp4-a16", "format": "modelopt"}
-    assert moeq.quantize(release, tmp_path / "for any", dry_run=True, **flags)["widened_modules"] > 0
-    assert moeq.quantize(release, folder, engine="vllm", **flags)["widened_modules"] == 0
+def test_an_fp8_source_s_linears_stay_fp8_beside_nvfp4_experts(tmp_path, model_type):
+    release, folder = Sources(tmp_path).written(model_type, "fp8-block", dense="fp8-block"), tmp_path / "out"
+    assert moeq.quantize(release, folder, scheme="nvfp4-a16", engine="vllm")["widened_modules"] == 0
     model, published = load_unprocessed(folder), our_weights(release)
     assert unloaded_tensors(model, folder) == []
     o_proj = model.model.layers[0].self_attn.o_proj
-    blocks = o_proj.weight.float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128)) * o_proj.weight_scale
-    assert torch.equal(blocks.view(o_proj.weight.shape), published["model.layers.0.self_attn.o_proj"])
-    assert moeq.verify(folder, quick=True)["problems"] == []
+    blocks = o_proj.weight.float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    weight = (blocks * o_proj.weight_scale[:, None, :, None]).view(o_proj.weight.shape)
+    assert torch.equal(weight, published["model.layers.0.self_attn.o_proj"])
 
 
 def test_a_mixture_that_it_would_misread_is_never_written(tmp_path):

@@ -13,6 +13,7 @@ from moeq.engines.support.shorthand import (
     FP8_BLOCK,
     OWN_FORMATS,
     QUARK_GPT_OSS,
+    SARVAM,
     STATIC,
     fp8_block_rows,
     rows,
@@ -50,7 +51,7 @@ ATOM = Engine(
     is_parsed=True,
     model_types=(
         *("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe", *DEEPSEEK_V3, "deepseek_v32", "deepseek_v4", "kimi_k3"),
-        *("glm4_moe", "glm_moe_dsa", "minimax_m2", "minimax_m3_vl", "gpt_oss", "mimo_v2_flash"),
+        *("glm4_moe", "glm_moe_dsa", "minimax_m2", "minimax_m3_vl", "gpt_oss", "mimo_v2_flash", *SARVAM),
     ),
     mixed_formats=("quark",),
     partial_formats=("quark",),

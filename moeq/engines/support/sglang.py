@@ -130,7 +130,7 @@ SGLANG = Engine(
         *fp8_block_rows("quark", AMD, model_types=DEEPSEEK_V3, roles=(Role.ATTENTION,)),
     ],
     is_parsed=True,
-    model_types=(*IN_VLLM_AND_SGLANG, "qwen4_moe", "qwen3_omni_moe", "dbrx"),
+    model_types=(*IN_VLLM_AND_SGLANG, "qwen4_moe", "qwen3_omni_moe", "dbrx", "ergo"),
     unlisted_formats=("plain", CT, "fp8", "modelopt", "quark"),
     chip_flags=(
         Flag("SGLANG_USE_AITER=1", AMD, reason="it leaves AITER's kernels unused, and raises on some schemes"),

@@ -31,6 +31,7 @@ GPT_OSS_ON_AITER = Arithmetic(MXFP8, chips=MI355, from_tokens=AITER_BATCH)
 
 GRANITE = ("granitemoe", "granitemoeshared", "granitemoehybrid")
 LLAMA4 = ("llama4",)
+SARVAM = ("sarvam_moe", "sarvam_mla", "param2moe")
 IN_VLLM_AND_SGLANG = (
     *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen3_vl_moe"),
     *(
@@ -57,7 +58,8 @@ IN_VLLM_AND_SGLANG = (
         "nemotron_h",
     ),
     *("gemma4", "step3p5", "step3p7", "longcat_flash", "lfm2_moe", "inkling_mm_model", "inkling", "afmoe"),
-    *("bailing_hybrid", "cohere2_moe", "exaone_moe", "mimo_v2_flash"),
+    *("bailing_hybrid", "cohere2_moe", "exaone_moe", "mimo_v2_flash", "granitemoe_swa", "mellum", "flint", "beam"),
+    *("dots3_note", "inkling2", "inkling2_loop", "muse_spark", "zaya", *SARVAM),
 )
 """The model types for which both vLLM and SGLang have a model."""
 OWN_FORMATS = {"gpt_oss": ("plain", "mxfp4", QUARK_GPT_OSS), **dict.fromkeys(DeepSeekV4.model_types, ("deepseek-v4",))}

@@ -27,7 +27,7 @@ TRTLLM = Engine(
         *rows("bf16", "plain", NVIDIA),
         *rows("fp8-tensor", "modelopt", HOPPER + BLACKWELL, static=STATIC),
         *fp8_block_rows("fp8", HOPPER + BLACKWELL),
-        *fp8_block_rows("modelopt", HOPPER + BLACKWELL, experts_only=True),
+        *fp8_block_rows("modelopt", HOPPER + BLACKWELL),
         *rows("fp8-block-ue8m0", "deepseek-v4", BLACKWELL, alignment=FP8_BLOCK, **AS_RELEASED),
         *rows(
             "mxfp4", "mxfp4", HOPPER + BLACKWELL, cuts_by_groups=True, computes=(Arithmetic(MXFP8, chips=BLACKWELL),)

@@ -112,12 +112,11 @@ VLLM = Engine(
     linear_rows=[
         *rows("fp8-tensor fp8-channel", CT, NVIDIA + AMD, static=EITHER, computes=NO_FP8),
         *rows("fp8-channel", "modelopt", NVIDIA, computes=NO_FP8),
-        *fp8_block_rows("modelopt", NVIDIA),
         *fp8_block_rows("w4afp8", HOPPER),
     ],
     is_parsed=True,
     parses_linears=True,
-    model_types=(*IN_VLLM_AND_SGLANG, "flex_olmo"),
+    model_types=(*IN_VLLM_AND_SGLANG, "flex_olmo", "aria", "hy_v4_vl"),
     unlisted_formats=("plain", CT, "fp8", "modelopt", "quark", "w4afp8"),
     chip_flags=(Flag("VLLM_ROCM_USE_AITER=1", AMD, reason="it leaves AITER's kernels unused"),),
     mixed_formats=(CT, "modelopt", "quark", "moeq"),

@@ -133,10 +133,6 @@ class CheckpointFormat(ABC):
             return False
         return self.supports(linear)
 
-    def engines_differ_on(self, linear: Scheme) -> bool:
-        """Return whether engines want other tensors for a scheme, so that a source keeps it only for a named engine."""
-        return False
-
     # Writing
 
     def weight_names(self, naming: ExpertNaming) -> tuple[WeightName, ...]:

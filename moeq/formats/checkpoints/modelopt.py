@@ -12,9 +12,8 @@ from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.elements import E2M1, E4M3, FP32, INT8
 from moeq.formats.fields import Field, floats
-from moeq.formats.layouts.shapes import FLAT, SCALAR, BlockAxes
+from moeq.formats.layouts.shapes import FLAT, SCALAR
 from moeq.formats.moe import ExpertShape
-from moeq.formats.naming import WeightName
 from moeq.formats.schemes import MXFP8, SCHEMES, WHOLE, Scheme
 from moeq.json_types import Json
 
@@ -37,12 +36,7 @@ ALGORITHMS = {
     "W8A16": SCHEMES["w8a16"],
     "INT8_PB_WO": SCHEMES["w8a16"].with_group(128),
 }
-"""The scheme of each `quant_algo`. Where two name one scheme, the first is written for experts."""
-LINEAR_BLOCKS = {"quant_algo": "FP8_PB_WO", "group_size": "128 (SGLang would skip these scales)"}
-"""The entry of a linear module in FP8 blocks. Under the other name, vLLM takes it to be unquantized.
-
-Its `group_size` is a guard: SGLang, which wants the scales under another name, raises on it and shows it.
-"""
+"""The scheme of each `quant_algo`. Where two name one scheme, the first is written."""
 CODE_DTYPES = {E4M3: "F8_E4M3", E2M1: "U8", INT8: "I8"}
 
 
@@ -92,25 +86,14 @@ class ModelOpt(CheckpointFormat):
         return _build_entry(scheme) is not None
 
     def supports_linear(self, linear: Scheme, experts: Sequence[Scheme]) -> bool:
-        """Refuse FP8 blocks beside nothing else, since one `quant_algo` would then name two kinds of scale tensor."""
-        is_all_blocked = all(is_blocked(scheme) for scheme in (linear, *experts) if scheme.quantized)
-        return not is_all_blocked and super().supports_linear(linear, experts)
-
-    def engines_differ_on(self, linear: Scheme) -> bool:
-        return is_blocked(linear)
-
-    def expert_fields(self, scheme: Scheme, weight_name: WeightName) -> tuple[Field, ...]:
-        """Return a matrix's tensors. MoE loaders want block scales otherwise than ModelOpt exports them."""
-        codes, scales, *others = self.fields(scheme)
-        if is_blocked(scheme):
-            scales = floats(".weight_scale_inv", "scales", FP32).or_named(".weight_scale")
-        return codes, scales, *others
+        """Refuse FP8 blocks too, since outside the experts engines disagree on the name and shape of their scales."""
+        return not is_blocked(linear) and super().supports_linear(linear, experts)
 
     def fields(self, scheme: Scheme) -> tuple[Field, ...]:
         spec = scheme.weights
         assert spec.scale is not None
-        if is_blocked(scheme):
-            scales = floats(".weight_scale", "scales", FP32, BlockAxes()).or_named(".weight_scale_inv")
+        if is_blocked(scheme):  # ModelOpt exports the second name, but the engines' MoE loaders want the first
+            scales = floats(".weight_scale_inv", "scales", FP32).or_named(".weight_scale")
         elif spec.block[1] == WHOLE:
             scales = floats(".weight_scale", "scales", FP32, SCALAR if spec.per_tensor else FLAT)
         else:
@@ -154,10 +137,8 @@ class ModelOpt(CheckpointFormat):
             experts = {f"{prefix}.experts": scheme for prefix, scheme in manifest.quantized_layers.items()}
             entries = {scheme: _build_entry(scheme) for scheme in schemes}
             experts |= {name.replace(*VLLM_BLOCK_NAME): scheme for name, scheme in experts.items()}
-            named = {name: entries[scheme] for name, scheme in experts.items()}
-            for name, scheme in manifest.linears.items():
-                named[name] = LINEAR_BLOCKS if is_blocked(scheme) else entries[scheme]
-            shared = {"quant_algo": MIXED, "quantized_layers": dict(sorted(named.items()))}
+            named = sorted((experts | dict(manifest.linears)).items())
+            shared = {"quant_algo": MIXED, "quantized_layers": {name: entries[scheme] for name, scheme in named}}
         producer = {"producer": {"name": "modelopt"}}  # TensorRT-LLM recognises the format by this
         inline = {"quant_method": self.quant_method, **producer, **shared, "ignore": excluded, **scale_fmt(schemes)}
         standalone = {**shared, ALGORITHM_KEY: None, "exclude_modules": excluded}

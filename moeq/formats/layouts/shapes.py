@@ -83,23 +83,6 @@ SCALAR = Reshape(())
 
 
 @dataclass(frozen=True)
-class BlockAxes(Layout):
-    """A layout that gives block scales [R, C] an axis for the rows and for the columns in a block: [R, 1, C, 1]."""
-
-    name = "block_axes"
-
-    def output_type(self, original: ArrayType) -> ArrayType:
-        rows, columns = original.shape
-        return ArrayType((rows, 1, columns, 1), original.dtype)
-
-    def apply(self, array: np.ndarray) -> np.ndarray:
-        return array[:, None, :, None]
-
-    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
-        return array.reshape(original.shape)
-
-
-@dataclass(frozen=True)
 class RepeatRows(Layout):
     """A layout that repeats each row, so that the scale of a block becomes a scale for each of its rows."""
 

@@ -199,24 +199,6 @@ def test_it_has_no_way_to_load_fp8_attention_beside_int8_experts(sources, tmp_pa
     assert kept and not from_fp8_release(sources, tmp_path / "for it", "qwen3_moe", scheme="w8a8", engine="sglang")
 
 
-def test_a_guard_stops_it_from_skipping_the_scales_of_modelopt_s_fp8_blocks(sources, tmp_path):
-    folder = tmp_path / "out"
-    from_fp8_release(sources, folder, "qwen3_moe", scheme="nvfp4-a16", engine="vllm", format="modelopt")
-    with pytest.raises(ValueError, match="SGLang would skip"):
-        load_unprocessed(folder)
-    for path in (folder / "config.json", folder / "hf_quant_config.json"):
-        path.write_text(path.read_text().replace('"128 (SGLang would skip these scales)"', "128"))
-    assert "model.layers.0.self_attn.o_proj.weight_scale" in unloaded_tensors(load_unprocessed(folder), folder)
-
-
-def test_it_raises_on_modelopt_s_fp8_blocks_beside_fp8_experts(sources, tmp_path):
-    """Without NVFP4, it takes a mixture for format w4afp8, and never reads the guard."""
-    flags = {"scheme": "fp8-tensor", "static_activations": True, "calibration_tokens": 128}
-    assert from_fp8_release(sources, tmp_path / "out", "qwen3_moe", engine="vllm", format="modelopt", **flags)
-    with pytest.raises((AssertionError, RuntimeError), match="size"):
-        load_unprocessed(tmp_path / "out")
-
-
 def test_it_refuses_a_kernel_ready_checkpoint(sources):
     with pytest.raises(ValueError, match="Unknown quantization method: moeq"):
         load_unprocessed(sources.written("qwen3_moe", "mxfp4", target="rocm"))
