@@ -32,6 +32,12 @@ class Builder(ir.IRBuilder):
             pointer = self.bitcast(pointer, ir.VectorType(array.type.pointee, lanes).as_pointer())
         return self.load(pointer, align=1)
 
+    def prefetch(self, array: ir.Value, offset: Index) -> None:
+        """Ask for the cache line of `array[offset]`, which need not exist."""
+        pointer = self.bitcast(self.gep(array, [_value(offset)]), I16.as_pointer())
+        read, keep, data = I32(0), I32(3), I32(1)
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, read, keep, data)
+
     def repeat_lanes(self, vector: ir.Value, times: int) -> ir.Value:
         """Return a vector in which each lane of `vector` stands so many times in a row."""
         sources = [lane for lane in range(vector.type.count) for _ in range(times)]

@@ -22,6 +22,8 @@ from moeq.runtime.backends.cpu.processor import Processor
 NAME = "grouped_matmul"
 CHANNELS_PER_TASK = 4
 """The number of output channels in the unit of work that threads share out. So no two threads write one value."""
+PREFETCHED_ROWS = 8
+"""How many rows ahead weights are asked for. A processor's own prefetcher cannot follow several short rows at once."""
 ARRAYS = {
     "x": FLOAT,  # [any, K]
     "x_rows": I64,  # [R]
@@ -152,7 +154,7 @@ class _KernelWriter(Builder):
     ) -> list[ir.Value]:
         """Return the sums, by channel and then by row, with one step's products added."""
         matmul, lanes, totals = self.matmul, self.matmul.lanes, list(sums)
-        words = [self.load_at(row.words, self.index((step, lanes)), lanes) for row in weight_rows]
+        words = [self._words(row, step) for row in weight_rows]
         scales = [self._scales(row, step) for row in weight_rows] if matmul.spec.scale else None
         for position in range(matmul.codes_per_word):
             xs = [self.load_at(row, self.index((step, matmul.step), position * lanes), lanes) for row in x_rows]
@@ -164,11 +166,18 @@ class _KernelWriter(Builder):
                     totals[place] = self.multiply_add(weights, x, totals[place])
         return totals
 
+    def _words(self, row: _WeightRow, step: ir.Value) -> ir.Value:
+        matmul = self.matmul
+        first = self.index((step, matmul.lanes))
+        self.prefetch(row.words, self.index(first, PREFETCHED_ROWS * matmul.K // matmul.codes_per_word))
+        return self.load_at(row.words, first, matmul.lanes)
+
     def _scales(self, row: _WeightRow, step: ir.Value) -> ir.Value:
         """Return the scale of each word of a step."""
         matmul = self.matmul
         count = max(matmul.step // matmul.group_size, 1)
         first = self.udiv(self.index((step, matmul.step)), I64(matmul.group_size))
+        self.prefetch(row.scales, self.index(first, PREFETCHED_ROWS * matmul.K // matmul.group_size))
         return self.repeat_lanes(self.load_at(row.scales, first, count), matmul.lanes // count)
 
     def _add_to_output(self, total: ir.Value, expert: ir.Value, row: ir.Value, channel: ir.Value) -> None:
