@@ -18,6 +18,7 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from typing import NamedTuple
 from benchmarks.fused_moe import cells
 from benchmarks.fused_moe.weights import layer_info, random_experts
 from moeq.runtime.backends.triton.kernel_config import default_config
+from moeq.runtime.backends.triton.tile_cost import Batch
+from moeq.runtime.backends.triton.tile_rule import candidates
 from moeq.runtime.backends.triton.tiles import KernelConfig
 from moeq.runtime.device_caps import H100
 from moeq.tuning.moves import MOVES, Load
@@ -58,11 +61,14 @@ def write_choices(out):
 
 
 def neighbours(job):
-    """Return configs that are one move from the rule's. Cells take them in a like order, and so share compilations."""
-    load = Load(job.trial.info, job.trial.caps, job.trial.mean_rows(job.tokens))
-    found = dict.fromkeys(config for move in MOVES for config in move(job.configs[RULE], load))
-    found = [config for config in found if config not in job.configs.values()]
-    return sorted(found, key=lambda config: random.Random(repr(config)).random())[:NEIGHBOURS]
+    """Return the rule's config with each tile that it passed over, and then some that are one move of a search away."""
+    info, caps, ours = job.trial.info, job.trial.caps, job.configs[RULE]
+    batch = Batch(job.trial.num_slots(job.tokens), info.num_experts, ours.sort)
+    passed_over = [replace(ours, w13=tile) for tile in candidates(info.w13, batch, caps)]
+    passed_over += [replace(ours, w2=tile) for tile in candidates(info.w2, batch, caps)]
+    moved = [config for move in MOVES for config in move(ours, Load(info, caps, job.trial.mean_rows(job.tokens)))]
+    moved.sort(key=lambda config: random.Random(repr(config)).random())  # alike in all cells, to share compilations
+    return [config for config in dict.fromkeys(passed_over + moved) if config not in job.configs.values()][:NEIGHBOURS]
 
 
 def readings(jobs, deadline):

@@ -63,6 +63,10 @@ class MatmulInfo:
     K: int
 
     @property
+    def operand_bytes(self) -> int:
+        return 2 if self.operand == "bf16" else 1
+
+    @property
     def max_block_k(self) -> int:
         """The most columns that can be summed before a scale must be applied, or 0 for any number."""
         w_group_size = 0 if self.format.folded else self.format.group_size

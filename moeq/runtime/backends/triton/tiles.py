@@ -93,7 +93,7 @@ def fit_tile(tile: TileConfig, matmul: MatmulInfo, caps: DeviceCaps) -> TileConf
         RESCALE_ACC=tile.RESCALE_ACC and matmul.max_block_k > 0 and matmul.operand == "e4m3",
         maxnreg=tile.maxnreg if caps.has_ptx else None,
     )
-    while _shared_bytes(tile, matmul) > caps.shared_bytes:
+    while shared_bytes(tile, matmul) > caps.shared_bytes:
         if tile.num_stages > 2:
             tile = replace(tile, num_stages=tile.num_stages - 1)
         elif tile.BLOCK_N > 64:
@@ -105,10 +105,9 @@ def fit_tile(tile: TileConfig, matmul: MatmulInfo, caps: DeviceCaps) -> TileConf
     return replace(tile, SPLIT_K=triton.cdiv(k_steps, steps_per_split))  # so that no split is empty
 
 
-def _shared_bytes(tile: TileConfig, matmul: MatmulInfo) -> int:
+def shared_bytes(tile: TileConfig, matmul: MatmulInfo) -> int:
     """Estimate the shared memory that one program of a matmul needs."""
-    x_bits = 16 if matmul.operand == "bf16" else 8
-    stage_bytes = (tile.BLOCK_M * x_bits + tile.BLOCK_N * matmul.weight_bits) * tile.BLOCK_K // 8
+    stage_bytes = (tile.BLOCK_M * 8 * matmul.operand_bytes + tile.BLOCK_N * matmul.weight_bits) * tile.BLOCK_K // 8
     if matmul.format.group_size:  # each channel has a byte for every 16 columns, or one float32
         stage_bytes += tile.BLOCK_N * max(tile.BLOCK_K // 16, 4)
     if matmul.x_group_size:  # each row has one float32
