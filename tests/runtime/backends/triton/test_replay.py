@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moeq import FusedMoE
 from moeq.errors import MoeqError
 from moeq.runtime.backends.triton import backend, replay
-from moeq.runtime.backends.triton.kernel_config import KernelConfig, TileConfig, fit_config
+from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, fit_config
 from tests.support.kernel_cases import DEVICE, GPU, RAGGED, experts_of, inputs_of, poison_free_memory
 
 
