@@ -198,3 +198,15 @@ def test_a_mixture_that_it_would_misread_is_never_written(tmp_path):
     moeq.quantize(source, tmp_path / "out", shared_experts=True, **flags)
     unloaded = unloaded_tensors(load_unprocessed(tmp_path / "out"), tmp_path / "out")
     assert unloaded == ["model.layers.0.mamba.A_log"]  # which it holds as -exp(A_log)
+
+
+def test_a_shared_expert_keeps_its_own_scheme_beside_mla_in_fp8_blocks(tmp_path):
+    """For SGLang's sake the attention's group is then for every `Linear`, which must not take the shared expert."""
+    release, folder = Sources(tmp_path).written("deepseek_v3", "fp8-block", dense="fp8-block"), tmp_path / "out"
+    moeq.quantize(release, folder, scheme="w4a16", engine="sglang")
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert [group["weights"]["num_bits"] for group in groups if "Linear" in group["targets"]] == [8]
+    model = load_unprocessed(folder)
+    assert hasattr(model.model.layers[0].mlp.shared_experts.gate_up_proj, "weight_packed")
+    assert unloaded_tensors(model, folder) == []
+    assert moeq.verify(folder, quick=True)["problems"] == []

@@ -1,20 +1,22 @@
 """The format compressed-tensors, as llm-compressor writes it and as vLLM, SGLang and transformers read it."""
 
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
-from moeq.formats.checkpoints.fp8_blocks import scale_fmt, with_scale_fmt
+from moeq.formats.checkpoints.fp8_blocks import is_blocked, scale_fmt, with_scale_fmt
 from moeq.formats.checkpoints.ignore_lists import (
     EXPERTS_MODULE,
+    fused_modules,
     ignored_experts,
     ignored_modules,
     modules_among_experts,
 )
-from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, PER_HEAD, CacheStorage
+from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, LATENT_PROJECTIONS, PER_HEAD, CacheStorage
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
@@ -121,19 +123,16 @@ class CompressedTensors(CheckpointFormat):
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         # transformers gives all experts the first group that names any, so those of the layers come first.
-        groups, linears = _expert_groups(manifest), manifest.linears_by_scheme
-        for scheme, modules in linears.items():
-            heads = [module for module in modules if module.endswith("lm_head")]  # of another class in engines
-            groups.append(build_group(scheme, ["Linear", *heads] if len(linears) == 1 else modules))
+        linears = manifest.linears_by_scheme
+        groups = [*_expert_groups(manifest), *_linear_groups(linears)]
         ignore = [NOT_EXPERTS]
         if linears or options.names_in_full:
             ignore = [name for name in ignored_modules(manifest) if not re.match(NOT_LINEAR, name)]
         ignore += modules_among_experts(manifest)
         ignore += [rf"re:{_pattern(name)}(\..*)?$" for name in ignored_experts(manifest)]
-        compressors = {group["format"] for group in groups}
         config = {
             "quant_method": self.quant_method,
-            "format": compressors.pop() if len(compressors) == 1 else "mixed-precision",
+            "format": _overall_format(groups),
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": ignore,
@@ -194,6 +193,35 @@ def _pattern(name: str) -> str:
     if layers and "mtp." not in name:
         return r"(?!.*mtp\.)(.*\.)?" + re.escape(layers + rest)
     return ".*" + re.escape(name)
+
+
+def _overall_format(groups: Sequence[Json]) -> str:
+    """Return the config's own `format`. Readers go by each group's, but SGLang's packed integer experts by this one."""
+    compressors = {group["format"] for group in groups}
+    if "pack-quantized" in compressors:
+        return "pack-quantized"
+    return compressors.pop() if len(compressors) == 1 else "mixed-precision"
+
+
+def _linear_groups(linears: Mapping[Scheme, Sequence[str]]) -> Iterator[Json]:
+    """Yield a config group for each scheme of the modules outside the routed experts.
+
+    SGLang finds the size of MLA's FP8 blocks only in a group for the class `Linear`. It tries that class before the
+    parts of a joined module, so beside such a group the others name their joined modules too.
+    """
+    absorbed = (
+        scheme
+        for scheme, modules in linears.items()
+        if is_blocked(scheme) and any(module.endswith(LATENT_PROJECTIONS) for module in modules)
+    )
+    by_class = next(iter(linears)) if len(linears) == 1 else next(absorbed, None)
+    for scheme, modules in linears.items():
+        if scheme == by_class:
+            heads = [module for module in modules if module.endswith("lm_head")]  # of another class in engines
+            yield build_group(scheme, ["Linear", *heads])
+        else:
+            joined = [f"re:{_pattern(name)}" for name in fused_modules(modules)] if by_class else []
+            yield build_group(scheme, [*modules, *joined])
 
 
 def build_group(scheme: Scheme, targets: list[str]) -> Json:

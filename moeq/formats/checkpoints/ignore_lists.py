@@ -1,6 +1,7 @@
 """The names under which a config lists the modules that stay unquantized."""
 
 import re
+from collections.abc import Iterable
 
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.output_manifest import OutputManifest
@@ -59,11 +60,13 @@ def ignored_modules(manifest: OutputManifest) -> list[str]:
     names = {module for module in manifest.plain if not EXPERTS_MODULE.match(module)} - parents
     for ours, theirs in ENGINE_SPELLINGS.items():
         names |= {name.replace(ours, theirs) for name in names}
-    for name in list(names):
-        parent, _, last = name.rpartition(".")
-        if last in FUSED_NAMES:
-            names.add(f"{parent}.{FUSED_NAMES[last]}")
-    return sorted(names)
+    return sorted(names.union(fused_modules(names)))
+
+
+def fused_modules(modules: Iterable[str]) -> list[str]:
+    """Return the names of the modules into which engines join some of `modules`."""
+    parts = (name.rpartition(".") for name in modules)
+    return [f"{parent}.{FUSED_NAMES[last]}" for parent, _, last in parts if last in FUSED_NAMES]
 
 
 def ignored_names(manifest: OutputManifest) -> list[str]:

@@ -167,7 +167,11 @@ def from_fp8_release(sources, folder, model_type, **flags):
         ("deepseek_v3", "mxfp4-a4", "rocm"),
         ("deepseek_v3", "fp8-tensor", "rocm"),
         ("deepseek_v3", "fp8-tensor", "hopper"),
+        ("deepseek_v3", "w4a16", "hopper"),
         ("qwen3_moe", "fp8-tensor", "hopper"),
+        ("qwen3_moe", "w4a16", "hopper"),
+        ("qwen3_moe", "w4a8-fp8", "hopper"),
+        ("qwen3_moe", "nvfp4-a16", "hopper"),
     ],
 )
 def test_it_loads_an_fp8_source_s_attention_as_it_is(sources, tmp_path, model_type, scheme, target):
