@@ -1,6 +1,5 @@
 """Seeded tokens for a layer, with what the torch backend makes of them and how far a kernel may stray from that."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from moeq.formats.elements import FP16
 from moeq.formats.schemes import QuantSpec
 from moeq.runtime.backends import reference
-from moeq.runtime.backends.self_check import ALLOWANCE, NUM_TOKENS, ROUNDINGS_TO_BF16
+from moeq.runtime.backends.self_check import NUM_TOKENS, error_bound, token_errors
 from moeq.runtime.expert_stack import ExpertStack
 
 
@@ -46,8 +45,7 @@ class Sample:
             rounding_error = self.error_of(self._reference(experts, replace(spec, static=False)))
         if experts.scheme.static:
             self.expected = self._reference(experts, spec)
-        bf16_error = torch.finfo(torch.bfloat16).eps / 2 * math.sqrt(ROUNDINGS_TO_BF16 + traffic.top_k)
-        self.bound = math.hypot(ALLOWANCE * rounding_error, bf16_error)
+        self.bound = error_bound(rounding_error, traffic.top_k)
         """The relative error in a token that rounding to bf16, and to the scheme's activations, can explain."""
 
     def inputs(self, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,10 +53,8 @@ class Sample:
         return self.x[:tokens], self.topk_ids[:tokens], self.topk_weights[:tokens]
 
     def error_of(self, result: Tensor) -> float:
-        """Return the relative L2 error of a call's worst token. One that should be zero must be. NaN is infinite."""
-        expected = self.expected[: len(result)].float()
-        errors = (result - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
-        return float(errors.nan_to_num(math.inf, math.inf).max())
+        """Return the relative L2 error of a call's worst token."""
+        return float(token_errors(result, self.expected[: len(result)].float()).max())
 
     def _reference(self, experts: ExpertStack, activations: QuantSpec | None) -> Tensor:
         """Return the torch backend's output for all the tokens, with activations rounded to this spec."""

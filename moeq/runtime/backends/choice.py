@@ -52,7 +52,7 @@ def choose_and_pack(request: BackendRequest, workloads: Sequence[Workload]) -> t
             if named:
                 raise _refusal(named, str(reason)) from None
             if backend.target(device) or backend.self_check_tokens(device):  # the user expects it on this device
-                _say_once(logging.WARNING, f"The {backend.name} backend is not used, so this will be slow: {reason}.")
+                say_once(logging.WARNING, f"The {backend.name} backend is not used, so this will be slow: {reason}.")
     raise MoeqError(f"None of the backends {', '.join(request)} can run this layer. Use backend='auto'.")
 
 
@@ -85,7 +85,7 @@ def _pack_checked(backend: Backend, workloads: Sequence[Workload]) -> list[Packe
         scheme, served = experts.outline.scheme, backend.served_scheme(experts.outline)
         if scheme.activations is None and served.activations is not None:
             message = f"The {backend.name} backend rounds the activations of {scheme} to {served.activations.element}."
-            _say_once(logging.INFO, message)
+            say_once(logging.INFO, message)
     return packed
 
 
@@ -106,6 +106,6 @@ def _refusal(name: str, reason: str) -> MoeqError:
 
 
 @cache
-def _say_once(level: int, message: str) -> None:
+def say_once(level: int, message: str) -> None:
     """Log a message that each of a model's layers would repeat."""
     log.log(level, "%s", message)

@@ -2,16 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from moeq.errors import is_out_of_memory
 from moeq.runtime.backends.base import Backend
+from moeq.runtime.backends.choice import say_once
 from moeq.runtime.router import Router, route_in_torch
-
-log = logging.getLogger("moeq")
 
 Route = Callable[[Router, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 NUM_TOKENS = 32
@@ -26,7 +24,8 @@ def checked_route(backend: Backend, router: Router | None, num_logits: int, devi
     if router is None or type(router) is not Router:  # the check has no inputs for one family's own rule
         return route_in_torch
     if failure := _failure(backend, router, num_logits, device):
-        _warn_once(f"The {backend.name} backend's router failed its self-check, so torch routes instead: {failure}.")
+        message = f"The {backend.name} backend's router failed its self-check, so torch routes instead: {failure}."
+        say_once(logging.WARNING, message)
         return route_in_torch
     return backend.route
 
@@ -53,8 +52,3 @@ def _by_id(topk_ids: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return each token's choices in the order of their ids."""
     ids, order = topk_ids.sort(1)
     return ids, topk_weights.gather(1, order)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)

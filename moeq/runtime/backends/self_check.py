@@ -96,8 +96,7 @@ class _Probe:
         self.rounded = self.unrounded if spec is None else expected(spec)
         # A static scale may clip these tokens, which is no part of what the format's precision costs.
         unclipped = expected(replace(spec, static=False)) if spec is not None and spec.static else self.rounded
-        bf16_error = torch.finfo(torch.bfloat16).eps / 2 * math.sqrt(ROUNDINGS_TO_BF16 + call.top_k)
-        self.bound = math.hypot(ALLOWANCE * _relative_error(unclipped, self.unrounded), bf16_error)
+        self.bound = error_bound(_relative_error(unclipped, self.unrounded), call.top_k)
 
     def error_of(self, backend: Backend, packed: PackedWeights, count: int) -> float:
         """Return the backend's relative error in calls of `count` tokens."""
@@ -147,10 +146,18 @@ def _random_inputs(experts: ExpertStack, top_k: int) -> tuple[Tensor, Tensor, Te
     return x.bfloat16().to(experts.device), topk_ids.to(experts.device), topk_weights.to(experts.device)
 
 
-def _relative_error(out: Tensor, expected: Tensor) -> float:
-    """Return the root mean square of the tokens' relative errors, in the worst repeat of `out` [..., T, H].
+def error_bound(rounding_error: float, top_k: int) -> float:
+    """Return the relative error that bf16 explains, together with what rounding activations costs the torch backend."""
+    bf16_error = torch.finfo(torch.bfloat16).eps / 2 * math.sqrt(ROUNDINGS_TO_BF16 + top_k)
+    return math.hypot(ALLOWANCE * rounding_error, bf16_error)
 
-    A token that should be zero must be. NaN becomes infinity.
-    """
+
+def token_errors(out: Tensor, expected: Tensor) -> Tensor:
+    """Return each token's relative L2 error [..., T]. A token that should be zero must be. NaN becomes infinity."""
     errors = (out - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
-    return float(errors.square().mean(-1).sqrt().max().nan_to_num(math.inf, math.inf))
+    return errors.nan_to_num(math.inf, math.inf)
+
+
+def _relative_error(out: Tensor, expected: Tensor) -> float:
+    """Return the root mean square of the tokens' relative errors, in the worst repeat of `out` [..., T, H]."""
+    return float(token_errors(out, expected).square().mean(-1).sqrt().max())

@@ -78,7 +78,7 @@ def modules_for(chip):
 
 def forget_self_checks():
     choice.OUTCOMES.clear()
-    choice._say_once.cache_clear()
+    choice.say_once.cache_clear()
 
 
 @contextmanager

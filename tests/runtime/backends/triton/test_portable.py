@@ -49,8 +49,7 @@ in_the_interpreter = pytest.mark.skipif(GPU, reason=INTERPRETER_ONLY)
 @pytest.fixture(autouse=True)
 def _forget_self_checks():
     choice.OUTCOMES.clear()
-    choice._say_once.cache_clear()
-    route_check._warn_once.cache_clear()
+    choice.say_once.cache_clear()
 
 
 @pytest.fixture
