@@ -38,6 +38,8 @@ class Record:
     """The CRC-32 of every file that the run wrote, but the shards and moeq.json. moeq 0.1 did not list them."""
     linked_files: list[str] = field(default_factory=list)
     """The names in `files` that were copied through a link out of the source's folder."""
+    source_fingerprint: str | None = None
+    """The `Checkpoint` fingerprint of a source that is a local folder, which has no revision to pin it."""
 
     def to_bytes(self) -> bytes:
         """Return the bytes of moeq.json."""
