@@ -40,6 +40,8 @@ class Record:
     """The names in `files` that were copied through a link out of the source's folder."""
     source_fingerprint: str | None = None
     """The `Checkpoint` fingerprint of a source that is a local folder, which has no revision to pin it."""
+    expert_counts: dict[str, list[int]] | None = None
+    """The number of calibration tokens that were routed to each expert, by the name of each calibrated layer."""
 
     def to_bytes(self) -> bytes:
         """Return the bytes of moeq.json."""

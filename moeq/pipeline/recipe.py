@@ -147,6 +147,8 @@ class Recipe:
     method: Method | None = None
     calibration: Text | None = None
     calibration_tokens: Count | None = None
+    smooth: bool | None = None
+    """Whether channels are rescaled and sorted before rounding. None leaves that to the scheme."""
     bits: Bits | None = None
     target: Name | None = None
     engine: Name | None = None
@@ -220,6 +222,7 @@ EXPECTED = {
     "group_size": "16, 32, 64, 128 or 256, or 0 for one scale per row",
     "static_activations": "true or false",
     "shared_experts": "true or false",
+    "smooth": "true or false",
     "kv_cache": "fp8, which calibrates a KV cache's scales, or none, which drops the source's",
     "calibration_tokens": "a whole number from 1 up",
     "bits": "a number of bits per weight, up to 16",

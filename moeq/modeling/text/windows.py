@@ -84,7 +84,7 @@ def encode(text: str, tokenizer: Any, templated: bool) -> list[int]:
     ids = tokenizer(text, add_special_tokens=not templated, verbose=False)["input_ids"]
     if templated:
         return ids
-    start = _added_start(tokenizer)
+    start = added_start(tokenizer)
     if ids[: 2 * len(start)] == start + start:
         return ids[len(start) :]
     return ids
@@ -143,7 +143,7 @@ def _encode_start(pieces: PlainText, tokenizer: Any, templated: bool, wanted: in
     return encode(text, tokenizer, templated)[:wanted]
 
 
-def _added_start(tokenizer: Any) -> list[int]:
+def added_start(tokenizer: Any) -> list[int]:
     """Return the special tokens that the tokenizer puts before a text: BOS for many models, none for others."""
     encoding = tokenizer("a", return_special_tokens_mask=True)
     count = len(list(takewhile(bool, encoding["special_tokens_mask"])))
@@ -152,7 +152,7 @@ def _added_start(tokenizer: Any) -> list[int]:
 
 def _window_start(ids: list[int], tokenizer: Any) -> list[int]:
     """Return the tokens that each window starts with: the tokenizer's own, or a BOS that the text starts with."""
-    if start := _added_start(tokenizer):
+    if start := added_start(tokenizer):
         return start
     if ids[0] == tokenizer.bos_token_id and ids[0] != tokenizer.eos_token_id:
         return ids[:1]
