@@ -144,6 +144,10 @@ def quantize(
         str | None, _option("A .txt, .jsonl or .json file, one on the Hub, or `default`.", "TEXT")
     ] = None,
     calibration_tokens: Annotated[int | None, _option("Use only the first N tokens of that text.", "N")] = None,
+    smooth: Annotated[
+        bool | None,
+        typer.Option(help="Rescale and sort channels before rounding. On in a calibrated run where it helps."),
+    ] = None,
     static_activations: Annotated[bool | None, typer.Option(help="Calibrate and store activation scales.")] = None,
     shared_experts: Annotated[bool | None, typer.Option(help="Quantize the shared experts too.")] = None,
     dense: Annotated[
@@ -175,6 +179,7 @@ def quantize(
         method=method,
         calibration=calibration,
         calibration_tokens=calibration_tokens,
+        smooth=smooth,
         static_activations=static_activations,
         shared_experts=shared_experts,
         dense=dense,
