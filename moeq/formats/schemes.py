@@ -137,6 +137,8 @@ class Scheme:
     """The spec of the activations, or None if they stay in the model's own type."""
     down_rotation: int = 0
     """The size of the Hadamard matrix that multiplies each run of columns of `down` and of its input, or 0 for none."""
+    expert_input_scales: bool = False
+    """Whether each expert rounds its inputs by its own static scales, if it has any, and not by the layer's largest."""
 
     def __post_init__(self) -> None:
         if self.weights.static:
@@ -155,6 +157,8 @@ class Scheme:
             notes.append(f"{self.weights.scale} scales")
         if self.static and not row.static:
             notes.append("static activations")
+        if self.expert_input_scales:
+            notes.append("input scales per expert")
         if self.down_rotation:
             notes.append(f"down rotated by {self.down_rotation}")
         return f"{self.name} ({', '.join(notes)})" if notes else self.name
@@ -197,18 +201,27 @@ class Scheme:
 
     def to_json(self) -> Json:
         """Return the scheme as a kernel-ready checkpoint's config records it."""
-        return {
+        saved: Json = {
             "name": self.name,
             "weights": self.weights.to_json(),
             "activations": None if self.activations is None else self.activations.to_json(),
             "down_rotation": self.down_rotation,
         }
+        if self.expert_input_scales:
+            saved["expert_input_scales"] = True
+        return saved
 
     @classmethod
     def from_json(cls, saved: Json) -> "Scheme":
         """Return the scheme that `to_json` recorded."""
         activations = None if saved["activations"] is None else QuantSpec.from_json(saved["activations"])
-        return cls(str(saved["name"]), QuantSpec.from_json(saved["weights"]), activations, int(saved["down_rotation"]))
+        return cls(
+            str(saved["name"]),
+            QuantSpec.from_json(saved["weights"]),
+            activations,
+            int(saved["down_rotation"]),
+            bool(saved.get("expert_input_scales", False)),
+        )
 
 
 def _block_text(rows: int, columns: int) -> str:
