@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from moeq.calibration.observers import CALIBRATION_TOKENS
 from moeq.calibration.sensitivity import sensitivities
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
@@ -14,9 +13,8 @@ from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import LayerwiseModel
 from moeq.modeling.replace_experts import stored_bytes
-from moeq.modeling.text.files import TextPath
+from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.modeling.text.tokenizer import load_tokenizer
-from moeq.modeling.text.windows import read_excerpt
 from moeq.progress import progress_bar
 
 log = logging.getLogger("moeq")
@@ -27,7 +25,7 @@ WINDOW_TOKENS = 256
 
 
 def allocate_bits(
-    source: Checkpoint, candidates: Sequence[Scheme], bits: float, text: TextPath, tokens: int | None, device: str
+    source: Checkpoint, candidates: Sequence[Scheme], bits: float, texts: CalibrationSet, device: str
 ) -> dict[int, Scheme]:
     """Return a scheme for each MoE layer, by its index, with a mean of at most `bits` per weight, scales included.
 
@@ -41,7 +39,7 @@ def allocate_bits(
             f"{candidates[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
             f"{bits:g}. Give more bits, or a narrower --scheme."
         )
-    windows = _spread_windows(source, text, tokens or CALIBRATION_TOKENS)
+    windows = _spread_windows(source, texts)
     quantized = [scheme for scheme in candidates if scheme.quantized]
     exact = [0.0 for scheme in candidates if not scheme.quantized]  # 16 bits cost nothing, which saves running them
     costs = {}
@@ -78,9 +76,9 @@ def spend(budget: float, sizes: Mapping[int, Sequence[int]], costs: Mapping[int,
         chosen[layer] = wider
 
 
-def _spread_windows(source: Checkpoint, text: TextPath, tokens: int) -> Tensor:
-    """Return a few windows of token ids, evenly spread over the first `tokens` tokens of a text."""
-    windows = read_excerpt(text, load_tokenizer(source), tokens, WINDOW_TOKENS).windows
+def _spread_windows(source: Checkpoint, texts: CalibrationSet) -> Tensor:
+    """Return a few windows of token ids, evenly spread over those that calibration reads."""
+    windows = texts.windows(load_tokenizer(source), WINDOW_TOKENS, quiet=True)
     count = min(len(windows), MEASURED_TOKENS // WINDOW_TOKENS)
     spread = windows[torch.linspace(0, len(windows) - 1, count).long()]
     log.info(f"Measuring on {spread.numel():,} tokens, spread over the first {windows.numel():,} of the text.")

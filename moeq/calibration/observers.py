@@ -20,17 +20,14 @@ from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import ForwardPass, LayerActivations, LayerEnd, LayerwiseModel
 from moeq.modeling.source_experts import gather_inputs, run_source_experts, tokens_by_expert
 from moeq.modeling.taps import Taps
-from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
+from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.modeling.text.tokenizer import load_tokenizer
-from moeq.modeling.text.windows import read_excerpt
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.hessian import HessianStats, expert_stats
 from moeq.quantizers.rtn import input_scale_for
 
 log = logging.getLogger("moeq")
 
-CALIBRATION_TOKENS = 32768
-"""The number of tokens of the text that calibration reads, unless the user gives another."""
 FEW_TOKENS = 32
 """The number of tokens under which an expert counts as rarely visited."""
 
@@ -94,12 +91,12 @@ class LayerObserver:
 
 
 class CalibrationPass:
-    """One pass of the first `tokens` tokens of a text through the source model."""
+    """One pass of the calibration texts through the source model."""
 
-    def __init__(self, source: Checkpoint, text: TextPath, tokens: int | None, device: str) -> None:
+    def __init__(self, source: Checkpoint, texts: CalibrationSet, device: str) -> None:
         self._source = source
         self._device = device
-        self._windows = _read_windows(source, text, tokens)
+        self._windows = texts.windows(load_tokenizer(source))
         self._token_counts: list[int] = []
 
     @contextmanager
@@ -167,12 +164,3 @@ class CalibrationPass:
         for _ in forward.logits():  # for the head's inputs
             pass
         yield from dense.values()
-
-
-def _read_windows(source: Checkpoint, text: TextPath, tokens: int | None) -> Tensor:
-    """Return the windows of tokens to calibrate on, and warn of a cut in the text that the user did not ask for."""
-    excerpt = read_excerpt(text, load_tokenizer(source), tokens or CALIBRATION_TOKENS)
-    if text != CALIBRATION_TEXT:
-        level = logging.WARNING if excerpt.is_cut and tokens is None else logging.INFO
-        log.log(level, excerpt.describe("--calibration-tokens"))
-    return excerpt.windows

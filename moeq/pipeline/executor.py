@@ -91,7 +91,7 @@ class Executor:
             with ThreadPoolExecutor(1) as pool:  # one Hessian at a time
                 self._run_batches(batches, replace(context, dense=dense), pool, progress)
 
-        calibration = CalibrationPass(job.source, job.calibration_text, recipe.calibration_tokens, self._device)
+        calibration = CalibrationPass(job.source, job.calibration_set, self._device)
         attentions = cached_attentions(job.source) if job.calibrates_cache else []
         with calibration.observe(
             job.calibrated_schemes, recipe.uses_hessians, job.calibrated_groups, attentions

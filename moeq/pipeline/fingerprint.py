@@ -18,7 +18,7 @@ def job_fingerprint(job: Job) -> Json:
     """
     source, origin = job.source, job.source.location
     fingerprint = {"moeq's version": __version__, "the command": "convert" if job.lossless else "quantize"}
-    fingerprint |= job.recipe.to_json()
+    fingerprint |= job.recipe.without_gates().to_json()
     fingerprint["the source"] = f"{origin.model}@{origin.revision}" if origin.revision else origin.model
     fingerprint["the source's config"] = _digest(json_bytes(source.documents))
     if origin.revision is None:  # hashing a terabyte would take as long as converting it

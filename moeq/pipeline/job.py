@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
+from moeq.checkpoint.fingerprint import source_fingerprint
 from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.module_groups import ModuleGroup
@@ -15,11 +15,12 @@ from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.formats.schemes import Scheme
+from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.pipeline.cache_scales import output_kv_cache
 from moeq.pipeline.layer_schemes import choose_for_converting, choose_for_quantizing, engine_fuses_shared_expert
 from moeq.pipeline.linear_schemes import LinearGroup, plan_linears, shared_as_routed
 from moeq.pipeline.module_rules import ask_modules
-from moeq.pipeline.recipe import DEFAULT_TEXT, FP8_KV_CACHE, Recipe
+from moeq.pipeline.recipe import FP8_KV_CACHE, Recipe
 
 NEVER_COPIED = (CONFIG, INDEX, RECORD, RECIPE, ACCURACY, *QUANT_CONFIG_FILES)
 """The files that describe a checkpoint's weights, so that the source's would be wrong for the output."""
@@ -98,22 +99,19 @@ class Job:
         return bool(self.calibrated_schemes or self.calibrated_groups or self.calibrates_cache or self.recipe.bits)
 
     @property
-    def calibration_text(self) -> str | Path:
-        """The path or Hub address of the text: the recipe's, or the built-in one."""
-        from moeq.modeling.text.files import CALIBRATION_TEXT
-
-        if self.recipe.calibration is None or self.recipe.calibration == DEFAULT_TEXT:
-            return CALIBRATION_TEXT
-        return self.recipe.calibration
+    def calibration_set(self) -> CalibrationSet:
+        """The texts to calibrate on, which give the windows of tokens: the recipe's, or the built-in one."""
+        return self.recipe.calibration_set()
 
     @cached_property
     def calibration_sha256(self) -> str | None:
-        """The digest of the calibration text, if the job reads one."""
-        if not self.reads_text:
-            return None
-        from moeq.modeling.text.digest import text_digest
+        """The digests of the calibration texts, if the job reads any."""
+        return self.calibration_set.sha256() if self.reads_text else None
 
-        return text_digest(self.calibration_text)
+    @cached_property
+    def source_fingerprint(self) -> str | None:
+        """The fingerprint of the source, if no revision pins it."""
+        return None if self.source.location.revision else source_fingerprint(self.source)
 
 
 def make_job(source: Checkpoint, recipe: Recipe, lossless: bool = False) -> Job:

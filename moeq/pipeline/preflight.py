@@ -14,6 +14,7 @@ from moeq.pipeline.job import Job
 from moeq.pipeline.mixed_precision import candidate_schemes
 from moeq.pipeline.output_folder import work_folders
 from moeq.pipeline.plan import Plan
+from moeq.pipeline.recipe import UNSAVED_TEXT
 from moeq.pipeline.work_folder import WorkFolder
 
 log = logging.getLogger("moeq")
@@ -36,6 +37,11 @@ def check_job(job: Job) -> None:
     if job.recipe.bits:
         candidate_schemes(job.source, job.recipe)
     _check_copied_files(job)
+    if job.reads_text and UNSAVED_TEXT in job.recipe.calibration:
+        raise MoeqError(
+            "This recipe was calibrated on a list of strings, which is saved nowhere. "
+            "Give its texts again, with `calibration=` or --calibration."
+        )
     if job.calibration_sha256 is not None:  # taking the digest refuses a text that cannot be read
         from moeq.modeling.text.tokenizer import load_tokenizer
 

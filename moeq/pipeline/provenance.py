@@ -1,14 +1,23 @@
 """The record of a job, which becomes moeq.json: the output's origin, and the recipe that makes it again from there."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from statistics import mode
 
+from moeq.checkpoint.fingerprint import source_fingerprint
+from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record, read_record
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
+from moeq.modeling.text.calibration_set import CalibrationSet
+from moeq.modeling.text.digest import text_digest
+from moeq.modeling.text.files import CALIBRATION_TEXT, TextPath
+from moeq.modeling.text.sources import DEFAULT_TEXT
 from moeq.pipeline.job import Job
-from moeq.pipeline.recipe import Recipe, load_recipe
+from moeq.pipeline.recipe import Recipe, saved_recipe
 from moeq.version import __version__
 
 
@@ -23,7 +32,7 @@ def make_record(job: Job) -> Record:
         through_links.update(earlier.linked_files)
     linked = [name for name in job.copied_files if name in through_links]
     if job.lossless and earlier:
-        original = replace(load_recipe(**earlier.recipe), calibration=earlier.recipe.get("calibration"))
+        original = saved_recipe(earlier.recipe)
         recipe = _with_choices_spelled_out(original, job)
         return replace(
             earlier, scheme=str(recipe.scheme), recipe=recipe.to_json(), moeq_version=__version__, linked_files=linked
@@ -38,7 +47,61 @@ def make_record(job: Job) -> Record:
         recipe=recipe.to_json(),
         shards={},
         linked_files=linked,
+        source_fingerprint=job.source_fingerprint,
     )
+
+
+def changed_inputs(record: Record, source: Checkpoint | None) -> list[str]:
+    """Return a message for a local source, and for each local calibration text, that is not what the record names."""
+    changes = []
+    if source and _is_another_model(source, record):
+        if source.location.model == record.source:
+            changes.append(f"The source, {record.source}, has changed since this checkpoint was made from it.")
+        else:
+            changes.append(f"{source.location.model} is not the model that this checkpoint was made from.")
+    for text, digest in _local_texts(record).items():
+        if text != CALIBRATION_TEXT and _digest_now(text) != digest:
+            changes.append(f"The calibration text {text} has changed since this checkpoint was calibrated on it.")
+    return changes
+
+
+def was_calibrated_on(record: Record, digest: str) -> bool:
+    """Return whether the text with this `text_digest` is among a record's calibration texts."""
+    return digest in (record.calibration_sha256 or "").split()
+
+
+def calibration_at_hand(record: Record) -> CalibrationSet | None:
+    """Return those of a record's calibration texts that are on this disk, unchanged, or None if none is.
+
+    They give every token that calibration read of them, and more if another text is missing.
+    """
+    texts = [text for text, digest in _local_texts(record).items() if _digest_now(text) == digest]
+    return replace(saved_recipe(record.recipe).calibration_set(), texts=texts) if texts else None
+
+
+def _is_another_model(source: Checkpoint, record: Record) -> bool:
+    """Return whether a local model lacks the record's fingerprint. One on the Hub would cost a request a matrix."""
+    if record.source_fingerprint is None or source.location.hub_id:
+        return False
+    return source_fingerprint(source) != record.source_fingerprint
+
+
+def _local_texts(record: Record) -> dict[TextPath, str]:
+    """Return the recorded digest of each calibration text that is a file on this disk."""
+    names = saved_recipe(record.recipe).calibration or [DEFAULT_TEXT]
+    paths = (CALIBRATION_TEXT if name == DEFAULT_TEXT else Path(str(name)) for name in names)
+    digests = (record.calibration_sha256 or "").split()
+    return {
+        path: digest
+        for path, digest in zip(paths, digests, strict=False)
+        if path.is_absolute() and os.access(path, os.R_OK)
+    }
+
+
+def _digest_now(text: TextPath) -> str | None:
+    with suppress(MoeqError):
+        return text_digest(text)
+    return None
 
 
 def _source_record(job: Job) -> Record | None:

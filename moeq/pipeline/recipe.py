@@ -1,25 +1,30 @@
-"""Recipes: every setting that decides the bytes of an output, from a YAML file and from flags."""
+"""Recipes: the settings that decide the bytes of an output and the gates on its accuracy, from a file and flags."""
 
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainValidator, TypeAdapter, ValidationError
 
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError, look_up, suggestion
 from moeq.families.roles import Role
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme, scheme_named
 from moeq.json_types import Json
+from moeq.modeling.text.calibration_set import CalibrationSet
+from moeq.modeling.text.files import CALIBRATION_TEXT, InlineText
+from moeq.modeling.text.sources import DEFAULT_TEXT, texts_of
 from moeq.pipeline.recipe_file import read_recipe_file
 
 FORMAT_VERSION = 1
-DEFAULT_TEXT = "default"
-"""The value of `calibration` that names the built-in text."""
+UNSAVED_TEXT = "strings-from-python"
+"""The name that a saved recipe gives a calibration text which was a list of strings. They are written nowhere."""
+GATE_KEYS = ("max_kl", "max_kl_p99", "min_top1", "baseline")
+"""The keys that `verify` reads from an output's recipe. They decide no bytes."""
 METHODS = {name: name for name in ("nearest", "search", "gptq")}
 NO_KV_CACHE = "none"
 """The value of `kv_cache` that drops a source's quantized KV cache. Without the key, the cache is carried over."""
@@ -41,6 +46,11 @@ def _one_line(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
         raise ValueError("not one line of text")
     return str(value).strip()
+
+
+def _texts(value: Any) -> tuple[str | InlineText, ...]:
+    """Return the names of the calibration texts, or the documents of one that has no name."""
+    return tuple(text if isinstance(text, InlineText) else _one_line(text) for text in texts_of(value, DEFAULT_TEXT))
 
 
 def _group_size(value: Any) -> int:
@@ -131,6 +141,9 @@ CacheChoice = Annotated[Literal["fp8", "none"], BeforeValidator(lambda value: _o
 GroupSize = Annotated[int, BeforeValidator(_group_size)]
 Count = Annotated[int, Field(ge=1, lt=10**9), BeforeValidator(str)]
 Bits = Annotated[float, Field(gt=0, le=16), BeforeValidator(str)]
+KL = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(str)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(str)]
+Texts = Annotated[tuple[str | InlineText, ...], PlainValidator(_texts)]
 Size = Annotated[int, Field(ge=1000), BeforeValidator(_size)]
 Layers = Annotated[dict[int, Json], BeforeValidator(_layer_settings)]
 Modules = Annotated[dict[str, Json], BeforeValidator(_module_settings)]
@@ -145,7 +158,7 @@ class Recipe:
     static_activations: bool = False
     shared_experts: bool = False
     method: Method | None = None
-    calibration: Text | None = None
+    calibration: Texts = ()
     calibration_tokens: Count | None = None
     smooth: bool | None = None
     """Whether channels are rescaled and sorted before rounding. None leaves that to the scheme."""
@@ -161,6 +174,11 @@ class Recipe:
     dense: SchemeName | None = None
     modules: Modules = field(default_factory=dict)
     """The settings of each role or pattern of linear modules that has its own, in the file's order."""
+    max_kl: KL | None = None
+    max_kl_p99: KL | None = None
+    min_top1: Share | None = None
+    baseline: Text | None = None
+    """The folder or Hub id of a checkpoint that this one must not be worse than."""
 
     @property
     def chosen_method(self) -> str:
@@ -173,6 +191,18 @@ class Recipe:
     def uses_hessians(self) -> bool:
         """Whether the method rounds weights by their inputs on a text, as scale search and GPTQ do and RTN does not."""
         return self.chosen_method != "nearest"
+
+    def calibration_set(self) -> CalibrationSet:
+        """Return the texts to calibrate on: those that the recipe gives, or else the built-in one."""
+        return CalibrationSet(texts_of(self.calibration or None, CALIBRATION_TEXT), self.calibration_tokens)
+
+    def without_gates(self) -> "Recipe":
+        """Return the settings that decide the output's bytes."""
+        return self.with_gates_of(Recipe())
+
+    def with_gates_of(self, other: "Recipe") -> "Recipe":
+        """Return these settings with the gates of another recipe."""
+        return replace(self, **{key: getattr(other, key) for key in GATE_KEYS})
 
     def scheme_of(self, layer: int | None = None) -> Scheme:
         """Return the scheme of a decoder layer, or with no layer the default scheme."""
@@ -208,8 +238,11 @@ class Recipe:
 
     def to_json(self) -> Json:
         """Return the settings that differ from the defaults, as a recipe file spells them."""
-        defaults = asdict(Recipe())
-        saved = {key: value for key, value in asdict(self).items() if value != defaults[key]}
+        defaults = Recipe()
+        saved = {key: getattr(self, key) for key in KEYS if getattr(self, key) != getattr(defaults, key)}
+        if self.calibration:
+            names = [UNSAVED_TEXT if isinstance(text, InlineText) else text for text in self.calibration]
+            saved["calibration"] = names[0] if len(names) == 1 else names
         if self.layers:
             saved["layers"] = _layer_rules(self.layers)
         if self.modules:
@@ -224,6 +257,11 @@ EXPECTED = {
     "shared_experts": "true or false",
     "smooth": "true or false",
     "kv_cache": "fp8, which calibrates a KV cache's scales, or none, which drops the source's",
+    "calibration": "a text's path or Hub address, `default`, or a list of those",
+    "max_kl": "a number from 0 up",
+    "max_kl_p99": "a number from 0 up",
+    "min_top1": "a share from 0 to 1, such as 0.95",
+    "baseline": "a checkpoint's folder or Hub id",
     "calibration_tokens": "a whole number from 1 up",
     "bits": "a number of bits per weight, up to 16",
     "tp": "a whole number from 1 up",
@@ -236,10 +274,10 @@ EXPECTED = {
 _VALIDATOR = TypeAdapter(Recipe)
 
 
-def load_recipe(name: str | Path | None = None, **flags: Any) -> Recipe:
-    """Load a built-in recipe or a file, and override it with each flag that is not None."""
-    settings = {} if name is None else _read_settings(_find_recipe(name))
-    given = _with_text_resolved(_validate(flags, KEYS), Path())
+def load_recipe(name: str | Path | Mapping[str, Any] | None = None, **flags: Any) -> Recipe:
+    """Load a built-in recipe, a file or a dictionary, and override it with each flag that is not None."""
+    settings = _settings_of({} if name is None else name)
+    given = _with_paths_resolved(_validate(flags, KEYS), Path())
     if "scheme" in given and given["scheme"] != settings.get("scheme"):
         settings.pop("group_size", None)  # it belonged to the recipe's scheme
     if "engine" in given or "target" in given:
@@ -250,6 +288,13 @@ def load_recipe(name: str | Path | None = None, **flags: Any) -> Recipe:
     if recipe.bits and not recipe.scheme:
         return replace(recipe, scheme="mxfp4")
     return recipe
+
+
+def saved_recipe(saved: Json) -> Recipe:
+    """Return the recipe in a record. Its paths stay as they are, whatever files the current folder holds."""
+    recipe = Recipe(**_validate(saved, KEYS))
+    names = saved.get("calibration")
+    return replace(recipe, calibration=tuple(names)) if isinstance(names, list) else recipe  # two may be one name
 
 
 def recipe_yaml(saved: Json) -> bytes:
@@ -271,16 +316,29 @@ def _find_recipe(name: str | Path) -> Path:
     return look_up("recipe", str(name), built_in_recipes())
 
 
-def _read_settings(path: Path) -> Json:
-    """Return the validated settings of a recipe file."""
+def _settings_of(recipe: Any) -> Json:
+    """Return the validated settings of a dictionary, or of the recipe that a name or a path gives."""
+    if isinstance(recipe, Mapping):
+        return _parse(recipe, Path())
+    if not isinstance(recipe, str | os.PathLike):
+        raise MoeqError(f"A recipe is a built-in one's name, a file's path or a dictionary, not {recipe!r:.60}.")
+    path = _find_recipe(os.fspath(recipe))
     document = read_recipe_file(path)
     try:
-        settings = _with_plain_keys(document)
-        if (version := settings.pop("version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
-            raise MoeqError(f"It has version {version!r:.40}, and this moeq reads {FORMAT_VERSION}. Upgrade moeq.")
-        return _with_text_resolved(_with_routed_as_scheme(_validate(settings, KEYS)), path.parent)
+        settings = _parse(document, path.parent)
+        if any(isinstance(text, InlineText) for text in settings.get("calibration", ())):
+            raise MoeqError(f"calibration must be {EXPECTED['calibration']}. Put the text itself in a file.")
+        return settings
     except MoeqError as error:
         raise MoeqError(f"Recipe {path}: {error}") from None
+
+
+def _parse(document: Mapping[Any, Any], folder: Path) -> Json:
+    """Return the validated settings of a recipe whose paths start from `folder`."""
+    settings = _with_plain_keys(document)
+    if str(version := settings.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise MoeqError(f"It has version {version!r:.40}, and this moeq reads {FORMAT_VERSION}. Upgrade moeq.")
+    return _with_paths_resolved(_with_routed_as_scheme(_validate(settings, KEYS)), folder)
 
 
 def _with_routed_as_scheme(settings: Json) -> Json:
@@ -318,9 +376,17 @@ def _with_plain_keys(settings: Mapping[Any, Any]) -> Json:
     return plain
 
 
-def _with_text_resolved(settings: Json, folder: Path) -> Json:
-    """Return the settings with a local text's absolute path, so that the saved recipe works from anywhere."""
-    text = settings.get("calibration")
-    if text and text != DEFAULT_TEXT and (path := folder / expanded(text)).exists():
-        return settings | {"calibration": str(path.resolve())}
-    return settings
+def _with_paths_resolved(settings: Json, folder: Path) -> Json:
+    """Return the settings with absolute paths for local texts and a local baseline, so that they work from anywhere."""
+
+    def resolved(name: str) -> str:
+        path = folder / expanded(name)
+        return str(path.resolve()) if path.exists() else name
+
+    changes: Json = {}
+    if texts := settings.get("calibration"):
+        paths = (text if isinstance(text, InlineText) or text == DEFAULT_TEXT else resolved(text) for text in texts)
+        changes["calibration"] = tuple(dict.fromkeys(paths))
+    if baseline := settings.get("baseline"):
+        changes["baseline"] = resolved(baseline)
+    return settings | changes

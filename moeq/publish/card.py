@@ -17,7 +17,7 @@ from moeq.display.verification import arithmetic_text
 from moeq.families.roles import Role
 from moeq.inspection import describe_checkpoint
 from moeq.json_types import Json
-from moeq.pipeline.recipe import recipe_yaml
+from moeq.pipeline.recipe import recipe_yaml, saved_recipe
 
 LOCAL_TEXT = "unpublished-text"
 """The name that a published recipe gives a calibration text which readers cannot fetch."""
@@ -74,7 +74,7 @@ def model_card(repo: str, record: Record, checkpoint: Checkpoint, inherited: Jso
         verify=_verify_command(repo, record, accuracy.measurement),
         recipe=recipe_yaml(record.recipe).decode().partition("\n")[2],
         recipe_file=RECIPE,
-        is_text_unpublished=record.recipe.get("calibration") == LOCAL_TEXT,
+        is_text_unpublished=LOCAL_TEXT in saved_recipe(record.recipe).calibration,
         licences=licence if isinstance(licence, list) else [licence],
         licence_link=inherited.get("license_link"),
     )

@@ -18,13 +18,14 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record, crc32_of
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
-from moeq.pipeline.recipe import DEFAULT_TEXT, recipe_yaml
+from moeq.modeling.text.sources import DEFAULT_TEXT
+from moeq.pipeline.recipe import recipe_yaml, saved_recipe
 from moeq.publish.card import LOCAL_TEXT, model_card
 from moeq.publish.card_metadata import inherited_metadata
 from moeq.publish.model_files import is_config
 from moeq.publish.public_config import public_config
 from moeq.publish.selection import CARD, select_files
-from moeq.publish.source_repo import SourceRepo, is_listed_dataset
+from moeq.publish.source_repo import SourceRepo, is_listed_dataset, is_listed_model
 
 log = logging.getLogger("moeq")
 
@@ -153,7 +154,8 @@ def _is_emptied(path: Path) -> bool:
 
 def _local_paths(folder: Path, record: Record) -> list[str]:
     """Return the paths that the run is known to have used. One as short as /root is also a tokenizer's word."""
-    paths = (folder, Path.home(), Path(record.source), Path(str(record.recipe.get("calibration"))))
+    recipe = saved_recipe(record.recipe)
+    paths = (folder, Path.home(), *(Path(str(name)) for name in (record.source, recipe.baseline, *recipe.calibration)))
     return [str(path) for path in paths if path.is_absolute() and len(path.parts) > 2]
 
 
@@ -176,12 +178,12 @@ def _secret_in(content: Content, local_paths: Collection[str]) -> str | None:
 def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) -> Record:
     """Return the record to publish, field by field, so that a field added later stays private until it is named."""
     recipe = dict(record.recipe)
-    text = str(recipe.get("calibration", DEFAULT_TEXT))
-    if text != DEFAULT_TEXT:
-        if copies := [name for name in sent if f"/{text}".endswith(f"/{name}")]:
-            recipe["calibration"] = max(copies, key=len)
-        elif not is_listed_dataset(text):
-            recipe["calibration"] = LOCAL_TEXT
+    if isinstance(texts := recipe.get("calibration"), list):
+        recipe["calibration"] = [_public_text(text, sent) for text in texts]
+    elif texts:
+        recipe["calibration"] = _public_text(texts, sent)
+    if "baseline" in recipe and not is_listed_model(recipe["baseline"]):
+        del recipe["baseline"]
     return Record(
         source=source.id,
         revision=source.revision,
@@ -192,6 +194,15 @@ def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) ->
         shards=record.shards,
         moeq_version=record.moeq_version,
     )
+
+
+def _public_text(text: str, sent: Collection[str]) -> str:
+    """Return the name by which readers find a calibration text, or `LOCAL_TEXT` if they cannot."""
+    if text == DEFAULT_TEXT:
+        return text
+    if copies := [name for name in sent if f"/{text}".endswith(f"/{name}")]:
+        return max(copies, key=len)
+    return text if is_listed_dataset(text) else LOCAL_TEXT
 
 
 def _size(content: Content) -> int:

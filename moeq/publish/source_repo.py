@@ -8,7 +8,7 @@ from typing import Literal
 from huggingface_hub import HfApi, RepoFile, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from moeq.checkpoint.hub import status_of
+from moeq.checkpoint.hub import parse_address, status_of
 from moeq.checkpoint.hub_cache import cached_origin
 from moeq.checkpoint.location import Location
 from moeq.checkpoint.record import Record
@@ -74,6 +74,12 @@ def is_listed_dataset(text: str) -> bool:
         return False
     dataset = "/".join(text.removeprefix(DATASET_PREFIX).split("/")[:2]).partition("@")[0]
     return _access(dataset, "dataset") != "private"
+
+
+def is_listed_model(name: str) -> bool:
+    """Return whether a name is that of a Hub model that anyone can find. It takes a token to ask."""
+    address = None if Path(name).is_absolute() else parse_address(name)
+    return bool(address and get_token() and _access(address[0], "model") != "private")
 
 
 def _access(repo: str, repo_type: str) -> Access:

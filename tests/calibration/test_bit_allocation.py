@@ -7,7 +7,7 @@ from moeq.calibration.bit_allocation import allocate_bits, spend
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
-from moeq.modeling.text.files import CALIBRATION_TEXT
+from moeq.modeling.text.calibration_set import CalibrationSet
 from tests.support.models import tiny_model
 
 CANDIDATES = [SCHEMES[name] for name in ("mxfp4", "w8a16", "bf16")]
@@ -46,7 +46,7 @@ def test_the_bits_go_to_the_sensitive_layer_and_into_the_recipe(lopsided, tmp_pa
 
 def test_scales_count_towards_the_bits(lopsided):
     def allocate(bits):
-        return allocate_bits(Checkpoint.open(lopsided), CANDIDATES, bits, CALIBRATION_TEXT, 16, "cpu")
+        return allocate_bits(Checkpoint.open(lopsided), CANDIDATES, bits, CalibrationSet(tokens=16), "cpu")
 
     assert set(allocate(4.25).values()) == {SCHEMES["mxfp4"]}
     assert set(allocate(16).values()) == {SCHEMES["bf16"]}

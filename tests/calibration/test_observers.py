@@ -14,7 +14,7 @@ from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
 from moeq.modeling import layerwise
 from moeq.modeling.layerwise import LayerwiseModel
-from moeq.modeling.text.files import CALIBRATION_TEXT
+from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.quantizers.rtn import quantize_expert
 from tests.support.calibration import TOKENS, calibrated_experts, parts_of, windows_of
 from tests.support.models import tiny_model
@@ -22,7 +22,7 @@ from tests.support.models import tiny_model
 
 def observed(source):
     """Return a calibration pass that has been through both layers."""
-    calibration = CalibrationPass(source, CALIBRATION_TEXT, TOKENS, "cpu")
+    calibration = CalibrationPass(source, CalibrationSet(tokens=TOKENS), "cpu")
     with calibration.observe({layer.name: SCHEMES["mxfp4"] for layer in source.layers}, hessians=True) as observers:
         assert [observer.layer.index for observer in observers] == [0, 1]
     return calibration
@@ -106,7 +106,7 @@ def test_a_layer_that_never_runs_is_an_error_and_not_a_gap(source, monkeypatch):
 def test_a_cut_that_the_user_did_not_ask_for_is_a_warning(
     source, tmp_path, caplog, monkeypatch, length, tokens, warned
 ):
-    monkeypatch.setattr("moeq.calibration.observers.CALIBRATION_TOKENS", 512)
+    monkeypatch.setattr("moeq.modeling.text.calibration_set.CALIBRATION_TOKENS", 512)
     (text := tmp_path / "long.txt").write_text("a" * length)
     moeq.quantize(source.folder, tmp_path / "out", scheme="mxfp4", calibration=text, calibration_tokens=tokens)
     warnings = " ".join(record.message for record in caplog.records if record.levelno == logging.WARNING)

@@ -55,6 +55,9 @@ def test_a_recipe_is_read_as_people_save_it(data, tmp_path):
         ("max_shard_size: 2000,5MB", "such as 5GB"),
         ("max_shard_size: 5 parsecs", "such as 5GB"),
         ("bits: nan", "up to 16"),
+        ("min_top1: 95", "such as 0.95"),
+        ("max_kl: -1", "from 0 up"),
+        ("calibration: [these are the words of a text and no name]", "Put the text itself in a file"),
         ("tp: 1.5", "a whole number"),
         ("tp: true", "a whole number"),
         ("group_size: 48", "16, 32, 64"),
@@ -86,7 +89,7 @@ def test_a_bad_recipe_is_refused_by_name(text, message, tmp_path):
     [
         ("tp: 010", {"tp": 10}),
         ("layers:\n  010: bf16", {"layers": {10: {"scheme": "bf16"}}}),
-        ("calibration: no", {"calibration": "no"}),
+        ("calibration: no", {"calibration": ("no",)}),
         ("shared_experts: Off\nstatic_activations: YES", {"static_activations": True}),
         ("group_size: channel\nmethod: RTN", {"group_size": 0, "method": "nearest"}),
         ("max_shard_size: 1.5GiB", {"max_shard_size": 3 * 2**29}),
@@ -120,7 +123,25 @@ def test_flags_override_the_recipe_and_what_belonged_to_them(tmp_path):
 
 def test_a_text_is_found_beside_its_recipe(tmp_path):
     (tmp_path / "my text.txt").touch()
-    assert loaded("calibration: my text.txt", tmp_path).calibration == str(tmp_path / "my text.txt")
+    assert loaded("calibration: my text.txt", tmp_path).calibration == (str(tmp_path / "my text.txt"),)
+
+
+def test_several_texts_and_a_baseline_are_found_beside_their_recipe(tmp_path):
+    (tmp_path / "a.txt").touch()
+    (tmp_path / "last").mkdir()
+    recipe = loaded("calibration: [default, a.txt, ./a.txt]\nbaseline: last\nmax-kl: 5e-2\nmin_top1: 0.9", tmp_path)
+    gates = {"max_kl": 0.05, "min_top1": 0.9, "baseline": str(tmp_path / "last")}
+    assert recipe.to_json() == {"calibration": ["default", str(tmp_path / "a.txt")], **gates}
+    assert loaded("baseline: me/model@v1", tmp_path).baseline == "me/model@v1"
+
+
+def test_a_dictionary_means_what_a_file_does():
+    typed = {"version": 1, "scheme": "w4a16", "group-size": 64, "layers": {"0-1": "bf16", 5: "w8a16"}}
+    assert load_recipe(typed) == MEANING
+    with pytest.raises(MoeqError, match="Did you mean scheme"):
+        load_recipe({"sheme": "mxfp4"})
+    with pytest.raises(MoeqError, match="or a dictionary"):
+        load_recipe(["mxfp4"])
 
 
 WORDS = (

@@ -29,6 +29,6 @@ def test_the_kernel_ready_checkpoint_converts_to_the_standard_one(tmp_path):
 
 def test_every_key_of_a_recipe_keeps_its_meaning():
     layers = {0: {"scheme": "bf16"}, 1: {"scheme": "bf16"}, 3: {"scheme": "w4a8", "group_size": 0}}
-    rounding = "w4a8", 64, True, True, "search", "default", 1024, 5.5
+    rounding = "w4a8", 64, True, True, "search", ("default",), 1024, None, 5.5
     placement = "hopper", "vllm", "compressed-tensors", 2, 4 * 2**30
     assert load_recipe(V1 / "every-key.yaml") == Recipe(*rounding, *placement, layers)

@@ -2,9 +2,8 @@
 
 from moeq.calibration.observers import CalibrationPass
 from moeq.checkpoint.to_torch import as_tensor
-from moeq.modeling.text.files import CALIBRATION_TEXT
+from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.modeling.text.tokenizer import load_tokenizer
-from moeq.modeling.text.windows import token_windows
 from moeq.pipeline.calibrated_rounding import CalibratedRounding
 from moeq.pipeline.tasks import ExpertTask, TaskContext, run_batch
 
@@ -20,7 +19,7 @@ class TorchCodec:
 
 def calibrated_experts(source, scheme, method, tokens=TOKENS, device="cpu"):
     """Return every expert by its layer's index and its own, and the text's coverage. A layer is one batch."""
-    calibration, experts = CalibrationPass(source, CALIBRATION_TEXT, tokens, device), {}
+    calibration, experts = CalibrationPass(source, CalibrationSet(tokens=tokens), device), {}
     with calibration.observe({layer.name: scheme for layer in source.layers}, method != "nearest") as observers:
         for observer in observers:
             layer = observer.layer
@@ -39,4 +38,4 @@ def parts_of(expert):
 
 
 def windows_of(source, tokens=TOKENS):
-    return token_windows(CALIBRATION_TEXT, load_tokenizer(source), tokens)
+    return CalibrationSet(tokens=tokens).windows(load_tokenizer(source))

@@ -5,21 +5,32 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-import fsspec
-
 from moeq.checkpoint.location import expanded
+from moeq.display.text import counted
 from moeq.errors import MoeqError
 from moeq.modeling.text.chat import Chat
-from moeq.modeling.text.messages import is_conversation
+from moeq.modeling.text.messages import check_encodable, is_conversation
 from moeq.modeling.text.records import read_record
 
-TextPath = str | os.PathLike[str]
-"""The path of a text file, or its `hf://datasets/...` address."""
+
+@dataclass(frozen=True)
+class InlineText:
+    """A text that was given in Python, as its documents. It prints without them, so no message or file holds them."""
+
+    documents: tuple[str, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"a list of {counted(len(self.documents), 'string')}"
+
+
+TextPath = str | os.PathLike[str] | InlineText
+"""One text: the path of a file, an `hf://datasets/...` address, or the documents themselves."""
 PlainText = Iterable[str]
 """A text in consecutive pieces, so that a long one need not be in memory. The pieces can be read once."""
 Document = PlainText | Chat
@@ -49,19 +60,39 @@ def read_documents(text: TextPath) -> Iterator[Document]:
 
     A .txt is one document, less any blank space at its end. Blank documents are left out.
     """
-    name = os.fspath(text)
-    path = _download(name) if name.startswith("hf:/") else _local_file(name)
+    documents = _inline_documents(text) if isinstance(text, InlineText) else _file_documents(str(text))
+    if (first := next(documents, None)) is None:
+        raise MoeqError(f"{text} holds no text. Give one with some text in it.")
+    yield first
+    yield from documents
+
+
+def is_hub_address(text: TextPath) -> bool:
+    """Return whether a text lies on the Hub."""
+    return str(text).startswith("hf:/")  # a Path keeps only one of the slashes
+
+
+def _inline_documents(text: InlineText) -> Iterator[Document]:
+    for number, document in enumerate(text.documents, 1):
+        try:
+            check_encodable(document)
+        except ValueError as error:
+            raise MoeqError(f"String {number} of {text}: {error}.") from None
+        if not _is_blank(document):
+            yield [document]
+
+
+def _file_documents(name: str) -> Iterator[Document]:
+    path = _download(name) if is_hub_address(name) else _local_file(name)
     is_json = _suffix(name) != ".txt"
     _check_file(path, name, is_json)
     with _open(path) as file:
-        documents = _json_documents(file, name) if is_json else _txt_documents(file)
-        if (first := next(documents, None)) is None:
-            raise MoeqError(f"{name} holds no text. Give a file with some text in it.")
-        yield first
-        yield from documents
+        yield from _json_documents(file, name) if is_json else _txt_documents(file)
 
 
 def _open(path: Path) -> TextIO:
+    import fsspec
+
     # `fsspec.open` would read a `::` in the name as a chain of file systems.
     return fsspec.filesystem("file").open(path, "rt", encoding="utf-8-sig", compression="infer")
 

@@ -96,7 +96,7 @@ def _texts_of_column(key: str, value: Any) -> list[str]:
     """Return the texts in a column that has no part in the record's shape."""
     if is_conversation(value):
         return _texts(turns("user", value))
-    return [text for text in _strings(value) if key in ALWAYS_TEXT or _is_prose(text)]
+    return [text for text in _strings(value) if key in ALWAYS_TEXT or is_prose(text)]
 
 
 def _texts(messages: list[Json]) -> list[str]:
@@ -113,7 +113,7 @@ def _strings(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _is_prose(text: str) -> bool:
+def is_prose(text: str) -> bool:
     """Return whether a text has `PROSE_WORDS` words. In scripts that use no spaces, two letters count as one."""
     if len(text.split(maxsplit=PROSE_WORDS)) >= PROSE_WORDS:
         return True

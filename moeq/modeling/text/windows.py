@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("moeq")
 
+WINDOW_TOKENS = 512
+"""The number of tokens in a window, unless the user gives another."""
 TEMPLATE_DATE = datetime(2025, 1, 1)
 """The date that chat templates are given to print, so that a run's bytes do not depend on the day."""
 UNSETTLED_TOKENS = 64
@@ -46,7 +47,7 @@ class Excerpt:
         return message
 
 
-def token_windows(path: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> torch.Tensor:
+def token_windows(path: TextPath, tokenizer: Any, tokens: int | None, window: int = WINDOW_TOKENS) -> torch.Tensor:
     """Return the windows of `read_excerpt`, and log how much of a user's text they hold."""
     excerpt = read_excerpt(path, tokenizer, tokens, window)
     if path not in (CALIBRATION_TEXT, VERIFY_TEXT):
@@ -54,7 +55,7 @@ def token_windows(path: TextPath, tokenizer: Any, tokens: int | None, window: in
     return excerpt.windows
 
 
-def read_excerpt(path: TextPath, tokenizer: Any, tokens: int | None, window: int = 512) -> Excerpt:
+def read_excerpt(path: TextPath, tokenizer: Any, tokens: int | None, window: int = WINDOW_TOKENS) -> Excerpt:
     """Return the first `tokens` tokens of a text file, or all of them for None, in windows.
 
     Tokens past the last whole window are dropped; fewer than `window` in all give one short window.
@@ -62,7 +63,7 @@ def read_excerpt(path: TextPath, tokenizer: Any, tokens: int | None, window: int
     """
     import torch
 
-    name = os.fspath(path)
+    name = str(path)
     if window < 1 or (tokens is not None and tokens < 1):
         raise MoeqError(f"Cannot take {tokens} tokens in windows of {window}. Give positive numbers.")
     ids = _read_ids(path, tokenizer, None if tokens is None else tokens + 1)  # one more shows that it goes on
@@ -107,7 +108,7 @@ def _read_ids(path: TextPath, tokenizer: Any, wanted: int | None) -> list[int]:
         closed = templated or tokenizer.eos_token_id is None or ids[-1:] == [tokenizer.eos_token_id]
         separator = [] if closed else [tokenizer.eos_token_id]
     for warning in sorted(warnings):
-        log.warning(f"{os.fspath(path)}: {warning}")
+        log.warning(f"{path}: {warning}")
     return ids
 
 

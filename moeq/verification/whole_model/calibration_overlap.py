@@ -4,15 +4,15 @@ from pathlib import Path
 
 from torch import Tensor
 
-from moeq.calibration.observers import CALIBRATION_TOKENS
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError
+from moeq.modeling.text.calibration_set import CALIBRATION_TOKENS
 from moeq.modeling.text.digest import text_digest
 from moeq.modeling.text.files import CALIBRATION_TEXT, VERIFY_TEXT
+from moeq.modeling.text.sources import DEFAULT_TEXT
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import read_excerpt
-from moeq.pipeline.recipe import DEFAULT_TEXT
 from moeq.verification.options import VerifyOptions
 
 NGRAM = 32
