@@ -182,7 +182,7 @@ class Checkpoint:
 
     def read_linear(self, module: str) -> Matrix:
         """Return the weight of a module in `linears`, still quantized."""
-        return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix))
+        return self.linears[module].codec.decode(lambda suffix: self.read(module + suffix), module)
 
     def read_floats(self, name: str) -> np.ndarray:
         """Return the values of a small float tensor, such as a bias or a KV cache's scale, as flat float32."""

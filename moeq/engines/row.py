@@ -8,6 +8,7 @@ from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.traits import CheckpointTraits
 from moeq.families.roles import Role
 from moeq.formats.checkpoints.registry import FORMATS
+from moeq.formats.elements import FP16
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme
 
@@ -72,7 +73,8 @@ class Support:
         block = scheme.weights.block if scheme.weights.block in blocks else blocks[0]
         dynamic_activations = self.activations or preset.activations
         activations = scheme.activations if scheme.static else dynamic_activations
-        return Scheme(self.scheme, replace(preset.weights, block=block), activations)
+        scale = FP16 if scheme.weights.scale == FP16 else preset.weights.scale  # engines cast it to the model's type
+        return Scheme(self.scheme, replace(preset.weights, block=block, scale=scale), activations)
 
     def arithmetic_for(self, scheme: Scheme, model_type: str, chip: str) -> Arithmetic | None:
         """Return what the engine computes a stored `scheme` with, or None if that is the scheme itself."""

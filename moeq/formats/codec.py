@@ -93,7 +93,8 @@ class ExpertCodec:
         projections: dict[str, Matrix] = {}
         for weight_name in self.matrices:
             read_field = partial(self._read_field, prefix, index, rank, read, weight_name)
-            projections |= _split(weight_name, self.matrix(weight_name, index).decode(read_field))
+            joined = self.matrix(weight_name, index).decode(read_field, weight_name.module(prefix, index, rank))
+            projections |= _split(weight_name, joined)
         return _resized(Expert.of(projections), self.shape.hidden, len(self.channels[rank]))
 
     def ranges(self, prefix: str, index: int, rank: int | None = None) -> Iterator[tuple[str, int, int]]:

@@ -142,6 +142,7 @@ _HALVES = [value / 2 for value in minifloat("", exponent_bits=4, mantissa_bits=3
 E4M3_FNUZ = ElementType("e4m3fnuz", 8, -240.0, 240.0, 3, -7, (*_HALVES[:128], math.nan, *_HALVES[129:]))
 INT8 = integer("int8", bits=8, min=-127.0, max=127.0)
 INT4 = integer("int4", bits=4, min=-8.0, max=7.0)
+INT2 = integer("int2", bits=2, min=-2.0, max=1.0)  # only read
 # For kernels that store a sign and a magnitude, and so have no -8.
 INT4_BALANCED = integer("int4-balanced", bits=4, min=-7.0, max=7.0)
 

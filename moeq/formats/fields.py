@@ -31,6 +31,8 @@ class Derived(ABC):
 
     reads_bias = False
     """Whether the array follows from the module's bias too."""
+    other_values: str | None = None
+    """What it means if the stored array is not the computed one, where the weight's values then change with it."""
 
     @abstractmethod
     def compute(self, matrix: Matrix) -> np.ndarray:
@@ -90,7 +92,7 @@ class Field:
     @property
     def needed(self) -> bool:
         """Whether reading the matrix needs this tensor."""
-        return isinstance(self.part, str) or self.fold is not None
+        return isinstance(self.part, str) or self.fold is not None or self.part.other_values is not None
 
     def source(self, matrix: Matrix) -> np.ndarray:
         """Return the array that goes into the chain of layouts."""
@@ -170,8 +172,17 @@ class MatrixCodec:
             stored[field.suffix] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return stored
 
-    def decode(self, read: Callable[[str], np.ndarray]) -> Matrix:
+    def decode(self, read: Callable[[str], np.ndarray], module: str = "") -> Matrix:
         """Return the matrix in plain order, given a function that reads a stored tensor's bytes by its suffix."""
+        matrix = self.decode_parts(read)
+        for field in self.fields:
+            meaning = field.part.other_values if isinstance(field.part, Derived) else None
+            if meaning and not np.array_equal(self.decode_field(field, read), field.source(matrix)):
+                raise MoeqError(f"Tensor {module}{field.suffix} contradicts config.json: {meaning}")
+        return matrix
+
+    def decode_parts(self, read: Callable[[str], np.ndarray]) -> Matrix:
+        """Return the matrix's codes and scales, without regard to any zero points or order of its groups."""
         parts = {field.part: self.decode_field(field, read) for field in self.fields if isinstance(field.part, str)}
         matrix = QuantizedTensor(self.spec, **parts)
         for field in self.fields:

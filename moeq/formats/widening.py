@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from moeq.errors import MoeqError
 from moeq.formats.codec import ExpertCodec, Read
 from moeq.formats.elements import FP32
-from moeq.formats.fields import Field, Matrix, MatrixCodec
+from moeq.formats.fields import Derived, Field, Matrix, MatrixCodec
+from moeq.formats.layouts.base import ArrayType
+from moeq.formats.layouts.shapes import SwapAxes
 from moeq.formats.layouts.values import to_float32
 from moeq.formats.naming import WeightName
 from moeq.formats.schemes import QuantSpec, Scheme
@@ -24,31 +26,62 @@ ROWS_IN_A_WORD = 8
 """The most rows whose zero points are packed together."""
 
 
-def widened(matrix: Matrix) -> Matrix:
-    """Return a matrix with its values as float32, and with its bias. `casts.dequantize` is its twin in torch."""
+@dataclass(frozen=True)
+class ZeroPoints(Derived):
+    """The code that stands for zero under each scale, which is 0 in symmetric weights."""
+
+    other_values = (
+        "the weights are not symmetric. Set `sym` to false, or for AWQ `zero_point` to true, and `moeq quantize` reads "
+        "them as they are stored."
+    )
+
+    def compute(self, matrix: Matrix) -> np.ndarray:
+        return np.zeros(*self.array_type(matrix.spec, *matrix.shape))
+
+    def array_type(self, spec: QuantSpec, rows: int, columns: int) -> ArrayType:
+        return ArrayType(spec.scales_shape(rows, columns), np.dtype(np.int8))
+
+
+@dataclass(frozen=True)
+class GroupIndex(Derived):
+    """GPTQ's `g_idx`: the group that each input belongs to. Groups are runs of inputs unless they were reordered."""
+
+    other_values = (
+        "the groups are out of order. Set `desc_act` to true and `static_groups` to false, and `moeq quantize` reads "
+        "them as they are stored."
+    )
+
+    def compute(self, matrix: Matrix) -> np.ndarray:
+        return np.arange(matrix.shape[1], dtype=np.int32) // matrix.spec.block_shape(*matrix.shape)[1]
+
+    def array_type(self, spec: QuantSpec, rows: int, columns: int) -> ArrayType:
+        return ArrayType((columns,), np.dtype(np.int32))
+
+
+def widened(matrix: Matrix, zero_points: np.ndarray | None = None, groups: np.ndarray | None = None) -> Matrix:
+    """Return a matrix with its values as float32, and with its bias. `casts.dequantize` is its twin in torch.
+
+    An asymmetric matrix has a zero point for each scale. `groups` is its `GroupIndex`, if that is out of order.
+    """
     element = matrix.spec.element
     if element.values:
         codes = element.unpack(matrix.codes, np.stack) if element.is_packed else matrix.codes
         values = np.array(element.values, np.float32).take(codes)
     else:
         values = to_float32(matrix.codes.view(f"u{element.packed_bytes(1)}"), element)
+    if zero_points is not None:
+        values -= _spread(zero_points, matrix, groups)
     if matrix.scales is not None:
         steps = matrix.scales if matrix.global_scale is None else matrix.scales * matrix.global_scale
-        values *= _spread(steps, matrix)
+        values *= _spread(steps, matrix, groups)
     return QuantizedTensor(WIDENED.weights, np.ascontiguousarray(values).view(np.uint8), bias=matrix.bias)
 
 
-def less_zero_points(matrix: Matrix, zero_points: np.ndarray) -> Matrix:
-    """Return an asymmetric matrix as float32. It has a zero point for each scale."""
-    values = widened(replace(matrix, scales=np.ones_like(matrix.parts["scales"]))).codes.view(np.float32)
-    values = (values - _spread(zero_points, matrix)) * _spread(matrix.parts["scales"], matrix)
-    return QuantizedTensor(WIDENED.weights, values.view(np.uint8), bias=matrix.bias)
-
-
-def _spread(of_blocks: np.ndarray, matrix: Matrix) -> np.ndarray:
+def _spread(of_blocks: np.ndarray, matrix: Matrix, groups: np.ndarray | None) -> np.ndarray:
     """Return an array with an entry for each block of `matrix` as one with an entry for each value."""
     (rows, columns), (height, width) = matrix.shape, matrix.spec.block_shape(*matrix.shape)
-    return of_blocks.repeat(height, axis=0)[:rows].repeat(width, axis=1)[:, :columns]
+    of_rows = of_blocks.repeat(height, axis=0)[:rows]
+    return of_rows.repeat(width, axis=1)[:, :columns] if groups is None else of_rows.take(groups, axis=1)
 
 
 class WideningCodec(MatrixCodec):
@@ -61,6 +94,8 @@ class WideningCodec(MatrixCodec):
     @property
     def pieces(self) -> list[range]:
         """The runs of rows in which a linear module is read, since a table may be larger than memory."""
+        if any(SwapAxes() in field.chain for field in self.fields):  # no run of bytes holds a run of rows
+            return [range(self.rows)]
         unit = math.lcm(self.spec.block[0] or 1, ROWS_IN_A_WORD)
         step = unit * max(PIECE_VALUES // (unit * self.columns), 1)
         return [range(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
@@ -73,16 +108,32 @@ class WideningCodec(MatrixCodec):
     def decode_piece(self, piece: range, read: Read, module: str) -> Matrix:
         """Return the rows in one of `pieces` of the linear `module`."""
         ranges = self.piece_ranges(piece)
-        return self._of_rows(len(piece)).decode(lambda suffix: read(module + suffix, *ranges[suffix]))
+        return self._of_rows(len(piece)).decode(lambda suffix: read(module + suffix, *ranges[suffix]), module)
 
     def _of_rows(self, rows: int) -> "WideningCodec":
         return WideningCodec(self.fields, self.spec, rows, self.columns)
 
-    def decode(self, read: Callable[[str], np.ndarray]) -> Matrix:
-        return widened(super().decode(read))
+    def decode(self, read: Callable[[str], np.ndarray], module: str = "") -> Matrix:
+        matrix, zero_points, groups = self.decode_parts(read), None, None
+        for field in self.fields:
+            if field.part == ZeroPoints():
+                zero_points = self.decode_field(field, read)
+            elif field.part == GroupIndex():
+                groups = _checked_groups(self.decode_field(field, read), matrix, module + field.suffix)
+        return widened(matrix, zero_points, groups)
 
     def encode(self, matrix: Matrix, module: str) -> dict[str, np.ndarray]:
         raise MoeqError(f"{module} is stored in a way that moeq reads, but does not write.")
+
+
+def _checked_groups(groups: np.ndarray, matrix: Matrix, name: str) -> np.ndarray | None:
+    """Return the group index in the tensor `name`, or None for the -1s with which compressed-tensors means none."""
+    if (groups == -1).all():
+        return None
+    count = matrix.spec.scales_shape(*matrix.shape)[1]
+    if groups.min() < 0 or groups.max() >= count:
+        raise MoeqError(f"Tensor {name} names groups that are not among its {count}. Fetch the checkpoint again.")
+    return groups
 
 
 @dataclass(frozen=True)

@@ -201,6 +201,10 @@ class CheckpointFormat(ABC):
         """Return whether a checkpoint is in this format."""
         return metadata.quant_method == self.quant_method
 
+    def declaration_problems(self, metadata: CheckpointMetadata) -> list[str]:
+        """Return a message for each way in which the format's engine would mistake a checkpoint that moeq can read."""
+        return []
+
     def read_target(self, metadata: CheckpointMetadata) -> str | None:
         """Return the name of the target that a checkpoint was laid out for, or None if it is in plain order."""
         return None

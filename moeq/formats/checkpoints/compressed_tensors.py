@@ -20,7 +20,7 @@ from moeq.formats.checkpoints.kv_cache import DYNAMIC, FUSED, LATENT, LATENT_PRO
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
 from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
-from moeq.formats.checkpoints.zero_points import ZERO_POINT, zero_point_field
+from moeq.formats.checkpoints.zero_points import G_IDX, ZERO_POINT, zero_point_field
 from moeq.formats.elements import E2M1, E4M3, E8M0, FP32, INT4, INT8
 from moeq.formats.fields import Derived, Field, Matrix, Unread, floats
 from moeq.formats.layouts.base import ArrayType
@@ -104,22 +104,28 @@ class CompressedTensors(CheckpointFormat):
         inputs, activations = group.get("input_activations"), None
         if inputs:
             activations = replace(_parse_spec(inputs), static=inputs.get("dynamic") is not True)
-        return with_scale_fmt(identify(_parse_spec(group["weights"]), activations), config)
+        scheme = with_scale_fmt(identify(_parse_spec(group["weights"]), activations), config)
+        return metadata.with_scale_type(scheme, f"{module}.weight_scale")
 
     def read_declared(self, matrix: StoredMatrix) -> Reading | None:
-        """Widen a matrix whose weights or inputs are asymmetric, which no scheme is."""
+        """Widen a matrix whose weights or inputs are asymmetric or whose groups are reordered, as no scheme's are."""
         config = matrix.checkpoint.quantization
         if config.get("transform_config") or ".weight_scale" not in matrix.tensors:
             return super().read_declared(matrix)
         group = _group_of(matrix.module, config)
         weights, inputs = group["weights"], group.get("input_activations") or {}
-        has_zero_points = not weights.get("symmetric", True) and ZERO_POINT in matrix.tensors
-        if not has_zero_points and inputs.get("symmetric", True):
+        beyond_schemes = []
+        if not weights.get("symmetric", True) and ZERO_POINT in matrix.tensors:
+            weights = weights | {"symmetric": True}
+            beyond_schemes.append(zero_point_field(matrix, weights["num_bits"]))
+        if G_IDX.suffix in matrix.tensors:
+            weights = weights | {"actorder": None}
+            beyond_schemes.append(G_IDX)
+        if not beyond_schemes and inputs.get("symmetric", True):
             return super().read_declared(matrix)
-        scheme = identify(_parse_spec(weights | {"symmetric": True} if has_zero_points else weights), None)
-        zero_points = [zero_point_field(matrix, scheme.weights.element.bits)] if has_zero_points else []
+        scheme = identify(_parse_spec(weights), None)
         skipped = [Field(name, one.dtype, Unread(one)) for name, one in matrix.tensors.items() if ".input_" in name]
-        return replace(Reading.of(matrix, scheme, [*self.fields(scheme), *zero_points, *skipped]), widens=True)
+        return replace(Reading.of(matrix, scheme, [*self.fields(scheme), *beyond_schemes, *skipped]), widens=True)
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
         # transformers gives all experts the first group that names any, so those of the layers come first.
@@ -273,8 +279,8 @@ def _parse_spec(arguments: Json) -> QuantSpec:
     element = ELEMENTS.get((arguments["num_bits"], arguments.get("type", "int")))
     if element is None or not arguments.get("symmetric", True) or arguments.get("actorder") in ("group", True):
         raise MoeqError(
-            "config.json declares numbers that are asymmetric with no zero points, reordered, or neither 4 nor 8 bits "
-            "wide, which moeq cannot read. Start from the unquantized model."
+            "config.json declares numbers that are asymmetric with no zero points, reordered with no g_idx, or "
+            "neither 4 nor 8 bits wide, which moeq cannot read. Start from the unquantized model."
         )
     match arguments["strategy"]:
         case "tensor":

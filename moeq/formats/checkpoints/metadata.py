@@ -1,10 +1,11 @@
 """The configs and tensor headers from which a format reads what a checkpoint holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from moeq.formats.dtypes import WEIGHT_ELEMENTS, TensorType
+from moeq.formats.elements import FP16
 from moeq.formats.schemes import PLAIN, Scheme
 from moeq.json_types import Json
 
@@ -52,6 +53,16 @@ class CheckpointMetadata:
     def has(self, module: str, *suffixes: str) -> bool:
         """Return whether `module` has a tensor with any of the suffixes."""
         return any(module + suffix in self.tensors for suffix in suffixes)
+
+    def with_scale_type(self, scheme: Scheme, scales: str) -> Scheme:
+        """Return `scheme` with fp16 scales if it is for integer weights alone, and the tensor `scales` has that type.
+
+        No config says which 16-bit type such scales have, and neither type holds the other's values.
+        """
+        stored = self.tensors.get(scales)
+        if scheme.weights.element.is_integer and scheme.activations is None and stored and stored.dtype == "F16":
+            return replace(scheme, weights=replace(scheme.weights, scale=FP16))
+        return scheme
 
     def plain_scheme(self, weight: str) -> Scheme | None:
         """Return the scheme of the tensor named `weight` if it holds unquantized floats, and otherwise None."""

@@ -54,7 +54,8 @@ class StoredLayer:
                 reading = down.applied_to(self._matrix(weight_name, 0, count))
             fields.append((weight_name, _stored_fields(reading, shape)))
         alike = ExpertCodec(down.scheme, shape, self.naming, tuple(fields))
-        keeps_codes = not down.widens and not self._blocks_span_gate_and_up(down.scheme.weights, shape)
+        widens = any(reading.widens for reading in readings if reading)
+        keeps_codes = not widens and not self._blocks_span_gate_and_up(down.scheme.weights, shape)
         if keeps_codes and is_stored(alike, self.prefix, self.metadata):
             return alike
         return self._widening(alike) or (alike if keeps_codes else None)

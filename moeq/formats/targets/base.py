@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from moeq.formats.elements import BF16, FP16
 from moeq.formats.fields import Field
 from moeq.formats.layouts.base import Layout
 from moeq.formats.layouts.shapes import round_up
@@ -85,6 +86,8 @@ class KernelLayout:
     variant: Variant = lambda scheme, shape, tp: scheme
     rotates: bool = False
     """Whether the kernel multiplies the input of down by a Hadamard matrix."""
+    takes_fp16_scales: bool = False
+    """Whether the scales may be fp16 in place of the preset's bf16, as those of an fp16 model's integers are."""
 
     def padded(self, scheme: Scheme, share: ExpertShape) -> tuple[int, int]:
         """Return the hidden and intermediate sizes of a rank's share, padded to `multiples` and to whole blocks."""
@@ -114,6 +117,9 @@ class Target:
 
     def kernel(self, scheme: Scheme) -> KernelLayout | None:
         """Return what the target's kernel for `scheme` reads, or None if it has no such kernel."""
+        named = self.kernels.get(scheme.name)
+        if scheme.weights.scale == FP16 and named and named.takes_fp16_scales:
+            scheme = replace(scheme, weights=replace(scheme.weights, scale=BF16))
         preset = scheme.preset if scheme.quantized else "bf16"
         return None if preset is None else self.kernels.get(preset)
 

@@ -12,8 +12,9 @@ from moeq.formats.targets.base import KernelLayout, MatrixInfo, Target, as_fp32,
 
 UNSHUFFLED = KernelLayout((as_fp32("scales"),))
 ON_EVERY_CARD = {
-    **dict.fromkeys(["bf16", "fp8-tensor", "fp8-channel", "w8a8", "w8a16"], UNSHUFFLED),
-    "w4a16": KernelLayout((with_layout(codes=FlipBits(0x88)),), groups=(128, 64, 32)),
+    **dict.fromkeys(["bf16", "fp8-tensor", "fp8-channel", "w8a8"], UNSHUFFLED),
+    "w8a16": replace(UNSHUFFLED, takes_fp16_scales=True),
+    "w4a16": KernelLayout((with_layout(codes=FlipBits(0x88)),), groups=(128, 64, 32), takes_fp16_scales=True),
 }
 
 

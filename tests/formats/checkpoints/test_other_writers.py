@@ -70,7 +70,8 @@ def test_kimi_int4(tmp_path):
         (kimi_config(group_size=64), "weight_scale is BF16"),
         (kimi_config() | {"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
-        ({"quant_method": "awq"}, "quant_method 'awq'"),
+        ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
+        ({"quant_method": "awq"}, "no form that moeq knows for quant_method awq"),
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, config, cause):
