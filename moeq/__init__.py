@@ -3,6 +3,7 @@
 The names below and `moeq.hf` are the whole public interface. Every other module is internal.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moeq.api import convert, inspect, quantize, selftest, tune, upload, verify
@@ -11,13 +12,15 @@ from moeq.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from moeq.loading.fused_moe import FusedMoE
+    from moeq.runtime.balance import balance
 
-__all__ = ["FusedMoE", "MoeqError", "convert", "inspect", "quantize", "selftest", "tune", "upload", "verify"]
+__all__ = ["FusedMoE", "MoeqError", "balance", "convert", "inspect", "quantize", "selftest", "tune", "upload", "verify"]
+
+_NEED_TORCH = {"FusedMoE": "moeq.loading.fused_moe", "balance": "moeq.runtime.balance"}
+"""The module of each public name that is imported only when it is used, since torch takes seconds to load."""
 
 
 def __getattr__(name: str) -> Any:
-    if name != "FusedMoE":
+    if name not in _NEED_TORCH:
         raise AttributeError(f"module 'moeq' has no attribute {name!r}")
-    from moeq.loading.fused_moe import FusedMoE  # it needs torch, which takes seconds to load
-
-    return FusedMoE
+    return getattr(import_module(_NEED_TORCH[name]), name)

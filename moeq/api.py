@@ -4,11 +4,17 @@ Keywords are the flags, and each returns what `--json` prints. Each imports what
 `import moeq` and `moeq --help` are quick.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from moeq.arguments import checked
 
+Texts = str | Path | Sequence[str | Path | Sequence[str]]
+"""A text's path or Hub address, a list of those, or a list of strings that are the text itself."""
+
+
+@checked
 def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]:
     """Return what a folder or a Hub model holds, and its size in each scheme, from its headers alone."""
     from moeq.checkpoint.reader import Checkpoint
@@ -17,6 +23,7 @@ def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]
     return describe_checkpoint(Checkpoint.open(model, revision, weights=False))
 
 
+@checked
 def quantize(
     model: str | Path,
     output: str | Path | None = None,
@@ -26,9 +33,9 @@ def quantize(
     engine: str | None = None,
     format: str | None = None,
     tp: int | None = None,
-    group_size: int | None = None,
+    group_size: int | str | None = None,
     method: str | None = None,
-    calibration: str | Path | None = None,
+    calibration: Texts | None = None,
     calibration_tokens: int | None = None,
     smooth: bool | None = None,
     static_activations: bool | None = None,
@@ -36,7 +43,7 @@ def quantize(
     dense: str | None = None,
     kv_cache: str | None = None,
     bits: float | None = None,
-    recipe: str | Path | None = None,
+    recipe: str | Path | Mapping[str, Any] | None = None,
     max_shard_size: int | str | None = None,
     device: str = "auto",
     revision: str | None = None,
@@ -81,6 +88,7 @@ def quantize(
     )
 
 
+@checked
 def convert(
     checkpoint: str | Path,
     output: str | Path,
@@ -117,6 +125,7 @@ def convert(
     )
 
 
+@checked
 def verify(
     checkpoint: str | Path,
     *,
@@ -163,6 +172,7 @@ def verify(
     return dict(result)
 
 
+@checked
 def selftest(checkpoint: str | Path | None = None, *, revision: str | None = None) -> dict[str, Any]:
     """Check the kernels on this machine's GPU: every scheme, or the layers of `checkpoint`."""
     from moeq.checkpoint.reader import Checkpoint
@@ -171,6 +181,7 @@ def selftest(checkpoint: str | Path | None = None, *, revision: str | None = Non
     return selftest.selftest(None if checkpoint is None else Checkpoint.open(checkpoint, revision))
 
 
+@checked
 def tune(
     checkpoint: str | Path,
     *,
@@ -191,6 +202,7 @@ def tune(
     return dict(tune_checkpoint(checkpoint, revision, options, device))
 
 
+@checked
 def upload(
     checkpoint: str | Path,
     repo: str,

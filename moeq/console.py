@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from moeq.errors import MoeqError
+
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 log = logging.getLogger("moeq")
@@ -53,12 +55,15 @@ def set_up_streams() -> None:
     log.setLevel(logging.INFO)
 
 
-def fail(message: str, code: int) -> NoReturn:
+def fail(error: MoeqError, as_json: bool) -> NoReturn:
     """Print an error and exit. torchrun ends with a summary of its own, so it is handed the message too."""
-    text = f"Error: {printable(message)}"
+    text = f"Error: {printable(str(error))}"
     with suppress(OSError):
         if started_by_torchrun() and (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
             details = {"py_callstack": text, "timestamp": str(int(time.time()))}
             Path(error_file).write_text(json.dumps({"message": {"message": text, "extraInfo": details}}))
         print(text, file=sys.stderr)
-    sys.exit(code)
+    if as_json and not (started_by_torchrun() and os.environ.get("RANK", "0") != "0"):
+        with suppress(OSError):
+            print(json.dumps({"error": {"code": error.code, "message": str(error)}}, indent=2), flush=True)
+    sys.exit(error.exit_code)

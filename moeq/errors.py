@@ -20,12 +20,33 @@ class MoeqError(Exception):
     """A refusal of the input or the flags, whose message names the cause and the way out."""
 
     exit_code = 2
+    code = "refused"
+    """The kind of error, as `--json` gives it. Scripts rely on it, so it never changes."""
 
 
 class RunError(MoeqError):
     """A failure of a run whose input was accepted."""
 
     exit_code = 1
+    code = "run_failed"
+
+
+class OutOfMemory(RunError):
+    """A failure to allocate memory, as the command line reports it."""
+
+    code = "out_of_memory"
+
+
+class InvalidArgument(MoeqError):
+    """A refusal of a flag or a keyword that is unknown, missing, of the wrong kind, or at odds with another."""
+
+    code = "invalid_argument"
+
+
+class NotFound(MoeqError):
+    """A refusal of a model, or of a checkpoint's source, that is not where it was said to be."""
+
+    code = "not_found"
 
 
 class NotFinite(MoeqError):
@@ -33,6 +54,8 @@ class NotFinite(MoeqError):
 
     A caller that knows the tensor's full name raises it again with that.
     """
+
+    code = "not_finite"
 
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} holds NaN or infinite values. The model is damaged: fetch or export it again.")
@@ -59,5 +82,5 @@ def look_up(kind: str, typed: str, table: Mapping[str, T], aliases: Mapping[str,
     name = str(typed).strip().lower().replace("_", "-")
     name = (aliases or {}).get(name, name)
     if name not in table:
-        raise MoeqError(f"Unknown {kind} {typed!r}. {suggestion(name, table)}")
+        raise InvalidArgument(f"Unknown {kind} {typed!r}. {suggestion(name, table)}")
     return table[name]

@@ -120,3 +120,31 @@ def test_running_out_of_memory_is_a_message(allocate, tiny, capsys, monkeypatch)
     monkeypatch.setattr(api, "verify", lambda *_, **__: allocate())
     code, _, error = run_moeq(capsys, "verify", tiny)
     assert code == 1 and error.startswith("Error: Out of memory.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "code"),
+    [
+        ("inspect /no/such/model", 2, "not_found"),
+        ("quantize {tiny} --scheme fp9", 2, "invalid_argument"),
+        ("quantize {tiny} --tp two", 2, "invalid_argument"),
+        ("verify {tiny} --no-such-flag", 2, "invalid_argument"),
+        ("convert {tiny}", 2, "invalid_argument"),
+        ("list", 2, "invalid_argument"),
+        ("quantize {tiny} --scheme fp8 -o {tiny}", 2, "refused"),
+        ("selftest", 1, "out_of_memory"),
+    ],
+)
+def test_with_json_an_error_is_json_too(arguments, status, code, tiny, capsys, monkeypatch):
+    monkeypatch.setattr(api, "selftest", lambda *_, **__: bytes(2**50))
+    words = arguments.format(tiny=tiny).split()
+    found, printed, error = run_moeq(capsys, *words, "--json")
+    assert found == status
+    assert json.loads(printed) == {"error": {"code": code, "message": error.removeprefix("Error: ").rstrip()}}
+    assert run_moeq(capsys, *words) == (status, "", error)
+
+
+def test_calibration_takes_several_texts_and_never_reads_a_name_as_one(tiny, tmp_path, capsys):
+    flags = ["quantize", tiny, "--scheme", "mxfp4", "--dry-run", "--calibration", "default", "--calibration"]
+    code, _, error = run_moeq(capsys, *flags, "The name of my own notes is here")
+    assert code == 2 and "There is no file The name of" in error

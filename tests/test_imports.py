@@ -14,7 +14,7 @@ ORDER = {
         *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats", "families"),
         *("quantizers", "runtime", "checkpoint", "loading", "engines", "inspection", "modeling", "calibration"),
         *("pipeline", "verification", "tuning", "publish", "listing", "integrations"),
-        *("api", "hf", "console", "cli", "__main__"),
+        *("arguments", "api", "hf", "console", "flags", "cli", "__main__"),
     ],
     "moeq.formats": [
         *("elements", "schemes", "tensor", "casts", "dtypes", "moe", "naming", "layouts", "finite", "fields"),

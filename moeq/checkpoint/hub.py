@@ -21,6 +21,8 @@ MAX_MESSAGE_LENGTH = 400
 class HubError(MoeqError):
     """An error for a request that the Hub refused, or did not answer."""
 
+    code = "hub_error"
+
 
 def parse_address(text: str) -> tuple[str, str | None] | None:
     """Return the Hub id and the revision in `owner/name`, an hf:// address or a model's web address."""

@@ -11,7 +11,7 @@ from moeq.checkpoint.header import parse_header
 from moeq.checkpoint.hub import client_errors, explain, hub_errors, list_files, parse_address
 from moeq.checkpoint.hub_cache import cached_listing, cached_origin, cached_snapshot, has_blob
 from moeq.checkpoint.shard_file import ShardFile
-from moeq.errors import MoeqError, RunError
+from moeq.errors import MoeqError, NotFound, RunError
 
 log = logging.getLogger("moeq")
 
@@ -110,7 +110,7 @@ def locate(model: str | Path, revision: str | None = None) -> Location:
         raise MoeqError(f"{model} is a file. Give the folder that holds config.json and the .safetensors files.")
     address = parse_address(str(model))
     if address is None:
-        raise MoeqError(f"{model} is neither a folder nor a Hub id of the form owner/name.")
+        raise NotFound(f"{model} is neither a folder nor a Hub id of the form owner/name.")
     from huggingface_hub.utils import disable_progress_bars
 
     hub_id, revision_in_address = address

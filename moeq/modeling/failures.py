@@ -19,9 +19,13 @@ class UnsupportedModel(MoeqError):
     No other failure may be of this kind, since verify passes over it.
     """
 
+    code = "unsupported_model"
+
 
 class ExpertsMismatch(MoeqError):
     """The error for a model whose own experts compute something else than FusedMoE does."""
+
+    code = UnsupportedModel.code
 
 
 def raise_if_out_of_memory(error: BaseException | None) -> None:

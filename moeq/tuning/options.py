@@ -19,9 +19,9 @@ class TuneOptions:
     seconds: float
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tokens, Sequence) or not all(type(count) is int and count >= 1 for count in self.tokens):
+        if any(count < 1 for count in self.tokens):
             raise MoeqError(f"--tokens takes numbers of tokens, each 1 or more; not {self.tokens!r}.")
-        if not isinstance(self.seconds, int | float) or not 0 < self.seconds <= 24 * 60 * 60:
+        if not 0 < self.seconds <= 24 * 60 * 60:
             raise MoeqError(f"--seconds is the time for the search, above 0 and up to a day; not {self.seconds!r}.")
 
     @property

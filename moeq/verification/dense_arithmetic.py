@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Self
 
 from moeq.engines import ENGINES, CheckpointTraits, Served
-from moeq.formats.checkpoints.registry import FORMATS
+from moeq.formats.checkpoints.registry import READ_FORMATS
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import Scheme
 
@@ -48,7 +48,7 @@ def _served_scheme(traits: CheckpointTraits, served: Served | None, stored: Sche
     """
     if served is None or stored.activations is None:
         return stored
-    if FORMATS[traits.format].kernel_ready:
+    if READ_FORMATS[traits.format].kernel_ready:
         is_fp8 = stored.weights.element == E4M3 and stored.weights.granularity != "group"
         return stored if is_fp8 else replace(stored, activations=None)
     row = ENGINES[served.engine].linear_row_for(traits, served.chip, stored)

@@ -135,7 +135,7 @@ def test_a_failed_write_leaves_the_old_file_whole(tiny, folder, use_rig, monkeyp
     ("options", "words"),
     [
         ({"tokens": [0]}, "--tokens"),
-        ({"tokens": 8}, "--tokens"),
+        ({"tokens": 8}, "tokens is 8"),
         ({"seconds": 0}, "--seconds"),
         ({"ep": 5}, "rank empty"),
     ],

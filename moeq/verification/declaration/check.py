@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.formats.checkpoints import modelopt, modelslim
+from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.schemes import WHOLE
 from moeq.verification.declaration import declared_schemes
 from moeq.verification.declaration.declared_schemes import declarations_of
@@ -26,12 +27,17 @@ from moeq.verification.declaration.target_check import target_problem
 
 def declaration_problems(checkpoint: Checkpoint) -> list[str]:
     """Return a message for each way in which an engine would mistake what a checkpoint's tensors are."""
-    problems = list(DECLARATION_CHECKS[checkpoint.format.name](checkpoint))
+    problems = list(DECLARATION_CHECKS.get(checkpoint.format.name, _own_problems)(checkpoint))
     own_files = (CONFIG, *checkpoint.format.quant_config_files, *SHARED_FILES.get(checkpoint.format.name, ()))
     for name in checkpoint.documents:
         if name not in own_files:
             problems.append(f"{name} declares another format than config.json, and some engines prefer it. Remove it.")
     return problems
+
+
+def _own_problems(checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield the messages of a format that checks its own declaration."""
+    yield from checkpoint.format.declaration_problems(CheckpointMetadata(checkpoint.documents, checkpoint.tensors))
 
 
 def _modelslim_problems(checkpoint: Checkpoint) -> Iterator[str]:
