@@ -14,9 +14,11 @@ def upload_text(result: Result) -> str:
     dry_run = result["dry_run"]
     total = f"{counted(len(result['files']), 'file')}, {size_text(result['bytes'])}"
     lines = [
-        f"{'Would upload' if dry_run else 'Uploaded'} {total}, to {result['url']}",
+        _outcome(result, total),
         f"Visibility: {'private' if result['private'] else 'public'}, since {result['visibility_reason']}",
     ]
+    if result["tag"]:
+        lines.append(f"Tag: {result['tag']}")
     if dry_run:
         lines += _section("To send", result["files"])
     lines += _section("Held back (--include sends one)", _by_folder(result["held_back"]))
@@ -25,6 +27,17 @@ def upload_text(result: Result) -> str:
     if dry_run:
         lines += ["", result["card"]]
     return "\n".join(lines)
+
+
+def _outcome(result: Result, total: str) -> str:
+    """Return the line that says where the files went, or would go."""
+    if not result["create_pr"]:
+        return f"{'Would upload' if result['dry_run'] else 'Uploaded'} {total}, to {result['url']}"
+    if result["dry_run"]:
+        return f"Would propose {total}, in a pull request to {result['url']}"
+    if result["pull_request"]:
+        return f"Proposed {total}, in {result['pull_request']}"
+    return f"Opened no pull request, since {result['url']} already holds these {total}"
 
 
 def _section(title: str, names: Sequence[str]) -> list[str]:

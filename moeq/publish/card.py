@@ -11,13 +11,17 @@ from moeq.checkpoint.accuracy import Accuracy, Measurement
 from moeq.checkpoint.module_groups import module_groups
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECIPE, Record
-from moeq.display.checkpoint import convert_command, experts_text, format_text, kv_cache_text
+from moeq.display.checkpoint import command_for, convert_command, experts_text, format_text, kv_cache_text
 from moeq.display.text import counted
 from moeq.display.verification import arithmetic_text
 from moeq.families.roles import Role
+from moeq.formats.schemes import SCHEMES
 from moeq.inspection import describe_checkpoint
 from moeq.json_types import Json
 from moeq.pipeline.recipe import recipe_yaml, saved_recipe
+from moeq.publish.own_card import OwnCard
+from moeq.publish.refs import Address
+from moeq.publish.repository import MAIN
 
 LOCAL_TEXT = "unpublished-text"
 """The name that a published recipe gives a calibration text which readers cannot fetch."""
@@ -41,37 +45,60 @@ ROLE_LABELS = {
 }
 
 
-def model_card(repo: str, record: Record, checkpoint: Checkpoint, inherited: Json, accuracy: Accuracy) -> str:
-    """Return the README.md for `repo`, from a checkpoint and its published record."""
+def model_card(
+    address: Address, record: Record, checkpoint: Checkpoint, inherited: Json, accuracy: Accuracy, own: OwnCard | None
+) -> str:
+    """Return the README.md of an upload, from a checkpoint, its published record and any card of the team's own."""
+    metadata = _metadata(record, inherited, own.metadata if own else {})
+    sections = _sections(address, record, checkpoint, inherited, accuracy)
+    text = own.around(sections) if own else f"# {_text(address.repo.partition('/')[2])}\n\n{sections}"
+    return f"---\n{metadata.to_yaml()}\n---\n\n{text}"
+
+
+def _metadata(record: Record, inherited: Json, own: Json) -> ModelCardData:
+    """Return the card's fields. A team's own replace the source's, but not what moeq knows of the checkpoint."""
+    own_tags = [own["tags"]] if isinstance(own.get("tags"), str) else own.get("tags") or []
+    known = {
+        "base_model": record.source or own.get("base_model"),
+        "base_model_relation": "quantized",
+        "tags": ["moeq", "moe", record.scheme, *(tag for tag in own_tags if tag not in SCHEMES)],
+    }
+    if own.get("license", inherited.get("license")) != inherited.get("license"):
+        inherited = {key: value for key, value in inherited.items() if not key.startswith("license")}
+    return ModelCardData(**{"library_name": "transformers"} | inherited | own | known)
+
+
+def _sections(address: Address, record: Record, checkpoint: Checkpoint, inherited: Json, accuracy: Accuracy) -> str:
+    """Return all that moeq says of a checkpoint.
+
+    A bare Hub id means main, and engines differ in how they take a revision. So another branch is downloaded first.
+    """
     description = describe_checkpoint(checkpoint)
-    metadata = ModelCardData(
-        **{"library_name": "transformers", **inherited},
-        base_model=record.source or None,
-        base_model_relation="quantized",
-        tags=["moeq", "moe", record.scheme],
-    )
-    name = repo.partition("/")[2]
+    model, name, download = address.repo, address.repo.partition("/")[2], None
+    if address.branch != MAIN:
+        name += f"-{address.branch.replace('/', '-')}"
+        model = f"./{name}"
+        download = shlex.join(["hf", "download", address.repo, "--revision", address.branch, "--local-dir", model])
     flags = description["convert_with"]
     licence = inherited.get("license_name") or inherited.get("license") or []
     template = _environment().get_template("card.md.jinja")
     return template.render(
-        metadata=metadata.to_yaml(),
-        repo=repo,
-        name=name,
+        model=model,
+        download=download,
         record=record,
         experts=experts_text(description),
         linears=_linears_by_role(checkpoint),
         kv_cache=kv_cache_text(description["kv_cache"]) if description["kv_cache"] else None,
         layout=format_text(description),
-        commands=_loaders_by_command(repo, description["loads_in"]),
+        commands=_loaders_by_command(model, description["loads_in"]),
         kernel_ready=bool(description["target"]),
         served=description["served"],
         cautions=description.get("cautions", []),
-        convert=convert_command(repo, name, flags) if flags else None,
+        convert=convert_command(model, name, flags) if flags else None,
         failures=accuracy.failures,
         measurement=accuracy.measurement,
         figures=_figures(accuracy),
-        verify=_verify_command(repo, record, accuracy.measurement),
+        verify=_verify_command(model, record, accuracy.measurement),
         recipe=recipe_yaml(record.recipe).decode().partition("\n")[2],
         recipe_file=RECIPE,
         is_text_unpublished=LOCAL_TEXT in saved_recipe(record.recipe).calibration,
@@ -93,10 +120,10 @@ def _linears_by_role(checkpoint: Checkpoint) -> dict[str, str]:
     }
 
 
-def _loaders_by_command(repo: str, loaders: list[Json]) -> dict[str, list[Json]]:
+def _loaders_by_command(model: str, loaders: list[Json]) -> dict[str, list[Json]]:
     commands: dict[str, list[Json]] = {}
     for loader in loaders:
-        commands.setdefault(loader["command"].replace("{model}", shlex.quote(repo)), []).append(loader)
+        commands.setdefault(command_for(loader["command"], model), []).append(loader)
     return commands
 
 
@@ -110,9 +137,9 @@ def _figures(accuracy: Accuracy) -> dict[str, str]:
     }
 
 
-def _verify_command(repo: str, record: Record, measurement: Measurement | None) -> str:
+def _verify_command(model: str, record: Record, measurement: Measurement | None) -> str:
     """Return the command that measures the checkpoint, in the arithmetic of the card's figures if it has any."""
-    words = ["moeq", "verify", repo]
+    words = ["moeq", "verify", model]
     if not record.source:
         words += ["--against", "SOURCE"]
     if measurement and measurement.engine:

@@ -9,7 +9,8 @@ from moeq.errors import MoeqError, RunError
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.publish.manifest import UploadManifest
 from moeq.publish.model_files import is_model_file
-from moeq.publish.repository import Repository, fetch_repository
+from moeq.publish.refs import Address, Refs, fetch_refs
+from moeq.publish.repository import MAIN, Repository
 from moeq.publish.source_repo import SourceRepo
 
 SHARD_NAME = re.compile(r"model(?:(?:\.safetensors)?-\d+-of-\d+)?\.safetensors", re.ASCII)
@@ -79,33 +80,54 @@ def stale_files(repository: Repository, manifest: UploadManifest) -> list[str]:
     return sorted(filter(is_stale, repository.files.keys() - {*manifest.shards, *manifest.files, RECORD}))
 
 
-def check_overwrites(repository: Repository, manifest: UploadManifest, overwrite: bool) -> list[str]:
-    """Return the files to replace or remove that are not as moeq uploaded them. Refuse those unless `overwrite`."""
+def check_overwrites(address: Address, refs: Refs, manifest: UploadManifest, overwrite: bool) -> list[str]:
+    """Return the files to replace or remove that are not as moeq uploaded them. Refuse those unless `overwrite`.
+
+    Another branch loses nothing that main still holds. A pull request is judged as if it were merged.
+    """
+    repository = refs.head
     touched = repository.files.keys() & {*manifest.shards, *manifest.files, RECORD, *stale_files(repository, manifest)}
     lost = [
         name
         for name in sorted(touched)
         if repository.sha256(name) not in (repository.uploaded.get(name), manifest.sha256.get(name))
     ]
+    if address.branch != MAIN:
+        lost = [name for name in lost if refs.main.sha256(name) != repository.sha256(name)]
     if lost and not overwrite:
         edited = [name for name in lost if name in repository.uploaded]
         foreign = [name for name in lost if name not in repository.uploaded]
         kinds = {"changed since moeq uploaded there": edited, "which moeq has no record of uploading": foreign}
         losses = "; and ".join(f"{_listed(names)}, {kind}" for kind, names in kinds.items() if names)
         raise MoeqError(
-            f"{repository.id} would lose {losses}. Choose another repository, or add --overwrite to replace them."
+            f"{repository} would lose {losses}. Choose another repository, or add --overwrite to replace them."
         )
     return lost
 
 
-def recheck_repository(repo: str, manifest: UploadManifest, private: bool, overwrite: bool) -> Repository:
-    """Return the repository as it is now, checked again, since it may have changed during a long step."""
-    if (repository := fetch_repository(repo)) is None:
-        raise RunError(f"{repo} has been removed during the upload. Run the same command again.")
-    if private and not repository.private:
-        raise MoeqError(f"{repo} is public, and was to be private. Make it private in its settings.")
-    check_overwrites(repository, manifest, overwrite)
-    return repository
+def check_tag(tagged: Repository | None, manifest: UploadManifest) -> None:
+    """Refuse a tag that exists, unless it names this very upload. Readers pin a tag, so moeq never moves one."""
+    if tagged is None:
+        return
+    expected = {**manifest.sha256, **{name: tagged.uploaded.get(name, "") for name in manifest.shards}}
+    if tagged.record.get("crc32") != manifest.record.shards or any(
+        tagged.sha256(name) != digest for name, digest in expected.items()
+    ):
+        raise MoeqError(
+            f"{tagged.id} has the tag {tagged.ref} already, on other files, and moeq never moves a tag. "
+            "Give --tag another name, or delete that tag on the Hub."
+        )
+
+
+def recheck_repository(address: Address, manifest: UploadManifest, private: bool, overwrite: bool) -> Repository:
+    """Return what the commit builds on as it is now, checked again, since it may have changed during a long step."""
+    if (refs := fetch_refs(address, manifest.record)) is None:
+        raise RunError(f"{address.repo} has been removed during the upload. Run the same command again.")
+    if private and not refs.main.private:
+        raise MoeqError(f"{address.repo} is public, and was to be private. Make it private in its settings.")
+    check_tag(refs.tagged, manifest)
+    check_overwrites(address, refs, manifest, overwrite)
+    return refs.head
 
 
 def _listed(names: list[str]) -> str:

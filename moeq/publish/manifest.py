@@ -23,7 +23,9 @@ from moeq.pipeline.recipe import recipe_yaml, saved_recipe
 from moeq.publish.card import LOCAL_TEXT, model_card
 from moeq.publish.card_metadata import inherited_metadata
 from moeq.publish.model_files import is_config
+from moeq.publish.own_card import OwnCard
 from moeq.publish.public_config import public_config
+from moeq.publish.refs import Address
 from moeq.publish.selection import CARD, select_files
 from moeq.publish.source_repo import SourceRepo, is_listed_dataset, is_listed_model
 
@@ -72,20 +74,28 @@ class UploadManifest:
 
 
 def build_manifest(
-    checkpoint: Checkpoint, record: Record, accuracy: Accuracy, source: SourceRepo, repo: str, include: Sequence[str]
+    checkpoint: Checkpoint,
+    record: Record,
+    accuracy: Accuracy,
+    source: SourceRepo,
+    address: Address,
+    include: Sequence[str],
+    own_card: OwnCard | None,
 ) -> UploadManifest:
-    """Return every file of an upload to `repo`. `source` holds only what its readers may learn of the source."""
+    """Return every file of an upload. `source` holds only what its readers may learn of the source."""
     folder = checkpoint.folder
     files, held_back = _side_files(folder, record, source, include)
     inherited = inherited_metadata(folder, files)
-    if "license" not in inherited:
+    if own_card and (secret := _secret_in(own_card.path, _local_paths(folder, record))):
+        raise MoeqError(f"{own_card.path} holds {secret}, and moeq publishes none. Take it out of that file.")
+    if "license" not in inherited and not (own_card and "license" in own_card.metadata):
         log.warning("The model card will name no licence: there is no `license` at the top of %s.", folder / CARD)
 
     if accuracy.measurement or accuracy.failures:
         checksums = {name: _crc32(files[name]) for name in inference_files(folder) if name in files}
         files[ACCURACY] = replace(accuracy, files=checksums).to_bytes()
     public = _public_record(record, source, files)
-    card = model_card(repo, public, checkpoint, inherited, accuracy)
+    card = model_card(address, public, checkpoint, inherited, accuracy, own_card)
     files |= {RECIPE: recipe_yaml(public.recipe), CARD: card.encode()}
     return UploadManifest(
         shards={name: folder / name for name in checkpoint.shards},

@@ -16,16 +16,29 @@ from moeq.checkpoint.record import RECORD
 from moeq.json_types import Json
 from moeq.publish.hub_calls import hub_call, optional_check, retried
 
+MAIN = "main"
+
 
 @dataclass(frozen=True)
 class Repository:
     """The Hub repository that an upload goes to, as it is at one commit."""
 
     id: str
+    ref: str
+    """The branch, tag or pull request whose latest commit this is."""
     commit: str
     private: bool
     files: dict[str, RepoFile]
     _digests: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.id if self.ref == MAIN else f"{self.id}@{self.ref}"
+
+    def at(self, ref: str) -> "Repository":
+        """Return the repository at another of its refs."""
+        with hub_call(f"read {ref} of {self.id}"):
+            commit = str(retried(HfApi().model_info)(self.id, revision=ref).sha)
+            return Repository(self.id, ref, commit, self.private, repo_files(self.id, commit))
 
     def read(self, name: str) -> bytes:
         """Download a small file, leaving nothing in the user's cache."""
@@ -60,13 +73,13 @@ class Repository:
 
 
 def fetch_repository(repo: str) -> Repository | None:
-    """Return the repository at its latest commit, or None if it does not exist."""
+    """Return the repository at the latest commit of main, or None if it does not exist."""
     with hub_call(f"read {repo}"):
         try:
             info = retried(HfApi().model_info)(repo, timeout=FIRST_CONTACT_SECONDS)
         except RepositoryNotFoundError:
             return None
-        return Repository(repo, str(info.sha), bool(info.private), repo_files(repo, info.sha))
+        return Repository(repo, MAIN, str(info.sha), bool(info.private), repo_files(repo, info.sha))
 
 
 def repo_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
@@ -75,25 +88,22 @@ def repo_files(repo: str, revision: str | None) -> dict[str, RepoFile]:
     return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
 
-def check_access(repo: str) -> tuple[Repository | None, bool]:
-    """Refuse a token that may not write to `repo`. Return the repository, and whether write access is certain."""
-    repository = fetch_repository(repo)
-    may_create = _may_create_repo(repo)
-    if repository is None:
-        return None, may_create
-    with hub_call(f"write to {repo}"), optional_check():
-        retried(HfApi().auth_check)(repo, write=True)
-    return repository, True
+def check_access(repo: str, exists: bool, create_pr: bool) -> bool:
+    """Refuse a token that may not write to `repo`, and return whether it is certain that it may.
 
-
-def _may_create_repo(repo: str) -> bool:
-    """Refuse an invalid token, and return whether it is a write token of the owner. For others, only trying tells."""
+    A pull request takes no rights over the repository. For a new one, only trying tells but for its owner's tokens.
+    """
     account: Json = {}
     with hub_call(f"sign in to write {repo}"), optional_check():
         account = retried(HfApi().whoami)()
-    owners = [account, *(org for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
-    is_owner = repo.partition("/")[0].lower() in (owner.get("name", "").lower() for owner in owners)
-    return is_owner and account.get("auth", {}).get("accessToken", {}).get("role") == "write"
+    role = account.get("auth", {}).get("accessToken", {}).get("role")
+    if not exists:
+        owners = [account, *(org for org in account.get("orgs", []) if org.get("roleInOrg") != "read")]
+        return role == "write" and repo.partition("/")[0].lower() in (owner.get("name", "").lower() for owner in owners)
+    if role == "read" or not create_pr:
+        with hub_call(f"write to {repo}"), optional_check():
+            retried(HfApi().auth_check)(repo, write=True)
+    return True
 
 
 def check_card(card: str) -> None:

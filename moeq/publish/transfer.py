@@ -15,7 +15,8 @@ from moeq.errors import RunError
 from moeq.publish.destination import stale_files
 from moeq.publish.hub_calls import hub_call, retried
 from moeq.publish.manifest import UploadManifest
-from moeq.publish.repository import Repository, repo_files
+from moeq.publish.refs import Address, commit_title
+from moeq.publish.repository import MAIN, Repository, repo_files
 
 log = logging.getLogger("moeq")
 
@@ -32,16 +33,29 @@ class PlannedCommit(NamedTuple):
     deleted: list[str]
 
 
-def store_files(repo: str, paths: Mapping[str, Path]) -> dict[str, CommitOperationAdd]:
-    """Send the large files that the Hub lacks, and return an operation that commits each of `paths`."""
+class Commit(NamedTuple):
+    """A commit's hash, and the branch or pull request that it is on."""
+
+    hash: str
+    ref: str
+
+
+def store_files(address: Address, ref: str, paths: Mapping[str, Path]) -> dict[str, CommitOperationAdd]:
+    """Send the large files that the Hub lacks, and return an operation that commits each of `paths` on `ref`."""
+    repo, create_pr = address.repo, _opens_pull_request(address, ref)
     stored: dict[str, CommitOperationAdd] = {}
     for batch in _batches(paths):
         log.info("Sending files %d to %d of %d.", len(stored) + 1, len(stored) + len(batch), len(paths))
         with hub_call(f"send {batch[0]} to {repo}", transferring=True):
             additions = {name: CommitOperationAdd(name, paths[name]) for name in batch}
-            HfApi().preupload_lfs_files(repo, additions.values(), free_memory=False)
+            HfApi().preupload_lfs_files(repo, additions.values(), revision=ref, create_pr=create_pr, free_memory=False)
         stored |= additions
     return stored
+
+
+def _opens_pull_request(address: Address, ref: str) -> bool:
+    """Return whether a commit on `ref` is to open the upload's pull request, which is so until that exists."""
+    return address.create_pr and ref == address.branch
 
 
 def _batches(paths: Mapping[str, Path]) -> Iterator[list[str]]:
@@ -57,9 +71,12 @@ def _batches(paths: Mapping[str, Path]) -> Iterator[list[str]]:
 
 
 def commit_files(
-    repo: str, manifest: UploadManifest, stored: Mapping[str, CommitOperationAdd], recheck: Callable[[], Repository]
-) -> str:
-    """Make the repository hold the upload, and return the last commit's hash.
+    address: Address,
+    manifest: UploadManifest,
+    stored: Mapping[str, CommitOperationAdd],
+    recheck: Callable[[], Repository],
+) -> Commit:
+    """Make the branch or the pull request hold the upload, and return the last commit.
 
     Each attempt starts from what `recheck` finds and has checked, since a commit whose answer was lost may have been
     applied. The Hub refuses a commit if someone else has made one since.
@@ -68,17 +85,28 @@ def commit_files(
     record = manifest.record_bytes(shard_sha256)
     contents = {RECORD: record, **manifest.files}
     sha256 = {RECORD: hashlib.sha256(record).hexdigest(), **manifest.sha256, **shard_sha256}
-    message = f"Upload {manifest.record.scheme} experts, written by moeq {manifest.record.moeq_version}"
+    repo, title = address.repo, commit_title(address, manifest.record)
 
     @retried
-    def attempt() -> str:
+    def attempt() -> Commit:
         repository = recheck()
         changed = [name for name, digest in sha256.items() if repository.sha256(name) != digest]
-        head = repository.commit
+        head = Commit(repository.commit, repository.ref)
+        if head.ref == MAIN != address.branch:  # made this late, it hardly ever serves main's model under its name
+            HfApi().create_branch(repo, branch=address.branch, revision=head.hash, exist_ok=True)
+            head = Commit(head.hash, address.branch)
         for added, deleted in plan_commits(changed, stale_files(repository, manifest), sha256, repository.files):
             additions = [stored.get(name) or CommitOperationAdd(name, contents[name]) for name in added]
             deletions = [CommitOperationDelete(name, is_folder=False) for name in deleted]
-            head = HfApi().create_commit(repo, [*additions, *deletions], commit_message=message, parent_commit=head).oid
+            made = HfApi().create_commit(
+                repo,
+                [*additions, *deletions],
+                commit_message=title,
+                revision=head.ref,
+                parent_commit=head.hash,
+                create_pr=_opens_pull_request(address, head.ref),
+            )
+            head = Commit(made.oid, made.pr_revision or head.ref)
         return head
 
     with hub_call(f"commit to {repo}", transferring=True):

@@ -7,11 +7,10 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import get_token
 from huggingface_hub.utils import disable_progress_bars
 
 from moeq.checkpoint.accuracy import Accuracy, read_accuracy
-from moeq.checkpoint.hub import parse_address
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
@@ -19,12 +18,21 @@ from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.output_folder import is_unfinished
-from moeq.publish.destination import Visibility, check_overwrites, choose_visibility, recheck_repository, stale_files
+from moeq.publish.destination import (
+    Visibility,
+    check_overwrites,
+    check_tag,
+    choose_visibility,
+    recheck_repository,
+    stale_files,
+)
 from moeq.publish.hub_calls import QUOTA_NOTE
 from moeq.publish.manifest import UploadManifest, build_manifest
+from moeq.publish.own_card import read_own_card
+from moeq.publish.refs import Address, create_tag, fetch_refs, parse_upload_address, pull_request_url
 from moeq.publish.repository import Repository, check_access, check_card, create_repository
 from moeq.publish.source_repo import SourceRepo, fetch_source, recorded_source
-from moeq.publish.transfer import check_arrival, commit_files, store_files
+from moeq.publish.transfer import Commit, check_arrival, commit_files, store_files
 from moeq.verification.declaration.target_check import target_problem
 
 log = logging.getLogger("moeq")
@@ -64,26 +72,30 @@ def upload(
     """Publish a checkpoint to `repo`. A dry run makes every check that needs no write, and needs no token."""
     if private and public:
         raise MoeqError("--private and --public contradict each other. Give one of them.")
-    repo = _repo_id(repo)
+    address = parse_upload_address(repo, revision, tag, create_pr)
+    repo, own_card = address.repo, None if card is None else read_own_card(card)
     opened, record = _open_checkpoint(checkpoint)
     accuracy = _check_accuracy(opened, record, force)
 
     has_token = _has_token(repo, dry_run)
     if has_token:
-        existing, may_write = check_access(repo)
+        refs = fetch_refs(address, record)
+        may_write = check_access(repo, exists=refs is not None, create_pr=create_pr)
         source = fetch_source(record, opened.location)
     else:
-        existing, may_write = None, True
+        refs, may_write = None, True
         source = recorded_source(record)
+    existing = refs.head if refs else None
     visibility = choose_visibility(existing, source, record, private=private, public=public)
     if source.access == "private" and not visibility.private:
         source = SourceRepo()  # its name, and its files beyond the model's, are private too
 
     opened.fetch()
-    manifest = build_manifest(opened, record, accuracy, source, repo, include)
+    manifest = build_manifest(opened, record, accuracy, source, address, include, own_card)
     sizes = manifest.sizes()
     stamps = _file_stamps(manifest)
-    overwritten = check_overwrites(existing, manifest, overwrite) if existing else []
+    check_tag(refs.tagged if refs else None, manifest)
+    overwritten = check_overwrites(address, refs, manifest, overwrite) if refs else []
     if has_token:
         check_card(manifest.card)
     _warn_of_limits(repo, visibility, source, sum(sizes.values()))
@@ -99,17 +111,25 @@ def upload(
     if not dry_run:
         if may_write and not existing:
             create_repository(repo, private=visibility.private, public=public)
-        recheck = partial(recheck_repository, repo, manifest, visibility.private, overwrite)
-        if recheck().private and not visibility.private:
+        recheck = partial(recheck_repository, address, manifest, visibility.private, overwrite)
+        head = recheck()
+        if head.private and not visibility.private:
             visibility = Visibility(True, "that is its owner's default")
-        commit = _send(repo, manifest, stamps, recheck)
-        check_arrival(repo, commit, sizes)
+        commit = _send(address, head.ref, manifest, stamps, recheck)
+        check_arrival(repo, commit.hash, sizes)
+        if tag:
+            create_tag(repo, tag, commit.hash)
+            check_tag(head.at(tag), manifest)  # someone else may have made it meanwhile
     return {
         "repo": repo,
-        "url": f"{HfApi().endpoint}/{repo}",
+        "url": address.url,
+        "revision": address.branch,
+        "tag": tag,
+        "create_pr": create_pr,
+        "pull_request": pull_request_url(repo, commit.ref) if commit else None,
         "private": visibility.private,
         "visibility_reason": visibility.reason,
-        "commit": commit,
+        "commit": commit.hash if commit else None,
         "files": list(sizes),
         "bytes": sum(sizes.values()),
         "held_back": manifest.held_back,
@@ -118,16 +138,6 @@ def upload(
         "dry_run": dry_run,
         "card": manifest.card,
     }
-
-
-def _repo_id(typed: str) -> str:
-    """Return the `owner/name` in a repository's id or address, or refuse it."""
-    repo, revision = parse_address(str(typed)) or ("", None)
-    if "/" not in repo:
-        raise MoeqError("The repository must be a valid Hub id of the form owner/name, such as my-team/my-model-fp8.")
-    if revision not in (None, "main"):
-        raise MoeqError(f"An upload goes to the main branch. Give {repo} without a revision.")
-    return repo
 
 
 def _open_checkpoint(checkpoint: str | Path) -> tuple[Checkpoint, Record]:
@@ -180,14 +190,16 @@ def _check_shards(checkpoint: Checkpoint, record: Record, size: int) -> None:
         raise MoeqError(f"{checkpoint.location.model} is damaged. {' '.join(damage[:3])} Copy it or quantize it again.")
 
 
-def _send(repo: str, manifest: UploadManifest, stamps: FileStamps, recheck: Callable[[], Repository]) -> str:
-    """Store and commit the files, unless one has changed since `stamps` were taken. Return the commit's hash."""
+def _send(
+    address: Address, ref: str, manifest: UploadManifest, stamps: FileStamps, recheck: Callable[[], Repository]
+) -> Commit:
+    """Store and commit the files, unless one has changed since `stamps` were taken. Return the last commit."""
     shows_progress = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
     with nullcontext() if shows_progress else disable_progress_bars():
-        stored = store_files(repo, manifest.paths)
+        stored = store_files(address, ref, manifest.paths)
         if _file_stamps(manifest) != stamps:
             raise RunError("The checkpoint changed during the upload, so nothing was committed. Run it again.")
-        return commit_files(repo, manifest, stored, recheck)
+        return commit_files(address, manifest, stored, recheck)
 
 
 def _file_stamps(manifest: UploadManifest) -> FileStamps:

@@ -44,6 +44,10 @@ def test_what_is_downloaded_again_verifies(hub, checkpoint, source):
     assert json.loads(json.dumps(result)) == {
         "repo": REPO,
         "url": f"{hub.url}/{REPO}",
+        "revision": "main",
+        "tag": None,
+        "create_pr": False,
+        "pull_request": None,
         "private": True,
         "visibility_reason": "the source is a local folder",
         "commit": hub.repos[REPO].refs["main"],
@@ -143,9 +147,9 @@ def test_shards_that_change_meanwhile_are_not_committed(hub, checkpoint):
     assert not hub.seen("/commit/")
 
 
-@pytest.mark.parametrize("repo", ["tiny", "", "/home/me/model", "me/a b", "me/a--b", "a/b/c", "me/a@dev", TOKEN])
+@pytest.mark.parametrize("repo", ["tiny", "", "/home/me/model", "me/a b", "me/a--b", "a/b/c", TOKEN])
 def test_a_bad_repository_name(hub, checkpoint, repo):
-    with pytest.raises(MoeqError, match=r"owner/name|without a revision") as caught:
+    with pytest.raises(MoeqError, match=r"owner/name") as caught:
         moeq.upload(checkpoint, repo)
     assert not hub.requests and TOKEN not in str(caught.value)
 

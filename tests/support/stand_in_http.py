@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 
 class Refusal(Exception):
@@ -21,6 +21,9 @@ class Repo:
     gated: bool = False
     commits: dict = field(default_factory=dict)
     refs: dict = field(default_factory=dict)
+    """The commit of each branch, and of each pull request's `refs/pr/N`."""
+    tags: dict = field(default_factory=dict)
+    pull_requests: list = field(default_factory=list)
 
     @property
     def files(self):
@@ -32,7 +35,7 @@ class Repo:
         return self.refs[ref]
 
     def at(self, revision):
-        commit = self.refs.get(revision, revision)
+        commit = (self.tags | self.refs).get(revision, revision)
         if commit not in self.commits:
             raise Refusal(404, f"Invalid rev id: {revision}", "RevisionNotFound")
         return commit, self.commits[commit]
@@ -44,6 +47,7 @@ class Request:
     path: str
     headers: dict
     body: bytes
+    query: dict = field(default_factory=dict)
     status: int = 0
     answered: int = 0
     """Bytes of the answer's body."""
@@ -76,7 +80,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def respond(self):
         headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(self.command, urlsplit(self.path).path, headers, self.read_body())
+        address = urlsplit(self.path)
+        request = Request(self.command, address.path, headers, self.read_body(), dict(parse_qsl(address.query)))
         if (answer := self.server.hub.answer(request)) is None:
             self.close_connection = True
             return

@@ -16,13 +16,14 @@ from huggingface_hub import constants, hf_api, set_client_factory
 from huggingface_hub.utils import _http, httpx
 
 from tests.support.stand_in_http import Fault, Handler, Refusal, Repo, is_large, oid, sha256
+from tests.support.stand_in_refs import RefRoutes
 from tests.support.stand_in_uploads import UploadRoutes
 
 TOKEN = "hf_standInDummyTokenThatOpensNothing00"
 REPO = r"([\w.-]+/[\w.-]+)"
 
 
-class StandInHub(UploadRoutes):
+class StandInHub(UploadRoutes, RefRoutes):
     """`TOKEN` belongs to the user "me", who may write under `owners`. Change the client's settings through `patch`."""
 
     def __init__(self, home):
@@ -180,7 +181,11 @@ ROUTES = {
     rf"GET /api/(?:models|datasets)/{REPO}(?:/revision/(.+))?": StandInHub.info,
     rf"GET /api/models/{REPO}/auth-check/write": StandInHub.auth_check,
     rf"GET /api/models/{REPO}/tree/([^/]+)/?": StandInHub.tree,
-    rf"GET /api/models/{REPO}/xet-write-token/.+": StandInHub.xet_token,
+    rf"GET /api/models/{REPO}/refs": StandInHub.list_refs,
+    rf"POST /api/models/{REPO}/branch/(.+)": StandInHub.create_branch,
+    rf"POST /api/models/{REPO}/tag/(.+)": StandInHub.create_tag,
+    rf"GET /api/models/{REPO}/discussions": StandInHub.discussions,
+    rf"GET /api/models/{REPO}/xet-write-token/(.+)": StandInHub.xet_token,
     rf"POST /api/models/{REPO}/preupload/(.+)": StandInHub.preupload,
     rf"POST /api/models/{REPO}/commit/(.+)": StandInHub.commit,
     rf"POST /{REPO}\.git/info/lfs/objects/batch": StandInHub.lfs_batch,

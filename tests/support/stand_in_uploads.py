@@ -6,6 +6,7 @@ import re
 import struct
 import time
 from fnmatch import fnmatch
+from urllib.parse import unquote
 
 import yaml
 
@@ -38,7 +39,7 @@ class UploadRoutes:
         return {}
 
     def preupload(self, request, repo_id, revision):
-        files = self._repo(request, repo_id, write=True).at(revision)[1]
+        files = self._writable(request, repo_id, revision).at(revision)[1]
         ignored, answers = files.get(".gitignore", b"").decode().split(), []
         for path in (file["path"] for file in json.loads(request.body)["files"]):
             answer = {"path": path, "uploadMode": "lfs" if is_large(path) else "regular"}
@@ -47,7 +48,8 @@ class UploadRoutes:
         return {"files": answers}
 
     def lfs_batch(self, request, repo_id):
-        self._repo(request, repo_id, write=True)
+        ref = json.loads(request.body).get("ref")  # the client names none for a pull request that it is yet to open
+        self._writable(request, repo_id, unquote(ref["name"]) if ref else "main", proposing=not ref)
         objects = json.loads(request.body)["objects"]
         for one in objects:
             if one["oid"] not in self.objects:
@@ -60,8 +62,8 @@ class UploadRoutes:
         self.objects[digest] = request.body
         return {}
 
-    def xet_token(self, request, repo_id):
-        self._repo(request, repo_id, write=True)
+    def xet_token(self, request, repo_id, revision):
+        self._writable(request, repo_id, "main" if revision == "None" else revision)
         expiry = int(time.time()) + 3600
         headers = {"X-Xet-Cas-Url": self.url, "X-Xet-Access-Token": XET_TOKEN, "X-Xet-Token-Expiration": str(expiry)}
         return 200, {"casUrl": self.url, "accessToken": XET_TOKEN, "exp": expiry}, headers
@@ -93,19 +95,28 @@ class UploadRoutes:
         return {"result": 1}
 
     def commit(self, request, repo_id, revision):
-        repo = self._repo(request, repo_id, write=True)
-        files = dict(repo.at(revision)[1])
-        for line in map(json.loads, request.body.splitlines()):
+        repo, proposes = self._writable(request, repo_id, revision), "create_pr" in request.query
+        header, *lines = map(json.loads, request.body.splitlines())
+        parent = header["value"].get("parentCommit", repo.refs[revision])
+        if parent != repo.refs[revision] and not proposes:
+            raise Refusal(412, "A commit has happened since. Please refresh and try again.")
+        files = dict(repo.at(parent)[1])
+        for line in lines:
             key, value = line["key"], line["value"]
-            if key == "header" and value.get("parentCommit", repo.refs[revision]) != repo.refs[revision]:
-                raise Refusal(412, "A commit has happened since. Please refresh and try again.")
             if key == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif key == "lfsFile":
                 if value["oid"] not in self.objects:
                     raise Refusal(400, "Your push was rejected because an LFS pointer pointed to no file")
                 files[value["path"]] = self.objects[value["oid"]]
-            elif key != "header" and files.pop(value["path"], None) is None:
+            elif files.pop(value["path"], None) is None:
                 raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
+        answer = {}
+        if proposes:
+            repo.pull_requests.append(
+                {"title": header["value"]["summary"], "author": "me", "status": "open", "base": revision}
+            )
+            revision = f"refs/pr/{len(repo.pull_requests)}"
+            answer["pullRequestUrl"] = f"{self.url}/{repo_id}/discussions/{len(repo.pull_requests)}"
         commit = repo.commit(files, revision)
-        return {"commitUrl": f"{self.url}/{repo_id}/commit/{commit}", "commitOid": commit}
+        return answer | {"commitUrl": f"{self.url}/{repo_id}/commit/{commit}", "commitOid": commit}
