@@ -65,7 +65,8 @@ def _metadata(record: Record, inherited: Json, own: Json) -> ModelCardData:
     }
     if own.get("license", inherited.get("license")) != inherited.get("license"):
         inherited = {key: value for key, value in inherited.items() if not key.startswith("license")}
-    return ModelCardData(**{"library_name": "transformers"} | inherited | own | known)
+    fields: Json = {"library_name": "transformers", **inherited, **own, **known}
+    return ModelCardData(**fields)
 
 
 def _sections(address: Address, record: Record, checkpoint: Checkpoint, inherited: Json, accuracy: Accuracy) -> str:
