@@ -21,6 +21,7 @@ from moeq.formats.schemes import SCHEMES
 from moeq.modeling.layerwise import LayerwiseModel, run_in_pieces
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
+from moeq.pipeline.served_schemes import SMOOTHED_BY_DEFAULT
 from moeq.verification.whole_model.metrics import standard_error, token_kl
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -30,17 +31,26 @@ QUANTIZED = [scheme for scheme in SCHEMES.values() if scheme.quantized]
 class Row(NamedTuple):
     scheme: str
     method: str
-    bits: str = ""
+    bits: float | None = None
+    smooth: bool | None = None
+
+    @classmethod
+    def parse(cls, name):
+        scheme, method, *rest = name.split(",")
+        bits = next((float(word) for word in rest if word not in SMOOTH_FLAGS), None)
+        return cls(scheme, method, bits, next((SMOOTH_FLAGS[word] for word in rest if word in SMOOTH_FLAGS), None))
+
+    @property
+    def flags(self):
+        smooth = [f"--{word}" for word, value in SMOOTH_FLAGS.items() if value == self.smooth]
+        return [f"--bits {self.bits:g}", *smooth] if self.bits else smooth
 
     def __str__(self):
-        return ".".join(filter(None, self))
+        return ",".join([self.scheme, self.method, *(flag.split()[-1].removeprefix("--") for flag in self.flags)])
 
 
-ROWS = [
-    Row(scheme.name, method)
-    for scheme in QUANTIZED
-    for method in (("nearest", "search", "gptq") if scheme.weights.element.bits == 4 else ("nearest",))
-] + [Row("mxfp4", "nearest", "5")]
+SMOOTH_FLAGS = {"smooth": True, "no-smooth": False}
+ROWS = [Row(scheme.name, method) for scheme in QUANTIZED for method in ("nearest", "gptq")]
 
 
 def logits(checkpoint, windows, device, scheme=None):
@@ -69,14 +79,15 @@ def source_logits(source, windows, path, device):
 
 
 def written(row, options):
-    """Calibration never rounds activations, so the schemes with one weight grid can share one checkpoint."""
-    if not row.bits:
+    """Rounding does not depend on the activations, so unsmoothed schemes with one weight grid share a checkpoint."""
+    is_smoothed = row.method != "nearest" and row.scheme in SMOOTHED_BY_DEFAULT if row.smooth is None else row.smooth
+    if not row.bits and not is_smoothed:
         alike = [scheme for scheme in QUANTIZED if scheme.weights == SCHEMES[row.scheme].weights]
-        row = row._replace(scheme=max(alike, key=lambda scheme: scheme.static).name)
+        row = row._replace(scheme=max(alike, key=lambda scheme: scheme.static).name, smooth=False)
     folder = options.work / str(row)
     if not folder.exists():
-        flags = {"scheme": row.scheme, "method": row.method, "bits": float(row.bits) if row.bits else None}
-        if SCHEMES[row.scheme].static or row.method != "nearest":
+        flags = row._asdict()
+        if SCHEMES[row.scheme].static or row.method != "nearest" or row.smooth or row.bits:
             flags |= {"calibration": options.calibration, "calibration_tokens": options.calibration_tokens}
         moeq.quantize(options.model, folder, device=options.device, **flags)
     return folder
@@ -114,7 +125,7 @@ def main():
     parser.add_argument("--calibration-tokens", type=int, default=8192)
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model and calibration alone")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("rows", nargs="*", metavar="SCHEME.METHOD[.BITS]", help="measure only these")
+    parser.add_argument("rows", nargs="*", metavar="SCHEME,METHOD[,BITS][,[no-]smooth]", help="measure only these")
     options = parser.parse_args()
     results = options.work / f"{options.text.name}.{options.tokens}"
     results.mkdir(parents=True, exist_ok=True)
@@ -122,14 +133,15 @@ def main():
     source = Checkpoint.open(options.model)
     windows = token_windows(options.text, load_tokenizer(source), options.tokens)
     expected = source_logits(source, windows, results / "source.npy", options.device)
-    print("| Scheme | Method | Bits | GB | KL | Top-1 |\n|---|---|--:|--:|--:|--:|")
-    for row in [Row(*name.split(".", 2)) for name in options.rows] or ROWS:
+    print("| Scheme | Method | Bits | GB | KL | Worst window | Top-1 |\n|---|---|--:|--:|--:|--:|--:|")
+    for row in list(map(Row.parse, options.rows)) or ROWS:
         if not (path := results / f"{row}.json").exists():
             path.write_text(json.dumps(measure(row, windows, expected, options)))
         found = json.loads(path.read_text())
-        name = f"{row.scheme} --bits {row.bits}" if row.bits else row.scheme
+        name = " ".join([row.scheme, *row.flags])
         sizes, kl = f"{found['bits']:.2f} | {found['bytes'] / 1e9:.2f}", f"{found['kl']:.4f} ± {found['error']:.4f}"
-        print(f"| `{name}` | {row.method} | {sizes} | {kl} | {found['top1']:.1%} |", flush=True)
+        worst = max(found["kl_by_window"])
+        print(f"| `{name}` | {row.method} | {sizes} | {kl} | {worst:.3f} | {found['top1']:.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import torch
 
+from moeq.calibration.held_out import held_out_rows
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import scheme_named
 from moeq.quantizers.calibrated import MatrixGroup, batch_size, quantize_groups
-from moeq.quantizers.hessian import expert_stats
+from moeq.quantizers.hessian import DAMPING, DOWN_DAMPING, SplitStats, outlier_weights
 from moeq.quantizers.rtn import quantize
 
 
@@ -46,7 +47,8 @@ def calibrate(experts, spec):
         gate, up, down = (weight.float() for weight in weights)
         hidden = torch.nn.functional.silu(rows @ gate.T) * (rows @ up.T)
         hidden @ down.T  # the layer's output, which the next layer would read
-        first, second = expert_stats(rows, hidden, gains)
+        weights = gains, outlier_weights(hidden.norm(dim=1)), held_out_rows(len(rows), rows.device)
+        first, second = SplitStats.of(rows, *weights, DAMPING), SplitStats.of(hidden, *weights, DOWN_DAMPING)
         firsts.append(MatrixGroup({"gate": gate, "up": up}, first))
         seconds.append(MatrixGroup({"down": down}, second))
     groups = [group for side in (firsts, seconds) for group in quantize_groups(side, spec, "gptq")]

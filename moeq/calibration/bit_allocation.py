@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from moeq.calibration.sensitivity import sensitivities
+from moeq.calibration.sinks import FIRST_TOKENS, sink_costs
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
@@ -14,6 +16,7 @@ from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import LayerwiseModel
 from moeq.modeling.replace_experts import stored_bytes
 from moeq.modeling.text.calibration_set import CalibrationSet
+from moeq.modeling.text.first_tokens import first_tokens
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.progress import progress_bar
 
@@ -25,29 +28,33 @@ WINDOW_TOKENS = 256
 
 
 def allocate_bits(
-    source: Checkpoint, candidates: Sequence[Scheme], bits: float, texts: CalibrationSet, device: str
+    source: Checkpoint, candidates: Mapping[Scheme, Scheme], bits: float, texts: CalibrationSet, device: str
 ) -> dict[int, Scheme]:
     """Return a scheme for each MoE layer, by its index, with a mean of at most `bits` per weight, scales included.
 
-    `candidates` go from narrow to wide.
+    `candidates` go from narrow to wide, and each has the scheme that it would be served in.
     """
-    sizes = {layer.index: [layer_bits(layer, scheme) for scheme in candidates] for layer in source.layers}
+    stored = list(candidates)
+    sizes = {layer.index: [layer_bits(layer, scheme) for scheme in stored] for layer in source.layers}
     weights = sum(layer.shape.count * layer.shape.weights_each for layer in source.layers)
     least = sum(row[0] for row in sizes.values())
     if least > bits * weights:
         raise MoeqError(
-            f"{candidates[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
+            f"{stored[0]} alone takes {least / weights:.4g} bits per weight with its scales, and --bits is "
             f"{bits:g}. Give more bits, or a narrower --scheme."
         )
-    windows = _spread_windows(source, texts)
-    quantized = [scheme for scheme in candidates if scheme.quantized]
+    model, tokenizer = LayerwiseModel(source, device), load_tokenizer(source)
+    windows = _spread_windows(texts.windows(tokenizer, WINDOW_TOKENS, quiet=True))
+    quantized = [served for scheme, served in candidates.items() if scheme.quantized]
     exact = [0.0 for scheme in candidates if not scheme.quantized]  # 16 bits cost nothing, which saves running them
     costs = {}
     with progress_bar("Measuring", sum(map(stored_bytes, source.layers))) as progress:
-        for index, added_kl in sensitivities(LayerwiseModel(source, device), windows, quantized):
-            costs[index] = added_kl + exact
+        through_sinks = sink_costs(model, first_tokens(tokenizer, FIRST_TOKENS), quantized)
+        for index, on_text in sensitivities(model, windows, quantized):
+            costs[index] = np.add(on_text, through_sinks.get(index, 0.0)).tolist() + exact
+            log.debug(f"Layer {index} adds a KL of {on_text} on the text, and {through_sinks.get(index)} by sinks.")
             progress.update(stored_bytes(source.layer(index)))
-    return {index: candidates[choice] for index, choice in spend(bits * weights, sizes, costs).items()}
+    return {index: stored[choice] for index, choice in spend(bits * weights, sizes, costs).items()}
 
 
 def layer_bits(layer: Layer, scheme: Scheme) -> int:
@@ -76,9 +83,8 @@ def spend(budget: float, sizes: Mapping[int, Sequence[int]], costs: Mapping[int,
         chosen[layer] = wider
 
 
-def _spread_windows(source: Checkpoint, texts: CalibrationSet) -> Tensor:
+def _spread_windows(windows: Tensor) -> Tensor:
     """Return a few windows of token ids, evenly spread over those that calibration reads."""
-    windows = texts.windows(load_tokenizer(source), WINDOW_TOKENS, quiet=True)
     count = min(len(windows), MEASURED_TOKENS // WINDOW_TOKENS)
     spread = windows[torch.linspace(0, len(windows) - 1, count).long()]
     log.info(f"Measuring on {spread.numel():,} tokens, spread over the first {windows.numel():,} of the text.")

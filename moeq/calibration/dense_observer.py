@@ -1,19 +1,20 @@
 """The observer of what lies outside the routed experts: the inputs of linear modules, and what attention caches."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from moeq.calibration.held_out import held_out_rows
 from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.errors import MoeqError
 from moeq.families.roles import OUTPUTS
 from moeq.formats.schemes import FP8_PER_TENSOR, Scheme
 from moeq.modeling.taps import Taps
-from moeq.quantizers.hessian import DAMPING, DOWN_DAMPING, HessianStats, outlier_weights
+from moeq.quantizers.hessian import DAMPING, DOWN_DAMPING, SplitStats, outlier_weights
 from moeq.quantizers.rtn import input_scale_for
 
 
@@ -24,9 +25,11 @@ class DenseObserver:
         """Prepare to observe a layer, or with None the head. Without `hessians`, only ranges are kept."""
         self.layer_index = layer_index
         self.gives_hessians = hessians
+        self.input_scales: Mapping[str, Tensor] = {}
+        """The factors [K] by which smoothing multiplies a weight's inputs, by its name, for the caller to set."""
         self._taps = taps
         self._absmaxes: dict[ModuleGroup | Attention, list[Tensor]] = defaultdict(list)
-        """For each batch, the absmax of a group's input, or those [2] of an attention module's keys and values."""
+        """For each batch, the absmaxes [K] of a group's input, or those [2] of attention's keys and values."""
         self._rows: dict[ModuleGroup, list[Tensor]] = defaultdict(list)
 
     def watch_group(self, group: ModuleGroup) -> None:
@@ -50,9 +53,9 @@ class DenseObserver:
                 f"transformers never calls {group} as a module, so its static scale cannot be calibrated. "
                 "Give it bf16 or a dynamic scheme under `modules` in a recipe."
             )
-        return input_scale_for(self._finite_absmaxes(group, str(group)).max(), scheme.activations)
+        return input_scale_for(self._scaled(group, self._finite_absmaxes(group, str(group))).max(), scheme.activations)
 
-    def hessian_stats(self, group: ModuleGroup) -> HessianStats | None:
+    def hessian_stats(self, group: ModuleGroup) -> SplitStats | None:
         """Return the statistics of a group's inputs, or None if none were kept.
 
         As in an expert, outlier tokens are found where they show: in the input of the block's last projection.
@@ -60,12 +63,13 @@ class DenseObserver:
         if group not in self._rows:
             return None
         self._finite_absmaxes(group, str(group))
-        rows = torch.cat(self._rows[group]).float()
+        rows = self._scaled(group, torch.cat(self._rows[group]).float())
         last = next((other for other in self._rows if _is_output_of(other, group)), group)
         norms = torch.cat([torch.linalg.vector_norm(batch.float(), dim=1) for batch in self._rows[last]])
-        weights = outlier_weights(norms) if len(norms) == len(rows) else 1.0
+        ones = rows.new_ones(len(rows))
+        weights = outlier_weights(norms) if len(norms) == len(rows) else ones
         damping = DOWN_DAMPING if _is_output_of(group, group) else DAMPING
-        return HessianStats.of(rows, rows.new_ones(len(rows)), weights, damping)
+        return SplitStats.of(rows, ones, weights, held_out_rows(len(rows), rows.device), damping)
 
     def cache_scale(self, attention: Attention, operand: str) -> float:
         """Return the FP8 scale of an attention module's "k" or "v". A latent cache is one vector, with one scale."""
@@ -78,8 +82,12 @@ class DenseObserver:
         absmax = (absmaxes if attention.is_latent else absmaxes[:, "kv".index(operand)]).max()
         return float(input_scale_for(absmax, FP8_PER_TENSOR))
 
+    def _scaled(self, group: ModuleGroup, rows: Tensor) -> Tensor:
+        scales = self.input_scales.get(f"{group.modules[0]}.weight")
+        return rows if scales is None else rows * scales.to(rows.device)
+
     def _record_input(self, group: ModuleGroup, x: Tensor) -> Tensor:
-        self._absmaxes[group].append(_absmax(x))
+        self._absmaxes[group].append(x.abs().amax(0).float() if len(x) else x.new_zeros(x.shape[1]).float())
         if self.gives_hessians and x.shape[1] == group.shapes[0][1]:
             self._rows[group].append(x.bfloat16())
         return x

@@ -1,75 +1,91 @@
-"""The calibration pass: text goes through the source a layer at a time, and an observer keeps what its experts read.
+"""The observer of a layer's routed experts, which keeps what they read in calibration and gives its statistics."""
 
-Every layer reads the source's own activations, so no expert's bytes depend on how another was rounded.
-"""
-
-import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from statistics import median_low
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moeq.calibration.dense_observer import DenseObserver, attach_observers
-from moeq.checkpoint.attention import Attention
-from moeq.checkpoint.module_groups import ModuleGroup
-from moeq.checkpoint.reader import Checkpoint
-from moeq.errors import MoeqError
+from moeq.calibration.held_out import held_out_rows
+from moeq.checkpoint.smoothed import expert_smoothing
+from moeq.checkpoint.smoothing_file import LayerSmoothing
 from moeq.formats.schemes import Scheme
-from moeq.modeling.layerwise import ForwardPass, LayerActivations, LayerEnd, LayerwiseModel
-from moeq.modeling.source_experts import gather_inputs, run_source_experts, tokens_by_expert
-from moeq.modeling.taps import Taps
-from moeq.modeling.text.calibration_set import CalibrationSet
-from moeq.modeling.text.tokenizer import load_tokenizer
+from moeq.modeling.layerwise import LayerActivations
+from moeq.modeling.source_experts import gather_inputs, tokens_by_expert
 from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.hessian import HessianStats, expert_stats
+from moeq.quantizers.hessian import DAMPING, DOWN_DAMPING, SplitStats, outlier_weights
 from moeq.quantizers.rtn import input_scale_for
+from moeq.runtime.mlp import ExpertMLP
 
-log = logging.getLogger("moeq")
 
-FEW_TOKENS = 32
-"""The number of tokens under which an expert counts as rarely visited."""
+class ExpertInputs(NamedTuple):
+    """What one expert read, for each of its n tokens."""
+
+    rows: Tensor
+    """The input of gate and up [n, H]."""
+    down_rows: Tensor
+    """The input of down [n, I]."""
+    topk_weights: Tensor
+    """The factors [n] on the expert's output."""
+    outlier_weights: Tensor
+    """How much more [n] a token counts for its size. The layer's norm hides that from `rows`, so it is down's."""
 
 
 class LayerObserver:
-    """The inputs of one layer's routed experts on the calibration text.
+    """The inputs of one layer's routed experts: the calibration text's rows, and after them any of first tokens.
 
-    It keeps the tokens' rows, from which an expert's Hessians are made when that expert is rounded. All the Hessians
-    of a DeepSeek-V3 layer would take 52 GB.
+    It keeps the rows, from which an expert's Hessians are made when that expert is rounded. All the Hessians of a
+    DeepSeek-V3 layer would take 52 GB.
     """
 
-    def __init__(self, activations: LayerActivations, scheme: Scheme, hessians: bool) -> None:
-        """Prepare to observe for `scheme`. Without `hessians`, only the ranges for static scales are kept."""
+    def __init__(self, activations: LayerActivations, text_rows: int, scheme: Scheme) -> None:
         self.layer = activations.layer
         self.device = activations.x.device
         self.scheme = scheme
-        self.gives_hessians = hessians
+        self.smoothing: LayerSmoothing | None = None
+        """The layer's transforms, for the caller to set. Hessians and static scales are then the smoothed experts'."""
         self._activations = activations
         self._routed = tokens_by_expert(activations)
+        self._text_rows = text_rows
+        first_tokens = torch.arange(len(activations.x) - text_rows, device=self.device)
+        self._is_held_out = torch.cat([held_out_rows(text_rows, self.device), first_tokens % 2 == 0])
         self._down_inputs: dict[int, Tensor] = {}
-        self._gate_up_absmaxes: list[Tensor] = []
-        self._down_absmaxes: list[Tensor] = []
+        self._gate_up_energies: dict[int, Tensor] = {}
+        self._down_energies: dict[int, Tensor] = {}
 
     @property
     def token_counts(self) -> list[int]:
-        """The number of tokens that were routed to each expert."""
-        return [len(routed.tokens) for routed in self._routed]
+        """The number of the text's tokens that were routed to each expert."""
+        return [int((routed.tokens < self._text_rows).sum()) for routed in self._routed]
 
-    def record(self, index: int, down_input: Tensor) -> None:
-        """Keep what is needed of the input [n, I] of an expert's `down`. Threads may record different experts."""
-        down_input = rotate(down_input, self.scheme.down_rotation)
-        if self.gives_hessians:
-            self._down_inputs[index] = down_input.bfloat16()
-        if self.scheme.static and len(down_input):
-            rows, _ = gather_inputs(self._activations, self._routed[index])
-            self._gate_up_absmaxes.append(rows.abs().max())
-            self._down_absmaxes.append(down_input.abs().max())
+    def record(self, index: int, mlp: ExpertMLP, down_input: Tensor) -> None:
+        """Keep what is needed of an expert, and of its down's input [n, I]. Threads may record different experts."""
+        self._down_inputs[index] = down_input if self.scheme.static else down_input.bfloat16()  # a range is exact
+        energies = {name: weight.square().sum(0) for name, weight in mlp.weights.items()}
+        self._down_energies[index] = energies.pop("down")
+        self._gate_up_energies[index] = torch.stack(list(energies.values())).sum(0)
 
-    def hessian_stats(self, index: int) -> tuple[HessianStats, HessianStats]:
-        """Return the statistics of an expert's inputs: those of gate and up, and those of down."""
-        rows, output_weights = gather_inputs(self._activations, self._routed[index])
-        return expert_stats(rows, self._down_inputs[index].float(), output_weights[:, 0])
+    def input_energies(self) -> tuple[Tensor, Tensor]:
+        """Return the layer's inputs [T, H], and the sums of squares [H] of the columns of all gates and ups."""
+        columns = torch.stack([self._gate_up_energies[index] for index in range(self.layer.shape.count)]).sum(0)
+        return self._activations.x[~self._is_held_out].float(), columns
+
+    def down_energies(self, index: int) -> tuple[Tensor, Tensor, float]:
+        """Return the energies [I] of the inputs of an expert's down and of its columns, and the trust in the former."""
+        inputs = self._inputs(index)
+        stats = self._stats(index, inputs, inputs.down_rows, DOWN_DAMPING).fitted
+        return stats.rows.square().sum(0), self._down_energies[index], stats.shrinkage
+
+    def held_out(self, index: int) -> tuple[Tensor, Tensor]:
+        """Return an expert's held-out inputs [n, H], and the weight [n] of each one's relative error."""
+        inputs, chosen = self._inputs(index), self._is_held_out[self._routed[index].tokens]
+        return inputs.rows[chosen], (inputs.topk_weights * inputs.outlier_weights)[chosen]
+
+    def hessian_stats(self, index: int) -> tuple[SplitStats, SplitStats]:
+        """Return the statistics of an expert's inputs as it will be stored: those of gate and up, and those of down."""
+        inputs = self._as_stored(index)
+        return self._stats(index, inputs, inputs.rows, DAMPING), self._stats(
+            index, inputs, inputs.down_rows, DOWN_DAMPING
+        )
 
     def input_scales(self) -> dict[str, Tensor]:
         """Return the static activation scale [1, 1] of each projection, or nothing if the scheme has none.
@@ -79,88 +95,31 @@ class LayerObserver:
         spec = self.scheme.activations
         if spec is None or not spec.static:
             return {}
-        if self._down_absmaxes:
-            gate_up_absmax, down_absmax = (
-                torch.stack(self._gate_up_absmaxes).max(),
-                torch.stack(self._down_absmaxes).max(),
-            )
-        else:  # every token went to an expert without weights
-            gate_up_absmax = down_absmax = self._activations.x.abs().max()
-        gate_up = input_scale_for(gate_up_absmax, spec)
-        return {"gate": gate_up, "up": gate_up, "down": input_scale_for(down_absmax, spec)}
+        absmaxes = [self._absmaxes(index) for index, count in enumerate(self.token_counts) if count]
+        if not absmaxes:  # every token went to an expert without weights
+            absmaxes = [self._activations.x.abs().max().float().expand(2)]
+        gate_up, down = (input_scale_for(absmax, spec) for absmax in torch.stack(absmaxes).amax(0))
+        return {"gate": gate_up, "up": gate_up, "down": down}
 
+    def _absmaxes(self, index: int) -> Tensor:
+        """Return the largest magnitudes [2] that the text gives an expert's gate and up, and its down."""
+        inputs, in_text = self._as_stored(index), self._routed[index].tokens < self._text_rows
+        return torch.stack([inputs.rows[in_text].abs().max(), inputs.down_rows[in_text].abs().max()])
 
-class CalibrationPass:
-    """One pass of the calibration texts through the source model."""
+    def _inputs(self, index: int) -> ExpertInputs:
+        rows, output_weights = gather_inputs(self._activations, self._routed[index])
+        down_rows = self._down_inputs[index].float()
+        return ExpertInputs(rows, down_rows, output_weights[:, 0], outlier_weights(down_rows.norm(dim=1)))
 
-    def __init__(self, source: Checkpoint, texts: CalibrationSet, device: str) -> None:
-        self._source = source
-        self._device = device
-        self._windows = texts.windows(load_tokenizer(source))
-        self._token_counts: list[int] = []
+    def _as_stored(self, index: int) -> ExpertInputs:
+        """Return what an expert would have read after its smoothing and any rotation."""
+        inputs = self._inputs(index)
+        if self.smoothing is not None:
+            transform = expert_smoothing(self.smoothing, index, self.device)
+            rows, down_rows = inputs.rows * transform.input_scales, transform.down_inputs(inputs.down_rows)
+            inputs = inputs._replace(rows=rows, down_rows=down_rows)
+        return inputs._replace(down_rows=rotate(inputs.down_rows, self.scheme.down_rotation))
 
-    @contextmanager
-    def observe(
-        self,
-        schemes: Mapping[str, Scheme],
-        hessians: bool,
-        groups: Collection[ModuleGroup] = (),
-        attentions: Collection[Attention] = (),
-    ) -> Iterator[Iterator[LayerObserver | DenseObserver]]:
-        """Start the pass, and give an iterator over filled observers, in the order in which the model runs.
-
-        There is one for each MoE layer that `schemes` names, and one for each decoder layer, or the head, that has any
-        of `groups` or `attentions`.
-        """
-        model = LayerwiseModel(self._source, self._device)
-        dense = attach_observers(Taps(model.meta_model.model), groups, attentions, hessians)
-        with model.start(self._windows) as forward:
-            yield self._observers(forward, dict(schemes), hessians, dense)
-
-    def coverage(self) -> dict[str, int]:
-        """Return how many tokens the observed experts saw, and warn if many of them saw few."""
-        counts = self._token_counts
-        if not counts:
-            return {"tokens": self._windows.numel()}
-        few = len([count for count in counts if count < FEW_TOKENS])
-        if few > len(counts) / 10:
-            log.warning(
-                f"{few:,} of {len(counts):,} experts saw under {FEW_TOKENS} tokens, so they gain little from "
-                "calibration. Give a longer or more varied text."
-            )
-        return {
-            "tokens": self._windows.numel(),
-            "experts": len(counts),
-            "median_tokens_each": median_low(counts),
-            "fewest_tokens": min(counts),
-            "rarely_visited": few - counts.count(0),
-            "never_visited": counts.count(0),
-        }
-
-    def _observers(
-        self, forward: ForwardPass, schemes: dict[str, Scheme], hessians: bool, dense: dict[int | None, DenseObserver]
-    ) -> Iterator[LayerObserver | DenseObserver]:
-        """Run the source's experts at each layer, and yield observers until `schemes` and `dense` are used up."""
-        for step in forward.steps:
-            if isinstance(step, LayerEnd):
-                if step.layer_index in dense:
-                    yield dense[step.layer_index]
-                    dense.pop(step.layer_index).release()
-            elif step.layer.name in schemes:
-                observer = LayerObserver(step, schemes.pop(step.layer.name), hessians)
-                step.output = run_source_experts(self._source, step, observer.record)
-                self._token_counts += observer.token_counts
-                yield observer
-                del observer
-            else:
-                step.output = run_source_experts(self._source, step)
-            if not schemes and not dense:
-                return
-        if schemes:
-            raise MoeqError(
-                f"transformers never runs {next(iter(schemes))}, so it cannot be calibrated. "
-                "Give that layer the scheme bf16 under `layers` in a recipe."
-            )
-        for _ in forward.logits():  # for the head's inputs
-            pass
-        yield from dense.values()
+    def _stats(self, index: int, inputs: ExpertInputs, rows: Tensor, damping: float) -> SplitStats:
+        is_held_out = self._is_held_out[self._routed[index].tokens]
+        return SplitStats.of(rows, inputs.topk_weights, inputs.outlier_weights, is_held_out, damping)

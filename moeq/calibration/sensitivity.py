@@ -15,14 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import RunError
-from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.schemes import Scheme
 from moeq.modeling.failures import unsupported_on_failure
 from moeq.modeling.layerwise import HiddenStates, LayerActivations, LayerwiseModel
-from moeq.modeling.source_experts import gather_inputs, read_mlp, run_source_experts, tokens_by_expert
+from moeq.modeling.source_experts import gather_inputs, read_mlp, rounded_output, run_source_experts, tokens_by_expert
 from moeq.modeling.threads import map_experts
-from moeq.quantizers.rtn import quantize_mlp
-from moeq.runtime.mlp import ExpertMLP
 
 
 class Flow(NamedTuple):
@@ -121,7 +118,7 @@ def _through_experts(
             )
         rows, output = rows.detach(), output.detach()
         output_grad = gradient[routed.tokens] * output_weights.detach()
-        effects = [((_rounded_output(mlp, rows, scheme) - output) * output_grad).sum(1) for scheme in schemes]
+        effects = [((rounded_output(mlp, rows, scheme) - output) * output_grad).sum(1) for scheme in schemes]
         return torch.stack(effects).double().square().sum(1), x_grad, weights_grad
 
     costs = gradient.new_zeros(len(schemes), dtype=torch.float64)
@@ -133,14 +130,3 @@ def _through_experts(
             x_grads.index_add_(0, routed.tokens, x_grad)
             weights_grads[routed] = weights_grad[:, 0]
     return costs, [Flow(activations.x, x_grads), Flow(activations.topk_weights, weights_grads)]
-
-
-def _rounded_output(mlp: ExpertMLP, rows: Tensor, scheme: Scheme) -> Tensor:
-    """Return an expert's output on `rows` after RTN to `scheme`.
-
-    Static activation scales are not known yet, so dynamic ones stand in.
-    """
-    matrices = quantize_mlp({name: unquantized(weight) for name, weight in mlp.weights.items()}, scheme)
-    rounded = replace(mlp, weights={name: dequantize(matrix) for name, matrix in matrices.items()})
-    dynamic = replace(scheme.activations, static=False) if scheme.activations else None
-    return rounded(rows, dynamic, scheme.down_rotation)

@@ -35,6 +35,13 @@ class Layer:
         return self.codec.shape
 
     @property
+    def decoder_prefix(self) -> str:
+        """What the names of all tensors of the block's decoder layer start with, such as `model.layers.3.`."""
+        number = LAYER_NUMBER.search(self.name)
+        assert number is not None
+        return f"{self.name[: number.end(1)]}."
+
+    @property
     def is_quantized(self) -> bool:
         """Whether the layer is stored as codes and scales, even if it is read as floats."""
         return any(matrix.spec.scale for matrix in self.codec.matrices.values())

@@ -14,10 +14,29 @@ from moeq.version import __version__
 
 RECORD = "moeq.json"
 RECIPE = "moeq-recipe.yaml"
+SMOOTHING = "moeq-smoothing.tensors"
+"""The name of the file that holds a smoothed checkpoint's scales and orders of channels."""
 ACCURACY = "moeq-accuracy.json"
 """The name of the file in which `verify` keeps what it found, with the checksums of the shards that it checked."""
 FORMAT_VERSION = 1
 READ_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class NormFold:
+    """The tensors that a layer's input scales are folded into, by their names."""
+
+    weight: str
+    """The weight of the norm that feeds the experts, which is multiplied by the scales."""
+    bias: str | None
+    offset: int
+    """What the norm adds to its weight before it multiplies: 0 or 1."""
+    readers: list[str]
+    """The other matrices that read the norm, such as the router and a shared expert, whose columns are divided."""
+
+    @property
+    def tensors(self) -> list[str]:
+        return [self.weight, *self.readers, *filter(None, [self.bias])]
 
 
 @dataclass(frozen=True)
@@ -42,6 +61,8 @@ class Record:
     """The `Checkpoint` fingerprint of a source that is a local folder, which has no revision to pin it."""
     expert_counts: dict[str, list[int]] | None = None
     """The number of calibration tokens that were routed to each expert, by the name of each calibrated layer."""
+    smoothing: dict[str, NormFold | None] | None = None
+    """The smoothed layers by name, each with the norm that took its input's scales, if any did."""
 
     def to_bytes(self) -> bytes:
         """Return the bytes of moeq.json."""

@@ -12,8 +12,8 @@ state that its layers share. The forward is paused before each layer and at its 
 """
 
 import math
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -150,11 +150,26 @@ class LayerwiseModel:
         """Load one decoder layer in place of the one that is in memory."""
         if layer_index == self._loaded_layer:
             return
+        self._unload_layer()
+        self.meta_model.load(layer_index)
+        self._loaded_layer = layer_index
+
+    @contextmanager
+    def reading(self, read_tensor: Callable[[str], Tensor]) -> Iterator[None]:
+        """Take the decoder layers' tensors from `read_tensor` inside a `with` block."""
+        before = self.meta_model.read_tensor
+        self._unload_layer()
+        self.meta_model.read_tensor = read_tensor
+        try:
+            yield
+        finally:
+            self._unload_layer()
+            self.meta_model.read_tensor = before
+
+    def _unload_layer(self) -> None:
         if self._loaded_layer is not None:
             self.meta_model.unload(self._loaded_layer)
             self._loaded_layer = None
-        self.meta_model.load(layer_index)
-        self._loaded_layer = layer_index
 
 
 class ForwardPass:

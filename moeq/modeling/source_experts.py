@@ -1,6 +1,7 @@
 """A layer's experts run from the source's weights one at a time, in float32, each on its routed tokens."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,15 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError, NotFinite
 from moeq.families import activation_of
+from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.finite import is_finite
+from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 from moeq.modeling.layerwise import LayerActivations
 from moeq.modeling.onednn import linear
 from moeq.modeling.packed_experts import float_weights
 from moeq.modeling.threads import map_experts
+from moeq.quantizers.rtn import quantize_mlp
 from moeq.runtime.mlp import ExpertMLP
 
 
@@ -78,12 +82,26 @@ def _linear_then_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out + bias
 
 
-def run_source_experts(
-    source: Checkpoint, activations: LayerActivations, watch: Callable[[int, Tensor], None] | None = None
-) -> Tensor:
-    """Return the weighted sum [T, H] of the source's experts, with no activation quantized.
+def rounded_output(mlp: ExpertMLP, rows: Tensor, scheme: Scheme) -> Tensor:
+    """Return an expert's output on `rows` after RTN to `scheme`.
 
-    `watch` is called with each expert's index and the input [n, I] of its down projection.
+    Static activation scales are not known yet, so dynamic ones stand in.
+    """
+    matrices = quantize_mlp({name: unquantized(weight) for name, weight in mlp.weights.items()}, scheme)
+    rounded = replace(mlp, weights={name: dequantize(matrix) for name, matrix in matrices.items()})
+    dynamic = replace(scheme.activations, static=False) if scheme.activations else None
+    return rounded(rows, dynamic, scheme.down_rotation)
+
+
+def run_source_experts(
+    source: Checkpoint,
+    activations: LayerActivations,
+    watch: Callable[[int, ExpertMLP, Tensor], None] | None = None,
+    scheme: Scheme | None = None,
+) -> Tensor:
+    """Return the weighted sum [T, H] of the source's experts: as they are, or after RTN to `scheme`.
+
+    `watch` is called with each unrounded expert's index, its weights, and the input [n, I] of its down projection.
     """
     layer, device = activations.layer, activations.x.device
     by_expert = tokens_by_expert(activations)
@@ -91,9 +109,11 @@ def run_source_experts(
     def run(index: int) -> Tensor:
         mlp = read_mlp(source, layer, index, device)
         rows, output_weights = gather_inputs(activations, by_expert[index])
+        if scheme is not None:
+            return rounded_output(mlp, rows, scheme) * output_weights
         intermediate = mlp.intermediate(rows)
         if watch:
-            watch(index, intermediate)
+            watch(index, mlp, intermediate)
         return mlp.project("down", intermediate).mul_(output_weights)
 
     output = torch.zeros_like(activations.x, dtype=torch.float32)

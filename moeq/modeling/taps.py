@@ -1,7 +1,8 @@
 """Taps on a transformers model: functions that see, and may replace, what goes into a KV cache or a linear module."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,6 +33,21 @@ class Taps:
         self._loader = WeightLoader(model, model.dtype)
         self._state = model.state_dict(keep_vars=True)
         self._tapped: set[str] = set()
+        self._is_on = True
+
+    def module(self, module: str) -> nn.Module | None:
+        """Return the model's module that holds the weight of a module of the files, if it has one."""
+        name = self._model_name(module)
+        return None if name is None else self._model.get_submodule(name)
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        """Let the model run without the taps inside a `with` block."""
+        self._is_on = False
+        try:
+            yield
+        finally:
+            self._is_on = True
 
     def on_input(self, module: str, tap: InputTap) -> None:
         """Pass a linear module's input through `tap`. Modules that the model joins into one keep their first tap."""
@@ -41,6 +57,8 @@ class Taps:
         self._tapped.add(name)
 
         def replace_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            if not self._is_on:
+                return args
             x, *others = args
             return tap(x.flatten(0, -2)).to(x.dtype).reshape(x.shape), *others
 
@@ -55,6 +73,8 @@ class Taps:
         signature = inspect.signature(module.forward)
 
         def replace_cache(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+            if not self._is_on:
+                return args, kwargs
             call = signature.bind(*args, **kwargs)
             for argument in signature.parameters.keys() & CACHE_ARGUMENTS:
                 cache = call.arguments.get(argument)

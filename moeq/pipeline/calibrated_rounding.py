@@ -11,6 +11,7 @@ from torch import Tensor
 from moeq.calibration.dense_observer import DenseObserver
 from moeq.calibration.observers import LayerObserver
 from moeq.checkpoint.module_groups import ModuleGroup
+from moeq.checkpoint.smoothed import expert_smoothing, smooth_matrices
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import Scheme
@@ -26,7 +27,7 @@ class PreparedExpert(NamedTuple):
 
     gate_up: MatrixGroup
     down: MatrixGroup
-    biases: Mapping[str, np.ndarray | None]
+    biases: Mapping[str, Tensor | None]
 
 
 class CalibratedRounding:
@@ -38,10 +39,9 @@ class CalibratedRounding:
         self.device = observer.device
         self._input_scales = {name: _to_numpy(scale) for name, scale in observer.input_scales().items()}
 
-    @property
-    def uses_hessians(self) -> bool:
-        """Whether the activations decide the weights' codes. Under RTN they give only the static input scales."""
-        return self._observer.gives_hessians
+    def takes_over(self, needs_rounding: bool) -> bool:
+        """Return whether an expert is rounded here. A smoothed one is, even if its codes are in the scheme already."""
+        return self._observer.smoothing is not None or (needs_rounding and self._method != "nearest")
 
     @property
     def batch_size(self) -> int:
@@ -52,11 +52,14 @@ class CalibratedRounding:
         return batch_size(shape.hidden, shape.intermediate, self._observer.device)
 
     def prepare(self, index: int, matrices: Mapping[str, QuantizedTensor[np.ndarray]], rotation: int) -> PreparedExpert:
-        """Dequantize an expert on the device, rotate its `down`, and pair its weights with their inputs."""
-        weights = _float_weights(matrices, self.device)
+        """Dequantize an expert on the device, smooth it, rotate its `down`, and pair its weights with their inputs."""
+        on_device = _on_device(matrices, self.device)
+        if (smoothing := self._observer.smoothing) is not None:
+            on_device = smooth_matrices(on_device, expert_smoothing(smoothing, index, self.device))
+        weights = {name: dequantize(matrix) for name, matrix in on_device.items()}
         down = {"down": rotate(weights.pop("down"), rotation)}
         gate_up_stats, down_stats = self._observer.hessian_stats(index)
-        biases = {name: matrix.bias for name, matrix in matrices.items()}
+        biases = {name: matrix.bias for name, matrix in on_device.items()}
         return PreparedExpert(MatrixGroup(weights, gate_up_stats), MatrixGroup(down, down_stats), biases)
 
     def solve(self, experts: Sequence[PreparedExpert]) -> Iterator[dict[str, QuantizedTensor[np.ndarray]]]:
@@ -66,7 +69,7 @@ class CalibratedRounding:
         downs = quantize_groups([expert.down for expert in experts], spec, self._method)
         for expert, gate_up, down in zip(experts, gate_ups, downs, strict=True):
             matrices = gate_up | down
-            yield {name: replace(matrix.map(_to_numpy), bias=expert.biases[name]) for name, matrix in matrices.items()}
+            yield {name: replace(matrix, bias=expert.biases[name]).map(_to_numpy) for name, matrix in matrices.items()}
 
     def with_input_scales(
         self, matrices: Mapping[str, QuantizedTensor[np.ndarray]]
@@ -88,8 +91,8 @@ class DenseCalibration:
         stats = self.observer.hessian_stats(group)
         if stats is None:
             return None
-        joined = MatrixGroup(_float_weights(matrices, self._device), stats)
-        (quantized,) = quantize_groups([joined], scheme.weights, self._method)
+        weights = {module: dequantize(matrix) for module, matrix in _on_device(matrices, self._device).items()}
+        (quantized,) = quantize_groups([MatrixGroup(weights, stats)], scheme.weights, self._method)
         return {module: matrix.map(_to_numpy) for module, matrix in quantized.items()}
 
     def with_input_scale(self, group: ModuleGroup, scheme: Scheme, matrices: Matrices) -> Matrices:
@@ -100,8 +103,10 @@ class DenseCalibration:
         return {module: replace(matrix, input_scale=_to_numpy(scale)) for module, matrix in matrices.items()}
 
 
-def _float_weights(matrices: Mapping[str, QuantizedTensor[np.ndarray]], device: torch.device) -> dict[str, Tensor]:
-    return {name: dequantize(matrix.map(lambda part: as_tensor(part).to(device))) for name, matrix in matrices.items()}
+def _on_device(
+    matrices: Mapping[str, QuantizedTensor[np.ndarray]], device: torch.device
+) -> dict[str, QuantizedTensor[Tensor]]:
+    return {name: matrix.map(lambda part: as_tensor(part).to(device)) for name, matrix in matrices.items()}
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:

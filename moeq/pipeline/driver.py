@@ -63,7 +63,7 @@ def write_checkpoint(
             already_done = ranks.run_on_rank0(lambda: work.claim(fingerprint, draft.files, overwrite))
             if not already_done:
                 streams = _fetch_source(draft, work, ranks, stream)
-                plan = _plan_mixed_precision(job, work, ranks, device, streams) if job.recipe.bits else draft
+                plan = _plan_mixed_precision(draft, work, ranks, device, streams) if job.recipe.bits else draft
                 _execute(plan, work, ranks, device)
                 ranks.run_on_rank0(lambda: work.deliver(overwrite))
             summary = ranks.run_on_rank0(lambda: work.state["summary"])
@@ -90,10 +90,10 @@ def _fetch_source(plan: Plan, work: WorkFolder, ranks: Ranks, stream: bool | Non
     return streams
 
 
-def _plan_mixed_precision(job: Job, work: WorkFolder, ranks: Ranks, device: str, streams: bool) -> Plan:
+def _plan_mixed_precision(draft: Plan, work: WorkFolder, ranks: Ranks, device: str, streams: bool) -> Plan:
     """Allocate a job's `--bits` among its layers, and return the plan for the schemes that they get."""
-    recipe = ranks.run_on_rank0(lambda: mixed_recipe(job, work, device))
-    plan = make_plan(make_job(job.source, recipe))
+    recipe = ranks.run_on_rank0(lambda: mixed_recipe(draft, work, device))
+    plan = make_plan(make_job(draft.job.source, recipe))
     ranks.run_on_rank0(lambda: check_space(plan, work, streams))
     return plan
 
@@ -109,9 +109,12 @@ def _execute(plan: Plan, work: WorkFolder, ranks: Ranks, device: str) -> None:
     finished = ranks.run_on_rank0(lambda: set(read_journals(work.path)))
     if finished:
         log.info(f"Resuming: {len(finished):,} of {len(plan.tasks):,} steps are done.")
-    coverage = Executor(plan, work, ranks, device, finished).run()
+    coverage, expert_counts, smoothing = Executor(plan, work, ranks, device, finished).run()
+    if not plan.job.lossless:
+        record = replace(record, expert_counts=expert_counts, smoothing=smoothing)
+    summary |= {"device": device, "coverage": coverage, "smoothed_layers": len(record.smoothing or ())}
     ranks.run_on_rank0(lambda: _write_small_files(plan, record, work))
-    ranks.run_on_rank0(lambda: work.save_state(summary=summary | {"device": device, "coverage": coverage}))
+    ranks.run_on_rank0(lambda: work.save_state(summary=summary))
 
 
 def _write_small_files(plan: Plan, record: Record, work: WorkFolder) -> None:
@@ -121,9 +124,10 @@ def _write_small_files(plan: Plan, record: Record, work: WorkFolder) -> None:
         copy_durably(plan.job.source.folder / name, work.checkpoint / name)
     for name, data in documents.items():
         write_durably(work.checkpoint / name, data)
+    in_place = [plan.smoothing_file.name] if plan.smoothing_file else []
     record = replace(
         record,
         shards=shard_checksums(plan, read_journals(work.path)),
-        files={name: crc32_of(work.checkpoint / name) for name in sorted([*copied, *documents])},
+        files={name: crc32_of(work.checkpoint / name) for name in sorted([*copied, *documents, *in_place])},
     )
     write_durably(work.checkpoint / RECORD, record.to_bytes())

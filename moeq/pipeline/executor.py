@@ -1,21 +1,23 @@
 """The executor: one loop that shares a plan's tasks among ranks and threads, writes their bytes and commits them."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from moeq.checkpoint.attention import cached_attentions
 from moeq.checkpoint.layers import Layer
+from moeq.checkpoint.record import NormFold
 from moeq.device import cpu_threads
 from moeq.json_types import Json
 from moeq.pipeline.disk import disk_errors
 from moeq.pipeline.plan import Plan
 from moeq.pipeline.ranks import Ranks
-from moeq.pipeline.tasks import ExpertTask, LinearsTask, MeasuredScaleTask, TaskContext, run_batch
+from moeq.pipeline.stages import Stages, stages_of
+from moeq.pipeline.tasks import TaskContext, run_batch
 from moeq.pipeline.work_folder import WorkFolder
 from moeq.pipeline.writer import ShardWriter
 from moeq.progress import progress_bar
@@ -30,8 +32,14 @@ MAX_THREADS = 16
 
 Batch = Sequence[int]
 """The numbers of the tasks that one thread runs together."""
-Stage = str | int | None
-"""What a task waits for in calibration: an MoE block by its name, a decoder layer by its index, or None, the head."""
+
+
+class Calibrated(NamedTuple):
+    """What calibration found: for the summary, how well the text covered the experts, and the rest for the record."""
+
+    coverage: Json | None = None
+    expert_counts: dict[str, list[int]] | None = None
+    smoothing: dict[str, NormFold | None] | None = None
 
 
 class Executor:
@@ -44,65 +52,63 @@ class Executor:
         self._device = device
         self._finished = finished
         self._writer = ShardWriter(plan, work)
+        self._context = TaskContext(plan.job.source, device, plan.job.lossless)
 
-    def run(self) -> Json | None:
-        """Write all the tasks' bytes, and return how well the text covered the experts, if one was read."""
+    def run(self) -> Calibrated:
+        """Write all the tasks' bytes, and return what calibration found, if a text was read."""
         job, tasks = self._plan.job, self._plan.tasks
-        calibrated: dict[Stage, list[int]] = defaultdict(list)
-        uncalibrated = []
-        experts, groups = job.calibrated_schemes, job.calibrated_groups
-        for number, task in enumerate(tasks):
-            if isinstance(task, ExpertTask) and task.layer.name in experts:
-                calibrated[task.layer.name].append(number)
-            elif isinstance(task, LinearsTask) and task.group in groups:
-                calibrated[task.group.layer].append(number)
-            elif isinstance(task, MeasuredScaleTask):
-                calibrated[task.attention.layer_index].append(number)
-            else:
-                uncalibrated.append(number)
-
+        stages = stages_of(self._plan)
         total = sum(task.nbytes for task in tasks)
         done = sum(tasks[number].nbytes for number in self._finished)
         with progress_bar("Converting" if job.lossless else "Quantizing", total, done) as progress:
-            context = TaskContext(job.source, self._device, job.lossless)
             with ThreadPoolExecutor(_thread_count(self._plan)) as pool:
-                self._run_batches(self._share(uncalibrated, batch_size=1), context, pool, progress)
-            if all(self._is_finished(numbers) for numbers in calibrated.values()):
-                return None
-            return self._run_calibrated(calibrated, progress)
+                self._run_batches(self._share(stages.at_once, batch_size=1), self._context, pool, progress)
+            return self._run_calibrated(stages, progress) if stages.experts or stages.dense else Calibrated()
 
-    def _run_calibrated(self, numbers_by_stage: Mapping[Stage, list[int]], progress: tqdm) -> Json:
-        """Run each stage's tasks as the calibration pass yields its activations, and return the text's coverage."""
+    def _run_calibrated(self, stages: Stages, progress: tqdm) -> Calibrated:
+        """Run each stage's tasks as the calibration pass yields its activations."""
+        from moeq.calibration.calibration_pass import CalibrationPass
         from moeq.calibration.dense_observer import DenseObserver
-        from moeq.calibration.observers import CalibrationPass
+        from moeq.checkpoint.smoothed import SmoothedCheckpoint
         from moeq.modeling.threads import expert_pool
         from moeq.pipeline.calibrated_rounding import CalibratedRounding, DenseCalibration
+        from moeq.pipeline.smoothing import Smoother
 
         job, recipe = self._plan.job, self._plan.job.recipe
-        context = TaskContext(job.source, self._device, job.lossless)
+        calibration = CalibrationPass(job.source, job.calibration_set, self._device)
+        smoother = Smoother(self._plan, self._work, self._ranks, calibration, resumes=bool(self._finished))
+        source = SmoothedCheckpoint(job.source, {})
+
+        def run_one_by_one(numbers: Sequence[int], dense: DenseCalibration | None) -> None:
+            with ThreadPoolExecutor(1) as pool:  # one Hessian at a time
+                context = replace(self._context, source=source, dense=dense)
+                self._run_batches(self._share(numbers, batch_size=1), context, pool, progress)
 
         def run_experts(rounding: CalibratedRounding, layer: Layer) -> None:
-            batches = self._share(numbers_by_stage[layer.name], rounding.batch_size)
+            batches = self._share(stages.experts[layer.name], rounding.batch_size)
             with expert_pool(layer, rounding.device, len(batches)) as pool:
-                self._run_batches(batches, replace(context, calibrated=rounding), pool, progress)
+                self._run_batches(batches, replace(self._context, calibrated=rounding), pool, progress)
 
-        def run_dense(dense: DenseCalibration) -> None:
-            batches = self._share(numbers_by_stage[dense.observer.layer_index], batch_size=1)
-            with ThreadPoolExecutor(1) as pool:  # one Hessian at a time
-                self._run_batches(batches, replace(context, dense=dense), pool, progress)
-
-        calibration = CalibrationPass(job.source, job.calibration_set, self._device)
         attentions = cached_attentions(job.source) if job.calibrates_cache else []
         with calibration.observe(
             job.calibrated_schemes, recipe.uses_hessians, job.calibrated_groups, attentions
         ) as observers:
             for observer in observers:
                 if isinstance(observer, DenseObserver):
-                    run_dense(DenseCalibration(observer, recipe.chosen_method, self._device))
+                    observer.input_scales = source.reader_scales
+                    dense = DenseCalibration(observer, recipe.chosen_method, self._device)
+                    run_one_by_one(stages.dense[observer.layer_index], dense)
                 else:
+                    name = observer.layer.name
+                    if name in self._plan.smoothed:
+                        observer.smoothing = smoother.smoothing(observer)
+                        source = SmoothedCheckpoint(
+                            job.source, {name: observer.smoothing} if observer.smoothing else {}
+                        )
+                        run_one_by_one(stages.beside_experts[name], dense=None)
                     run_experts(CalibratedRounding(observer, recipe.chosen_method), observer.layer)
                 del observer  # or two layers' activations would be in memory at once
-        return calibration.coverage()
+        return Calibrated(calibration.coverage(), calibration.token_counts or None, smoother.smoothed_layers or None)
 
     def _share(self, numbers: Sequence[int], batch_size: int) -> Sequence[Batch]:
         """Cut tasks into batches, and return this rank's share of those that are not finished.

@@ -8,7 +8,7 @@ from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.layers import Linear
 from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import CONFIG, Checkpoint
-from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD
+from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, SMOOTHING
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.kv_cache import KVCache
@@ -66,17 +66,21 @@ class Job:
     @property
     def copied_files(self) -> list[str]:
         """The source's side files that go into the output as they are."""
-        return [name for name in self.source.side_files.sizes if name not in NEVER_COPIED]
+        left_out = NEVER_COPIED if self.lossless else (*NEVER_COPIED, SMOOTHING)  # a conversion keeps the origin
+        return [name for name in self.source.side_files.sizes if name not in left_out]
 
     @property
     def calibrated_schemes(self) -> dict[str, Scheme]:
-        """The schemes of the layers that need activations, for static scales or for a method other than RTN."""
+        """The schemes of the layers that need activations, for static scales, smoothing or a method but RTN."""
         if self.lossless:
             return {}
+        recipe = self.recipe
         return {
             name: scheme
             for name, scheme in self.schemes.items()
-            if scheme.static or (scheme.quantized and self.recipe.uses_hessians)
+            if scheme.static
+            or (scheme.quantized and recipe.uses_hessians)
+            or (recipe.smooth and (scheme.quantized or scheme.name == recipe.scheme))
         }
 
     @property

@@ -10,15 +10,18 @@ from moeq.checkpoint.header import build_header
 from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.layers import Layer, natural_order
 from moeq.checkpoint.reader import CONFIG, Checkpoint
-from moeq.checkpoint.record import RECIPE, RECORD
+from moeq.checkpoint.record import RECIPE, RECORD, SMOOTHING
+from moeq.checkpoint.smoothing_file import stored_types
 from moeq.engines import edit_config
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
+from moeq.formats.schemes import Scheme
 from moeq.formats.widening import WIDENED, WideningCodec
 from moeq.json_types import Json
 from moeq.pipeline.job import Job
+from moeq.pipeline.served_schemes import smoothed_layers
 from moeq.pipeline.tasks import (
     CacheScaleTask,
     CopyTask,
@@ -58,11 +61,21 @@ class Plan:
     """Each tensor's shard, by its number, and its offset there."""
     documents: dict[str, bytes]
     """The bytes of config.json, the index and the format's own files, by name."""
+    smoothed: dict[str, Scheme]
+    """The layers that are to be smoothed, by name, each with the scheme that it will be computed in."""
+    smoothing_file: Shard | None
+    smoothing_offsets: dict[str, int]
+    """The offset of each tensor in the file of the transforms."""
+
+    @property
+    def tensor_files(self) -> list[Shard]:
+        """The files that are made at their full size and filled in place: the shards, and any of transforms."""
+        return [*self.shards, self.smoothing_file] if self.smoothing_file else self.shards
 
     @property
     def files(self) -> list[str]:
         """The names of all files of the output."""
-        return [*(shard.name for shard in self.shards), *self.documents, *self.job.copied_files, RECIPE, RECORD]
+        return [*(file.name for file in self.tensor_files), *self.documents, *self.job.copied_files, RECIPE, RECORD]
 
 
 def make_plan(job: Job) -> Plan:
@@ -76,7 +89,11 @@ def make_plan(job: Job) -> Plan:
         weight_map = {name: shards[places[name][0]].name for name in manifest.tensors}
         documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
     tasks = list(_tasks(job, codecs, copied))
-    return Plan(job, manifest, tasks, shards, places, {name: json_bytes(one) for name, one in documents.items()})
+    smoothed = smoothed_layers(job, manifest)
+    transforms = stored_types(layer for layer in job.source.layers if layer.name in smoothed)
+    smoothing_file, offsets = _lay_out(SMOOTHING, transforms) if smoothed else (None, {})
+    as_bytes = {name: json_bytes(one) for name, one in documents.items()}
+    return Plan(job, manifest, tasks, shards, places, as_bytes, smoothed, smoothing_file, offsets)
 
 
 def _expert_codecs(job: Job) -> dict[str, ExpertCodec]:
@@ -170,11 +187,17 @@ def _place_in_shards(tensors: Mapping[str, TensorType], limit: int) -> tuple[lis
     groups = list(_split_by_size(tensors, limit))
     shards, places = [], {}
     for number, group in enumerate(groups):
-        header, offsets = build_header(group)
         name = f"model-{number + 1:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE_FILE
-        shards.append(Shard(name, header, len(header) + sum(tensor.nbytes for tensor in group.values())))
+        shard, offsets = _lay_out(name, group)
+        shards.append(shard)
         places.update({tensor: (number, offset) for tensor, offset in offsets.items()})
     return shards, places
+
+
+def _lay_out(name: str, tensors: Mapping[str, TensorType]) -> tuple[Shard, dict[str, int]]:
+    """Return the file that holds `tensors`, and the offset of each."""
+    header, offsets = build_header(tensors)
+    return Shard(name, header, len(header) + sum(tensor.nbytes for tensor in tensors.values())), offsets
 
 
 def _split_by_size(tensors: Mapping[str, TensorType], limit: int) -> Iterator[dict[str, TensorType]]:

@@ -54,7 +54,7 @@ def check_space(plan: Plan, work: WorkFolder, stream: bool | None) -> bool:
 
     The files are built in the work folder and then renamed, so they count once, less what an earlier run has written.
     """
-    needed = sum(shard.size for shard in plan.shards) + sum(map(len, plan.documents.values()))
+    needed = sum(file.size for file in plan.tensor_files) + sum(map(len, plan.documents.values()))
     needed += sum(plan.job.source.side_files.sizes[name] for name in plan.job.copied_files)
     needed += _bytes_for_wider_layers(plan.job) if plan.job.recipe.bits else 0
     needed -= sum(STAT_BLOCK_BYTES * path.stat().st_blocks for path in work.checkpoint.glob("*.safetensors"))

@@ -289,14 +289,15 @@ def run_batch(batch: Mapping[int, Task], context: TaskContext) -> Iterator[tuple
             yield number, task.measure(context)
             continue
         matrices = task.read(context)
-        if not task.needs_rounding(matrices, context.lossless):
-            task.check_finite(matrices)
-        elif calibrated and calibrated.uses_hessians and isinstance(task, ExpertTask):
+        needs_rounding = task.needs_rounding(matrices, context.lossless)
+        if calibrated and isinstance(task, ExpertTask) and calibrated.takes_over(needs_rounding):
             waiting[number] = task
             prepared.append(calibrated.prepare(task.index, matrices, task.rounding_scheme.down_rotation))
             continue
-        else:
+        if needs_rounding:
             matrices = task.round(matrices, context)
+        else:
+            task.check_finite(matrices)
         yield number, task.encode(matrices, context)
     if calibrated and waiting:
         for number, matrices in zip(waiting, calibrated.solve(prepared), strict=True):

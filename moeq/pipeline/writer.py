@@ -17,7 +17,7 @@ from moeq.pipeline.work_folder import WorkFolder
 
 def create_shards(plan: Plan, work: WorkFolder) -> None:
     """Create each shard with its header and its full size, unless an earlier run's shards can be filled further."""
-    shards = {work.checkpoint / shard.name: shard for shard in plan.shards}
+    shards = {work.checkpoint / shard.name: shard for shard in plan.tensor_files}
     if not all(path.exists() and path.stat().st_size == shard.size for path, shard in shards.items()):
         delete_journals(work.path)  # they vouch only for files that are still there
     if journal_files(work.path):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,6 +69,10 @@ class HessianStats:
         """The diagonal [K] of the damped Hessian."""
         return self.rows.square().sum(0) + self.damping
 
+    def output_error(self, error: Tensor) -> Tensor:
+        """Return the weighted sum of squares of the outputs' errors on these inputs, for the weights' error [N, K]."""
+        return (self.rows @ error.T).square().sum()
+
     def hessian(self) -> Tensor:
         """Return the damped Hessian [K, K]."""
         out = self.rows.new_empty(self.rows.shape[1], self.rows.shape[1])
@@ -76,16 +81,19 @@ class HessianStats:
         return out
 
 
-def expert_stats(inputs: Tensor, down_inputs: Tensor, topk_weights: Tensor) -> tuple[HessianStats, HessianStats]:
-    """Return an expert's statistics for gate and up, which read inputs [n, H], and for down, which read [n, I].
+class SplitStats(NamedTuple):
+    """The statistics of the inputs that a matrix's rounding is fitted to, and of those that it is then judged on."""
 
-    The layer's norm hides an attention sink's size from `inputs`, so both find their outliers in `down_inputs`.
-    """
-    weights = outlier_weights(torch.linalg.vector_norm(down_inputs, dim=1))
-    return (
-        HessianStats.of(inputs, topk_weights, weights),
-        HessianStats.of(down_inputs, topk_weights, weights, DOWN_DAMPING),
-    )
+    fitted: HessianStats
+    held_out: HessianStats
+
+    @classmethod
+    def of(
+        cls, rows: Tensor, topk_weights: Tensor, outlier_weights: Tensor, is_held_out: Tensor, damping: float
+    ) -> "SplitStats":
+        """Return `HessianStats.of` the rows on either side of `is_held_out` [n]."""
+        sides = (~is_held_out, is_held_out)
+        return cls(*(HessianStats.of(rows[side], topk_weights[side], outlier_weights[side], damping) for side in sides))
 
 
 def outlier_weights(norms: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from moeq.formats.schemes import SCHEMES
 from moeq.modeling.text.calibration_set import CalibrationSet
 from tests.support.models import tiny_model
 
-CANDIDATES = [SCHEMES[name] for name in ("mxfp4", "w8a16", "bf16")]
+CANDIDATES = {SCHEMES[name]: SCHEMES[name] for name in ("mxfp4", "w8a16", "bf16")}
 
 
 @pytest.fixture(scope="module")

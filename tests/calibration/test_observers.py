@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import moeq
-from moeq.calibration.observers import CalibrationPass
+from moeq.calibration.calibration_pass import CalibrationPass
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.errors import MoeqError

@@ -68,7 +68,7 @@ def test_only_one_layers_activations_and_one_batchs_hessians_are_alive(source, t
 
     def hessian_stats(self, index, original=LayerObserver.hessian_stats):
         gate_up, down = original(self, index)
-        stats.append(weakref.ref(gate_up))
+        stats.append(weakref.ref(gate_up.fitted))
         stats_alive.add(count_alive(stats))
         return gate_up, down
 

@@ -14,6 +14,7 @@ from tests.support.quantizer_samples import (
     output_error,
     random,
     rounded,
+    split_of,
     stats_of,
 )
 from tests.support.triton_interpreter import interpret_without_a_gpu
@@ -112,7 +113,7 @@ def test_zero_denormal_and_huge_weights_give_finite_results(spec, method):
 @pytest.mark.parametrize("name", ["fp8-tensor", "fp8-block", "nvfp4"])
 def test_gate_and_up_share_whole_matrix_scales_and_no_block(name):
     weights, rows = {"gate": random(40, 64), "up": 8 * random(40, 64, seed=1)}, activations(200, 64)
-    gate, up = quantize_groups([MatrixGroup(weights, stats_of(rows))], SPECS[name], "gptq")[0].values()
+    gate, up = quantize_groups([MatrixGroup(weights, split_of(rows, rows))], SPECS[name], "gptq")[0].values()
     assert gate.shape == up.shape == (40, 64)
     assert torch.equal(gate.scales, up.scales) == (name == "fp8-tensor")
     assert gate.global_scale == up.global_scale

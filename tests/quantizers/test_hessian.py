@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moeq.quantizers.calibrated import MatrixGroup, quantize_groups
-from moeq.quantizers.hessian import DAMPING, HessianStats, expert_stats
+from moeq.quantizers.calibrated import fit
+from moeq.quantizers.hessian import DAMPING, HessianStats, outlier_weights
 from tests.support.quantizer_samples import SPECS, activations, output_error, random, stats_of
 
 
@@ -25,10 +25,8 @@ def test_damping_keeps_gptq_from_fitting_the_noise_of_a_few_tokens(tokens):
     weight, stats, unseen = random(256, 128), stats_of(random(tokens, 128, seed=1)), torch.eye(128)
 
     def error(damping):
-        (matrices,) = quantize_groups(
-            [MatrixGroup({"up": weight}, replace(stats, damping=damping))], SPECS["w4a16"], "gptq"
-        )
-        return output_error(matrices["up"], weight, unseen)
+        (matrix,) = fit([weight], [replace(stats, damping=damping)], SPECS["w4a16"], "gptq")
+        return output_error(matrix, weight, unseen)
 
     unmoved = error(1e6)
     harm, harm_if_fixed = error(stats.damping) - unmoved, error(DAMPING) - unmoved
@@ -47,7 +45,10 @@ def test_tokens_that_say_nothing_do_not_count():
     stats = HessianStats.of(rows, gains)
     assert stats.tokens == pytest.approx(7)
     torch.testing.assert_close(stats.hessian(), stats_of(rows[:7]).hessian())
-    assert [side.tokens for side in expert_stats(rows[:7], torch.zeros(7, 8), gains[:7])] == pytest.approx([7, 0])
+    sides = (
+        HessianStats.of(side, gains[:7], outlier_weights(torch.zeros(7))) for side in (rows[:7], torch.zeros(7, 8))
+    )
+    assert [side.tokens for side in sides] == pytest.approx([7, 0])
 
 
 def test_an_attention_sink_is_served_far_better_at_little_cost_to_the_rest():
@@ -55,9 +56,9 @@ def test_an_attention_sink_is_served_far_better_at_little_cost_to_the_rest():
     rows[:2] = random(256, seed=2)
 
     def errors(sink_size):
-        stats, _ = expert_stats(rows, torch.cat([hidden[:2] * sink_size, hidden[2:]]), torch.ones(1000))
-        (matrices,) = quantize_groups([MatrixGroup({"up": weight}, stats)], SPECS["w4a16"], "gptq")
-        return [output_error(matrices["up"], weight, part) for part in (rows[:2], rows[2:])]
+        outliers = outlier_weights(torch.cat([hidden[:2] * sink_size, hidden[2:]]).norm(dim=1))
+        (matrix,) = fit([weight], [HessianStats.of(rows, torch.ones(1000), outliers)], SPECS["w4a16"], "gptq")
+        return [output_error(matrix, weight, part) for part in (rows[:2], rows[2:])]
 
     (sink, rest), (sink_before, rest_before) = errors(1e6), errors(1)
     assert sink < sink_before / 10
@@ -67,12 +68,12 @@ def test_an_attention_sink_is_served_far_better_at_little_cost_to_the_rest():
 def test_a_batchs_memory_is_given_back_without_the_garbage_collector(monkeypatch):
     made, clone = [], torch.Tensor.clone
     monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: made.append(weakref.ref(out := clone(tensor))) or out)
-    group = MatrixGroup({"up": random(8, 128)}, stats_of(activations(50, 128)))
-    quantize_groups([group], SPECS["w4a16"], "gptq")  # compiling leaves cycles of its own
+    batch = [random(8, 128)], [stats_of(activations(50, 128))]
+    fit(*batch, SPECS["w4a16"], "gptq")  # compiling leaves cycles of its own
     made.clear()
     gc.disable()
     try:
-        quantize_groups([group], SPECS["w4a16"], "gptq")
+        fit(*batch, SPECS["w4a16"], "gptq")
         assert [reference() for reference in made] == [None]
     finally:
         gc.enable()

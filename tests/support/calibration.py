@@ -1,6 +1,6 @@
 """Calibrated experts in memory, made by the pipeline's own tasks, in any scheme."""
 
-from moeq.calibration.observers import CalibrationPass
+from moeq.calibration.calibration_pass import CalibrationPass
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.modeling.text.tokenizer import load_tokenizer

@@ -5,7 +5,7 @@ import torch
 from moeq.formats.casts import dequantize
 from moeq.formats.schemes import SCHEMES
 from moeq.quantizers.calibrated import MatrixGroup, quantize_groups
-from moeq.quantizers.hessian import HessianStats
+from moeq.quantizers.hessian import HessianStats, SplitStats
 from tests.support.quantizer_cases import E2M3
 
 NAMES = {scheme.weights: scheme.name for scheme in SCHEMES.values() if scheme.quantized}
@@ -29,8 +29,12 @@ def stats_of(rows):
     return HessianStats.of(rows, rows.new_ones(len(rows)))
 
 
+def split_of(fitted, held_out):
+    return SplitStats(stats_of(fitted), stats_of(held_out))
+
+
 def rounded(weight, rows, spec, method):
-    return quantize_groups([MatrixGroup({"down": weight}, stats_of(rows))], spec, method)[0]["down"]
+    return quantize_groups([MatrixGroup({"down": weight}, split_of(rows, rows[:0]))], spec, method)[0]["down"]
 
 
 def output_error(matrix, weight, rows):
