@@ -118,8 +118,13 @@ class CalibrationPass:
 
     def _run_experts(self, passes: list[LayerActivations], scheme: Scheme | None) -> LayerObserver | None:
         """Run a layer's experts once for all passes, of which the text's is first, and observe them for `scheme`."""
-        fields = {name: torch.cat([getattr(one, name) for one in passes]) for name in ("x", "topk_ids", "topk_weights")}
-        joined, sizes = replace(passes[0], **fields), [len(one.x) for one in passes]
+        joined = replace(
+            passes[0],
+            x=torch.cat([one.x for one in passes]),
+            topk_ids=torch.cat([one.topk_ids for one in passes]),
+            topk_weights=torch.cat([one.topk_weights for one in passes]),
+        )
+        sizes = [len(one.x) for one in passes]
         observer = LayerObserver(joined, sizes[0], scheme) if scheme else None
         outputs = run_source_experts(self.model.checkpoint, joined, observer.record if observer else None)
         for one, x, output in zip(passes, joined.x.split(sizes), outputs.split(sizes), strict=True):
