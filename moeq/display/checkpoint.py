@@ -127,10 +127,11 @@ def summary_text(result: Result) -> str:
         facts["Widened"] = f"{counted(widened, 'quantized module')}, to bf16"
     if coverage := result.get("coverage"):
         facts["Coverage"] = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in coverage.items())
-    if seconds := result.get("seconds"):
+    if (seconds := result.get("seconds")) and not result["up_to_date"]:
         facts["Time"] = f"{seconds:.1f} s ({size_text(before / seconds)}/s) on {result['device']}"
     body = f"{labelled_lines(facts)}\n{loaders_text(result, output)}"
-    if result["dry_run"]:
+    if result["dry_run"] and not result["up_to_date"]:
         return f"Would write {output}\n{body}"
+    outcome = f"{output} is up to date" if result["up_to_date"] else f"Wrote {output}"
     check = f"Check it with: {shlex.join(['moeq', 'verify', _not_an_option(output)])}"
-    return "\n".join([f"Wrote {output}", body, check, *_serving_lines(result, output)])
+    return "\n".join([outcome, body, check, *_serving_lines(result, output)])

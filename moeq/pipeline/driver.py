@@ -14,6 +14,7 @@ from moeq.json_types import Json
 from moeq.pipeline.disk import copy_durably, disk_errors, write_durably
 from moeq.pipeline.executor import Executor
 from moeq.pipeline.fingerprint import job_fingerprint
+from moeq.pipeline.finished_output import finished_plan, renew_gates
 from moeq.pipeline.job import Job, make_job
 from moeq.pipeline.journal import read_journals
 from moeq.pipeline.mixed_precision import mixed_recipe
@@ -51,23 +52,33 @@ def write_checkpoint(
     fingerprint = job_fingerprint(job)
     if dry_run:
         work = WorkFolder(output)
-        work.check(fingerprint, draft.files, overwrite)
-        check_space(draft, work, stream)
-        return summarize(draft, output) | {"dry_run": True}
+        if not (summary := _summary_if_finished(draft, work, overwrite)):
+            work.check(fingerprint, draft.files, overwrite)
+            check_space(draft, work, stream)
+        return (summary or summarize(draft, output)) | {"dry_run": True}
 
     with join_ranks(distributed) as ranks:
         work = WorkFolder(output)
         if any(other != (fingerprint, output) for other in ranks.all_gather((fingerprint, output))):
             raise MoeqError("The ranks were given different flags, texts or sources. Start all with the same command.")
-        with disk_errors(work.path), work:
-            already_done = ranks.run_on_rank0(lambda: work.claim(fingerprint, draft.files, overwrite))
-            if not already_done:
-                streams = _fetch_source(draft, work, ranks, stream)
-                plan = _plan_mixed_precision(draft, work, ranks, device, streams) if job.recipe.bits else draft
-                _execute(plan, work, ranks, device)
-                ranks.run_on_rank0(lambda: work.deliver(overwrite))
-            summary = ranks.run_on_rank0(lambda: work.state["summary"])
+        if not (summary := ranks.run_on_rank0(lambda: _summary_if_finished(draft, work, overwrite))):
+            with disk_errors(work.path), work:
+                already_done = ranks.run_on_rank0(lambda: work.claim(fingerprint, draft.files, overwrite))
+                if not already_done:
+                    streams = _fetch_source(draft, work, ranks, stream)
+                    plan = _plan_mixed_precision(draft, work, ranks, device, streams) if job.recipe.bits else draft
+                    _execute(plan, work, ranks, device)
+                    ranks.run_on_rank0(lambda: work.deliver(overwrite))
+                summary = ranks.run_on_rank0(lambda: work.state["summary"])
+        ranks.run_on_rank0(lambda: renew_gates(job, output))
     return summary | {"dry_run": False, "ranks": ranks.world_size, "seconds": round(time.monotonic() - began, 2)}
+
+
+def _summary_if_finished(draft: Plan, work: WorkFolder, overwrite: bool) -> Json | None:
+    """Return the summary of the output, if an earlier run has finished this very job and no other has begun since."""
+    if overwrite or work.is_begun or (plan := finished_plan(draft, work.output)) is None:
+        return None
+    return summarize(plan, work.output) | {"up_to_date": True, "device": None, "coverage": None}
 
 
 def _is_worth_a_gpu(job: Job) -> bool:
@@ -93,7 +104,7 @@ def _fetch_source(plan: Plan, work: WorkFolder, ranks: Ranks, stream: bool | Non
 def _plan_mixed_precision(draft: Plan, work: WorkFolder, ranks: Ranks, device: str, streams: bool) -> Plan:
     """Allocate a job's `--bits` among its layers, and return the plan for the schemes that they get."""
     recipe = ranks.run_on_rank0(lambda: mixed_recipe(draft, work, device))
-    plan = make_plan(make_job(draft.job.source, recipe))
+    plan = make_plan(make_job(draft.job.source, replace(recipe, allocated_bits=draft.job.recipe.bits)))
     ranks.run_on_rank0(lambda: check_space(plan, work, streams))
     return plan
 

@@ -32,5 +32,19 @@ def job_fingerprint(job: Job) -> Json:
     return fingerprint
 
 
+def changes_between(earlier: Json, fingerprint: Json) -> str:
+    """Return the first few differences between two jobs' fingerprints, in words."""
+    changes = []
+    for key in {**earlier, **fingerprint}:
+        before, now = earlier.get(key), fingerprint.get(key)
+        if before == now:
+            continue
+        if str(before).startswith("#") or str(now).startswith("#"):
+            changes.append(f"{key} changed")
+        else:
+            changes.append(f"{key} changed from {before} to {now}")
+    return "; ".join(changes[:5])
+
+
 def _digest(data: bytes) -> str:
     return f"#{hashlib.sha256(data).hexdigest()}"

@@ -10,6 +10,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from zlib_ng import zlib_ng
+
 from moeq.checkpoint.index import INDEX, SINGLE_FILE
 from moeq.checkpoint.reader import CONFIG
 from moeq.checkpoint.record import ACCURACY, RECORD, Record, crc32_of, read_record
@@ -27,6 +29,28 @@ IN_AN_EMPTY_FOLDER = {WORK_SUFFIX, "lost+found"}
 
 OwnFiles = Mapping[str, str | None]
 """The CRC-32 of each file that moeq wrote, or None where it was not recorded."""
+
+
+class OutputExists(MoeqError):
+    """A refusal to replace an earlier output without --overwrite."""
+
+    code = "output_exists"
+
+    def __init__(self, output: Path, difference: str | None = None) -> None:
+        since = f", and since that was made, {difference}" if difference else ""
+        super().__init__(f"{output} already holds a moeq output{since}. Add --overwrite, or choose another -o.")
+
+
+def content_crc32(content: Path | bytes) -> str:
+    """Return the CRC-32 of a file, or of the bytes that one is to hold, as a record gives it."""
+    return f"{zlib_ng.crc32(content):08x}" if isinstance(content, bytes) else crc32_of(content)
+
+
+def record_in(output: Path) -> Record | None:
+    """Return the record of an earlier output, or None if the folder holds none that can be read."""
+    with suppress(MoeqError):  # anything may be called moeq.json
+        return read_record(output)
+    return None
 
 
 def work_folders(output: Path) -> tuple[Path, Path]:
@@ -49,9 +73,10 @@ def files_to_replace(output: Path, new_files: Collection[str], overwrite: bool) 
         raise MoeqError(f"{output} is a file, and moeq did not write it. Choose another -o.")
     if all(path.name in IN_AN_EMPTY_FOLDER for path in output.iterdir()):
         return {}
-    record = _record_of_an_output(output)
+    if (record := record_in(output)) is None:
+        raise MoeqError(f"{output} exists, and moeq did not write it, so it is never replaced. Choose another -o.")
     if not overwrite:
-        raise MoeqError(f"{output} already holds a moeq output. Add --overwrite, or choose another -o.")
+        raise OutputExists(output)
     listed = _listed_files(record, new_files)
     own = {name: listed[name] for name in sorted(files_under(output)) if name in listed}
     refuse_clashes(output, [name for name in (*new_files, *READ_BY_LOADERS) if name not in own])
@@ -104,14 +129,6 @@ def remove_empty_folders(root: Path, name: str) -> None:
     with suppress(OSError):
         for parent in PurePosixPath(name).parents[:-1]:
             (root / parent).rmdir()
-
-
-def _record_of_an_output(output: Path) -> Record:
-    """Return the record of an earlier output, or refuse a folder that has none."""
-    with suppress(MoeqError):  # anything may be called moeq.json
-        if record := read_record(output):
-            return record
-    raise MoeqError(f"{output} exists, and moeq did not write it, so it is never replaced. Choose another -o.")
 
 
 def _listed_files(record: Record, new_files: Collection[str]) -> OwnFiles:

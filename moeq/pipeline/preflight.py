@@ -2,19 +2,22 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from moeq.checkpoint.free_space import Need
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.oddities import oddities
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.record import RECIPE
 from moeq.checkpoint.streaming import choose_streaming
 from moeq.errors import MoeqError
 from moeq.pipeline.job import Job
 from moeq.pipeline.mixed_precision import candidate_schemes
-from moeq.pipeline.output_folder import work_folders
+from moeq.pipeline.output_folder import record_in, work_folders
 from moeq.pipeline.plan import Plan
-from moeq.pipeline.recipe import UNSAVED_TEXT
+from moeq.pipeline.provenance import changed_inputs
+from moeq.pipeline.recipe import UNSAVED_TEXT, saved_recipe
 from moeq.pipeline.work_folder import WorkFolder
 
 log = logging.getLogger("moeq")
@@ -47,6 +50,7 @@ def check_job(job: Job) -> None:
 
         load_tokenizer(job.source)
     _warn_of_source(job.source)
+    _warn_of_changes_since_saved(job)
 
 
 def check_space(plan: Plan, work: WorkFolder, stream: bool | None) -> bool:
@@ -77,6 +81,17 @@ def _check_copied_files(job: Job) -> None:
         path = job.source.folder / name
         if path.exists() and not os.access(path, os.R_OK):
             raise MoeqError(f"Cannot read {path}, which the output copies. Change its permissions, or move it away.")
+
+
+def _warn_of_changes_since_saved(job: Job) -> None:
+    """Say why the recipe of an earlier output will not make it again. It may be meant for a new model, so go on."""
+    file = job.recipe.file
+    if file is None or file.name != RECIPE or (record := record_in(file.parent)) is None:
+        return
+    if job.recipe.calibration != saved_recipe(record.recipe).calibration:
+        record = replace(record, calibration_sha256=None)  # the user has chosen other texts
+    for change in changed_inputs(record, job.source):
+        log.warning(f"This run will not give the bytes of {file.parent}. {change}")
 
 
 def _warn_of_source(source: Checkpoint) -> None:

@@ -56,12 +56,12 @@ def changed_inputs(record: Record, source: Checkpoint | None) -> list[str]:
     changes = []
     if source and _is_another_model(source, record):
         if source.location.model == record.source:
-            changes.append(f"The source, {record.source}, has changed since this checkpoint was made from it.")
+            changes.append(f"The source, {record.source}, has changed since the checkpoint was made from it.")
         else:
-            changes.append(f"{source.location.model} is not the model that this checkpoint was made from.")
+            changes.append(f"{source.location.model} is not the model that the checkpoint was made from.")
     for text, digest in _local_texts(record).items():
         if text != CALIBRATION_TEXT and _digest_now(text) != digest:
-            changes.append(f"The calibration text {text} has changed since this checkpoint was calibrated on it.")
+            changes.append(f"The calibration text {text} has changed since the checkpoint was calibrated on it.")
     return changes
 
 

@@ -174,11 +174,15 @@ class Recipe:
     dense: SchemeName | None = None
     modules: Modules = field(default_factory=dict)
     """The settings of each role or pattern of linear modules that has its own, in the file's order."""
+    allocated_bits: Bits | None = None
+    """The `bits` for which `layers` were chosen. Only a saved recipe has it, so that a rerun knows its own output."""
     max_kl: KL | None = None
     max_kl_p99: KL | None = None
     min_top1: Share | None = None
     baseline: Text | None = None
     """The folder or Hub id of a checkpoint that this one must not be worse than."""
+    file: Path | None = field(default=None, compare=False)
+    """The file that the settings were read from, which is no key."""
 
     @property
     def chosen_method(self) -> str:
@@ -194,7 +198,8 @@ class Recipe:
 
     def calibration_set(self) -> CalibrationSet:
         """Return the texts to calibrate on: those that the recipe gives, or else the built-in one."""
-        return CalibrationSet(texts_of(self.calibration or None, CALIBRATION_TEXT), self.calibration_tokens)
+        texts = [CALIBRATION_TEXT if text == DEFAULT_TEXT else text for text in self.calibration or [DEFAULT_TEXT]]
+        return CalibrationSet(texts, self.calibration_tokens)
 
     def without_gates(self) -> "Recipe":
         """Return the settings that decide the output's bytes."""
@@ -250,7 +255,7 @@ class Recipe:
         return saved
 
 
-KEYS = tuple(setting.name for setting in fields(Recipe))
+KEYS = tuple(setting.name for setting in fields(Recipe) if setting.compare)
 EXPECTED = {
     "group_size": "16, 32, 64, 128 or 256, or 0 for one scale per row",
     "static_activations": "true or false",
@@ -264,6 +269,7 @@ EXPECTED = {
     "baseline": "a checkpoint's folder or Hub id",
     "calibration_tokens": "a whole number from 1 up",
     "bits": "a number of bits per weight, up to 16",
+    "allocated_bits": "a number of bits per weight, up to 16",
     "tp": "a whole number from 1 up",
     "max_shard_size": "a size from 1kB up, such as 5GB, 500MB or 4GiB",
     "layers": "layer numbers with a scheme for each, such as `0-2: bf16`",
@@ -280,6 +286,7 @@ def load_recipe(name: str | Path | Mapping[str, Any] | None = None, **flags: Any
     given = _with_paths_resolved(_validate(flags, KEYS), Path())
     if "scheme" in given and given["scheme"] != settings.get("scheme"):
         settings.pop("group_size", None)  # it belonged to the recipe's scheme
+        settings.pop("allocated_bits", None)
     if "engine" in given or "target" in given:
         settings.pop("format", None)  # they choose one themselves
     elif "format" in given and "engine" not in settings:
@@ -292,9 +299,9 @@ def load_recipe(name: str | Path | Mapping[str, Any] | None = None, **flags: Any
 
 def saved_recipe(saved: Json) -> Recipe:
     """Return the recipe in a record. Its paths stay as they are, whatever files the current folder holds."""
-    recipe = Recipe(**_validate(saved, KEYS))
-    names = saved.get("calibration")
-    return replace(recipe, calibration=tuple(names)) if isinstance(names, list) else recipe  # two may be one name
+    names = saved.get("calibration") or []
+    texts = tuple(map(str, names if isinstance(names, list) else [names]))
+    return Recipe(**_validate(saved | {"calibration": None}, KEYS), calibration=texts)
 
 
 def recipe_yaml(saved: Json) -> bytes:
@@ -328,7 +335,7 @@ def _settings_of(recipe: Any) -> Json:
         settings = _parse(document, path.parent)
         if any(isinstance(text, InlineText) for text in settings.get("calibration", ())):
             raise MoeqError(f"calibration must be {EXPECTED['calibration']}. Put the text itself in a file.")
-        return settings
+        return settings | {"file": path}
     except MoeqError as error:
         raise MoeqError(f"Recipe {path}: {error}") from None
 

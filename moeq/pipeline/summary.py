@@ -27,5 +27,6 @@ def summarize(plan: Plan, output: Path) -> Json:
         "linears": dict(Counter(map(str, plan.manifest.linears.values()))),
         "skipped_modules": job.skipped_modules,
         "widened_modules": len(source.linears.keys() - plan.manifest.linears.keys()),
+        "up_to_date": False,
         "left_behind": source.side_files.left_behind,
     }

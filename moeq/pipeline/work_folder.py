@@ -11,6 +11,7 @@ from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
 from moeq.pipeline.disk import WRITE_ELSEWHERE, check_file_system, files_under, sync_folder, write_durably
+from moeq.pipeline.fingerprint import changes_between
 from moeq.pipeline.journal import JOURNAL_NAME, delete_journals
 from moeq.pipeline.output_folder import files_to_replace, move_files, remove_empty_folders, remove_output, work_folders
 
@@ -39,6 +40,11 @@ class WorkFolder:
         """What outlives a crash: the job's fingerprint, the files that it builds, and how far it has come."""
         self._lock = FileLock(self.path / LOCK, timeout=0)
         self._resumed = False
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether a run is at work here, or has left its work."""
+        return (self.path / STATE).exists()
 
     def check(self, fingerprint: Json, files: Collection[str], overwrite: bool) -> None:
         """Refuse a job that `claim` would refuse, and write nothing."""
@@ -107,8 +113,9 @@ class WorkFolder:
     def _check_job(self, fingerprint: Json, overwrite: bool) -> None:
         """Refuse a job that differs from the unfinished one in this folder, unless `overwrite`."""
         if self.state and self.state["job"] != fingerprint and not overwrite:
+            changes = changes_between(self.state["job"], fingerprint)
             raise MoeqError(
-                f"{self.path} holds an unfinished run, and since then {_changes(self.state['job'], fingerprint)}. "
+                f"{self.path} holds an unfinished run, and since then {changes}. "
                 "Restore that to resume, or add --overwrite to start again."
             )
 
@@ -171,17 +178,3 @@ class WorkFolder:
             self._lock.release()
         with suppress(OSError):  # it is not empty
             self.path.rmdir()
-
-
-def _changes(earlier: Json, fingerprint: Json) -> str:
-    """Return the first few differences between two jobs' fingerprints, in words."""
-    changes = []
-    for key in {**earlier, **fingerprint}:
-        before, now = earlier.get(key), fingerprint.get(key)
-        if before == now:
-            continue
-        if str(before).startswith("#") or str(now).startswith("#"):
-            changes.append(f"{key} changed")
-        else:
-            changes.append(f"{key} changed from {before} to {now}")
-    return "; ".join(changes[:5])

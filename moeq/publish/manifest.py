@@ -8,17 +8,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from zlib_ng import zlib_ng
-
 from moeq.checkpoint.accuracy import Accuracy
 from moeq.checkpoint.documents import json_bytes, parse_object, read_json
 from moeq.checkpoint.index import INDEX
 from moeq.checkpoint.inference_files import inference_files
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record, crc32_of
+from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
 from moeq.modeling.text.sources import DEFAULT_TEXT
+from moeq.pipeline.output_folder import content_crc32
 from moeq.pipeline.recipe import recipe_yaml, saved_recipe
 from moeq.publish.card import LOCAL_TEXT, model_card
 from moeq.publish.card_metadata import inherited_metadata
@@ -92,7 +91,7 @@ def build_manifest(
         log.warning("The model card will name no licence: there is no `license` at the top of %s.", folder / CARD)
 
     if accuracy.measurement or accuracy.failures:
-        checksums = {name: _crc32(files[name]) for name in inference_files(folder) if name in files}
+        checksums = {name: content_crc32(files[name]) for name in inference_files(folder) if name in files}
         files[ACCURACY] = replace(accuracy, files=checksums).to_bytes()
     public = _public_record(record, source, files)
     card = model_card(address, public, checkpoint, inherited, accuracy, own_card)
@@ -101,7 +100,7 @@ def build_manifest(
         shards={name: folder / name for name in checkpoint.shards},
         files=files,
         sha256={name: _sha256(content) for name, content in files.items()},
-        record=replace(public, files={name: _crc32(files[name]) for name in sorted(files) if name != ACCURACY}),
+        record=replace(public, files={name: content_crc32(files[name]) for name in sorted(files) if name != ACCURACY}),
         card=card,
         held_back=held_back,
     )
@@ -217,10 +216,6 @@ def _public_text(text: str, sent: Collection[str]) -> str:
 
 def _size(content: Content) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
-
-
-def _crc32(content: Content) -> str:
-    return f"{zlib_ng.crc32(content):08x}" if isinstance(content, bytes) else crc32_of(content)
 
 
 def _sha256(content: Content) -> str:
