@@ -60,7 +60,7 @@ def changed_inputs(record: Record, source: Checkpoint | None) -> list[str]:
         else:
             changes.append(f"{source.location.model} is not the model that the checkpoint was made from.")
     for text, digest in _local_texts(record).items():
-        if text != CALIBRATION_TEXT and _digest_now(text) != digest:
+        if text != CALIBRATION_TEXT and _digest_now(text, record) != digest:
             changes.append(f"The calibration text {text} has changed since the checkpoint was calibrated on it.")
     return changes
 
@@ -75,7 +75,7 @@ def calibration_at_hand(record: Record) -> CalibrationSet | None:
 
     They give every token that calibration read of them, and more if another text is missing.
     """
-    texts = [text for text, digest in _local_texts(record).items() if _digest_now(text) == digest]
+    texts = [text for text, digest in _local_texts(record).items() if _digest_now(text, record) == digest]
     return replace(saved_recipe(record.recipe).calibration_set(), texts=texts) if texts else None
 
 
@@ -98,9 +98,9 @@ def _local_texts(record: Record) -> dict[TextPath, str]:
     }
 
 
-def _digest_now(text: TextPath) -> str | None:
+def _digest_now(text: TextPath, record: Record) -> str | None:
     with suppress(MoeqError):
-        return text_digest(text)
+        return text_digest(text, record.recipe.get("text_column"))
     return None
 
 

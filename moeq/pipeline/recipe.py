@@ -174,6 +174,8 @@ class Recipe:
     dense: SchemeName | None = None
     modules: Modules = field(default_factory=dict)
     """The settings of each role or pattern of linear modules that has its own, in the file's order."""
+    text_column: Text | None = None
+    sequence_length: Count | None = None
     allocated_bits: Bits | None = None
     """The `bits` for which `layers` were chosen. Only a saved recipe has it, so that a rerun knows its own output."""
     max_kl: KL | None = None
@@ -199,7 +201,7 @@ class Recipe:
     def calibration_set(self) -> CalibrationSet:
         """Return the texts to calibrate on: those that the recipe gives, or else the built-in one."""
         texts = [CALIBRATION_TEXT if text == DEFAULT_TEXT else text for text in self.calibration or [DEFAULT_TEXT]]
-        return CalibrationSet(texts, self.calibration_tokens)
+        return CalibrationSet(texts, self.calibration_tokens, self.text_column, self.sequence_length)
 
     def without_gates(self) -> "Recipe":
         """Return the settings that decide the output's bytes."""
@@ -270,6 +272,7 @@ EXPECTED = {
     "calibration_tokens": "a whole number from 1 up",
     "bits": "a number of bits per weight, up to 16",
     "allocated_bits": "a number of bits per weight, up to 16",
+    "sequence_length": "a whole number from 1 up",
     "tp": "a whole number from 1 up",
     "max_shard_size": "a size from 1kB up, such as 5GB, 500MB or 4GiB",
     "layers": "layer numbers with a scheme for each, such as `0-2: bf16`",

@@ -202,6 +202,7 @@ def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) ->
         recipe=recipe,
         shards=record.shards,
         moeq_version=record.moeq_version,
+        smoothing=record.smoothing,
     )
 
 

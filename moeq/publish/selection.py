@@ -12,7 +12,7 @@ from typing import Any
 from moeq.checkpoint.documents import read_bytes, read_json
 from moeq.checkpoint.hub_cache import cached_origin
 from moeq.checkpoint.index import INDEX
-from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, Record
+from moeq.checkpoint.record import ACCURACY, RECIPE, RECORD, SMOOTHING, Record
 from moeq.errors import MoeqError
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.publish.model_files import (
@@ -59,6 +59,8 @@ def select_files(folder: Path, record: Record, source: SourceRepo, include: Sequ
     components = _component_folders(folder, names, written)
     needed = {name for name in names if _is_loaded(name, components)}
     needed |= _model_code(folder, needed, names)
+    if record.smoothing:
+        needed.add(SMOOTHING)  # verify and convert read it
 
     files = {name for name in names if (folder / name).is_file()}
     optional = {name for name in files if _parent(name) in components and is_licence(name)}

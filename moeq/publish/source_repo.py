@@ -12,6 +12,7 @@ from moeq.checkpoint.hub import parse_address, status_of
 from moeq.checkpoint.hub_cache import cached_origin
 from moeq.checkpoint.location import Location
 from moeq.checkpoint.record import Record
+from moeq.modeling.text.hub_datasets import dataset_address
 from moeq.publish.hub_calls import hub_call, retried
 from moeq.publish.repository import repo_files
 
@@ -69,11 +70,14 @@ def fetch_source(record: Record, checkpoint: Location) -> SourceRepo:
 
 
 def is_listed_dataset(text: str) -> bool:
-    """Return whether a calibration text is a file of a Hub dataset that anyone can find. It takes a token to ask."""
-    if not (text.startswith(DATASET_PREFIX) and get_token()):
+    """Return whether a calibration text is all or part of a dataset that anyone can find. It takes a token to ask."""
+    if address := dataset_address(text):
+        dataset = address.id
+    elif text.startswith(DATASET_PREFIX):
+        dataset = "/".join(text.removeprefix(DATASET_PREFIX).split("/")[:2]).partition("@")[0]
+    else:
         return False
-    dataset = "/".join(text.removeprefix(DATASET_PREFIX).split("/")[:2]).partition("@")[0]
-    return _access(dataset, "dataset") != "private"
+    return bool(get_token()) and _access(dataset, "dataset") != "private"
 
 
 def is_listed_model(name: str) -> bool:

@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars
 from moeq.checkpoint.accuracy import Accuracy, read_accuracy
 from moeq.checkpoint.location import expanded
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import RECORD, Record, damaged_shards, read_record
+from moeq.checkpoint.record import RECORD, SMOOTHING, Record, crc32_of, damaged_shards, read_record
 from moeq.display.text import size_text
 from moeq.errors import MoeqError, RunError
 from moeq.json_types import Json
@@ -186,7 +186,10 @@ def _warn_of_limits(repo: str, visibility: Visibility, source: SourceRepo, size:
 
 def _check_shards(checkpoint: Checkpoint, record: Record, size: int) -> None:
     log.info("Checking the checksums of %s of shards.", size_text(size))
-    if damage := damaged_shards(checkpoint.folder, record, checkpoint.shards):
+    damage = damaged_shards(checkpoint.folder, record, checkpoint.shards)
+    if record.smoothing and crc32_of(checkpoint.folder / SMOOTHING) != (record.files or {}).get(SMOOTHING):
+        damage.append(f"{SMOOTHING} has changed since it was written.")
+    if damage:
         raise MoeqError(f"{checkpoint.location.model} is damaged. {' '.join(damage[:3])} Copy it or quantize it again.")
 
 

@@ -134,7 +134,7 @@ def test_new_gates_give_the_files_of_a_run_with_them(source, out, tmp_path, cut_
 
 def test_a_changed_text_is_named(model, tmp_path):
     (text := tmp_path / "mine.txt").write_text("Some words of my own. " * 9)
-    flags = {"scheme": "mxfp4", "calibration": ["default", text], "calibration_tokens": 128}
+    flags = {"scheme": "mxfp4-a4", "smooth": True, "calibration": ["default", text], "calibration_tokens": 128}
     moeq.quantize(model, out := tmp_path / "out", **flags)
     assert is_left_alone(moeq.quantize, model, out, **flags)
     text.write_text("Other words. " * 9)

@@ -10,9 +10,12 @@ import traceback
 import pytest
 
 import moeq
+from moeq.checkpoint.location import locate
+from moeq.checkpoint.record import SMOOTHING, read_record
 from moeq.errors import MoeqError, RunError
 from moeq.publish import transfer
 from moeq.publish import upload as upload_module
+from tests.support.models import tiny_model
 from tests.support.stand_in_hub import TOKEN
 from tests.support.stand_in_uploads import ATTRIBUTES, XET_TOKEN
 from tests.support.tiny import file_bytes
@@ -68,6 +71,19 @@ def test_what_is_downloaded_again_verifies(hub, checkpoint, source):
     shard = min(weights(sent))
     hub.put(REPO, sent | {shard: sent[shard][:-1] + bytes([sent[shard][-1] ^ 1])})
     assert not moeq.verify(REPO, quick=True)["passed"]
+
+
+def test_a_smoothed_checkpoint_goes_with_its_transforms(hub, tmp_path):
+    tiny_model("qwen3_moe", source := tmp_path / "source", tokenizer=True)
+    moeq.quantize(
+        source, out := tmp_path / "out", scheme="w8a8", smooth=True, calibration="default", calibration_tokens=256
+    )
+    moeq.upload(out, REPO)
+    assert read_record(locate(REPO).folder).smoothing == read_record(out).smoothing
+    assert hub.repos[REPO].files[SMOOTHING] == (out / SMOOTHING).read_bytes()
+    flip_a_bit(out / SMOOTHING)
+    with pytest.raises(MoeqError, match=f"{SMOOTHING} has changed"):
+        moeq.upload(out, REPO)
 
 
 def test_a_second_upload_sends_nothing(hub, checkpoint):

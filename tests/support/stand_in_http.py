@@ -71,7 +71,7 @@ def oid(path, data):
 
 
 def is_large(path):
-    return path.endswith((".safetensors", ".bin", ".gguf"))
+    return path.endswith((".safetensors", ".bin", ".gguf", ".parquet"))
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -7,9 +7,9 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 import pytest
 from huggingface_hub import constants, hf_api, set_client_factory
@@ -72,6 +72,7 @@ class StandInHub(UploadRoutes, RefRoutes):
             "HF_HUB_DISABLE_XET": str(int(not xet)),
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # datasets would tell another host of each load
             "HF_XET_TELEMETRY_ENABLED": "0",
             "HF_XET_XORB_COMPRESSION_POLICY": "none",
             "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
@@ -143,12 +144,27 @@ class StandInHub(UploadRoutes, RefRoutes):
         self._repo(request, repo_id, write=True)
         return {}
 
-    def tree(self, request, repo_id, revision):
-        entries = []
+    def _entries(self, request, repo_id, revision):
+        """Every file and folder, by its path."""
+        entries = {}
         for path, data in self._repo(request, repo_id).at(revision)[1].items():
+            for folder in map(str, PurePosixPath(path).parents[:-1]):
+                entries[folder] = {"type": "directory", "path": folder, "oid": "0" * 40}
             large = {"lfs": {"oid": sha256(data), "size": len(data), "pointerSize": 130}} if is_large(path) else {}
-            entries.append({"type": "file", "path": path, "size": len(data), "oid": oid(path, data)[:40]} | large)
+            entries[path] = {"type": "file", "path": path, "size": len(data), "oid": oid(path, data)[:40]} | large
         return entries
+
+    def tree(self, request, repo_id, revision, folder=""):
+        entries, prefix = self._entries(request, repo_id, revision), f"{folder}/" if folder else ""
+        if folder and entries.get(folder, {}).get("type") != "directory":
+            raise Refusal(404, f"{folder} does not exist", "EntryNotFound")
+        recursive = request.query.get("recursive", "").lower() in ("true", "1")
+        inside = (path for path in entries if path.startswith(prefix))
+        return [entries[path] for path in inside if recursive or "/" not in path.removeprefix(prefix)]
+
+    def paths_info(self, request, repo_id, revision):
+        entries = self._entries(request, repo_id, revision)
+        return [entries[path] for path in parse_qs(request.body.decode())["paths"] if path in entries]
 
     def resolve(self, request, repo_id, revision, path):
         repo = self._repo(request, repo_id)
@@ -180,7 +196,9 @@ ROUTES = {
     r"POST /api/validate-yaml": StandInHub.validate,
     rf"GET /api/(?:models|datasets)/{REPO}(?:/revision/(.+))?": StandInHub.info,
     rf"GET /api/models/{REPO}/auth-check/write": StandInHub.auth_check,
-    rf"GET /api/models/{REPO}/tree/([^/]+)/?": StandInHub.tree,
+    rf"GET /api/(?:models|datasets)/{REPO}/tree/([^/]+)/?": StandInHub.tree,
+    rf"GET /api/(?:models|datasets)/{REPO}/tree/([^/]+)/(.+)": StandInHub.tree,
+    rf"POST /api/datasets/{REPO}/paths-info/([^/]+)": StandInHub.paths_info,
     rf"GET /api/models/{REPO}/refs": StandInHub.list_refs,
     rf"POST /api/models/{REPO}/branch/(.+)": StandInHub.create_branch,
     rf"POST /api/models/{REPO}/tag/(.+)": StandInHub.create_tag,
@@ -193,7 +211,7 @@ ROUTES = {
     r"POST /v1/xorbs/default/(\w+)": StandInHub.xet_xorb,
     r"POST (?:/v1)?/shards": StandInHub.xet_shard,
     r"(?:GET|HEAD) /cdn/(\w+)/(\w+)": StandInHub.download,
-    rf"(?:GET|HEAD) /{REPO}/resolve/([^/]+)/(.+)": StandInHub.resolve,
+    rf"(?:GET|HEAD) (?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)": StandInHub.resolve,
 }
 
 

@@ -27,17 +27,21 @@ class CalibrationSet:
 
     texts: Sequence[TextPath] = (CALIBRATION_TEXT,)
     tokens: int | None = None
+    column: str | None = None
+    """The one column to read of each record, if not all."""
+    sequence_length: int | None = None
+    """The number of tokens in a window, for a caller that names none."""
 
     def sha256(self) -> str:
         """Return the digest of each text, with spaces between, as a record holds them."""
-        return " ".join(text_digest(text) for text in self.texts)
+        return " ".join(text_digest(text, self.column) for text in self.texts)
 
     def windows(self, tokenizer: Any, window: int | None = None, quiet: bool = False) -> torch.Tensor:
         """Return the token ids, int64 [windows, tokens in a window], with the texts' windows interleaved.
 
         Unless `quiet`, log how much of a user's text is read, and warn of a cut that the user did not ask for.
         """
-        excerpts = self._excerpts(tokenizer, window or WINDOW_TOKENS)
+        excerpts = self._excerpts(tokenizer, window or self.sequence_length or WINDOW_TOKENS)
         for text, excerpt in zip(self.texts, excerpts, strict=True):
             if text != CALIBRATION_TEXT and not quiet:
                 level = logging.WARNING if excerpt.is_cut and self.tokens is None else logging.INFO
@@ -48,10 +52,11 @@ class CalibrationSet:
         """Return each text's share of the windows."""
         tokens = self.tokens or CALIBRATION_TOKENS
         if len(self.texts) == 1:
-            return [read_excerpt(self.texts[0], tokenizer, tokens, window)]
+            return [read_excerpt(self.texts[0], tokenizer, tokens, window, self.column)]
         tokens = max(tokens, len(self.texts))
         window = min(window, tokens // len(self.texts))
-        excerpts = [_filling(read_excerpt(text, tokenizer, tokens, window), window) for text in self.texts]
+        starts = (read_excerpt(text, tokenizer, tokens, window, self.column) for text in self.texts)
+        excerpts = [_filling(excerpt, window) for excerpt in starts]
         shares = _equal_shares(tokens // window, [len(excerpt.windows) for excerpt in excerpts])
         return [
             replace(excerpt, windows=excerpt.windows[:share], is_cut=True, left_over=0)

@@ -8,13 +8,13 @@ from moeq.modeling.text.chat import Chat
 from moeq.modeling.text.files import Document, TextPath, read_documents
 
 
-def text_digest(path: TextPath) -> str:
+def text_digest(path: TextPath, column: str | None = None) -> str:
     """Return a SHA-256 of all of a text's documents, whatever the file's name, line ends or compression.
 
     Records hold it, so what it covers must not change: each text, and each chat's `plain_messages`, as JSON.
     """
     digest = hashlib.sha256()
-    for document in read_documents(path):
+    for document in read_documents(path, column):
         for piece in _as_json(document):
             digest.update(piece.encode())
     return digest.hexdigest()

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,8 +15,10 @@ from moeq.checkpoint.location import expanded
 from moeq.display.text import counted
 from moeq.errors import MoeqError
 from moeq.modeling.text.chat import Chat
+from moeq.modeling.text.hub_datasets import dataset_address, dataset_rows
 from moeq.modeling.text.messages import check_encodable, is_conversation
-from moeq.modeling.text.records import read_record
+from moeq.modeling.text.records import read_column, read_record
+from moeq.modeling.text.tables import TABLE_SUFFIXES, table_rows
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,11 @@ class InlineText:
 
 
 TextPath = str | os.PathLike[str] | InlineText
-"""One text: the path of a file, an `hf://datasets/...` address, or the documents themselves."""
+"""One text: the path of a file, the address of a file or a dataset on the Hub, or the documents themselves."""
 PlainText = Iterable[str]
 """A text in consecutive pieces, so that a long one need not be in memory. The pieces can be read once."""
 Document = PlainText | Chat
-"""One record of a JSON file, or the whole of a .txt file."""
+"""One record of a JSON file, one row of a table, or the whole of a .txt file."""
 
 CALIBRATION_TEXT = Path(__file__).with_name("calibration.jsonl")
 """The default text for calibration, which is model-written."""
@@ -49,18 +51,26 @@ MAX_RECORDS = 1_000_000
 """The limit on each of a JSON file's lines, its records, and the messages of all its chats."""
 MAX_BLANK_RECORDS = 10_000
 """The limit on blank records in a row."""
+MAX_TABLE_SIZE = 8_000_000
+"""The characters after which a table or a dataset counts as ended. One may hold terabytes, and has a digest too."""
 CHUNK_SIZE = 1 << 20
 """The number of characters that are read at once."""
 
+SUFFIXES = (".txt", ".jsonl", ".json", *TABLE_SUFFIXES)
+
+_COLUMN_ADVICE = "Name the column to read with --text-column."
 _RECORD_FORMS = 'Write one record a line: {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 
 
-def read_documents(text: TextPath) -> Iterator[Document]:
-    """Yield the documents of a .txt, .jsonl or .json file, which may be gzipped or lie in a dataset on the Hub.
+def read_documents(text: TextPath, column: str | None = None) -> Iterator[Document]:
+    """Yield the documents of a text. With `column`, only that is read of each record, but for the built-in texts.
 
     A .txt is one document, less any blank space at its end. Blank documents are left out.
     """
-    documents = _inline_documents(text) if isinstance(text, InlineText) else _file_documents(str(text))
+    if isinstance(text, InlineText):
+        documents = _inline_documents(text)
+    else:
+        documents = _named_documents(str(text), None if text in (CALIBRATION_TEXT, VERIFY_TEXT) else column)
     if (first := next(documents, None)) is None:
         raise MoeqError(f"{text} holds no text. Give one with some text in it.")
     yield first
@@ -82,12 +92,22 @@ def _inline_documents(text: InlineText) -> Iterator[Document]:
             yield [document]
 
 
-def _file_documents(name: str) -> Iterator[Document]:
-    path = _download(name) if is_hub_address(name) else _local_file(name)
-    is_json = _suffix(name) != ".txt"
-    _check_file(path, name, is_json)
+def _named_documents(name: str, column: str | None) -> Iterator[Document]:
+    if address := dataset_address(name):
+        yield from _row_documents(dataset_rows(address, name), name, column)
+        return
+    local, suffix = None if is_hub_address(name) else _local_file(name), _suffix(name)
+    if suffix in TABLE_SUFFIXES:
+        yield from _row_documents(table_rows(local or hub_uri(name), suffix, column), name, column)
+        return
+    path = local or _download(name)
+    _check_file(path, name, is_json=suffix != ".txt")
     with _open(path) as file:
-        yield from _json_documents(file, name) if is_json else _txt_documents(file)
+        if suffix == ".txt":
+            yield from _txt_documents(file)
+        else:
+            records = _read_records(_json_records(file, name), name, column, f"{_RECORD_FORMS} Or use --text-column.")
+            yield from map(_as_document, records)
 
 
 def _open(path: Path) -> TextIO:
@@ -100,21 +120,25 @@ def _open(path: Path) -> TextIO:
 def _suffix(name: str) -> str:
     """Return the file's suffix less any .gz, and refuse a kind of file that moeq does not read."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if suffix not in (".txt", ".jsonl", ".json"):
-        way_out = "Export its rows as JSON Lines." if suffix in (".parquet", ".arrow", ".csv") else "Give one of those."
-        raise MoeqError(f"{name} is not a .txt, .jsonl or .json file (plain or .gz). {way_out}")
+    if suffix not in SUFFIXES:
+        raise MoeqError(f"{name} is none of {', '.join(SUFFIXES)} (plain or .gz). Save it as one of those.")
     return suffix
 
 
 def _local_file(name: str) -> Path:
     path = expanded(name)
     if path.is_dir():
-        raise MoeqError(f"{name} is a folder. Name a .txt, .jsonl or .json file in it.")
+        raise MoeqError(f"{name} is a folder. Name a text file in it.")
     if not path.is_file():
         raise MoeqError(
             f"There is no file {name}. Give a text file's path, or hf://datasets/OWNER/NAME/PATH for one on the Hub."
         )
     return path
+
+
+def hub_uri(name: str) -> str:
+    """Return an address on the Hub as its client takes it."""
+    return "hf://" + name.removeprefix("hf:").lstrip("/")  # a Path has only one of the slashes
 
 
 def _download(name: str) -> Path:
@@ -125,9 +149,8 @@ def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download, parse_hf_uri
     from huggingface_hub.errors import DryRunError
 
-    _suffix(name)
     try:
-        uri = parse_hf_uri("hf://" + name.removeprefix("hf:").lstrip("/"))  # a Path has only one of the slashes
+        uri = parse_hf_uri(hub_uri(name))
         download: Any = partial(hf_hub_download, uri.id, uri.path_in_repo, repo_type=uri.type, revision=uri.revision)
         with contextlib.suppress(DryRunError):  # offline, the cache may still hold the file
             _check_size(download(dry_run=True).file_size or 0, name)
@@ -207,32 +230,52 @@ def _without_trailing_space(chunks: Iterable[str]) -> Iterator[str]:
         space.append(chunk[len(text) :])
 
 
-def _json_documents(file: TextIO, name: str) -> Iterator[Document]:
-    """Yield the document of each record of a JSON file that is not blank."""
-    count = messages = blanks = 0
-    for line, value in _json_values(file, name):
-        place = f"line {line}"
+def _row_documents(rows: Iterator[Any], name: str, column: str | None) -> Iterator[Document]:
+    """Yield the documents of a table's first rows, up to the one that passes `MAX_TABLE_SIZE`."""
+    numbered = ((f"row {number}", row or "") for number, row in enumerate(islice(rows, MAX_RECORDS), 1))
+    size = 0
+    for record in _read_records(numbered, name, column, _COLUMN_ADVICE):
+        yield _as_document(record)
+        size += len(record if isinstance(record, str) else record.transcript())
+        if size > MAX_TABLE_SIZE:
+            return
+
+
+def _read_records(
+    records: Iterator[tuple[str, Any]], name: str, column: str | None, advice: str
+) -> Iterator[str | Chat]:
+    """Yield the text or the chat of each record that is not blank. Each comes with its place in the text `name`."""
+    messages = blanks = 0
+    for place, record in records:
         try:
-            is_list = isinstance(value, list) and not is_conversation(value)
-            records = value if is_list else [value]
-            count += len(records)
-            _check_count(count, "records", name)
-            for number, record in enumerate(records, 1):
-                if is_list:
-                    place = f"line {line}, item {number}"
-                document = read_record(record)
-                if isinstance(document, Chat):
-                    messages += len(document.messages)
-                    _check_count(messages, "messages", name)
-                if not _is_blank(document):
-                    blanks = 0
-                    yield [document] if isinstance(document, str) else document
-                    continue
-                blanks += 1
-                if blanks > MAX_BLANK_RECORDS:
-                    raise ValueError(f"more than {MAX_BLANK_RECORDS:,} records in a row are blank, which is the limit")
+            content = read_record(record) if column is None else read_column(record, column)
+            if isinstance(content, Chat):
+                messages += len(content.messages)
+                _check_count(messages, "messages", name)
+            blanks = blanks + 1 if _is_blank(content) else 0
+            if blanks > MAX_BLANK_RECORDS:
+                raise ValueError(f"more than {MAX_BLANK_RECORDS:,} records in a row are blank, which is the limit")
         except (ValueError, RecursionError) as error:
-            raise MoeqError(f"{name}, {place}: {error}. {_RECORD_FORMS}") from None
+            raise MoeqError(f"{name}, {place}: {error}. {advice}") from None
+        if not blanks:
+            yield content
+
+
+def _as_document(content: str | Chat) -> Document:
+    return [content] if isinstance(content, str) else content
+
+
+def _json_records(file: TextIO, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each record of a JSON file, after its place."""
+    count = 0
+    for line, value in _json_values(file, name):
+        is_list = isinstance(value, list) and not is_conversation(value)
+        count += len(value) if is_list else 1
+        _check_count(count, "records", name)
+        if is_list:
+            yield from ((f"line {line}, item {number}", record) for number, record in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
 
 
 def _json_values(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:

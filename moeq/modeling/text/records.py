@@ -44,6 +44,16 @@ def read_record(record: Any) -> str | Chat:
     raise ValueError(f"no text, messages, prompt or question among the columns {list(fields)!s:.100}")
 
 
+def read_column(record: Any, column: str) -> str | Chat:
+    """Return the text or the chat in one column of a record. A string or a bare chat is read whole."""
+    if not isinstance(record, dict):
+        return read_record(record)
+    if column.lower() not in map(str.lower, record):
+        raise ValueError(f"there is no column {column!r:.40} among {list(record)!s:.100}")
+    value = fields_of(record).get(column.lower(), "")
+    return read_record(value) if is_conversation(value) else as_text(value)
+
+
 def _plain_text(fields: Json, key: str) -> str:
     """Return the text under `key`, with that of the other columns around it in the record's order."""
     text, pieces = as_text(fields[key]), []

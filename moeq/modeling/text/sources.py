@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moeq.errors import MoeqError
-from moeq.modeling.text.files import VERIFY_TEXT, InlineText, TextPath, is_hub_address
+from moeq.modeling.text.files import VERIFY_TEXT, InlineText, TextPath, hub_uri, is_hub_address
 from moeq.modeling.text.records import is_prose
 
 DEFAULT_TEXT = "default"
@@ -60,7 +60,7 @@ def _text(item: Any, default: TextPath) -> TextPath:
         return item
     if isinstance(item, str | os.PathLike):
         if is_hub_address(item):
-            return "hf://" + str(item).removeprefix("hf:").lstrip("/")
+            return hub_uri(str(item))
         return default if str(item) == DEFAULT_TEXT else item
     documents = tuple(item) if _is_list(item) else ()
     if not documents or not all(isinstance(document, str) for document in documents):

@@ -47,15 +47,19 @@ class Excerpt:
         return message
 
 
-def token_windows(path: TextPath, tokenizer: Any, tokens: int | None, window: int = WINDOW_TOKENS) -> torch.Tensor:
+def token_windows(
+    path: TextPath, tokenizer: Any, tokens: int | None, window: int = WINDOW_TOKENS, column: str | None = None
+) -> torch.Tensor:
     """Return the windows of `read_excerpt`, and log how much of a user's text they hold."""
-    excerpt = read_excerpt(path, tokenizer, tokens, window)
+    excerpt = read_excerpt(path, tokenizer, tokens, window, column)
     if path not in (CALIBRATION_TEXT, VERIFY_TEXT):
         log.info(excerpt.describe("--tokens"))
     return excerpt.windows
 
 
-def read_excerpt(path: TextPath, tokenizer: Any, tokens: int | None, window: int = WINDOW_TOKENS) -> Excerpt:
+def read_excerpt(
+    path: TextPath, tokenizer: Any, tokens: int | None, window: int = WINDOW_TOKENS, column: str | None = None
+) -> Excerpt:
     """Return the first `tokens` tokens of a text file, or all of them for None, in windows.
 
     Tokens past the last whole window are dropped; fewer than `window` in all give one short window.
@@ -66,7 +70,7 @@ def read_excerpt(path: TextPath, tokenizer: Any, tokens: int | None, window: int
     name = str(path)
     if window < 1 or (tokens is not None and tokens < 1):
         raise MoeqError(f"Cannot take {tokens} tokens in windows of {window}. Give positive numbers.")
-    ids = _read_ids(path, tokenizer, None if tokens is None else tokens + 1)  # one more shows that it goes on
+    ids = _read_ids(path, column, tokenizer, None if tokens is None else tokens + 1)  # one more shows that it goes on
     if not ids:
         raise MoeqError(f"{name} gives no tokens with this model's tokenizer. Give another text.")
     ids = _start_each_window(ids, _window_start(ids, tokenizer), window)
@@ -91,12 +95,12 @@ def encode(text: str, tokenizer: Any, templated: bool) -> list[int]:
     return ids
 
 
-def _read_ids(path: TextPath, tokenizer: Any, wanted: int | None) -> list[int]:
+def _read_ids(path: TextPath, column: str | None, tokenizer: Any, wanted: int | None) -> list[int]:
     """Return the first `wanted` token ids of a file, with EOS after each document that no template closed."""
     ids: list[int] = []
     separator: list[int] = []
     warnings: set[str] = set()
-    for document in read_documents(path):
+    for document in read_documents(path, column):
         if isinstance(document, Chat):
             text, templated = _chat_text(document, tokenizer, warnings)
         else:

@@ -37,7 +37,7 @@ REFUSED = [
     ("a.jsonl", '{"messages": [{"role": "user"}]}', "needs a role and a content"),
     ("a.jsonl", '"\\ud83d"', "line 1: .* lone surrogate"),
     ("a.json", "[" * 100_000, "nested too deeply"),
-    ("a.parquet", "PAR1", "Export its rows"),
+    ("a.arrow", "ARROW1", "Save it as one of those"),
     ("a.txt.gz", gzip.compress(PROSE.encode())[:-9], "fetch it again"),
 ]
 

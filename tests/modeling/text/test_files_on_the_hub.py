@@ -52,7 +52,7 @@ def test_hub_cache_serves_when_offline(hub):
 
 def test_refusals_download_nothing(hub):
     hub.size = files.MAX_TEXT_SIZE + 1
-    for source, cause in [("own/set/a.parquet", "Export"), ("own/set/a.txt", "limit"), ("a.txt", "Cannot fetch")]:
+    for source, cause in [("own/set/a.arrow", "Save it"), ("own/set/a.txt", "limit"), ("a.txt", "Cannot fetch")]:
         with pytest.raises(MoeqError, match=cause):
             next(read_documents(f"hf://datasets/{source}"))
     hub.dry_run_error = OSError("404 Not Found")

@@ -41,7 +41,7 @@ def test_default_is_the_callers():
     "name",
     [
         "gone.txt",
-        "data/gone",
+        "some/data/gone",
         "gone.txtt",
         "my notes from the last week of May.TXT",
         "/no/such folder of any of my texts",
