@@ -13,6 +13,7 @@ import torch
 
 from moeq.calibration.dense_observer import DenseObserver, attach_observers
 from moeq.calibration.observers import LayerObserver
+from moeq.calibration.sinks import SINK_GROWTH
 from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.module_groups import ModuleGroup
 from moeq.checkpoint.reader import Checkpoint
@@ -97,6 +98,7 @@ class CalibrationPass:
             with taps.off():
                 beside = [next(forward.steps) for forward in others]
             if isinstance(step, LayerEnd):
+                others = [forward for forward in others if not _are_sinks(forward, text)]
                 if step.layer_index in dense:
                     yield dense[step.layer_index]
                     dense.pop(step.layer_index).release()
@@ -132,3 +134,8 @@ class CalibrationPass:
         if observer:
             self.token_counts[observer.layer.name] = observer.token_counts
         return observer
+
+
+def _are_sinks(first_tokens: ForwardPass, text: ForwardPass) -> bool:
+    """Return whether first tokens have become sinks, which are all alike and too large for an error to move."""
+    return bool(first_tokens.hidden_norms().median() > SINK_GROWTH * text.hidden_norms().median())

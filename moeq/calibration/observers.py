@@ -10,7 +10,7 @@ from moeq.checkpoint.smoothed import expert_smoothing
 from moeq.checkpoint.smoothing_file import LayerSmoothing
 from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import LayerActivations
-from moeq.modeling.source_experts import gather_inputs, tokens_by_expert
+from moeq.modeling.source_experts import RoutedTokens, gather_inputs, tokens_by_expert
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.hessian import DAMPING, DOWN_DAMPING, SplitStats, outlier_weights
 from moeq.quantizers.rtn import input_scale_for
@@ -76,9 +76,13 @@ class LayerObserver:
         return stats.rows.square().sum(0), self._down_energies[index], stats.shrinkage
 
     def held_out(self, index: int) -> tuple[Tensor, Tensor]:
-        """Return an expert's held-out inputs [n, H], and the weight [n] of each one's relative error."""
-        inputs, chosen = self._inputs(index), self._is_held_out[self._routed[index].tokens]
-        return inputs.rows[chosen], (inputs.topk_weights * inputs.outlier_weights)[chosen]
+        """Return an expert's held-out inputs [n, H], and the factors [n] on its outputs for them."""
+        routed = self._routed[index]
+        chosen = self._is_held_out[routed.tokens]
+        rows, output_weights = gather_inputs(
+            self._activations, RoutedTokens(routed.tokens[chosen], routed.slots[chosen])
+        )
+        return rows, output_weights[:, 0]
 
     def hessian_stats(self, index: int) -> tuple[SplitStats, SplitStats]:
         """Return the statistics of an expert's inputs as it will be stored: those of gate and up, and those of down."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from moeq.formats.schemes import Scheme
 from moeq.modeling.layerwise import LayerActivations, LayerwiseModel
@@ -75,8 +74,7 @@ def _norms(model: LayerwiseModel, tokens: Tensor, until: int, run: RunLayer) -> 
             if isinstance(step, LayerActivations):
                 step.output = run(step)
             else:
-                states = (tree_leaves(output)[0] for output in forward.hidden_states.outputs)
-                norms.append(torch.cat([batch.flatten(1).norm(dim=1) for batch in states]).cpu())
+                norms.append(forward.hidden_norms().cpu())
     return torch.stack(norms)
 
 

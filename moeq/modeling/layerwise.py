@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
@@ -232,6 +232,11 @@ class ForwardPass:
                     (values,) = self._resume(forward, [decoder_output])
                 tokens = batch_tokens[:, positions].flatten()
                 yield Logits(values.flatten(0, 1).float(), targets[tokens], tokens)
+
+    def hidden_norms(self) -> Tensor:
+        """Return the norm [T] of each token's hidden state after the last layer that has run."""
+        states = zip(self._batches, self.hidden_states.outputs, strict=True)
+        return torch.cat([tree_leaves(output)[0].reshape(batch.numel(), -1).norm(dim=1) for batch, output in states])
 
     def _forwards(self, batches: Sequence[Tensor], positions: Tensor) -> closing[PausedForwards]:
         """Return the model's forward on each batch, not yet started, which ends with the logits at `positions`."""
