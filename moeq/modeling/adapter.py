@@ -19,6 +19,8 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import cached_file as cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin as QuantizationConfigMixin
 
+from moeq.errors import RunError
+
 stock_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
 """The `from_pretrained` that transformers has before `moeq.hf` wraps it, as a function that takes the class first."""
 
@@ -50,6 +52,11 @@ def decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
 def empty_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     """Build a model on the meta device, all in `dtype`, whatever `config` and the configs inside it say."""
     with torch.device("meta"):
+        if not torch.empty(0).is_meta:  # the model's random weights would pass for loaded ones
+            raise RunError(
+                "torch's meta device has no effect in this process, as after a library has wrapped `torch.empty`. "
+                "Call moeq before that library, or in a process of its own."
+            )
         model = model_class._from_config(config, dtype=dtype).eval()
     for module in model.modules():
         for attribute, key in HARD_CODED_SETTINGS.get(type(module).__name__, {}).items():

@@ -247,3 +247,10 @@ def test_a_checkpoints_own_code_is_never_run(loaded, tmp_path):
     with pytest.raises(UnsupportedModel, match="no model of type 'home_made'"):
         open_model(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_process_whose_meta_device_allocates_is_refused(loaded, tmp_path, monkeypatch):
+    """A tied head, which the files do not hold, would stay as it was built."""
+    monkeypatch.setattr("torch.utils._device._device_constructors", set)
+    with pytest.raises(RunError, match="meta device has no effect"):
+        open_model(tmp_path)

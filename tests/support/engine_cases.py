@@ -128,6 +128,8 @@ class Sources:
 def starting_from_zeros():
     """A context in which new tensors are zeros, so that all that a model built in it comes to hold was loaded."""
     empty = torch.empty
+    with torch.device("meta"):  # torch lists its constructors once, and would list the stand-in for good
+        empty(0)
 
     def cleared(*arguments, **keywords):
         tensor = empty(*arguments, **keywords)
