@@ -6,7 +6,7 @@ The names below and `moeq.hf` are the whole public interface. Every other module
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from moeq.api import convert, inspect, quantize, selftest, tune, upload, verify
+from moeq.api import compare, convert, inspect, quantize, selftest, tune, upload, verify
 from moeq.errors import MoeqError
 from moeq.version import __version__ as __version__
 
@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from moeq.loading.fused_moe import FusedMoE
     from moeq.runtime.balance import balance
 
-__all__ = ["FusedMoE", "MoeqError", "balance", "convert", "inspect", "quantize", "selftest", "tune", "upload", "verify"]
+__all__ = [
+    "FusedMoE",
+    "MoeqError",
+    "balance",
+    "compare",
+    "convert",
+    "inspect",
+    "quantize",
+    "selftest",
+    "tune",
+    "upload",
+    "verify",
+]
 
 _NEED_TORCH = {"FusedMoE": "moeq.loading.fused_moe", "balance": "moeq.runtime.balance"}
 """The module of each public name that is imported only when it is used, since torch takes seconds to load."""

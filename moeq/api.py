@@ -133,9 +133,13 @@ def verify(
     engine: str | None = None,
     target: str | None = None,
     quick: bool = False,
-    text: str | Path | None = None,
+    text: Texts | None = None,
     tokens: int = 4096,
     max_kl: float | None = None,
+    max_kl_p99: float | None = None,
+    min_top1: float | None = None,
+    baseline: str | Path | None = None,
+    recipe: str | Path | Mapping[str, Any] | None = None,
     weights_only: bool = False,
     tp: int = 1,
     ep: int = 1,
@@ -145,6 +149,7 @@ def verify(
     stream: bool | None = None,
 ) -> dict[str, Any]:
     """Check a checkpoint against its source. A failed check raises nothing: see `passed` and `problems`."""
+    from moeq.verification.gates import Gates
     from moeq.verification.options import VerifyOptions
     from moeq.verification.report.output_file import report_path, write_report
     from moeq.verification.verify import verify_checkpoint
@@ -157,7 +162,8 @@ def verify(
         quick=quick,
         text=text,
         tokens=tokens,
-        max_kl=max_kl,
+        gates=Gates(max_kl, max_kl_p99, min_top1, baseline),
+        recipe=recipe,
         weights_only=weights_only,
         tp=tp,
         ep=ep,
@@ -169,6 +175,35 @@ def verify(
         from moeq.verification.report.page import render_report
 
         write_report(page, render_report(result))
+    return dict(result)
+
+
+@checked
+def compare(
+    *checkpoints: str | Path | Sequence[str | Path],
+    against: str | Path | None = None,
+    engine: str | None = None,
+    target: str | None = None,
+    text: Texts | None = None,
+    tokens: int = 4096,
+    weights_only: bool = False,
+    report: str | Path | None = None,
+    device: str = "auto",
+    stream: bool | None = None,
+) -> dict[str, Any]:
+    """Measure two or more checkpoints, given one by one or as a list, on the same text, each against its own source."""
+    from moeq.comparison.compare import compare_checkpoints
+    from moeq.verification.options import MeasureOptions
+    from moeq.verification.report.output_file import report_path, write_report
+
+    page = None if report is None else report_path(report)
+    models = [model for given in checkpoints for model in ([given] if isinstance(given, str | Path) else given)]
+    options = MeasureOptions(against, engine, target, text, tokens, weights_only, device, stream)
+    result = compare_checkpoints(models, options)
+    if page is not None:
+        from moeq.comparison.page import render_comparison
+
+        write_report(page, render_comparison(result))
     return dict(result)
 
 

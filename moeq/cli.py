@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +13,7 @@ import typer
 from moeq import api
 from moeq.console import fail, printable, set_up_streams, started_by_torchrun
 from moeq.display.checkpoint import inspection_text, summary_text
+from moeq.display.comparison import comparison_text
 from moeq.display.selftest import selftest_text
 from moeq.display.text import table
 from moeq.display.tuning import tuning_text
@@ -21,6 +21,7 @@ from moeq.display.upload import upload_text
 from moeq.display.verification import verification_text
 from moeq.errors import MoeqError, OutOfMemory, RunError, is_out_of_memory
 from moeq.flags import (
+    Against,
     AsJson,
     Checkpoint,
     Command,
@@ -33,11 +34,17 @@ from moeq.flags import (
     Model,
     NoKVCache,
     Overwrite,
+    Report,
     Revision,
+    ServingEngine,
+    ServingTarget,
     ShardSize,
     Stream,
     Target,
     TensorParallel,
+    Texts,
+    Tokens,
+    WeightsOnly,
     completing,
     option,
     switch,
@@ -111,10 +118,7 @@ def quantize(
         str | None,
         option("nearest, search or gptq. With --calibration it is gptq.", "M", ("nearest", "search", "gptq")),
     ] = None,
-    calibration: Annotated[
-        list[str] | None,
-        option("A .txt, .jsonl or .json file, one on the Hub, or `default`. Repeat it for more.", "TEXT"),
-    ] = None,
+    calibration: Texts = None,
     calibration_tokens: Annotated[int | None, option("Use only the first N tokens of that text.", "N")] = None,
     smooth: Annotated[
         bool | None,
@@ -149,7 +153,7 @@ def quantize(
         tp=tp,
         group_size=group_size,
         method=method,
-        calibration=[Path(text) for text in calibration] if calibration else None,
+        calibration=calibration or None,
         calibration_tokens=calibration_tokens,
         smooth=smooth,
         static_activations=static_activations,
@@ -207,21 +211,25 @@ def convert(
 @app.command(cls=Command)
 def verify(
     checkpoint: Checkpoint,
-    against: Annotated[str | None, option("By default, the source that the checkpoint records.", "MODEL")] = None,
-    engine: Annotated[
-        str | None, option("Round as this engine does. By default, the one that the checkpoint was made for.", "E")
-    ] = None,
-    target: Annotated[
-        str | None, option("The target or chip that the engine runs on. By default, the checkpoint's own.", "T")
-    ] = None,
+    against: Against = None,
+    engine: ServingEngine = None,
+    target: ServingTarget = None,
     quick: Annotated[bool, switch("--quick", "Check every tensor and expert, but do not run the whole model.")] = False,
-    text: Annotated[str | None, option("A .txt, .jsonl or .json file, or one on the Hub.", "FILE")] = None,
-    tokens: Annotated[int, option("How much of the text to use.", "N")] = 4096,
+    text: Texts = None,
+    tokens: Tokens = 4096,
     max_kl: Annotated[float | None, option("Fail if the mean KL from the source is above this.", "X")] = None,
-    weights_only: Annotated[bool, switch("--weights-only", "Leave activations unquantized on the text.")] = False,
+    max_kl_p99: Annotated[float | None, option("Fail if the 99th percentile of KL is above this.", "X")] = None,
+    min_top1: Annotated[float | None, option("Fail if top-1 agreement is below this share, such as 0.95.", "X")] = None,
+    baseline: Annotated[
+        str | None, option("Fail if KL is above this checkpoint's, beyond the noise.", "CKPT|none")
+    ] = None,
+    recipe: Annotated[
+        str | None, option("Take the gates from this recipe, not the checkpoint's own.", "NAME|FILE", "recipes")
+    ] = None,
+    weights_only: WeightsOnly = False,
     tp: Annotated[int, option("Also run each layer on this many tensor-parallel ranks.", "N")] = 1,
     ep: Annotated[int, option("Also run each layer on this many expert-parallel ranks.", "N")] = 1,
-    report: Annotated[str | None, option("Write a self-contained HTML report.", "FILE.html")] = None,
+    report: Report = None,
     device: Device = "auto",
     revision: Revision = None,
     stream: Stream = None,
@@ -234,9 +242,13 @@ def verify(
         engine=engine,
         target=target,
         quick=quick,
-        text=text,
+        text=text or None,
         tokens=tokens,
         max_kl=max_kl,
+        max_kl_p99=max_kl_p99,
+        min_top1=min_top1,
+        baseline=baseline,
+        recipe=recipe,
         weights_only=weights_only,
         tp=tp,
         ep=ep,
@@ -248,6 +260,38 @@ def verify(
     _show(result, verification_text, as_json)
     if not result["passed"]:
         raise typer.Exit(1)
+
+
+@app.command(cls=Command)
+def compare(
+    checkpoints: Annotated[
+        list[str], typer.Argument(help="Folders, or Hub ids with any @REVISION.", metavar="CKPT...")
+    ],
+    against: Against = None,
+    engine: ServingEngine = None,
+    target: ServingTarget = None,
+    text: Texts = None,
+    tokens: Tokens = 4096,
+    weights_only: WeightsOnly = False,
+    report: Report = None,
+    device: Device = "auto",
+    stream: Stream = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank checkpoints by their loss on the same text, each against its own source."""
+    result = api.compare(
+        checkpoints,
+        against=against,
+        engine=engine,
+        target=target,
+        text=text or None,
+        tokens=tokens,
+        weights_only=weights_only,
+        report=report,
+        device=device,
+        stream=stream,
+    )
+    _show(result, comparison_text, as_json)
 
 
 @app.command(cls=Command)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -66,3 +67,18 @@ DryRun = Annotated[bool, switch("--dry-run", "Check everything that can be check
 Overwrite = Annotated[bool, switch("--overwrite", "Replace the files of an earlier moeq output, and keep the rest.")]
 Distributed = Annotated[bool | None, typer.Option(help="Share the job among all ranks. On when torchrun starts moeq.")]
 AsJson = Annotated[bool, switch("--json", "Print the result as JSON.")]
+Texts = Annotated[
+    list[Path] | None, option("A .txt, .jsonl or .json file, one on the Hub, or `default`. Repeat it for more.", "TEXT")
+]
+Tokens = Annotated[int, option("How much of each text to use.", "N")]
+Against = Annotated[
+    str | None, option("The source, with any @REVISION. By default, the one in the record or the card.", "MODEL")
+]
+ServingEngine = Annotated[
+    str | None, option("Round as this engine does. By default, the one that the checkpoint was made for.", "E")
+]
+ServingTarget = Annotated[
+    str | None, option("The target or chip that the engine runs on. By default, the checkpoint's own.", "T")
+]
+WeightsOnly = Annotated[bool, switch("--weights-only", "Leave activations unquantized on the text.")]
+Report = Annotated[str | None, option("Write a self-contained HTML report.", "FILE.html")]

@@ -15,10 +15,10 @@ FUNCTIONS = [getattr(api, name) for name in moeq.__all__ if hasattr(api, name)]
 @pytest.mark.parametrize("wrong", [object(), [None], {1}, 1j], ids=lambda wrong: type(wrong).__name__)
 def test_each_argument_is_checked_before_anything_is_done(function, wrong):
     parameters = inspect.signature(function).parameters
-    required = {name: "x" for name, one in parameters.items() if one.default is one.empty}
+    required = {name: "x" for name, one in parameters.items() if one.default is one.empty and name != "checkpoints"}
     for name in parameters:
         with pytest.raises(moeq.MoeqError, match=f"moeq.{function.__name__}: {name} is .*, but must be") as raised:
-            function(**required | {name: wrong})
+            function(wrong) if name == "checkpoints" else function(**required | {name: wrong})
         assert raised.value.code == "invalid_argument"
 
 

@@ -80,7 +80,7 @@ def test_shell_completion(typed, offered, capsys, monkeypatch):
     assert offered in run_moeq(capsys)[1].split()
 
 
-@pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "tune", "upload"])
+@pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "compare", "tune", "upload"])
 def test_keywords_are_the_flags(name):
     command, function = (inspect.signature(getattr(module, name)).parameters for module in (cli, moeq))
     assert command.keys() - {"as_json"} == function.keys()
@@ -144,7 +144,8 @@ def test_with_json_an_error_is_json_too(arguments, status, code, tiny, capsys, m
     assert run_moeq(capsys, *words) == (status, "", error)
 
 
-def test_calibration_takes_several_texts_and_never_reads_a_name_as_one(tiny, tmp_path, capsys):
-    flags = ["quantize", tiny, "--scheme", "mxfp4", "--dry-run", "--calibration", "default", "--calibration"]
-    code, _, error = run_moeq(capsys, *flags, "The name of my own notes is here")
-    assert code == 2 and "There is no file The name of" in error
+@pytest.mark.parametrize("flag", ["quantize --scheme mxfp4 --dry-run --calibration", "verify --text"])
+def test_a_text_can_be_given_several_times(flag, tiny, capsys):
+    command, *flags = flag.split()
+    code, _, error = run_moeq(capsys, command, tiny, *flags, "missing.txt", flags[-1], "default")
+    assert code == 2 and "There is no file missing.txt" in error

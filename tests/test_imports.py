@@ -13,7 +13,7 @@ ORDER = {
     "moeq": [
         *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats", "families"),
         *("quantizers", "runtime", "checkpoint", "loading", "engines", "inspection", "modeling", "calibration"),
-        *("pipeline", "verification", "tuning", "publish", "listing", "integrations"),
+        *("pipeline", "verification", "comparison", "tuning", "publish", "listing", "integrations"),
         *("arguments", "api", "hf", "console", "flags", "cli", "__main__"),
     ],
     "moeq.formats": [

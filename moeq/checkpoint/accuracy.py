@@ -2,10 +2,11 @@
 
 import os
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.checkpoint.inference_files import inference_files
@@ -40,6 +41,13 @@ class Measurement(_Strict):
     routing_changed: float | None
 
 
+class KlSeries(BaseModel):
+    """The mean KL on each piece of a text, by which two checkpoints are compared piece by piece."""
+
+    tokens_sha256: str
+    kl: list[float] = Field(min_length=2)
+
+
 class Checks(_Strict):
     """The checks that one run of `verify` made. The defaults are those that every run makes."""
 
@@ -55,6 +63,10 @@ class Checks(_Strict):
     text_sha256: str | None = None
     tokens: int = 0
     max_kl: float | None = None
+    max_kl_p99: float | None = None
+    min_top1: float | None = None
+    baseline: str | None = None
+    """The last part of the baseline's path or Hub id."""
 
     def covers(self, other: "Checks") -> bool:
         """Return whether these checks are at least as strict as `other` in every way."""
@@ -66,7 +78,10 @@ class Checks(_Strict):
             and (self.with_activations or not other.with_activations)
             and other.text_sha256 in (None, self.text_sha256)
             and self.tokens >= other.tokens
-            and (other.max_kl is None or (self.max_kl is not None and self.max_kl <= other.max_kl))
+            and _is_within(self.max_kl, other.max_kl)
+            and _is_within(self.max_kl_p99, other.max_kl_p99)
+            and (self.min_top1 or 0) >= (other.min_top1 or 0)
+            and other.baseline in (None, self.baseline)
         )
 
     def __str__(self) -> str:
@@ -80,10 +95,19 @@ class Checks(_Strict):
             words.append(f"--tp {self.tp} --ep {self.ep}")
         if self.tokens:
             words.append(f"--tokens {self.tokens}")
-        if self.max_kl is not None:
-            words.append(f"--max-kl {self.max_kl}")
+        for gate in ("max_kl", "max_kl_p99", "min_top1", "baseline"):
+            if (value := getattr(self, gate)) is not None:
+                words.append(f"--{gate.replace('_', '-')} {value}")
         command = f"`{' '.join(words)}`"
         return f"{command} on the same text" if self.text_sha256 else command
+
+
+ANY_VERIFY = Checks()
+"""The strictness of the checks that every verify makes, even with no source."""
+
+
+def _is_within(limit: float | None, other_limit: float | None) -> bool:
+    return other_limit is None or (limit is not None and limit <= other_limit)
 
 
 class _Status(_Strict):
@@ -96,6 +120,7 @@ class _Status(_Strict):
     passed: bool
     files: dict[str, str] | None = None
     failures: list[Checks] = []
+    series: dict[str, KlSeries] = {}
     kl: float | None = None
     arithmetic: str | None = None
 
@@ -111,6 +136,8 @@ class Accuracy:
     failures: tuple[Checks, ...] = ()
     """Each failed verify that no later one, at least as strict, has cleared."""
     measurement: Measurement | None = None
+    series: Mapping[str, KlSeries] = field(default_factory=dict)
+    """The KLs on each text of the verify that gave `measurement`, which let the checkpoint be a baseline."""
 
     def after_pass(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
         """Return the findings after a verify that passed, which clears the failures that its `checks` cover.
@@ -118,7 +145,7 @@ class Accuracy:
         Earlier figures stay unless there are new ones.
         """
         standing = tuple(failure for failure in self.failures if not checks.covers(failure))
-        return Accuracy(self.crc32, self.files, standing, measurement or self.measurement)
+        return replace(self, failures=standing, measurement=measurement or self.measurement)
 
     def after_failure(self, checks: Checks, measurement: Measurement | None) -> "Accuracy":
         """Return the findings after a verify that failed. Earlier figures go, since they may no longer be true."""
@@ -126,7 +153,8 @@ class Accuracy:
 
     def to_bytes(self) -> bytes:
         """Return the bytes of moeq-accuracy.json."""
-        status = _Status(crc32=self.crc32, passed=not self.failures, files=self.files, failures=list(self.failures))
+        failures, series = list(self.failures), dict(self.series)
+        status = _Status(crc32=self.crc32, passed=not failures, files=self.files, failures=failures, series=series)
         figures = self.measurement.model_dump() if self.measurement else {}
         return json_bytes(status.model_dump(exclude={"kl", "arithmetic"}) | figures)
 
@@ -158,7 +186,7 @@ def read_accuracy(folder: Path, record: Record) -> Accuracy:
     if status.crc32 != record.shards:
         return Accuracy(record.shards, files)
     if status.passed or status.failures:
-        return Accuracy(record.shards, files, tuple(status.failures), measurement)
+        return Accuracy(record.shards, files, tuple(status.failures), measurement, status.series if is_current else {})
     # The first release recorded a failure only for --max-kl, and did not say what the limit or the other model was.
     return Accuracy(record.shards, files, (Checks(with_source=True, whole_model=True, max_kl=status.kl),))
 

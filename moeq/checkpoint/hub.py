@@ -25,12 +25,13 @@ class HubError(MoeqError):
 
 
 def parse_address(text: str) -> tuple[str, str | None] | None:
-    """Return the Hub id and the revision in `owner/name`, an hf:// address or a model's web address."""
+    """Return the Hub id and the revision in `owner/name@REVISION`, an hf:// address or a model's web address."""
     from huggingface_hub import parse_hf_uri
 
     text = text.strip()
     if "://" not in text and not text.startswith(("/", "huggingface.co/", "hf.co/")):
-        text = f"hf://{text}"
+        hub_id, at, revision = text.partition("@")
+        text = f"hf://{hub_id}{at}{quote(revision, safe='%')}"  # a branch's name may hold a slash
     try:
         address = parse_hf_uri(text)
     except ValueError:

@@ -15,9 +15,9 @@ def verification_text(result: Result) -> str:
         table([_layer_row(layer) for layer in result["layers"]]) if result["layers"] else "",
         labelled_lines(facts),
         *_figures(result),
-        *_messages("Note", result["notes"]),
-        *_messages("Warning", result["warnings"]),
-        *_messages("Problem", result["problems"]),
+        *messages_text("Note", result["notes"]),
+        *messages_text("Warning", result["warnings"]),
+        *messages_text("Problem", result["problems"]),
         verdict["headline"],
         labelled_lines({"Files": verdict["files"], "Loss": verdict["loss"]}),
     ]
@@ -34,7 +34,7 @@ def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def _figure(value: float | None, style: str = ".4f") -> str:
+def figure(value: float | None, style: str = ".4f") -> str:
     return "not finite" if value is None else format(value, style)
 
 
@@ -42,31 +42,59 @@ def _layer_row(layer: Result) -> Result:
     worst = layer["worst_expert"]
     row = {
         "layer": one_line(layer["name"]),
-        "error": _figure(layer["relative_error"]),
+        "error": figure(layer["relative_error"]),
         "worst expert": worst,
-        "its error": _figure(layer["experts"][worst]),
-        "its bound": _figure(layer["bound"]),
+        "its error": figure(layer["experts"][worst]),
+        "its bound": figure(layer["bound"]),
     }
     if "real_error" in layer:
-        row["error on text"] = _figure(layer["real_error"])
-        row["rerouted"] = _figure(layer["routing_changed"], ".1%")
+        row["error on text"] = figure(layer["real_error"])
+        row["rerouted"] = figure(layer["routing_changed"], ".1%")
     return row
 
 
 def _figures(result: Result) -> list[str]:
-    if result.get("kl") is None:
-        return []
-    error, tail = _figure(result["kl_standard_error"]), _figure(result["kl_p99"], ".3f")
-    ours, theirs = _figure(result["perplexity"], ".2f"), _figure(result["source_perplexity"], ".2f")
+    """Return the lines of each text's figures, and of the first tokens'."""
+    texts, lines = result.get("texts", []), []
+    if texts and result["weights_only"]:
+        lines.append("On text   the stored weights alone, with activations left unquantized")
+    for text in texts:
+        lines += [f"Text      {one_line(text['text'])}" if texts[1:] else "", *_text_figures(text)]
+    if (first := result.get("first_tokens")) and first["sinks"]:
+        lines.append(f"Sinks     {sinks_text(first)}")
+    return lines
+
+
+def _text_figures(text: Result) -> list[str]:
+    ours, theirs = figure(text["perplexity"], ".2f"), figure(text["source_perplexity"], ".2f")
+    if text["kl"] is None:
+        return [f"PPL       {ours} over {text['tokens']:,} tokens"] if text["perplexity"] else []
+    error, tail = figure(text["kl_standard_error"]), figure(text["kl_p99"], ".3f")
     return [
-        "On text   the stored weights alone, with activations left unquantized" if result["weights_only"] else "",
-        f"KL        {result['kl']:.4f} +/- {error} nats a token over {result['tokens']:,}; 99th percentile {tail}",
-        f"Top-1     {result['top1_agreement']:.1%} agree; {result['routing_changed']:.1%} of routings changed",
+        f"KL        {text['kl']:.4f} +/- {error} nats a token over {text['tokens']:,}; 99th percentile {tail}; "
+        f"worst window {figure(text['kl_worst_window'])}",
+        f"Top-1     {text['top1_agreement']:.1%} agree; {text['routing_changed']:.1%} of routings changed",
         f"PPL       {ours}; the source's is {theirs}",
+        f"Baseline  {difference_text(text['baseline'])}" if text["baseline"] else "",
     ]
 
 
-def _messages(label: str, messages: list[str]) -> list[str]:
+def difference_text(difference: Result) -> str:
+    """Return how one KL compares with another, such as "worse: +0.0120 +/- 0.0020"."""
+    if difference["outcome"] == "equal" or difference["kl"] is None:
+        return difference["outcome"]
+    unpaired = "" if difference["paired"] else ", unpaired"
+    return f"{difference['outcome']}: {difference['kl']:+.4f} +/- {difference['standard_error']:.4f}{unpaired}"
+
+
+def sinks_text(first: Result) -> str:
+    """Return how many of the source's attention sinks a checkpoint keeps."""
+    return (
+        f"{first['sinks'] - len(first['lost'])} of the source's {first['sinks']} kept, of {first['tried']} first tokens"
+    )
+
+
+def messages_text(label: str, messages: list[str]) -> list[str]:
     lines = [f"{label}: {one_line(message)}" for message in messages[:MESSAGES_SHOWN]]
     if len(messages) > MESSAGES_SHOWN:
         lines.append(f"... and {len(messages) - MESSAGES_SHOWN:,} more; --json lists them all.")

@@ -1,8 +1,11 @@
 """The update of moeq-accuracy.json from a verify's findings: the one step that writes into the checkpoint."""
 
+from dataclasses import replace
+
 from moeq.checkpoint.accuracy import Checks, Measurement, read_accuracy, write_accuracy
 from moeq.checkpoint.record import RECORD, Record
 from moeq.errors import MoeqError
+from moeq.verification.baseline import series_key
 from moeq.verification.findings import Findings
 from moeq.verification.result import without_infinities
 
@@ -11,9 +14,9 @@ def record_findings(findings: Findings) -> None:
     """Bring moeq-accuracy.json up to date, and add a note or a warning to `findings` for what goes unrecorded."""
     if findings.record is None:
         return
-    if findings.source is not None and not findings.has_recorded_source:
+    if findings.source.model is not None and not findings.source.is_recorded:
         unrecorded = "no figure" if findings.has_true_source else "nothing that depends on it"
-        findings.notes.append(f"--against is not the source that {RECORD} names, so {unrecorded} is recorded.")
+        findings.notes.append(f"It was not compared with the source that {RECORD} names, so {unrecorded} is recorded.")
     try:
         _update_file(findings, findings.record)
     except MoeqError as error:
@@ -33,7 +36,12 @@ def _update_file(findings: Findings, record: Record) -> None:
     for failure in failures:
         accuracy = accuracy.after_failure(failure, measurement)
     if not findings.problems:
-        accuracy = accuracy.after_pass(_passed_checks(findings), measurement)
+        for checks in _passed_checks(findings):
+            accuracy = accuracy.after_pass(checks, measurement)
+    if measurement is not None:
+        tokens = findings.options.tokens
+        series = {series_key(text.sha256, tokens): text.series for text in findings.texts if text.series}
+        accuracy = replace(accuracy, series=series)
     if accuracy != before:
         write_accuracy(findings.location.folder, accuracy)
 
@@ -44,25 +52,28 @@ def _failed_checks(findings: Findings) -> list[Checks]:
     return [checks for checks in failed if findings.has_true_source or not checks.with_source]
 
 
-def _passed_checks(findings: Findings) -> Checks:
-    """Return how strict a verify that passed was, counting only what it did with the checkpoint's own source."""
-    options = findings.options
-    checks = Checks()
-    if findings.source is not None and findings.has_true_source:
-        checks = findings.quick_checks() if findings.kl is None else findings.whole_model_checks(options.max_kl)
-    return checks.model_copy(update={"tp": options.tp, "ep": options.ep})
+def _passed_checks(findings: Findings) -> list[Checks]:
+    """Return how strict a verify that passed was on each text, counting only what it did with the true source."""
+    passed = [Checks()]
+    if findings.source.model is not None and findings.has_true_source:
+        on_texts = [findings.checks_on(text, findings.gates) for text in findings.texts if text.tokens]
+        passed = on_texts or [findings.quick_checks()]
+    return [checks.model_copy(update={"tp": findings.options.tp, "ep": findings.options.ep}) for checks in passed]
 
 
 def _measurement(findings: Findings) -> Measurement | None:
     """Return the figures for the model card, if they were measured against the recorded source."""
-    if findings.kl is None or not findings.has_recorded_source:
+    if findings.kl is None or not findings.source.is_recorded:
         return None
-    arithmetic = findings.arithmetic_on_text
+    arithmetic, text = findings.arithmetic_on_text, findings.worst_text
     return Measurement(
-        **without_infinities(findings.whole_model),
+        **without_infinities(text.figures),
+        text=text.name,
+        tokens=text.tokens,
+        weights_only=findings.options.weights_only,
         engine=arithmetic.engine,
         hardware=arithmetic.hardware,
         arithmetic=arithmetic.operands,
-        on_calibration_text=findings.on_calibration_text,
-        source_is_quantized=findings.source_is_quantized,
+        on_calibration_text=text.is_calibration,
+        source_is_quantized=findings.source.is_quantized,
     )

@@ -26,6 +26,13 @@ FLOAT32_SUMS = 2.0**-16
 """The relative error allowed for float32 sums taken in another order."""
 FAR_OFF = math.sqrt(0.5)
 """The relative error at which a layer fails on real text. An error of this size has half the energy of the signal."""
+SIZE_RATIO = math.sqrt(2)
+"""The factor by which an output's norm may differ from the source's. Noise as large as `FAR_OFF` adds only 22%."""
+UNROUNDED_LIMIT = 2.0**-3
+"""The relative error allowed to a transformed part that is not quantized: twice what rounding it to FP8 could give.
+
+Storing it in bf16 gives 32 times less, but attention magnifies that by a factor that no format bounds.
+"""
 CLIPPING_ALLOWANCE = 2.0
 """The factor on a bound for static input scales, which may clip a text that they were not calibrated on."""
 
@@ -42,6 +49,16 @@ def relative_error(error_energy: float, signal_energy: float) -> float:
     if signal_energy == 0:
         return math.inf
     return nan_as_inf(math.sqrt(error_energy / signal_energy))
+
+
+def relative_distance(found: Tensor, expected: Tensor) -> float:
+    """Return the norm of the difference between two tensors, divided by the norm of the second."""
+    return relative_error(float((found - expected).double().square().sum()), float(expected.double().square().sum()))
+
+
+def median_token_error(errors: Tensor, signals: Tensor) -> float:
+    """Return the median relative error, given each token's energy of the error and of the signal [T]."""
+    return nan_as_inf((errors / signals).where(errors != 0, 0).sqrt().median())
 
 
 def relative_step(spec: QuantSpec) -> float:

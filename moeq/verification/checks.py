@@ -1,63 +1,87 @@
 """Every check of `verify`, in order of cost. They read the written files, and change none."""
 
-import logging
-import math
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
-from moeq.checkpoint.accuracy import Checks, file_checksums
-from moeq.checkpoint.free_space import require_space
+from moeq.checkpoint.accuracy import ANY_VERIFY, Checks, file_checksums
 from moeq.checkpoint.location import Location
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import damaged_shards, read_record
-from moeq.checkpoint.streaming import choose_streaming, download_need
+from moeq.checkpoint.record import read_record
 from moeq.device import choose_device
 from moeq.errors import MoeqError, RunError
-from moeq.families import UnknownActivation, activation_of
-from moeq.pipeline.recipe import FP8_KV_CACHE
+from moeq.modeling.text.digest import text_digest
+from moeq.pipeline.provenance import changed_inputs, was_calibrated_on
+from moeq.pipeline.recipe import GATE_KEYS, load_recipe, saved_recipe
 from moeq.verification.arithmetic import choose_arithmetic
-from moeq.verification.declaration.check import declaration_problems
-from moeq.verification.findings import Findings
-from moeq.verification.layers.compare_experts import ExpertComparison, real_text_problems
-from moeq.verification.layers.compare_linears import linear_problems
+from moeq.verification.baseline import open_baseline
+from moeq.verification.findings import Findings, TextFindings
+from moeq.verification.gates import Gates
 from moeq.verification.options import VerifyOptions
-from moeq.verification.structure.kv_cache import kv_cache_problems
-from moeq.verification.structure.side_files import SideFileComparison, changed_since_written, unreadable_files
-from moeq.verification.structure.stored_values import StoredValueCheck
-from moeq.verification.structure.tensors import copy_problems, layer_mismatches, loading_problems
-
-log = logging.getLogger("moeq")
-
-DEFAULT_TEXT_NAME = "moeq's model-written default text"
-ANY_VERIFY = Checks()
-"""The strictness of the checks that every verify makes, even with no source."""
+from moeq.verification.quick_checks import check_files
+from moeq.verification.source import fetch_weights, open_source
 
 
 def run_checks(location: Location, options: VerifyOptions) -> Findings:
     """Make every check that the options ask for, as far as the earlier ones allow, and return what they found."""
     findings = Findings(location, options, read_record(location.folder), file_checksums(location.folder))
+    findings.gates = _choose_gates(findings)
+    if not options.quick:
+        _read_texts(findings)
     checkpoint = findings.checkpoint = _open_checkpoint(findings)
     if checkpoint is not None:
-        findings.arithmetic = choose_arithmetic(checkpoint, options.engine, options.target)
-        if findings.arithmetic.note:
-            findings.notes.append(findings.arithmetic.note)
-        if not options.quick:
-            _check_text(findings)
-        source = findings.source = _open_source(findings)
-        _fetch(checkpoint, source, options.stream)
-        device = choose_device(options.device, worth_a_gpu=source is not None)
-        _check_files(findings, checkpoint, torch.device(device))
+        _open_other_models(findings, checkpoint)
+        source = findings.source.model
+        fetch_weights(checkpoint, source, options.stream)
+        device = choose_device(options.device, worth_a_gpu=source is not None or not options.quick)
+        check_files(findings, checkpoint, torch.device(device))
         if options.tp * options.ep > 1 and not findings.problems:
             _check_parallel(findings, checkpoint, device)
         if options.quick:
             findings.why_unmeasured = "--quick was given"
-        elif source is None:
-            findings.why_unmeasured = "the source is not at hand"
         elif not findings.problems:
-            _check_whole_model(findings, checkpoint, source, device)
-    _check_requested_figures(findings)
+            from moeq.verification.text_checks import check_on_text  # transformers takes seconds to load
+
+            findings.why_unmeasured = "the source is not at hand"
+            check_on_text(findings, checkpoint, device)
+    if (changed := findings.changed_tensors) and not findings.changes_judged:
+        findings.warnings.append(
+            f"{len(changed):,} tensors, such as {changed[0]}, differ from the source's, as after smoothing or "
+            "rotation. Only running the whole model can judge them, and that was not done."
+        )
+    _check_gates(findings)
     return findings
+
+
+def _choose_gates(findings: Findings) -> Gates:
+    """Return the flags' gates, and for the rest those of `--recipe` or else of the recipe that made the checkpoint."""
+    options, record = findings.options, findings.record
+    if options.recipe is not None:
+        gates = Gates.of(load_recipe(options.recipe))
+        if not gates:
+            raise MoeqError(
+                f"--recipe gives verify its gates, and that one has none. Add one of: {', '.join(GATE_KEYS)}."
+            )
+        return options.gates.over(gates)
+    saved = record.recipe if record else {}
+    gates = Gates.of(saved_recipe({key: saved[key] for key in GATE_KEYS if key in saved}))
+    if findings.location.hub_id is not None:
+        gates = replace(gates, baseline=None)  # it has been released, and the baseline may since have moved on
+    is_published_alone = record is not None and not record.source and options.against is None
+    if gates and (options.quick or is_published_alone):
+        findings.notes.append(f"The recipe's gates were not applied, since they need the source and text: {gates}.")
+        gates = Gates()
+    return options.gates.over(gates)
+
+
+def _read_texts(findings: Findings) -> None:
+    """Read the whole-model pass's texts before the long checks, so that a bad one is refused at once."""
+    findings.texts = [TextFindings(name, path, text_digest(path)) for name, path in findings.options.texts.items()]
+    for text in findings.texts:
+        text.is_calibration = findings.record is not None and was_calibrated_on(findings.record, text.sha256)
+        if text.is_calibration:
+            findings.warn_of_calibration_text(text)
 
 
 def _open_checkpoint(findings: Findings) -> Checkpoint | None:
@@ -71,104 +95,19 @@ def _open_checkpoint(findings: Findings) -> Checkpoint | None:
         return None
 
 
-def _open_source(findings: Findings) -> Checkpoint | None:
-    """Open the model to compare with. Return None if none was named and the recorded one is not at hand."""
-    record, against = findings.record, findings.options.against
-    if against is not None:
-        if record is not None and str(against) == record.source:
-            return Checkpoint.open(against, record.revision, weights=False)
-        return Checkpoint.open(against, weights=False)
-    if record is None:
-        raise MoeqError(
-            f"moeq did not write {findings.location.model}, so its source is unknown. Give --against MODEL."
-        )
-    reason = "It was a local folder, whose path was not published."
-    if record.source:
-        try:
-            return Checkpoint.open(record.source, record.revision, weights=False)
-        except MoeqError as error:
-            reason = str(error)
-    findings.notes.append(f"The source is not at hand. {reason} Give --against MODEL to compare values.")
-    return None
-
-
-def _fetch(checkpoint: Checkpoint, source: Checkpoint | None, stream: bool | None) -> None:
-    """Download what is on the Hub, once it is known to fit. Only the source's shards can be streamed instead."""
-    need = download_need(checkpoint, "the checkpoint")
-    require_space([need])
-    if source is not None:
-        source.fetch(shards=not choose_streaming(source, stream, [need]))
-    checkpoint.fetch()
-
-
-def _check_text(findings: Findings) -> None:
-    """Read the whole-model pass's text before the long checks, so that a bad one is refused at once."""
-    from moeq.modeling.text.digest import text_digest
-    from moeq.modeling.text.files import VERIFY_TEXT
-
-    findings.text_sha256 = text_digest(findings.options.text or VERIFY_TEXT)
-    if findings.record is not None and findings.record.calibration_sha256 == findings.text_sha256:
-        _warn_of_calibration_text(findings)
-
-
-def _warn_of_calibration_text(findings: Findings) -> None:
-    note = "The text is the same one that calibrated the checkpoint, which flatters it."
-    findings.on_calibration_text = True
-    findings.notes.append(note)
-    log.warning("%s Give another --text.", note)
-
-
-def _check_files(findings: Findings, checkpoint: Checkpoint, device: torch.device) -> None:
-    """Make the quick checks. The checksums' problems come last, since the others say more of what is wrong."""
-    record, source = findings.record, findings.source
-    stored_values = StoredValueCheck(checkpoint, written_by_moeq=record is not None)
-    differences = []
-    if source is not None:
-        differences = _compare_with_source(findings, stored_values, source, device)
-        findings.source_passed_as_copy = not differences and not findings.source_is_quantized
-    findings.fail(stored_values.problems(), ANY_VERIFY)
-    findings.fail(differences, findings.quick_checks())
-    findings.fail(loading_problems(checkpoint), ANY_VERIFY)
-    findings.fail(declaration_problems(checkpoint), ANY_VERIFY)
-    findings.fail(unreadable_files(checkpoint), ANY_VERIFY)
-    if record is not None:
-        findings.fail(damaged_shards(checkpoint.folder, record, checkpoint.shards), ANY_VERIFY)
-        if source is None:
-            findings.fail(changed_since_written(checkpoint, record), ANY_VERIFY)
-
-
-def _compare_with_source(
-    findings: Findings, stored_values: StoredValueCheck, source: Checkpoint, device: torch.device
-) -> list[str]:
-    """Compare every tensor and side file with the source's, and return a message for each that is too far off."""
-    checkpoint, record = stored_values.checkpoint, findings.record
-    if mismatches := layer_mismatches(checkpoint, source):
-        return mismatches
-
-    is_rtn = record is not None and record.method == "nearest" and findings.has_recorded_source
-    experts = ExpertComparison(stored_values, source, findings.arithmetic.schemes, device, is_rtn)
-    findings.layers = experts.run()
-    findings.backend = ", ".join(sorted(experts.backends))
-
-    side_files = SideFileComparison(checkpoint, source, record)
-    side_files.run()
-    findings.warnings += experts.warnings + side_files.warnings
-    findings.notes += side_files.notes
-    try:
-        activation_of(source.config, source.layers[0].index)
-    except UnknownActivation:
-        findings.notes.append("moeq cannot run this model's activation, so both sides' experts were run with SiLU.")
-    if checkpoint.family is None:
-        findings.notes.append(f"model_type {checkpoint.model_type!r} is not listed, so its router was not run.")
-    elif checkpoint.family.routing is None:
-        findings.notes.append(f"FusedMoE has no router for {checkpoint.family.name}, so the experts ran without one.")
-    return [
-        *linear_problems(checkpoint, source, device, is_rtn),
-        *experts.problems,
-        *copy_problems(checkpoint, source),
-        *kv_cache_problems(checkpoint, source, record, findings.has_recorded_source),
-        *side_files.problems,
-    ]
+def _open_other_models(findings: Findings, checkpoint: Checkpoint) -> None:
+    """Choose the arithmetic, and find the source and the baseline, before any weights are fetched."""
+    options = findings.options
+    findings.arithmetic = choose_arithmetic(checkpoint, options.engine, options.target)
+    findings.source = open_source(checkpoint, findings.record, options.against)
+    findings.notes += filter(None, [findings.arithmetic.note, *findings.source.notes])
+    if findings.record is not None:
+        with suppress(MoeqError):  # a recipe that cannot be read names no text
+            findings.notes += changed_inputs(findings.record, None)
+    if findings.gates.baseline is not None:
+        findings.baseline = open_baseline(findings.gates.baseline, options, [text.sha256 for text in findings.texts])
+        if findings.baseline.source is None:
+            findings.notes.append("The baseline could not be run against its source, so its recorded KLs were used.")
 
 
 def _check_parallel(findings: Findings, checkpoint: Checkpoint, device: str) -> None:
@@ -179,65 +118,16 @@ def _check_parallel(findings: Findings, checkpoint: Checkpoint, device: str) -> 
     findings.notes.append(f"Every layer was also run on {tp} tensor-parallel by {ep} expert-parallel ranks.")
 
 
-def _check_whole_model(findings: Findings, checkpoint: Checkpoint, source: Checkpoint, device: str) -> None:
-    """Run both models on the text, and fail each layer that is far off there."""
-    from moeq.modeling.failures import ExpertsMismatch, UnsupportedModel
-    from moeq.verification.whole_model.calibration_overlap import repeats_calibration
-    from moeq.verification.whole_model.compare_models import compare_models
-
-    options, record, arithmetic = findings.options, findings.record, findings.arithmetic_on_text
-    log.info("Running both models on the text, one layer at a time.")
-    try:
-        comparison = compare_models(
-            checkpoint, source, options.text, options.tokens, device, arithmetic.schemes, arithmetic.dense
-        )
-    except (UnsupportedModel, UnknownActivation) as error:
-        findings.why_unmeasured = "moeq cannot run this model or its tokenizer, as the note says"
-        findings.notes.append(f"Only the quick checks were made. {error}")
-        return
-    except ExpertsMismatch as error:
-        findings.why_unmeasured = "moeq cannot run this model's experts"
-        findings.fail([str(error)], shown_by=None, of_files=False)
-        return
-    except MoeqError as error:  # raised later, since a --max-kl that was not met must be recorded first
-        findings.error = error
-        return
-
-    if record is not None and not findings.on_calibration_text and repeats_calibration(record, source, options):
-        _warn_of_calibration_text(findings)
-    shown_by = findings.whole_model_checks(max_kl=None)
-    for layer, row, on_text in zip(checkpoint.layers, findings.layers, comparison.layers, strict=True):
-        row["real_error"] = on_text.relative_error
-        row["real_experts"] = on_text.expert_errors
-        row["routing_changed"] = on_text.routing_changed
-        scheme = arithmetic.schemes[layer.scheme]
-        findings.fail(real_text_problems(layer, row, scheme), shown_by, of_files=scheme.static)
-    findings.fail(comparison.scale_problems, shown_by)
-    if record is not None and record.recipe.get("kv_cache") == FP8_KV_CACHE:  # other tools round scales up, to 1
-        findings.warnings += comparison.loose_cache_scales
-
-    findings.backend = comparison.backend
-    findings.whole_model = {
-        **comparison.figures,
-        "tokens": comparison.tokens,
-        "text": Path(options.text).name if options.text else DEFAULT_TEXT_NAME,
-        "weights_only": bool(options.weights_only),
-    }
-    if "kl" not in comparison.figures:
-        findings.why_unmeasured = "the model has no lm_head, and so no KL. Each layer was compared on the text"
-    elif findings.kl is None or not math.isfinite(findings.kl):
-        findings.whole_model["kl"] = None
-        findings.why_unmeasured = "the model's output is not finite"
-        findings.fail(["The model's output on the text is not finite."], shown_by, of_files=False)
-
-
-def _check_requested_figures(findings: Findings) -> None:
-    """Fail if KL is above --max-kl, or if the options ask for figures and there are none."""
-    kl, max_kl = findings.kl, findings.options.max_kl
-    if max_kl is not None and (kl is None or kl > max_kl):
-        measured = "could not be measured" if kl is None else f"is {kl:.4g}"
-        message = f"KL from the source {measured}, and --max-kl is {max_kl:g}."
-        findings.fail([message], findings.whole_model_checks(max_kl), of_files=False)
-    elif findings.options.asks_for_figures and findings.checkpoint is not None and findings.source is None:
-        message = "A measurement on text was asked for, and that needs the source. Give --against MODEL."
-        findings.fail([message], shown_by=None, of_files=False)
+def _check_gates(findings: Findings) -> None:
+    """Fail each gate that a text does not pass, or that could not be measured on it."""
+    baseline = Gates(baseline=findings.gates.baseline)
+    for text in findings.texts:
+        where, difference = findings.where(text), text.baseline
+        unmet = list(findings.gates.unmet(text.figures, where))
+        if baseline and difference is None:
+            unmet.append((baseline, f"KL{where} could not be compared with the baseline's."))
+        elif difference and difference["outcome"] == "worse":
+            excess = f"{difference['kl']:.4g} +/- {difference['standard_error']:.2g}"
+            unmet.append((baseline, f"KL{where} is {excess} above the baseline's, which is beyond the noise."))
+        for gate, message in unmet:
+            findings.fail([message], findings.checks_on(text, gate), of_files=False)

@@ -1,19 +1,27 @@
 """What the checks of one `verify` found. The result and moeq-accuracy.json are both made from it."""
 
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
-from moeq.checkpoint.accuracy import Checks
-from moeq.checkpoint.hub_cache import cached_origin
+from moeq.checkpoint.accuracy import Checks, KlSeries
 from moeq.checkpoint.location import Location
 from moeq.checkpoint.reader import Checkpoint
-from moeq.checkpoint.record import RECORD, Record
+from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError
+from moeq.modeling.text.files import TextPath
 from moeq.verification.arithmetic import VerifiedArithmetic
+from moeq.verification.baseline import Baseline
+from moeq.verification.gates import Gates
 from moeq.verification.options import VerifyOptions
-from moeq.verification.result import LayerResult, WholeModelResult
+from moeq.verification.result import Figures, FirstTokens, KlDifference, LayerResult
+from moeq.verification.source import Source, was_rounded_by_moeq
+from moeq.verification.transforms.basis import Transforms
+
+log = logging.getLogger("moeq")
 
 
 class Problem(NamedTuple):
@@ -24,6 +32,20 @@ class Problem(NamedTuple):
     """The least strict verify that would show the problem, or None if it says nothing against the checkpoint."""
     of_files: bool
     """Whether the files are wrong, as opposed to right files that lose too much or could not be measured."""
+
+
+@dataclass(eq=False)
+class TextFindings:
+    """One text of the whole-model pass, and its figures, which are empty until the model has run on it."""
+
+    name: str
+    path: TextPath
+    sha256: str
+    is_calibration: bool = False
+    tokens: int = 0
+    figures: Figures = field(default_factory=Figures)
+    series: KlSeries | None = None
+    baseline: KlDifference | None = None
 
 
 @dataclass
@@ -40,8 +62,9 @@ class Findings:
     """The opened checkpoint, or None if it is too damaged to open."""
     arithmetic: VerifiedArithmetic = field(default_factory=VerifiedArithmetic)
     """What the checkpoint is computed with, which is empty if it could not be opened."""
-    source: Checkpoint | None = None
-    """The model that the checkpoint is compared with, or None if there is none at hand."""
+    gates: Gates = field(default_factory=Gates)
+    baseline: Baseline | None = None
+    source: Source = field(default_factory=Source)
     source_passed_as_copy: bool = False
     """Whether `source` is unquantized and every comparison with it passed, so that it can stand for the original."""
 
@@ -52,12 +75,18 @@ class Findings:
     backend: str | None = None
     """The names of the FusedMoE backends that ran the checkpoint's experts."""
 
-    whole_model: WholeModelResult = field(default_factory=WholeModelResult)
-    """The figures of the whole-model pass, which are empty if it did not run."""
+    transforms: Transforms = field(default_factory=Transforms)
+    transformed_experts: int = 0
+    """The number of experts whose weights are not the source's, and compute the same."""
+    changed_tensors: list[str] = field(default_factory=list)
+    """The other tensors that differ from the source's, and may have been transformed."""
+    changes_judged: bool = False
+    """Whether the whole-model pass has judged those."""
+
+    texts: list[TextFindings] = field(default_factory=list)
+    first_tokens: FirstTokens | None = None
     why_unmeasured: str = "the checks before that had failed"
     """The reason why there is no KL, as a clause that follows "since"."""
-    text_sha256: str | None = None
-    on_calibration_text: bool = False
     error: MoeqError | None = None
     """The error that ended the whole-model pass. It is raised once the findings have been recorded."""
 
@@ -71,29 +100,34 @@ class Findings:
         return not any(problem.of_files for problem in self.problems)
 
     @property
-    def kl(self) -> float | None:
-        """The mean KL from the source, or None if it was not measured or is not finite."""
-        return self.whole_model.get("kl")
+    def worst_text(self) -> TextFindings:
+        """The text with the highest KL, or else perplexity. Its figures stand for the checkpoint."""
+
+        def loss(text: TextFindings) -> float:
+            value = text.figures.get("kl", text.figures.get("perplexity", 0))
+            return math.inf if value is None else value
+
+        return max(self.texts, key=loss)
 
     @property
-    def has_recorded_source(self) -> bool:
-        """Whether `source` is the model that moeq.json names."""
-        if self.record is None or self.source is None:
-            return False
-        recorded, given = self.record, self.source.location
-        return _origin(recorded.source, recorded.revision) == _origin(given.model, given.revision)
+    def kl(self) -> float | None:
+        """The mean KL from the source on the worst text, or None if it was not measured or is not finite."""
+        return self.worst_text.figures.get("kl") if self.texts else None
+
+    @property
+    def is_another_tools(self) -> bool:
+        """Whether the way from the source to the checkpoint went through another tool, which may have changed more."""
+        return not (was_rounded_by_moeq(self.record) or self.source.has_same_codes or self.source.is_recorded)
+
+    @property
+    def is_transformed(self) -> bool:
+        """Whether some weights passed, or wait to be judged, by what they compute."""
+        return bool(self.transformed_experts or self.changed_tensors)
 
     @property
     def has_true_source(self) -> bool:
         """Whether a difference from `source` counts against the checkpoint: it is the original, or a copy of it."""
-        return self.options.against is None or self.has_recorded_source or self.source_passed_as_copy
-
-    @property
-    def source_is_quantized(self) -> bool:
-        """Whether the experts of `source` have been rounded. An output of moeq may hold rounded values as bf16."""
-        if self.source is None:
-            return False
-        return any(layer.scheme.quantized for layer in self.source.layers) or (self.source.folder / RECORD).exists()
+        return self.source.model is None or self.source.is_recorded or self.source_passed_as_copy
 
     @property
     def arithmetic_on_text(self) -> VerifiedArithmetic:
@@ -106,18 +140,24 @@ class Findings:
             return Checks(with_source=True)
         return Checks(with_source=True, engine=self.arithmetic.engine, hardware=self.arithmetic.hardware)
 
-    def whole_model_checks(self, max_kl: float | None) -> Checks:
-        """Return how strict a whole-model pass on this run's text is, with the given limit on KL."""
+    def checks_on(self, text: TextFindings, gates: Gates | None = None) -> Checks:
+        """Return how strict a whole-model pass on one of this run's texts is, with the given gates."""
+        gates = gates or Gates()
         on_text = {
             "whole_model": True,
             "with_activations": not self.options.weights_only,
-            "text_sha256": self.text_sha256,
+            "text_sha256": text.sha256,
             "tokens": self.options.tokens,
-            "max_kl": None if max_kl == math.inf else max_kl,
+            "baseline": gates.baseline and Path(gates.baseline).name,
+            **{key: limit for key, limit in gates.limits.items() if limit < math.inf},
         }
         return self.quick_checks().model_copy(update=on_text)
 
+    def where(self, text: TextFindings) -> str:
+        """Return the words that name a text in a message, or none if it is the only one."""
+        return f" on {text.name}" if len(self.texts) > 1 else ""
 
-def _origin(model: str, revision: str | None) -> tuple[str, str | None]:
-    """Return what identifies a model, the same for a Hub id and for its folder in the Hub cache."""
-    return cached_origin(model) or (model, revision)
+    def warn_of_calibration_text(self, text: TextFindings) -> None:
+        subject = text.name if len(self.texts) > 1 else "The text"
+        self.notes.append(f"{subject} is the same one that calibrated the checkpoint, which flatters it.")
+        log.warning("%s Give another --text.", self.notes[-1])

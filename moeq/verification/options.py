@@ -1,39 +1,62 @@
-"""The flags of `verify`, and the combinations of them that are refused."""
+"""The flags of `verify` and `compare`, and the combinations of them that are refused."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from moeq.errors import MoeqError
+from moeq.errors import InvalidArgument
+from moeq.modeling.text.files import VERIFY_TEXT, TextPath
+from moeq.modeling.text.sources import Texts, text_name, texts_of
+from moeq.verification.gates import Gates
 
 DEFAULT_TOKENS = 4096
+DEFAULT_TEXT_NAME = "moeq's model-written default text"
 
 
 @dataclass(frozen=True)
-class VerifyOptions:
-    """The flags of one `verify`, checked against each other when they are built."""
+class MeasureOptions:
+    """The flags that say how a checkpoint is run beside its source."""
 
-    against: str | Path | None
-    quick: bool
-    text: str | Path | None
-    tokens: int
-    max_kl: float | None
-    weights_only: bool
-    tp: int
-    ep: int
-    device: str
+    against: str | Path | None = None
     engine: str | None = None
     target: str | None = None
+    text: Texts | None = None
+    tokens: int = DEFAULT_TOKENS
+    weights_only: bool = False
+    device: str = "auto"
     stream: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.quick and (self.text or self.max_kl is not None or self.weights_only):
-            raise MoeqError("--text, --max-kl and --weights-only belong to the whole-model pass. Leave out --quick.")
-        if min(self.tp, self.ep) < 1 or self.tokens < 2 or not (self.max_kl is None or self.max_kl >= 0):
-            raise MoeqError("--tp and --ep start from 1, --tokens from 2, and --max-kl from 0.")
+        if self.tokens < 2:
+            raise InvalidArgument(f"--tokens is {self.tokens}, but must be 2 or more.")
 
-    @property
-    def asks_for_figures(self) -> bool:
-        """Whether a flag was given that means nothing unless the whole model is run."""
-        if self.quick:
-            return False
-        return bool(self.text) or self.max_kl is not None or self.weights_only or self.tokens != DEFAULT_TOKENS
+    @cached_property
+    def texts(self) -> dict[str, TextPath]:
+        """Each text, under a name that holds no folder. Those that would share one are numbered."""
+        texts = texts_of(self.text)
+        names = [DEFAULT_TEXT_NAME if text == VERIFY_TEXT else text_name(text) for text in texts]
+        numbered = (f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1))
+        return dict(zip(numbered, texts, strict=True))
+
+
+@dataclass(frozen=True)
+class VerifyOptions(MeasureOptions):
+    """The flags of one `verify`, checked against each other when they are built."""
+
+    quick: bool = False
+    gates: Gates = field(default_factory=Gates)
+    recipe: str | Path | Mapping[str, Any] | None = None
+    tp: int = 1
+    ep: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quick and (self.text or self.gates or self.recipe is not None or self.weights_only):
+            raise InvalidArgument(
+                "--text, --weights-only, --recipe and gates such as --max-kl belong to the whole-model pass. "
+                "Leave out --quick."
+            )
+        if min(self.tp, self.ep) < 1:
+            raise InvalidArgument("--tp and --ep start from 1.")

@@ -1,7 +1,7 @@
 """What `verify` returns, which is also what `--json` prints. A figure that is not finite is None."""
 
 import math
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class LayerResult(TypedDict):
@@ -37,24 +37,55 @@ class Figures(TypedDict, total=False):
     kl: float | None
     kl_standard_error: float | None
     kl_p99: float | None
+    kl_worst_window: float | None
     top1_agreement: float | None
     perplexity: float | None
     source_perplexity: float | None
     routing_changed: float | None
 
 
-class WholeModelResult(Figures, total=False):
-    """The figures of the whole-model pass, and what they were measured on."""
+class KlDifference(TypedDict):
+    """How far one checkpoint's mean KL is above another's."""
+
+    kl: float
+    standard_error: float
+    paired: bool
+    """Whether both read the same tokens, so that each window is compared with itself."""
+    outcome: Literal["equal", "within the noise", "better", "worse"]
+
+
+class FirstTokens(TypedDict):
+    """What became of texts of one token."""
+
+    tried: int
+    sinks: int
+    """The number of them that become attention sinks in the source."""
+    lost: list[str]
+    """Those sinks that the checkpoint does not form."""
+
+
+class TextResult(Figures, total=False):
+    """The figures on one text."""
 
     tokens: int
     text: str
-    """The text file's name without its folder, or a description of the default text."""
+    """The text file's name without its folder, or a description of the text."""
+    baseline: KlDifference | None
+
+
+class WholeModelResult(TextResult, total=False):
+    """What the whole-model pass found. The figures at the top are those of the text with the highest KL."""
+
     weights_only: bool
     """Whether the figures on text are those of the stored weights alone, whatever `arithmetic` says."""
+    texts: list[TextResult]
+    first_tokens: FirstTokens | None
+    gates: dict[str, float | str]
+    """The gates that were applied, from the flags and the recipe."""
 
 
 class VerifyResult(WholeModelResult):
-    """The result of one `verify`. Only `checkpoint` and `source` can hold a local path."""
+    """The result of one `verify`. Only `checkpoint`, `source` and the baseline in `gates` can hold a local path."""
 
     passed: bool
     files_right: bool

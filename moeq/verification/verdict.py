@@ -40,7 +40,7 @@ def _headline(findings: Findings) -> str:
     text = "PASSED"
     if findings.warnings:
         text += f" with {counted(len(findings.warnings), 'warning')}"
-    if findings.source is None:
+    if findings.source.original is None:
         return f"{text}, without a source: accuracy was not measured"
     if findings.kl is None:
         return f"{text}, but accuracy was not measured"
@@ -50,8 +50,15 @@ def _headline(findings: Findings) -> str:
 def _files_verdict(findings: Findings) -> str:
     if not findings.files_right:
         return "Not right: see the problems."
-    if findings.source is None:
-        return "Whole, by their checksums, declaration and stored values. They were not compared with a source."
+    if findings.source.has_same_codes:
+        return "Whole, and the same as what was converted. They were not compared with a source."
+    if findings.source.model is None:
+        by = "checksums" if findings.record else "structure"
+        return f"Whole, by their {by}, declaration and stored values. They were not compared with a source."
+    if findings.changed_tensors and not findings.changes_judged:
+        return "Right as far as they were judged: see the warning."
+    if findings.is_transformed:
+        return "Right: another tool transformed the weights, and the layers compute what the source's do."
     if findings.record is None:
         return "Right: every tensor agrees with the source. Another tool wrote them, so there were no checksums."
     return "Right: the checksums hold, and every tensor, the config and the loader's files agree with the source."
@@ -59,19 +66,23 @@ def _files_verdict(findings: Findings) -> str:
 
 def _measured_loss(findings: Findings) -> str:
     """Return the loss that the whole-model pass measured, in words and figures, or why there is none."""
-    kl, agreement = findings.kl, findings.whole_model.get("top1_agreement")
+    figures = findings.worst_text.figures if findings.texts else {}
+    kl, agreement, perplexity = figures.get("kl"), figures.get("top1_agreement"), figures.get("perplexity")
     if kl is None or agreement is None:
-        return f"Not measured, since {findings.why_unmeasured}."
+        alone = f" Its own perplexity is {perplexity:.2f}." if perplexity and "kl" not in figures else ""
+        return f"Not measured, since {findings.why_unmeasured}.{alone}"
     word = next((word for limit, word in LOSS_WORDS.items() if kl < limit), "Severe")
     text = f"{word}: KL is {kl:.4f} nats a token, and the likeliest token changes {1 - agreement:.1%} of the time."
+    if len(findings.texts) > 1:
+        text += f" The text is {findings.worst_text.name}, the worst of {len(findings.texts)}."
     arithmetic = findings.arithmetic
     if findings.options.weights_only:
         text += " That is for the stored weights alone, and leaves out the rounding of activations."
     else:
         text += f" That is for {arithmetic_text(arithmetic.operands, arithmetic.engine, arithmetic.hardware)}."
-    if findings.source_is_quantized:
+    if findings.source.is_quantized:
         text += " The other model is itself quantized, so this is not the loss from the original."
-    if findings.on_calibration_text:
+    if findings.worst_text.is_calibration:
         text += " The text calibrated the checkpoint, which flatters it."
     return text
 

@@ -10,9 +10,9 @@ from moeq.checkpoint.location import locate
 from moeq.display.verification import one_line
 from moeq.verification.accuracy_update import record_findings
 from moeq.verification.checks import run_checks
-from moeq.verification.findings import Findings
+from moeq.verification.findings import Findings, TextFindings
 from moeq.verification.options import VerifyOptions
-from moeq.verification.result import Figures, VerifyResult, without_infinities
+from moeq.verification.result import Figures, TextResult, VerifyResult, without_infinities
 from moeq.verification.verdict import build_verdict
 
 log = logging.getLogger("moeq")
@@ -34,7 +34,7 @@ def verify_checkpoint(model: str | Path, revision: str | None, options: VerifyOp
 
 def build_result(findings: Findings) -> VerifyResult:
     """Return the findings as `--json` prints them: with a verdict, finite numbers, and no local path in a message."""
-    checkpoint, source = findings.checkpoint, findings.source
+    checkpoint, source = findings.checkpoint, findings.source.model
     schemes = dict.fromkeys(str(layer.scheme) for layer in checkpoint.layers) if checkpoint else {}
     result: VerifyResult = {
         "passed": not findings.problems,
@@ -54,9 +54,19 @@ def build_result(findings: Findings) -> VerifyResult:
         "layers": findings.layers,
     }
     if not findings.options.quick:
-        unmeasured = dict.fromkeys(Figures.__annotations__)
-        result.update(cast(VerifyResult, unmeasured | findings.whole_model))
+        result.update(cast(VerifyResult, _text_result(findings.worst_text)))
+        result["texts"] = [_text_result(text) for text in findings.texts if text.tokens]
+        result["weights_only"], result["first_tokens"] = findings.options.weights_only, findings.first_tokens
+        result["gates"] = findings.gates.given
     return without_infinities(result)
+
+
+def _text_result(text: TextFindings) -> TextResult:
+    """Return a text's figures, with None for those that were not measured."""
+    measured = {"text": text.name, "tokens": text.tokens} if text.tokens else {}
+    return cast(
+        TextResult, measured | dict.fromkeys(Figures.__annotations__) | text.figures | {"baseline": text.baseline}
+    )
 
 
 def _without_paths(messages: Iterable[str], findings: Findings) -> list[str]:
@@ -75,13 +85,15 @@ def _without_paths(messages: Iterable[str], findings: Findings) -> list[str]:
 
 
 def _known_paths(findings: Findings) -> list[Path]:
-    """Return the absolute paths of the checkpoint, its source and the text, the longest first."""
+    """Return the absolute paths of the checkpoint, its source, the texts and the baseline, the longest first."""
     paths = [findings.location.folder]
-    if findings.source is not None:
-        paths.append(findings.source.folder)
+    if findings.source.model is not None:
+        paths.append(findings.source.model.folder)
     if findings.record is not None:
-        paths.append(Path(findings.record.source))
-    if findings.options.text:
-        paths.append(Path(findings.options.text).absolute())
+        calibration = findings.record.recipe.get("calibration")
+        names = [findings.record.source, *(calibration if isinstance(calibration, list) else [calibration])]
+        paths += [Path(str(name)) for name in names]
+    paths += [Path(str(text.path)).absolute() for text in findings.texts]
+    paths.append(Path(findings.gates.baseline or ""))
     absolute = [path for path in paths if path.is_absolute() and path.name]
     return sorted(absolute, key=lambda path: len(str(path)), reverse=True)

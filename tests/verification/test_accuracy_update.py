@@ -11,6 +11,7 @@ from moeq.checkpoint.record import ACCURACY
 from moeq.errors import MoeqError
 from moeq.verification.accuracy_update import record_findings
 from moeq.verification.checks import run_checks
+from moeq.verification.gates import Gates
 from moeq.verification.options import VerifyOptions
 from tests.support.models import tiny_model
 from tests.support.tiny import file_bytes
@@ -20,9 +21,7 @@ CALIBRATION = {"calibration": "default", "calibration_tokens": 128, "method": "n
 
 
 def test_the_checks_write_nothing_and_recording_writes_one_file(out):
-    options = VerifyOptions(
-        against=None, quick=False, text=None, tokens=64, max_kl=0.0, weights_only=False, tp=1, ep=1, device="cpu"
-    )
+    options = VerifyOptions(tokens=64, gates=Gates(max_kl=0.0), device="cpu")
     before = file_bytes(out)
     findings = run_checks(locate(out), options)
     assert findings.problems and findings.kl > 0 and file_bytes(out) == before

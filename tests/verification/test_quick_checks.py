@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import moeq
-from moeq.errors import MoeqError
 from moeq.verification.layers import reference_experts
 from tests.support.faults import plant
 from tests.support.tiny import save_checkpoint, tiny_checkpoint, tiny_tensors
@@ -126,14 +125,6 @@ def test_without_its_source_a_checkpoint_is_held_to_its_checksums(tiny, tmp_path
     data[len(data) // 2] ^= 1
     (out / "model.safetensors").write_bytes(data)
     assert "model.safetensors has changed" in moeq.verify(out)["problems"][0]
-
-
-def test_another_tools_checkpoint_needs_its_source_named(tiny, tmp_path):
-    moeq.quantize(tiny, out := tmp_path / "out", scheme="w8a8")
-    (out / "moeq.json").unlink()
-    with pytest.raises(MoeqError, match="--against"):
-        moeq.verify(out, quick=True)
-    assert moeq.verify(out, quick=True, against=tiny)["passed"]
 
 
 def tiny_expert(tensors):

@@ -1,7 +1,5 @@
 """`moeq verify` as a command."""
 
-from pathlib import Path
-
 import pytest
 
 import moeq
@@ -11,14 +9,12 @@ from tests.support.tiny import save_checkpoint, tiny_tensors
 from tests.support.verification import lose_source
 
 
-@pytest.mark.parametrize("flags", [["--text", "a.txt"], ["--max-kl", "9"], ["--weights-only"], ["--tokens", "64"]])
-def test_a_measurement_with_no_source_fails(flags, out, capsys, monkeypatch):
-    monkeypatch.chdir(out.parent)
-    Path("a.txt").write_text("Some words.")
+@pytest.mark.parametrize("flag", ["--max-kl", "--max-kl-p99", "--min-top1"])
+def test_a_gate_with_no_source_fails(flag, out, capsys):
     lose_source(out)
-    assert run_moeq(capsys, "verify", out, *flags)[0] == 1
-    status, printed, _ = run_moeq(capsys, "verify", out)
-    assert status == 0 and "\nPASSED, without a source: accuracy was not measured\n" in printed
+    assert run_moeq(capsys, "verify", out, "--tokens", 64, flag, 1)[0] == 1
+    status, printed, _ = run_moeq(capsys, "verify", out, "--tokens", 64)
+    assert status == 0 and ", without a source: accuracy was not measured\n" in printed and "\nPPL " in printed
 
 
 @pytest.mark.parametrize("line_break", ["\n", "\r", "\u2028", "\x85"])

@@ -30,6 +30,8 @@ class Declaration:
 
     def scheme_mismatch(self, config: Json, module: StoredModule) -> str | None:
         """Return how the one scheme that `config` gives to all modules differs from a module's, if it does."""
+        if module.is_widened:
+            return None  # it could be read only as the config describes it
         stored = CheckpointMetadata({CONFIG: {"quantization_config": config}}, self.checkpoint.tensors)
         scheme = self.checkpoint.format.parse_config(stored, module.matrix)
         if scheme == module.scheme:
@@ -111,7 +113,7 @@ def fp8_mismatch(declaration: Declaration, config: Json, module: StoredModule) -
     if block != stored_block:
         return f"stored as {scheme}, but `weight_block_size` is {block!r}"
     activations = config.get("activation_scheme")
-    if activations != ("static" if scheme.static else "dynamic"):
+    if not module.is_widened and activations != ("static" if scheme.static else "dynamic"):
         return f"stored as {scheme}, but `activation_scheme` is {activations!r}"
     return None
 

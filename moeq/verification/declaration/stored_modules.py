@@ -8,7 +8,8 @@ from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.families import language_config
 from moeq.families.family import tensor_name
-from moeq.formats.schemes import Scheme
+from moeq.formats.schemes import QuantSpec, Scheme, identify
+from moeq.formats.widening import WIDENED
 
 NEVER_QUANTIZED = re.compile(
     r"emb|norm|router|(^|\.)(wte|gate|shared_expert_gate|weights_proj)$|\.compressor\.|(^|[._])(mtp|nextn)([._]|$)"
@@ -26,6 +27,15 @@ class StoredModule:
     """The scheme of the stored tensors, or None if they are not quantized."""
     layer: Layer | None = None
     """The MoE layer whose experts the module is, or None for a linear."""
+    is_widened: bool = False
+    """Whether no scheme describes the module, as with zero points, so that `scheme` is only the one of its codes."""
+
+    @classmethod
+    def stored_as(cls, name: str, scheme: Scheme, spec: QuantSpec, layer: Layer | None = None) -> "StoredModule":
+        """Return the module that is read in `scheme`, and whose codes are of `spec`."""
+        if spec.scale is None:
+            return cls(name, None, layer)
+        return cls(name, identify(spec, None), layer, True) if scheme == WIDENED else cls(name, scheme, layer)
 
     @property
     def matrix(self) -> str:
@@ -39,11 +49,11 @@ def stored_modules(checkpoint: Checkpoint, with_head: bool) -> list[StoredModule
     """Return every module that is quantized, or that an engine would build quantized if the config let it."""
     modules = []
     for layer in checkpoint.layers:
-        scheme = layer.scheme if layer.scheme.quantized else None
-        modules.append(StoredModule(f"{layer.name}.experts", scheme, layer))
+        down = layer.codec.matrices[layer.codec.weight_names[-1]]
+        modules.append(StoredModule.stored_as(f"{layer.name}.experts", layer.scheme, down.spec, layer))
     for name, linear in checkpoint.linears.items():
         if ".experts." not in name:
-            modules.append(StoredModule(name, linear.scheme))
+            modules.append(StoredModule.stored_as(name, linear.scheme, linear.codec.spec))
     for name in _unquantized_linears(checkpoint):
         if with_head or not LM_HEAD.search(name):
             modules.append(StoredModule(name, None))

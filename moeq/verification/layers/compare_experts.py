@@ -8,22 +8,27 @@ from statistics import median
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import stack_experts
-from moeq.formats.schemes import SCHEMES, Scheme
+from moeq.formats.schemes import SCHEMES, QuantSpec, Scheme
+from moeq.formats.tensor import Expert
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
 from moeq.verification.arithmetic import operands_text
-from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
+from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, FAR_OFF, real_text_bound, relative_error
 from moeq.verification.layers.reference_experts import ExpertDeviation, ReferenceExperts
 from moeq.verification.result import LayerResult
 from moeq.verification.structure.stored_values import StoredValueCheck
+from moeq.verification.transforms.basis import Basis, Transforms
 
 WEIGHTS_PER_BATCH = {"cpu": 1 << 22, "cuda": 1 << 28}
 """The number of weights that are compared at a time, by the type of device."""
+CANCELLATION = 0.9
+"""The share of its weights' errors under which an expert's output error shows that those errors cancel each other."""
 
 
 class ExpertJudgement(NamedTuple):
@@ -32,6 +37,8 @@ class ExpertJudgement(NamedTuple):
     error: ExpertDeviation
     faults: list[str]
     """A clause for each difference from the source that rounding cannot explain."""
+    is_transformed: bool = False
+    """Whether its weights are not the source's, and compute the same."""
 
     @property
     def is_ill_suited(self) -> bool:
@@ -58,6 +65,10 @@ class ExpertComparison:
     device: torch.device
     is_rtn: bool
     """Whether the checkpoint is known to be an RTN of this very source."""
+    transforms: Transforms | None = None
+    """The transforms of another tool's checkpoint, or None if the weights must be near the source's."""
+    transformed: int = 0
+    """The number of experts that passed by what they compute alone."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     backends: set[str] = field(default_factory=set)
@@ -82,6 +93,7 @@ class ExpertComparison:
         for index, judgement in enumerate(judgements):
             if judgement.faults:
                 self.problems.append(f"{_expert_name(layer, index)}: {'; '.join(judgement.faults)}.")
+        self.transformed += sum(judgement.is_transformed for judgement in judgements)
         errors = [judgement.error for judgement in judgements]
         ill_suited = [index for index, judgement in enumerate(judgements) if judgement.is_ill_suited]
         if ill_suited:
@@ -94,11 +106,24 @@ class ExpertComparison:
         return _layer_result(layer, served, errors)
 
     def _compare_batch(self, layer: Layer, source_layer: Layer, indexes: range) -> list[ExpertJudgement]:
-        """Judge a batch of experts. An output past its bound is a fault unless a fresh RTN is about as far off."""
-        reference = ReferenceExperts(self.source, source_layer, indexes, self.device)
+        """Judge a batch of experts by their weights, or where those may have been transformed, by their outputs."""
+        basis = self.transforms.of(layer) if self.transforms else Basis()
+        reference = ReferenceExperts(self.source, source_layer, indexes, self.device, basis)
         weights = stack_experts(partial(self.stored_values.read_expert, layer), indexes, self.device)
+        specs = [_stored_specs(layer, index) for index in indexes]
+        if basis.is_changed:
+            return [_judge_function(error) for error in reference.measure_function(weights, layer.scheme, specs)]
+        judgements = self._judge_weights(layer, reference, weights, specs)
+        if self.transforms is None or not any(judgement.error.wrong_weights for judgement in judgements):
+            return judgements
+        return list(map(_judge_again, judgements, reference.measure_function(weights, layer.scheme, specs)))
+
+    def _judge_weights(
+        self, layer: Layer, reference: ReferenceExperts, weights: Expert[Tensor], specs: list[dict[str, QuantSpec]]
+    ) -> list[ExpertJudgement]:
+        """Judge weights and outputs. An output past its bound is a fault unless a fresh RTN is about as far off."""
         served = self.served[layer.scheme]
-        errors = reference.measure(weights, layer.scheme, served, self.is_rtn)
+        errors = reference.measure(weights, layer.scheme, served, self.is_rtn, specs=specs)
         if all(error.relative <= error.bound for error in errors):
             return [ExpertJudgement(error, error.wrong_weights) for error in errors]
 
@@ -108,9 +133,36 @@ class ExpertComparison:
             limit = max(error.bound, allowance * rtn.relative)
             faults = list(error.wrong_weights)
             if error.relative > limit or math.isinf(error.relative):
-                faults.append(f"its output is off by {error.relative:.3g}, where the scheme allows {limit:.3g}")
+                faults.append(_output_fault(error, limit))
             judgements.append(ExpertJudgement(error, faults))
         return judgements
+
+
+def _stored_specs(layer: Layer, index: int) -> dict[str, QuantSpec]:
+    """Return how each matrix of an expert is stored, which the scheme of a layer that is read as floats hides."""
+    codec = layer.codec
+    return {
+        projection: codec.matrix(name, index).spec for name in codec.weight_names for projection in name.projections
+    }
+
+
+def _judge_function(error: ExpertDeviation) -> ExpertJudgement:
+    """Judge an expert by its output alone. Its bound is capped, since damage to its weights may raise that."""
+    limit = min(error.bound, FAR_OFF)
+    faults = [*error.wrong_weights, *([_output_fault(error, limit)] if error.relative > limit else [])]
+    return ExpertJudgement(error, faults, is_transformed=not faults)
+
+
+def _judge_again(judgement: ExpertJudgement, function: ExpertDeviation) -> ExpertJudgement:
+    """Clear an expert whose matrices are off in ways that cancel, as when scales were moved between up and down."""
+    cancels = function.relative < CANCELLATION * judgement.error.weight_error
+    if judgement.error.wrong_weights and cancels and not (again := _judge_function(function)).faults:
+        return again
+    return judgement
+
+
+def _output_fault(error: ExpertDeviation, limit: float) -> str:
+    return f"its output is off by {error.relative:.3g}, where the scheme allows {limit:.3g}"
 
 
 def _layer_result(layer: Layer, served: Scheme, errors: list[ExpertDeviation]) -> LayerResult:
@@ -164,8 +216,8 @@ def _expert_name(layer: Layer, index: int) -> str:
     return f"Expert {index} of layer {layer.index} ({layer.name})"
 
 
-def real_text_problems(layer: Layer, row: LayerResult, served: Scheme) -> Iterator[str]:
-    """Yield a message if a layer is far off on real text.
+def real_text_problems(layer: Layer, row: LayerResult, served: Scheme, where: str) -> Iterator[str]:
+    """Yield a message if a layer is far off on the real text that `where` names.
 
     Its median expert must be too, since one attention sink among the sampled tokens can outweigh all the others.
     """
@@ -177,6 +229,6 @@ def real_text_problems(layer: Layer, row: LayerResult, served: Scheme) -> Iterat
         else:
             cause = f"{_scheme_text(layer, served)} does not suit this model's activations. Use a wider scheme."
         yield (
-            f"Layer {layer.index} ({layer.name}) is off by {row['real_error']:.3g} on the text, "
+            f"Layer {layer.index} ({layer.name}) is off by {row['real_error']:.3g}{where}, "
             f"where {bound:.3g} is allowed. {cause}"
         )

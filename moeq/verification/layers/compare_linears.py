@@ -12,14 +12,17 @@ from moeq.formats.elements import BF16
 from moeq.formats.schemes import QuantSpec
 from moeq.formats.widening import WideningCodec
 from moeq.verification.layers.weight_deviation import absmax_of, weight_deviation
+from moeq.verification.structure.tensors import Difference
 
 
-def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.device, is_rtn: bool) -> Iterator[str]:
-    """Yield a message for each linear, quantized on either side, whose values are too far from the source's."""
+def linear_differences(
+    checkpoint: Checkpoint, source: Checkpoint, device: torch.device, is_rtn: bool
+) -> Iterator[Difference]:
+    """Yield each linear, quantized on either side, whose values are too far from the source's."""
     quantized = source.linears | checkpoint.linears
     for module in list(quantized):
         if not all(has_tensor(side, f"{module}.weight") for side in (checkpoint, source)):
-            yield f"Module {module} is in only one of the checkpoint and its source."
+            yield Difference(f"Module {module} is in only one of the checkpoint and its source.")
             del quantized[module]
     for module, linear in source.linears.items():
         weight = checkpoint.tensors.get(f"{module}.weight")
@@ -28,13 +31,13 @@ def linear_problems(checkpoint: Checkpoint, source: Checkpoint, device: torch.de
             and weight
             and (weight.dtype, weight.shape) == ("BF16", linear.shape)
         ):
-            yield from _widening_problems(checkpoint, source, module, linear.codec)
+            yield from map(Difference, _widening_problems(checkpoint, source, module, linear.codec))
             del quantized[module]
     groups = {module: group.modules for group in module_groups(source) for module in group.modules}
     with source.prefetch(source.tensor_ranges(f"{module}.weight" for module in quantized)):
         for group in dict.fromkeys(groups.get(module, (module,)) for module in quantized):
             modules = [module for module in group if module in quantized]
-            yield from _group_problems(checkpoint, source, modules, device, is_rtn)
+            yield from _group_differences(checkpoint, source, modules, device, is_rtn)
 
 
 def _widening_problems(checkpoint: Checkpoint, source: Checkpoint, module: str, codec: WideningCodec) -> Iterator[str]:
@@ -48,18 +51,18 @@ def _widening_problems(checkpoint: Checkpoint, source: Checkpoint, module: str, 
             return
 
 
-def _group_problems(
+def _group_differences(
     checkpoint: Checkpoint, source: Checkpoint, modules: Sequence[str], device: torch.device, is_rtn: bool
-) -> Iterator[str]:
+) -> Iterator[Difference]:
     """Compare modules that engines join, and which therefore share any scale that covers a whole matrix."""
     originals = {module: load_tensor(source, f"{module}.weight").to(device, torch.float32) for module in modules}
     absmax = max(map(absmax_of, originals.values()))
     for module, expected in originals.items():
         found = load_tensor(checkpoint, f"{module}.weight").to(device, torch.float32)
         if found.shape != expected.shape:
-            yield f"Module {module} is {list(found.shape)}, and in the source it is {list(expected.shape)}."
+            yield Difference(f"Module {module} is {list(found.shape)}, and in the source it is {list(expected.shape)}.")
             continue
         linear = checkpoint.linears.get(module)
-        spec = linear.scheme.weights if linear else QuantSpec(BF16)
+        spec = linear.codec.spec if linear else QuantSpec(BF16)
         if problem := weight_deviation(found, expected, spec, is_rtn and linear is not None, absmax).problem:
-            yield f"Module {module} {problem}."
+            yield Difference(f"Module {module} {problem}.", f"{module}.weight")

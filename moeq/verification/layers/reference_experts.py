@@ -1,7 +1,7 @@
 """A batch of the source's experts run on random tokens, against which any quantization of them can be measured."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
@@ -15,16 +15,19 @@ from moeq.checkpoint.to_torch import load_experts
 from moeq.families import activation_for_comparing
 from moeq.formats.casts import dequantize, unquantized
 from moeq.formats.elements import FP32
-from moeq.formats.schemes import PLAIN, Scheme
-from moeq.formats.tensor import Expert, QuantizedTensor
+from moeq.formats.schemes import PLAIN, QuantSpec, Scheme
+from moeq.formats.tensor import PROJECTIONS, Expert, QuantizedTensor
 from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.rtn import quantize_expert
 from moeq.runtime.backends.registry import REFERENCE_BACKEND, VERIFY_BACKENDS, BackendRequest
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.layer import MoELayer
-from moeq.verification.bounds import activation_bound, output_bound, relative_error
+from moeq.runtime.mlp import ExpertMLP
+from moeq.verification.bounds import CALIBRATED_ALLOWANCE, SIZE_RATIO, activation_bound, output_bound, relative_error
+from moeq.verification.layers.rounding_noise import rounding_noise
 from moeq.verification.layers.weight_deviation import projection_deviations
 from moeq.verification.served_weights import served_weights
+from moeq.verification.transforms.basis import Basis
 
 RANDOM_TOKENS_PER_EXPERT = 16
 """The number of random tokens on which each expert's output is compared."""
@@ -40,8 +43,10 @@ class ExpertDeviation(NamedTuple):
     bound: float
     """The relative error of the output that the served scheme allows."""
     wrong_weights: list[str]
-    """A clause for each matrix that is past its own bound, and for each changed bias."""
+    """A clause for each matrix that is past its own bound, for each changed bias, and for an output's wrong size."""
     backend: str
+    weight_error: float = math.inf
+    """The root of the sum of squares of the matrices' relative errors, or infinity if they cannot be compared."""
 
     @property
     def relative(self) -> float:
@@ -52,17 +57,21 @@ class ExpertDeviation(NamedTuple):
 class ReferenceExperts:
     """Some experts of one layer of the source, each with its own random tokens and its float32 output for them."""
 
-    def __init__(self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device) -> None:
-        self.shape, self.count = layer.shape, len(indexes)
+    def __init__(
+        self, source: Checkpoint, layer: Layer, indexes: Sequence[int], device: torch.device, basis: Basis | None = None
+    ) -> None:
+        """Run the experts. `basis` is that of the checkpoint whose experts will be measured."""
+        self.shape, self.count, self.basis = layer.shape, len(indexes), basis or Basis()
         scheme = replace(PLAIN[FP32], down_rotation=layer.scheme.down_rotation)
         stored = load_experts(source, layer, indexes, device).projections
         weights = Expert.of({name: _in_float32(matrix) for name, matrix in stored.items()})
         self.source = ExpertStack(weights, scheme, activation_for_comparing(source.config, layer.index))
         generator = torch.Generator().manual_seed(indexes[0])
         x = torch.randn(self.count * RANDOM_TOKENS_PER_EXPERT, self.shape.hidden, generator=generator)
-        self.x = x.bfloat16().float().to(device)  # exact in whichever type a backend takes
+        x = (x * self.basis.source_gain).bfloat16().float().to(device)  # exact in whichever type a backend takes
         self.topk_ids = torch.arange(self.count, device=device).repeat_interleave(RANDOM_TOKENS_PER_EXPERT)[:, None]
-        self.expected = self._run(MoELayer(self.source, backend=REFERENCE_BACKEND), torch.float32)
+        self.expected = self.basis.rotated(self._run(MoELayer(self.source, backend=REFERENCE_BACKEND), x))
+        self.x = self.basis.inputs(x)
 
     def measure(
         self,
@@ -71,17 +80,19 @@ class ReferenceExperts:
         served: Scheme,
         is_rtn: bool,
         backend: BackendRequest = VERIFY_BACKENDS,
+        specs: Sequence[Mapping[str, QuantSpec]] | None = None,
     ) -> list[ExpertDeviation]:
         """Return the error of each expert in `weights`, a stack of quantized copies of these reference experts.
 
-        The weights are judged as they are `stored`, and the output as it is `served`.
+        The weights are judged as they are `stored`, and the output as it is `served`. `specs` gives each expert's own,
+        where `stored` only says how they are read.
         """
         computed, scheme = served_weights(weights, stored, served)
         if scheme.activations is not None:  # static scales fit real activations, not random ones
             scheme = replace(scheme, activations=replace(scheme.activations, static=False))
         moe = MoELayer(ExpertStack(computed, scheme, self.source.activation), backend=backend)
-        dtype = torch.float32 if torch.float32 in moe.input_dtypes else torch.bfloat16
-        energies = self._energies(self._run(moe, dtype))
+        dtype = _input_dtype(moe)
+        energies = self._energies(self._run(moe, self.x.to(dtype)))
 
         input_bound = activation_bound(scheme.activations, self.shape.hidden, dtype)
         intermediate_bound = activation_bound(scheme.activations, self.shape.intermediate, dtype)
@@ -91,15 +102,41 @@ class ReferenceExperts:
             source_expert = self.source.weights.map(itemgetter(position))
             values = _dequantized(expert)
             source_values = _dequantized(self._rotated(source_expert, stored.down_rotation))
-            deviations = projection_deviations(values, source_values, stored.weights, is_rtn)
+            own_specs = specs[position] if specs else dict.fromkeys(PROJECTIONS, stored.weights)
+            deviations = projection_deviations(values, source_values, own_specs, is_rtn)
             weight_bounds = {name: deviation.bound for name, deviation in deviations.items()}
             if computed is not weights:
                 rounded_again = _dequantized(computed.map(itemgetter(position)))
-                again = projection_deviations(rounded_again, values, scheme.weights, is_rtn=True)
+                again = projection_deviations(rounded_again, values, dict.fromkeys(PROJECTIONS, scheme.weights), True)
                 weight_bounds = {name: math.hypot(bound, again[name].bound) for name, bound in weight_bounds.items()}
             wrong = [f"its {name} {deviation.problem}" for name, deviation in deviations.items() if deviation.problem]
             wrong += [f"the bias of its {name} is not the source's" for name in _changed_biases(expert, source_expert)]
             bound = output_bound(weight_bounds, input_bound, intermediate_bound)
+            weight_error = math.hypot(*(deviation.error for deviation in deviations.values()))
+            errors.append(ExpertDeviation(error_energy, signal_energy, bound, wrong, moe.backend, weight_error))
+        return errors
+
+    def measure_function(
+        self, weights: Expert[Tensor], stored: Scheme, specs: Sequence[Mapping[str, QuantSpec]]
+    ) -> list[ExpertDeviation]:
+        """Return the error of each expert's output alone, for weights that need not be near the source's.
+
+        Activations are not rounded, since smoothing fits their scales to real tokens and not to random ones.
+        """
+        stack = ExpertStack(weights, replace(stored, activations=None), self.source.activation)
+        moe = MoELayer(stack, backend=VERIFY_BACKENDS)
+        output = self._run(moe, self.x.to(_input_dtype(moe)))
+        energies = self._energies(output)
+        sizes = (output.view(self.count, -1).norm(dim=1) / self.expected.view(self.count, -1).norm(dim=1)).tolist()
+        storing_error = activation_bound(None, self.shape.hidden, torch.bfloat16)  # of a scale in a norm, for one
+        errors = []
+        for position, x in enumerate(self.x.split(RANDOM_TOKENS_PER_EXPERT)):
+            mlp = ExpertMLP.from_quantized(weights.map(itemgetter(position)).projections, self.source.activation)
+            noise = rounding_noise(mlp, specs[position], x, stored.down_rotation)
+            error_energy, signal_energy = energies[position]
+            bound = CALIBRATED_ALLOWANCE * math.hypot(noise, storing_error)
+            is_resized = sizes[position] > SIZE_RATIO or sizes[position] < 1 / SIZE_RATIO
+            wrong = [f"its output is {sizes[position]:.3g} times as large as the source's"] if is_resized else []
             errors.append(ExpertDeviation(error_energy, signal_energy, bound, wrong, moe.backend))
         return errors
 
@@ -108,10 +145,10 @@ class ReferenceExperts:
         weights = quantize_expert(self._rotated(self.source.weights, 0), stored)
         return self.measure(weights, stored, served, is_rtn=True, backend=REFERENCE_BACKEND)
 
-    def _run(self, moe: MoELayer, dtype: torch.dtype) -> Tensor:
+    def _run(self, moe: MoELayer, x: Tensor) -> Tensor:
         """Return a layer's output for the random tokens, each of which goes to its one expert with a weight of 1."""
         topk_weights = torch.ones_like(self.topk_ids, dtype=torch.float32)
-        return moe.run_experts(self.x.to(dtype), self.topk_ids, topk_weights).double()
+        return moe.run_experts(x, self.topk_ids, topk_weights).double()
 
     def _energies(self, output: Tensor) -> list[list[float]]:
         """Return, for each expert, the sums of squares of an output's error and of the source's output."""
@@ -126,6 +163,10 @@ class ReferenceExperts:
             return expert
         down = rotate(rotate(dequantize(expert.down), self.source.scheme.down_rotation), down_rotation)
         return replace(expert, down=replace(unquantized(down), bias=expert.down.bias))
+
+
+def _input_dtype(moe: MoELayer) -> torch.dtype:
+    return torch.float32 if torch.float32 in moe.input_dtypes else torch.bfloat16
 
 
 def _in_float32(matrix: QuantizedTensor[Tensor]) -> QuantizedTensor[Tensor]:

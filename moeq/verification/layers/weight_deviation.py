@@ -32,14 +32,14 @@ class WeightDeviation:
 
 
 def projection_deviations(
-    found: Mapping[str, Tensor], source: Mapping[str, Tensor], spec: QuantSpec, is_rtn: bool
+    found: Mapping[str, Tensor], source: Mapping[str, Tensor], specs: Mapping[str, QuantSpec], is_rtn: bool
 ) -> dict[str, WeightDeviation]:
     """Return the error of each float32 matrix of one expert. Gate and up share any per-tensor or global scale."""
     w13_absmax = max(absmax_of(source[name]) for name in ("gate", "up") if name in source)
     errors = {}
     for name, weight in source.items():
         absmax = None if name == "down" else w13_absmax
-        errors[name] = weight_deviation(found[name], weight, spec, is_rtn, absmax)
+        errors[name] = weight_deviation(found[name], weight, specs[name], is_rtn, absmax)
     return errors
 
 

@@ -27,6 +27,7 @@ STYLE = {
     "grid.color": GREY,
     "grid.alpha": 0.3,
     "font.size": 9,
+    "text.parse_math": False,  # a label may be a checkpoint's name
     "savefig.transparent": True,
     "svg.hashsalt": "moeq",  # the same result gives the same page
 }
@@ -76,14 +77,14 @@ def line_chart(layers: Sequence[int], lines: Mapping[str, Sequence[float | None]
     """Draw lines of percentages against the layers' numbers. A value that is not finite breaks its line."""
     figure = Figure((width, 2.4), layout="constrained")
     axes = figure.subplots()
-    for label, values in lines.items():
-        axes.plot(layers, np.array(values, float), marker="o", markersize=3, label=label, clip_on=False)
+    for values in lines.values():
+        axes.plot(layers, np.array(values, float), marker="o", markersize=3, clip_on=False)
     axes.set(xlabel="layer", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="y")
     if len(lines) > 1:
-        figure.legend(loc="outside lower left", ncols=len(lines))
+        figure.legend(axes.lines, list(lines), loc="outside lower left", ncols=min(len(lines), 4))
     return figure
 
 

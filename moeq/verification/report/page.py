@@ -13,7 +13,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moeq.checkpoint.hub_cache import cached_origin
-from moeq.display.verification import arithmetic_text
+from moeq.display.verification import arithmetic_text, difference_text, sinks_text
 from moeq.json_types import Json
 from moeq.verification.report import charts
 from moeq.verification.result import Figures
@@ -30,6 +30,9 @@ COPIED_KEYS = (
     "text",
     "tokens",
     "weights_only",
+    "texts",
+    "first_tokens",
+    "baseline",
     *Figures.__annotations__,
 )
 """The keys of a result that go on the page as they are."""
@@ -39,29 +42,34 @@ MESSAGE_KEYS = ("problems", "warnings", "notes")
 def render_report(result: Mapping[str, Any]) -> str:
     """Return the HTML page for a result of `verify`, as `--json` prints it, with or without `--quick`."""
     layers = result.get("layers") or []
-    on_text = bool(result.get("tokens"))
+    on_text = any("real_error" in layer for layer in layers)
     page = {key: result.get(key) for key in COPIED_KEYS}
     for key in MESSAGE_KEYS:
         page[key] = result.get(key) or []
     for key in ("checkpoint", "source"):
-        page[key] = _model_name(result[key]) if result.get(key) else None
+        page[key] = model_name(result[key]) if result.get(key) else None
     operands = result.get("arithmetic")
     page["arithmetic"] = operands and arithmetic_text(operands, result["engine"], result["hardware"])
     if layers:
         errors = _expert_errors(layers, on_text)
         page |= _summaries(layers, errors) | _pictures(layers, errors, on_text)
+    return render_page("verification/report/page.html.jinja", page | {"layers": layers, "on_text": on_text})
+
+
+def render_page(template: str, fields: Mapping[str, Any]) -> str:
+    """Return the page of a template that extends frame.html.jinja, by its path in the package."""
     templates = Environment(
-        loader=PackageLoader(__package__, ""),
+        loader=PackageLoader("moeq", ""),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"percent": percent, "significant": significant}
-    return templates.get_template("page.html.jinja").render(page, layers=layers, on_text=on_text, version=__version__)
+    templates.filters |= {one.__name__: one for one in (percent, significant, difference_text, sinks_text)}
+    return templates.get_template(template).render(fields, version=__version__)
 
 
-def _model_name(model: str) -> str:
+def model_name(model: str) -> str:
     """Return a model's Hub id, or else its folder's own name. A result gives a folder by its absolute path."""
     if origin := cached_origin(model):
         return origin[0]

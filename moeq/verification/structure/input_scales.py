@@ -1,18 +1,17 @@
 """The check of static input scales that needs no text: a scale must cover the activations' ordinary size."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from moeq.checkpoint.layers import LAYER_NUMBER, Layer
+from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import as_tensor, load_tensor
 from moeq.families import activation_for_comparing
 from moeq.runtime.mlp import ExpertMLP
+from moeq.verification.structure.tensors import norm_names
 
-NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
 ESTIMATE_TOKENS = 16
 """The number of random tokens from which the size of a layer's activations is estimated."""
 ESTIMATE_EXPERTS = 4
@@ -48,7 +47,7 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
     Experts read a normalised token times a norm's gain. Which of the layer's norms that is, and whether its gain is
     the weight or one more, depends on the family, so the least of all these is taken.
     """
-    shape, weights = layer.shape, list(_norm_weights(checkpoint, layer))
+    shape, weights = layer.shape, [load_tensor(checkpoint, name).float() for name in norm_names(checkpoint, layer)]
     if not weights:
         return {}
     gains = torch.stack([*weights, *(weight + 1 for weight in weights)])
@@ -67,15 +66,3 @@ def _least_magnitudes(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
 def _least_mean_magnitude(samples: Tensor) -> float:
     """Return the least of the mean magnitudes of several samples [samples, tokens, channels]."""
     return float(samples.abs().mean((1, 2)).min())
-
-
-def _norm_weights(checkpoint: Checkpoint, layer: Layer) -> Iterator[Tensor]:
-    """Yield the weights of the decoder layer's norms that are as wide as the experts' input."""
-    number = LAYER_NUMBER.search(layer.name)
-    if number is None:
-        return
-    prefix = layer.name[: number.end(1)] + "."
-    for name in checkpoint.others:
-        is_as_wide = tuple(checkpoint.tensors[name].shape) == (layer.shape.hidden,)
-        if is_as_wide and name.startswith(prefix) and NORM_WEIGHT.search(name):
-            yield load_tensor(checkpoint, name).float()

@@ -10,6 +10,7 @@ from moeq.errors import MoeqError
 from moeq.formats.finite import is_finite
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.verification.structure.input_scales import input_scale_problems
+from moeq.verification.structure.odd_experts import MatrixSize, Oddity, odd_experts
 
 
 class StoredValueCheck:
@@ -22,6 +23,7 @@ class StoredValueCheck:
         self.checkpoint, self.written_by_moeq = checkpoint, written_by_moeq
         self._problems: dict[tuple[str, int], list[str]] = {}
         self._input_scales: dict[tuple[str, int], dict[str, float]] = {}
+        self._sizes: dict[tuple[str, int], dict[str, MatrixSize]] = {}
 
     def read_expert(self, layer: Layer, index: int) -> Expert[np.ndarray]:
         """Read an expert, and note its problems for `problems`. Many threads may call this."""
@@ -32,7 +34,16 @@ class StoredValueCheck:
             for name, matrix in expert.projections.items()
             if matrix.input_scale is not None
         }
+        if layer.is_quantized and not self._problems[layer.name, index]:
+            self._sizes[layer.name, index] = {name: MatrixSize.of(one) for name, one in expert.projections.items()}
         return expert
+
+    def oddities(self) -> Iterator[Oddity]:
+        """Yield what is odd in each quantized layer that has no problem. Call `problems` first, which reads all."""
+        for layer in self.checkpoint.layers:
+            keys = [(layer.name, index) for index in range(layer.shape.count)]
+            if all(key in self._sizes for key in keys):
+                yield from odd_experts(layer, [self._sizes[key] for key in keys])
 
     def problems(self) -> Iterator[str]:
         """Yield the problems of every expert and quantized linear, reading those that were not read yet."""

@@ -1,15 +1,42 @@
 """The checks of the layers' shapes, and of the tensors that should be copies of the source's."""
 
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from moeq.checkpoint.layers import Layer
+from moeq.checkpoint.layers import LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.to_torch import TORCH_DTYPES, as_tensor
 from moeq.errors import MoeqError
+from moeq.families import language_config
+from moeq.formats.dtypes import WEIGHT_ELEMENTS
 from moeq.verification.structure.kv_cache import copied_names
 
-BYTES_PER_READ = 1 << 24
+VALUES_PER_READ = 1 << 23
+NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
+
+
+class Difference(NamedTuple):
+    """One way in which a checkpoint is further from its source than it should be."""
+
+    message: str
+    values_of: str | None = None
+    """The name of a tensor outside the routed experts that differs only in its values, as a transform would make it."""
+
+
+def norm_names(checkpoint: Checkpoint, layer: Layer) -> Iterator[str]:
+    """Yield the names of the weights of the decoder layer's norms that are as wide as the experts' input."""
+    number = LAYER_NUMBER.search(layer.name)
+    if number is None:
+        return
+    prefix = layer.name[: number.end(1)] + "."
+    for name in checkpoint.others:
+        is_as_wide = tuple(checkpoint.tensors[name].shape) == (layer.shape.hidden,)
+        if is_as_wide and name.startswith(prefix) and NORM_WEIGHT.search(name):
+            yield name
 
 
 def loading_problems(checkpoint: Checkpoint) -> Iterator[str]:
@@ -41,27 +68,49 @@ def _shape_text(layer: Layer) -> str:
     return text
 
 
-def copy_problems(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[str]:
-    """Yield a message for each unquantized tensor that is missing, extra, or not the source's byte for byte."""
+def copy_differences(
+    checkpoint: Checkpoint, source: Checkpoint, allow_casts: bool, embedding: str | None
+) -> Iterator[Difference]:
+    """Yield each unquantized tensor that is missing, extra, or not the source's byte for byte.
+
+    Other tools save a model in another float type, which `allow_casts` accepts. They may also write out a head that the
+    source ties to its `embedding`, which it is then compared with.
+    """
     quantized = {f"{module}.weight" for module in source.linears | checkpoint.linears}
-    ours, theirs = dict.fromkeys(copied_names(checkpoint, source)), dict.fromkeys(copied_names(source, checkpoint))
+    ours = dict.fromkeys(copied_names(checkpoint, source))
+    theirs = {name: name for name in copied_names(source, checkpoint)}
+    if embedding and language_config(source.config).get("tie_word_embeddings", True):
+        theirs = {name: embedding for name in ours if name.endswith("lm_head.weight")} | theirs
     names = [name for name in theirs | ours if name not in quantized]
     with source.prefetch(source.tensor_ranges(names)):
         for name in names:
             if name not in ours:
-                yield f"Tensor {name} of the source is missing."
-            elif name not in theirs:
-                yield f"Tensor {name} is not in the source."
-            elif str(checkpoint.tensors[name]) != str(source.tensors[name]):
-                yield f"Tensor {name} is {checkpoint.tensors[name]}, and in the source it is {source.tensors[name]}."
-            elif not _same_bytes(checkpoint, source, name):
-                yield f"Tensor {name} should be a copy, but differs from the source's."
+                yield Difference(f"Tensor {name} of the source is missing.")
+                continue
+            if name not in theirs:
+                yield Difference(f"Tensor {name} is not in the source.")
+                continue
+            found, expected = checkpoint.tensors[name], source.tensors[theirs[name]]
+            are_floats = {found.dtype, expected.dtype} <= WEIGHT_ELEMENTS.keys()
+            if found.shape != expected.shape or (found.dtype != expected.dtype and not (allow_casts and are_floats)):
+                yield Difference(f"Tensor {name} is {found}, and in the source it is {expected}.")
+            elif not _is_copy(checkpoint, name, source, theirs[name]):
+                message = f"Tensor {name} should be a copy, but differs from the source's."
+                yield Difference(message, name if are_floats else None)
 
 
-def _same_bytes(checkpoint: Checkpoint, source: Checkpoint, name: str) -> bool:
-    size = source.tensors[name].nbytes
-    for offset in range(0, size, BYTES_PER_READ):
-        length = min(BYTES_PER_READ, size - offset)
-        if not np.array_equal(checkpoint.read(name, offset, length), source.read(name, offset, length)):
-            return False
-    return True
+def _is_copy(checkpoint: Checkpoint, name: str, source: Checkpoint, source_name: str) -> bool:
+    """Return whether a tensor has the bytes of the source's, once that is cast to its type."""
+    dtype, source_dtype = checkpoint.tensors[name].dtype, source.tensors[source_name].dtype
+    if dtype == source_dtype:
+        return all(map(np.array_equal, _pieces(checkpoint, name, 1), _pieces(source, source_name, 1)))
+    ours, theirs = TORCH_DTYPES[dtype], TORCH_DTYPES[source_dtype]
+    pairs = zip(_pieces(checkpoint, name, ours.itemsize), _pieces(source, source_name, theirs.itemsize), strict=True)
+    return all(
+        torch.equal(as_tensor(found).view(ours), as_tensor(expected).view(theirs).to(ours)) for found, expected in pairs
+    )
+
+
+def _pieces(model: Checkpoint, name: str, value_bytes: int) -> Iterator[np.ndarray]:
+    size, step = model.tensors[name].nbytes, VALUES_PER_READ * value_bytes
+    return (model.read(name, offset, min(step, size - offset)) for offset in range(0, size, step))

@@ -1,33 +1,31 @@
-"""The pass that runs a checkpoint and its source side by side on real text, one layer at a time."""
+"""The pass that runs checkpoints and their source side by side on real text, one layer at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.accuracy import KlSeries
 from moeq.errors import MoeqError
-from moeq.formats.schemes import Scheme
-from moeq.inspection import traits_of
 from moeq.modeling.adapter import quiet
-from moeq.modeling.dense_rounding import DenseRounding
-from moeq.modeling.layerwise import LayerActivations, LayerwiseModel, run_in_pieces
 from moeq.modeling.replace_experts import stored_bytes
-from moeq.modeling.text.files import VERIFY_TEXT, TextPath
+from moeq.modeling.text.files import TextPath
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
-from moeq.verification.dense_arithmetic import CacheUse, DenseArithmetic
-from moeq.verification.result import Figures
-from moeq.verification.served_weights import load_served_experts, load_served_tensor
-from moeq.verification.whole_model.metrics import logit_figures, routing_changed
-from moeq.verification.whole_model.static_scales import StaticScaleCheck
+from moeq.verification.candidate import Candidate
+from moeq.verification.difference import kl_series
+from moeq.verification.result import Figures, FirstTokens
+from moeq.verification.source import identity
+from moeq.verification.whole_model.forced_layers import ForcedLayers
+from moeq.verification.whole_model.metrics import TokenScores, routing_changed, score_tokens
+from moeq.verification.whole_model.model_run import ModelRun
+from moeq.verification.whole_model.sinks import compare_sinks, tokens_to_try
 from moeq.verification.whole_model.token_sample import TokenSample
 
 T = TypeVar("T")
@@ -45,120 +43,167 @@ class LayerOnText(NamedTuple):
     """The share of the source's top-k choices that the errors of earlier layers changed."""
 
 
-class ModelComparison(NamedTuple):
-    """How far a checkpoint is from its source on real text. A figure that is not a number is infinity."""
+class OnText(NamedTuple):
+    """How far a checkpoint is from its source on one text. A figure that is not a number is infinity."""
 
+    tokens: int
     figures: Figures
-    """The figures, of which a model with no head has only `routing_changed`."""
+    """The figures. With no source there is only `perplexity`, and with no head only `routing_changed`."""
     layers: list[LayerOnText]
     """Each MoE layer's error. That of a layer which the model runs several times is from its worst run."""
-    tokens: int
+    series: KlSeries | None
+
+
+class ModelComparison(NamedTuple):
+    """All that running a checkpoint has shown."""
+
+    texts: list[OnText]
+    first_tokens: FirstTokens | None
+    vocabulary: int
     backend: str
     """The names of the FusedMoE backends that ran the checkpoint's experts."""
-    scale_problems: list[str]
-    """A message for each static scale outside the routed experts that does not fit the text's activations."""
+    problems: list[str]
+    """A message for each static scale outside the routed experts, and each transformed layer, that fails on text."""
     loose_cache_scales: list[str]
     """A message for each scale of the KV cache that is far larger than the text needs, and does no harm."""
 
 
-@torch.no_grad()
 def compare_models(
-    checkpoint: Checkpoint,
-    source: Checkpoint,
-    text: TextPath | None,
-    tokens: int,
-    device: torch.device | str,
-    served: Mapping[Scheme, Scheme] | None = None,
-    dense: DenseArithmetic | None = None,
-) -> ModelComparison:
-    """Run a checkpoint and its source on a text, and return the KL between them and each layer's error.
+    candidates: Sequence[Candidate], texts: Sequence[TextPath], tokens: int, device: torch.device | str
+) -> list[ModelComparison]:
+    """Run each checkpoint and its source on the texts. A source that several share is run once, beside them all.
 
-    `served` gives the scheme to compute for each stored one of the routed experts, and `dense` the arithmetic of the
-    rest. By default both are the checkpoint's own. The source's activations and cache are never rounded. Raises
-    `UnsupportedModel` where transformers cannot run the model.
+    Raises `UnsupportedModel` where transformers cannot run a model.
     """
-    _check_same_layers(checkpoint, source)
-    windows = token_windows(text or VERIFY_TEXT, load_tokenizer(source), tokens)
-    if windows.shape[1] < 2:
-        raise MoeqError("One token is too few to compare two models. Give a longer text, or more --tokens.")
-    model, source_model = LayerwiseModel(checkpoint, device), LayerwiseModel(source, device)
-    scales = StaticScaleCheck()
-    _serve_dense(model, dense or DenseArithmetic.of(traits_of(checkpoint)), scales)
-    parallel_map = partial(map_experts, source.layers[0], model.device)  # two models keep the cores busier than one
-    runs: dict[str, list[LayerOnText]] = defaultdict(list)
-    backends = set()
-    with (
-        quiet(),  # it is process-wide, so the two passes' threads must not be the ones to turn it on and off
-        model.start(windows, loops=True) as run,
-        source_model.start(windows, loops=True) as source_run,
-        progress_bar("Running both models", sum(map(stored_bytes, source.layers))) as progress,
-    ):
-        for activations, source_activations in _parallel_zip(parallel_map, iter(run), iter(source_run)):
-            sample = TokenSample(source_activations)
-            stored, source_scheme = activations.layer.scheme, source_activations.layer.scheme
-            jobs = [
-                partial(_run_experts, model, activations, sample, served[stored] if served else stored),
-                partial(
-                    _run_experts, source_model, source_activations, sample, replace(source_scheme, activations=None)
-                ),
-            ]
-            (found, backend), (expected, _) = parallel_map(lambda job: job(), jobs)
-            backends.add(backend)
-            topk_ids = (side.topk_ids.reshape(windows.numel(), -1) for side in (activations, source_activations))
-            runs[activations.layer.name].append(
-                LayerOnText(
-                    relative_error=sample.layer_error(found, expected),
-                    expert_errors=sample.expert_errors(found, expected),
-                    routing_changed=routing_changed(*topk_ids),
-                )
+    groups: dict[object, list[int]] = defaultdict(list)
+    for place, candidate in enumerate(candidates):
+        groups[identity(candidate.source) if candidate.source else place].append(place)
+    results: dict[int, ModelComparison] = {}
+    for places in groups.values():
+        side_by_side = _SideBySide([candidates[place] for place in places], texts, tokens, device)
+        results.update(zip(places, side_by_side.run(), strict=True))
+        del side_by_side  # before the next group's embeddings are loaded
+    return [results[place] for place in range(len(candidates))]
+
+
+class _SideBySide:
+    """One source and the checkpoints that were made from it, or one checkpoint that has none."""
+
+    def __init__(
+        self, candidates: Sequence[Candidate], texts: Sequence[TextPath], tokens: int, device: torch.device | str
+    ) -> None:
+        source = candidates[0].source
+        self.candidates, self.tokenizer = candidates, load_tokenizer(source or candidates[0].checkpoint)
+        self.texts = [token_windows(text, self.tokenizer, tokens) for text in texts]
+        if min(windows.shape[1] for windows in self.texts) < 2:
+            raise MoeqError("One token is too few to measure a model. Give a longer text, or more --tokens.")
+        self.runs = [ModelRun(candidate.checkpoint, candidate.arithmetic, device) for candidate in candidates]
+        self.source = ModelRun(source, None, device) if source else None
+        self.all_runs = [self.source, *self.runs] if self.source else self.runs
+        for run in self.runs:
+            _check_same_shape(run, self.all_runs[0])
+        leader = self.all_runs[0].model
+        self.parallel_map: ParallelMap = partial(map_experts, leader.checkpoint.layers[0], leader.device)
+        self.layers: dict[tuple[int, int], dict[str, list[LayerOnText]]] = defaultdict(lambda: defaultdict(list))
+        """Every run of each layer, by the places of the checkpoint and the text."""
+
+    @torch.no_grad()
+    def run(self) -> list[ModelComparison]:
+        leader, source = self.all_runs[0], self.source
+        first = tokens_to_try(self.tokenizer, self.texts, _vocabulary(leader)) if source else None
+        with quiet(), ExitStack() as stack:  # it is process-wide, so the passes' threads must not turn it on and off
+            for run in self.all_runs:
+                run.start(stack, self.texts, first)
+            forced = {}
+            for place, (run, candidate) in enumerate(zip(self.runs, self.candidates, strict=True)):
+                if source and candidate.changed_tensors:
+                    own_pass = stack.enter_context(run.model.start(self.texts[0], loops=True))
+                    forced[place] = ForcedLayers(own_pass, source, candidate.transforms, candidate.changed_tensors)
+            self._run_layers(list(forced.values()))
+            scores = [self._score(text) for text in range(len(self.texts))] if leader.model.meta_model.has_head else []
+        return [
+            ModelComparison(
+                texts=[self._on_text(place, text, scores) for text in range(len(self.texts))],
+                first_tokens=compare_sinks(first, self.tokenizer, run, source)
+                if source and first is not None
+                else None,
+                vocabulary=_vocabulary(run),
+                backend=", ".join(sorted(run.backends)),
+                problems=[*run.scales.problems(), *(forced[place].problems() if place in forced else ())],
+                loose_cache_scales=list(run.scales.loose_cache_scales()),
             )
-            if len(runs[activations.layer.name]) == 1:
-                progress.update(stored_bytes(source_activations.layer))
-        figures: Figures = {}
-        if source_model.meta_model.has_head:
-            figures = logit_figures(_parallel_zip(parallel_map, run.logits(), source_run.logits()), run.windows)
-    layers = [max(layer_runs, key=attrgetter("relative_error")) for layer_runs in runs.values()]
-    figures["routing_changed"] = sum(layer.routing_changed for layer in layers) / len(layers)
-    problems, loose = list(scales.problems()), list(scales.loose_cache_scales())
-    return ModelComparison(figures, layers, windows.numel(), ", ".join(sorted(backends)), problems, loose)
+            for place, run in enumerate(self.runs)
+        ]
+
+    def _run_layers(self, forced: list[ForcedLayers]) -> None:
+        leader = self.all_runs[0]
+        sizes = {layer.name: stored_bytes(layer) for layer in leader.model.checkpoint.layers}
+        with progress_bar("Running on the text", sum(sizes.values())) as progress:
+            while all(list(self.parallel_map(ModelRun.advance, self.all_runs))):
+                if leader.activations:
+                    self._run_experts()
+                    progress.update(sizes.pop(leader.activations[0].layer.name, 0))
+                for one in forced:
+                    one.advance()
+        for one in forced:
+            one.finish()
+
+    def _run_experts(self) -> None:
+        """Run every model's experts, and note how far each checkpoint's are from the source's on a sample."""
+        if self.source is None:
+            self.runs[0].run_experts([])
+            return
+        samples = [TokenSample(activations) for activations in self.source.activations]
+        layer, inputs = samples[0].activations.layer, [sample.inputs() for sample in samples]
+        bases = [candidate.transforms.of(layer) for candidate in self.candidates]
+        jobs = [partial(self.source.run_experts, inputs)]
+        for run, basis in zip(self.runs, bases, strict=True):
+            jobs.append(partial(run.run_experts, [(basis.inputs(x), ids, weights) for x, ids, weights in inputs]))
+        source_outputs, *outputs = self.parallel_map(lambda job: job(), jobs)
+        for place, (run, basis) in enumerate(zip(self.runs, bases, strict=True)):
+            for text, sample in enumerate(samples):
+                found, expected = outputs[place][text], basis.rotated(source_outputs[text])
+                sides = run.activations[text], sample.activations
+                rerouted = routing_changed(*(side.topk_ids.reshape(self.texts[text].numel(), -1) for side in sides))
+                on_text = LayerOnText(
+                    sample.layer_error(found, expected), sample.expert_errors(found, expected), rerouted
+                )
+                self.layers[place, text][layer.name].append(on_text)
+
+    def _score(self, text: int) -> list[TokenScores]:
+        chunks = _parallel_zip(self.parallel_map, [run.logits(text) for run in self.all_runs])
+        return score_tokens(chunks, self.all_runs[0].texts[text].windows, len(self.all_runs))
+
+    def _on_text(self, place: int, text: int, scores: list[list[TokenScores]]) -> OnText:
+        windows = self.texts[text]
+        if self.source is None:
+            return OnText(windows.numel(), {"perplexity": scores[text][0].perplexity} if scores else {}, [], None)
+        layers = [max(runs, key=attrgetter("relative_error")) for runs in self.layers[place, text].values()]
+        figures: Figures = {"routing_changed": sum(layer.routing_changed for layer in layers) / len(layers)}
+        if not scores:
+            return OnText(windows.numel(), figures, layers, None)
+        source_scores, own = scores[text][0], scores[text][1 + place]
+        return OnText(windows.numel(), own.figures(source_scores) | figures, layers, kl_series(own.kl, windows))
 
 
-def _serve_dense(model: LayerwiseModel, dense: DenseArithmetic, scales: StaticScaleCheck) -> None:
-    """Make a model compute its quantized linears and its KV cache in the arithmetic `dense`."""
-    model.meta_model.read_tensor = partial(load_served_tensor, model.checkpoint, dense.schemes)
-    rounding = DenseRounding(model.checkpoint, model.meta_model.model, scales)
-    rounding.round_inputs(dense.schemes)
-    if dense.cache in (CacheUse.ROUNDED, CacheUse.UNSCALED):
-        rounding.round_cache(stored_scales=dense.cache == CacheUse.ROUNDED)
+def _vocabulary(run: ModelRun) -> int:
+    return len(run.model.meta_model.model.get_input_embeddings().weight)
 
 
-def _check_same_layers(checkpoint: Checkpoint, source: Checkpoint) -> None:
-    ours = [(layer.index, layer.shape.count) for layer in checkpoint.layers]
-    theirs = [(layer.index, layer.shape.count) for layer in source.layers]
-    if ours != theirs:
+def _check_same_shape(run: ModelRun, source: ModelRun) -> None:
+    def shape(one: ModelRun) -> object:
+        experts = [(layer.index, layer.shape.count) for layer in one.model.checkpoint.layers]
+        return experts, len(one.model.meta_model.layers), _vocabulary(one)
+
+    if shape(run) != shape(source):
+        ours, theirs = (one.model.checkpoint.location.model for one in (run, source))
         raise MoeqError(
-            f"{checkpoint.location.model} and {source.location.model} differ in their layers or numbers of experts. "
+            f"{ours} and {theirs} differ in their layers, numbers of experts or vocabulary. "
             "Give the model that it was made from as --against."
         )
 
 
-def _parallel_zip(parallel_map: ParallelMap, ours: Iterator[T], theirs: Iterator[T]) -> Iterator[tuple[T, T]]:
-    """Yield the items of two equally long iterators in pairs, advancing both at the same time."""
-    while True:
-        our_item, their_item = parallel_map(lambda side: next(side, None), [ours, theirs])
-        if our_item is None and their_item is None:
-            return
-        yield our_item, their_item
-
-
-def _run_experts(
-    model: LayerwiseModel, activations: LayerActivations, sample: TokenSample, scheme: Scheme
-) -> tuple[Tensor, str]:
-    """Run one layer's experts for the model's own pass, then return their output on the sample and their backend.
-
-    The experts are loaded for this call alone, since a source's can be tens of gigabytes.
-    """
-    layer = activations.layer
-    experts = model.packed_experts(layer, *load_served_experts(model.checkpoint, layer, scheme, model.device))
-    activations.output = run_in_pieces(experts, activations.x, activations.topk_ids, activations.topk_weights)
-    return run_in_pieces(experts, *sample.inputs()), experts.moe.backend
+def _parallel_zip(parallel_map: ParallelMap, iterators: list[Iterator[T]]) -> Iterator[list[T]]:
+    """Yield the items of equally long iterators together, advancing all at the same time."""
+    while any(items := list(parallel_map(lambda iterator: next(iterator, None), iterators))):
+        yield items

@@ -1,7 +1,8 @@
 """The measures of how two models' outputs differ: KL divergence, perplexity, top-1 agreement and changed routing."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -41,29 +42,48 @@ def routing_changed(topk_ids: Tensor, source_topk_ids: Tensor) -> float:
     return 1 - chosen_again.double().mean().item()
 
 
-def logit_figures(chunks: Iterable[tuple[Logits, Logits]], windows: Tensor) -> Figures:
-    """Return the KL, top-1 agreement and perplexities, given each chunk of logits from a model and from its source."""
-    kl = windows.new_empty(windows.numel(), dtype=torch.float64)
-    loss, source_loss = kl.new_zeros(()), kl.new_zeros(())
-    agreed = 0
-    for chunk, source_chunk in chunks:
-        if chunk.values.shape != source_chunk.values.shape:
+@dataclass(frozen=True)
+class TokenScores:
+    """How one model did on each token of a text, as tensors [windows, length]."""
+
+    loss: Tensor
+    """The cross-entropy of the next token, which is 0 at the end of a window."""
+    likeliest: Tensor
+    kl: Tensor
+
+    @property
+    def perplexity(self) -> float:
+        return nan_as_inf(self.loss[:, :-1].mean().exp())
+
+    def figures(self, source: "TokenScores") -> Figures:
+        """Return the KL, the top-1 agreement and both perplexities."""
+        kl = self.kl.flatten()
+        return {
+            "kl": nan_as_inf(kl.mean()),
+            "kl_standard_error": standard_error(kl),
+            "kl_p99": nan_as_inf(kl.quantile(0.99)),
+            "kl_worst_window": nan_as_inf(self.kl.mean(1).max()),
+            "top1_agreement": float((self.likeliest == source.likeliest).double().mean()),
+            "perplexity": self.perplexity,
+            "source_perplexity": source.perplexity,
+        }
+
+
+def score_tokens(chunks: Iterable[Sequence[Logits]], windows: Tensor, models: int) -> list[TokenScores]:
+    """Return each model's scores, given each chunk of logits from them all. KL is from the first model."""
+    loss, kl = windows.new_zeros(2, models, windows.numel(), dtype=torch.float64)
+    likeliest = windows.new_zeros(models, windows.numel())
+    for of_each in chunks:
+        first = of_each[0]
+        if any(chunk.values.shape != first.values.shape for chunk in of_each):
             raise MoeqError("The checkpoint and its source differ in vocabulary. Give the right model as --against.")
-        step = CPU_ROWS if kl.is_cpu else len(chunk.values)
-        for start in range(0, len(chunk.values), step):
+        step = CPU_ROWS if kl.is_cpu else len(first.values)
+        for start in range(0, len(first.values), step):
             rows = slice(start, start + step)
-            logits, source_logits, targets = chunk.values[rows], source_chunk.values[rows], chunk.targets[rows]
-            log_probs, source_log_probs = logits.log_softmax(1), source_logits.log_softmax(1)
-            kl[chunk.tokens[rows]] = token_kl(log_probs, source_log_probs)
-            loss += nll_loss(log_probs, targets, reduction="sum")
-            source_loss += nll_loss(source_log_probs, targets, reduction="sum")
-            agreed += int((logits.max(1).indices == source_logits.max(1).indices).sum())
-    predictions = windows[:, 1:].numel()
-    return {
-        "kl": nan_as_inf(kl.mean()),
-        "kl_standard_error": standard_error(kl),
-        "kl_p99": nan_as_inf(kl.quantile(0.99)),
-        "top1_agreement": agreed / len(kl),
-        "perplexity": nan_as_inf((loss / predictions).exp()),
-        "source_perplexity": nan_as_inf((source_loss / predictions).exp()),
-    }
+            tokens, log_probs = first.tokens[rows], [chunk.values[rows].log_softmax(1) for chunk in of_each]
+            for model, chunk in enumerate(of_each):
+                loss[model, tokens] = nll_loss(log_probs[model], first.targets[rows], reduction="none").double()
+                likeliest[model, tokens] = chunk.values[rows].max(1).indices
+                if model:
+                    kl[model, tokens] = token_kl(log_probs[model], log_probs[0])
+    return [TokenScores(*(one.view_as(windows) for one in own)) for own in zip(loss, likeliest, kl, strict=True)]

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from moeq.formats.elements import E4M3
 from moeq.formats.schemes import FP8_PER_TENSOR, QuantSpec
-from moeq.verification.bounds import activation_bound, nan_as_inf, real_text_bound, relative_error
+from moeq.verification.bounds import activation_bound, median_token_error, real_text_bound, relative_error
 
 UNUSED_RANGE = 8
 """The factor by which a KV cache's range may exceed the text's peak before its scale draws a warning."""
@@ -23,13 +24,26 @@ class StaticScaleCheck:
         self._bounds: dict[str, float] = {}
         self._largest_codes: dict[str, float] = defaultdict(float)
         """The largest magnitude that each scale of the cache was asked to encode, in units of that scale."""
+        self._is_watching = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Note the roundings in a `with` block. Those outside it, such as of first tokens alone, are not like text."""
+        self._is_watching = True
+        try:
+            yield
+        finally:
+            self._is_watching = False
 
     def watch_input(self, module: str, spec: QuantSpec, x: Tensor, rounded: Tensor) -> None:
         """Note one rounding of a linear's input [T, K]."""
-        self._note(f"Module {module}", spec, x, rounded)
+        if self._is_watching:
+            self._note(f"Module {module}", spec, x, rounded)
 
     def watch_cache(self, tensor: str, scales: Tensor, states: Tensor, rounded: Tensor) -> None:
         """Note one rounding of keys or values [batch, heads, T, D] under the `scales` that `tensor` holds."""
+        if not self._is_watching:
+            return
         by_token = (one.transpose(1, 2).flatten(2).flatten(0, 1) for one in (states, rounded))
         self._note(f"Tensor {tensor}", FP8_PER_TENSOR, *by_token)
         self._largest_codes[tensor] = max(self._largest_codes[tensor], float((states / scales).abs().max()))
@@ -51,7 +65,7 @@ class StaticScaleCheck:
         for holder, batches in self._energies.items():
             errors, signals = torch.cat(batches, dim=1).double()
             whole = relative_error(float(errors.sum()), float(signals.sum()))
-            median = nan_as_inf((errors / signals).where(errors != 0, 0).sqrt().median())
+            median = median_token_error(errors, signals)
             if min(whole, median) > self._bounds[holder]:
                 yield (
                     f"{holder} has a static scale that does not fit its activations. On the text they are off by "

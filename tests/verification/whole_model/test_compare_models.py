@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ import transformers
 import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
-from moeq.formats.schemes import SCHEMES
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
+from moeq.verification.arithmetic import choose_arithmetic
+from moeq.verification.candidate import Candidate
 from moeq.verification.whole_model.compare_models import compare_models
 from tests.support.models import tiny_model
 
@@ -29,10 +31,13 @@ def source(tmp_path):
     return tiny_model("mixtral", tmp_path / "source", dtype=torch.float32, tokenizer=True)
 
 
-def compare(folder, text, name="changed", tokens=100, device="cpu", **options):
-    return compare_models(
-        Checkpoint.open(folder / name), Checkpoint.open(folder / "source"), text, tokens, device, **options
-    )
+def candidate(folder, name):
+    checkpoint = Checkpoint.open(folder / name)
+    return Candidate(checkpoint, Checkpoint.open(folder / "source"), choose_arithmetic(checkpoint, None, None))
+
+
+def compare(folder, text, name="changed", tokens=100):
+    return compare_models([candidate(folder, name)], [text], tokens, "cpu")[0].texts[0]
 
 
 def changed_copy(source, folder, change):
@@ -72,6 +77,7 @@ def test_figures_equal_those_from_two_fully_loaded_models(source, tmp_path, text
     expected = {
         "kl": kl.mean(),
         "kl_p99": kl.quantile(0.99),
+        "kl_worst_window": kl.view(2, 512).mean(1).max(),
         "kl_standard_error": kl.view(32, -1).mean(1).std() / 32**0.5,
     }
     expected |= {"perplexity": loss.exp(), "source_perplexity": source_loss.exp()}
@@ -169,7 +175,10 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
     for scheme in ("mxfp4", "mxfp4-a4"):
         moeq.quantize(tmp_path / "source", scheme=scheme, output=tmp_path / scheme)
     weights_alone = compare(tmp_path, text, "mxfp4")
-    assert compare(tmp_path, text, "mxfp4-a4", served={SCHEMES["mxfp4-a4"]: SCHEMES["mxfp4"]}) == weights_alone
+    a4 = candidate(tmp_path, "mxfp4-a4")
+    assert compare_models([replace(a4, arithmetic=a4.arithmetic.weights_only())], [text], 100, "cpu")[0].texts == [
+        weights_alone
+    ]
     assert compare(tmp_path, text, "mxfp4-a4").figures["kl"] > 1.2 * weights_alone.figures["kl"] > 0
 
 
@@ -177,8 +186,10 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
 def test_cuda_gives_the_cpus_figures(tmp_path, text):
     tiny_model("mixtral", tmp_path / "source", tokenizer=True)
     moeq.quantize(tmp_path / "source", scheme="mxfp4", output=tmp_path / "changed", device="cpu")
-    on_cpu, on_gpu = (compare(tmp_path, text, tokens=1024, device=device) for device in ("cpu", "cuda"))
-    assert on_gpu.backend == "triton"
+    on_cpu = compare(tmp_path, text, tokens=1024)
+    (result,) = compare_models([candidate(tmp_path, "changed")], [text], 1024, "cuda")
+    (on_gpu,) = result.texts
+    assert result.backend == "triton"
     # The kernels round activations to bf16, whose error is a thirtieth of MXFP4's but can tip a router's choice.
     assert on_gpu.figures["kl"] == pytest.approx(on_cpu.figures["kl"], abs=3 * on_cpu.figures["kl_standard_error"])
     for found, expected in zip(on_gpu.layers, on_cpu.layers, strict=True):
