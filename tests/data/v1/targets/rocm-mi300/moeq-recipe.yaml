@@ -1,0 +1,4 @@
+# Makes this checkpoint again: moeq quantize MODEL --recipe THIS_FILE
+version: 1
+scheme: fp8-channel
+target: rocm-mi300
