@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import asdict
 
-from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.engines import ENGINES, CheckpointTraits, as_made_for, cautions, loaders, serving_flags
 from moeq.formats.checkpoints.base import CheckpointFormat
@@ -17,7 +17,8 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     """Return what a checkpoint holds, who loads it, and how large each scheme would make it."""
     record = read_record(checkpoint.folder)
     engine, target, tp = made_for(checkpoint)
-    experts = describe_experts(checkpoint.config, checkpoint.format, _manifest(checkpoint, engine), target, tp)
+    config = checkpoint.documents[CONFIG]
+    experts = describe_experts(config, checkpoint.format, _manifest(checkpoint, engine), target, tp)
     rest = checkpoint.nbytes - experts["expert_bytes"]
     return {
         "model": checkpoint.location.model,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path, PurePosixPath
 
 from moeq.checkpoint.diagnosis import check_is_a_model
@@ -16,6 +17,7 @@ from moeq.checkpoint.location import Location, require_safetensors
 from moeq.checkpoint.other_modules import with_scales_of_parts
 from moeq.checkpoint.shard_file import ShardFile
 from moeq.errors import MoeqError
+from moeq.formats.checkpoints.placement import rank_folder
 
 log = logging.getLogger("moeq")
 
@@ -32,10 +34,11 @@ HUB_THREADS = 8
 class ShardSet:
     """A checkpoint's shards by their names, and the tensors in them."""
 
-    entry: str
-    """The file that a loader opens first: the index, or the only shard."""
+    entries: list[str]
+    """The files that a loader opens first: the index or the only shard, or the index of each rank's folder."""
     shards: dict[str, ShardFile]
     tensors: dict[str, StoredTensor]
+    """The tensors by their names, which start with the folder's if each rank has one."""
 
 
 def open_shards(location: Location) -> ShardSet:
@@ -46,12 +49,40 @@ def open_shards(location: Location) -> ShardSet:
     """
     check_is_a_model(location)
     names = _top_level_files(location)
+    if not any(name.endswith((".safetensors", INDEX_SUFFIX)) for name in names) and (ranks := _rank_folders(location)):
+        return _open_rank_folders(location, ranks)
     entry = _entry_file(location, names)
     weight_map = _read_index(location.folder / entry) if entry.endswith(INDEX_SUFFIX) else None
     files = sorted(set(weight_map.values())) if weight_map else [entry]
     if stray := [name for name in names if name.endswith(".safetensors") and name not in files]:
         log.warning("Ignoring %s in %s: the weights are those of %s.", ", ".join(stray), location.model, entry)
 
+    shards, tensors = _read_headers(location, files)
+    if weight_map:
+        _check_index(location.folder / entry, weight_map, tensors)
+    return ShardSet([entry], shards, with_scales_of_parts(tensors))
+
+
+def _rank_folders(location: Location) -> list[str]:
+    """Return the folders in which tensor-parallel ranks each have their own index and shards."""
+    return list(takewhile(lambda folder: location.has(folder + INDEX), map(rank_folder, count())))
+
+
+def _open_rank_folders(location: Location, folders: list[str]) -> ShardSet:
+    all_shards: dict[str, ShardFile] = {}
+    all_tensors: dict[str, StoredTensor] = {}
+    for folder in folders:
+        index = location.folder / folder / INDEX
+        weight_map = {name: folder + file for name, file in _read_index(index).items()}
+        shards, tensors = _read_headers(location, sorted(set(weight_map.values())))
+        _check_index(index, weight_map, tensors)
+        all_shards |= shards
+        all_tensors |= {folder + name: tensor for name, tensor in tensors.items()}
+    return ShardSet([folder + INDEX for folder in folders], all_shards, all_tensors)
+
+
+def _read_headers(location: Location, files: list[str]) -> tuple[dict[str, ShardFile], dict[str, StoredTensor]]:
+    """Open shards, and return them with the tensors that they hold."""
     with ThreadPoolExecutor(HUB_THREADS if location.hub_id else 1) as pool:
         shards = dict(zip(files, pool.map(location.open_shard, files), strict=True))
     tensors = {
@@ -59,9 +90,7 @@ def open_shards(location: Location) -> ShardSet:
         for file, shard in shards.items()
         for name, (tensor, start) in shard.header.items()
     }
-    if weight_map:
-        _check_index(location.folder / entry, weight_map, tensors)
-    return ShardSet(entry, shards, with_scales_of_parts(tensors))
+    return shards, tensors
 
 
 def _top_level_files(location: Location) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -11,16 +12,19 @@ from moeq.checkpoint.consistency import loading_problems
 from moeq.checkpoint.diagnosis import check_is_merged, no_experts_message
 from moeq.checkpoint.discovery import find_layers
 from moeq.checkpoint.documents import read_json
-from moeq.checkpoint.index import open_shards
+from moeq.checkpoint.index import INDEX, open_shards
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.location import Location, locate
 from moeq.checkpoint.other_modules import find_linears, unread_codes
+from moeq.checkpoint.placed_source import PlacedSource
 from moeq.checkpoint.side_files import SideFiles, find_side_files
 from moeq.checkpoint.tensor_source import TensorRange, TensorSource
 from moeq.errors import MoeqError
 from moeq.families import family_of
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
+from moeq.formats.checkpoints.placement import rank_folder
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES, UNDECLARED, UNQUANTIZED, format_of
+from moeq.formats.checkpoints.replaced_keys import model_config
 from moeq.formats.dtypes import WEIGHT_ELEMENTS
 from moeq.formats.fields import Matrix
 from moeq.formats.layouts.values import to_float32
@@ -36,18 +40,21 @@ class Checkpoint:
     """A model's config and tensors.
 
     Every tensor belongs to the routed experts of one of `layers`, to one of `linears`, which are the other modules that
-    are quantized, to `kv_cache`, which is None unless the KV cache is quantized, or to `others`.
+    are quantized, to `kv_cache`, which is None unless the KV cache is quantized, or to `others`. `tensors` and
+    `config` are the model's own, even where a format stores them otherwise; `documents` are the files as they are.
     """
 
     def __init__(self, location: Location) -> None:
         self.location, self.folder = location, location.folder
         self._shard_set = open_shards(location)
         self.tensors = self._shard_set.tensors
-        self._source = TensorSource(self._shard_set.shards, self.tensors)
+        self._source: TensorSource | PlacedSource = TensorSource(self._shard_set.shards, self.tensors)
         present = [name for name in QUANT_CONFIG_FILES if location.has(name)]
         self.documents = {name: read_json(self.folder / name) for name in (CONFIG, *present)}
-        self.config = self.documents[CONFIG]
         try:
+            self.config = model_config(self.documents[CONFIG])
+            self.format = format_of(CheckpointMetadata(self.documents, self.tensors))
+            self._undo_placements()
             self._classify(CheckpointMetadata(self.documents, self.tensors))
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             # Configs are free-form, so they are not validated key by key before the tables read them.
@@ -56,10 +63,22 @@ class Checkpoint:
                 f"({type(error).__name__}: {error}). Restore the config that came with these weights."
             ) from error
 
+    def _undo_placements(self) -> None:
+        """Give the tensors the model's own names and shapes, if the format stores them otherwise."""
+        shards, stored = self._shard_set.shards, self._shard_set.tensors
+        if placements := self.format.find_placements(CheckpointMetadata(self.documents, stored)):
+            self._source = PlacedSource(TensorSource(shards, stored), placements)
+            self.tensors = {
+                name: replace(stored[placement.names[0]], shape=placement.tensor.shape)
+                for name, placement in placements.items()
+            }
+        elif rank_folder(0) + INDEX in self._shard_set.entries:
+            raise MoeqError(f"{self.location.model} is cut into a folder for each rank. Start from the whole model.")
+
     def _classify(self, metadata: CheckpointMetadata) -> None:
-        """Find the family and the format, and sort the tensors into `layers`, `linears`, `kv_cache` and `others`."""
+        """Find the family, and sort the tensors into `layers`, `linears`, `kv_cache` and `others`."""
         check_is_merged(self.location.model, metadata)
-        self.family, self.format = family_of(self.config), format_of(metadata)
+        self.family = family_of(self.config)
         self.layers = find_layers(metadata, self.format, self.family)
         if not self.layers:
             raise MoeqError(no_experts_message(self.location.model, metadata))
@@ -92,13 +111,13 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        """The total size of the tensors."""
-        return sum(tensor.nbytes for tensor in self.tensors.values())
+        """The total size of the stored tensors."""
+        return sum(tensor.nbytes for tensor in self._shard_set.tensors.values())
 
     @property
     def shards(self) -> list[str]:
         """The names of the files that hold the tensors."""
-        return sorted({tensor.file for tensor in self.tensors.values()})
+        return sorted({tensor.file for tensor in self._shard_set.tensors.values()})
 
     @cached_property
     def side_files(self) -> SideFiles:
@@ -109,7 +128,7 @@ class Checkpoint:
         def is_expert(name: str) -> bool:
             return name in experts or name.startswith(blocks)
 
-        weight_files = {*self._shard_set.shards, self._shard_set.entry}
+        weight_files = {*self._shard_set.shards, *self._shard_set.entries}
         return find_side_files(self.location, weight_files, self.nbytes, is_expert)
 
     @property

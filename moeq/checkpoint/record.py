@@ -9,6 +9,7 @@ from zlib_ng import zlib_ng
 
 from moeq.checkpoint.documents import json_bytes, read_json
 from moeq.errors import MoeqError
+from moeq.formats.checkpoints.native_versions import FORMAT_VERSION, check_version
 from moeq.json_types import Json
 from moeq.version import __version__
 
@@ -18,7 +19,6 @@ SMOOTHING = "moeq-smoothing.tensors"
 """The name of the file that holds a smoothed checkpoint's scales and orders of channels."""
 ACCURACY = "moeq-accuracy.json"
 """The name of the file in which `verify` keeps what it found, with the checksums of the shards that it checked."""
-FORMAT_VERSION = 1
 READ_BYTES = 1 << 22
 
 
@@ -78,10 +78,7 @@ def read_record(folder: Path) -> Record | None:
     if not path.exists():
         return None
     saved = read_json(path)
-    if saved.get("format_version") != FORMAT_VERSION:
-        raise MoeqError(
-            f"{path} has format version {saved.get('format_version')!r}, not {FORMAT_VERSION}. Upgrade moeq."
-        )
+    check_version(saved.get("format_version"), str(path))
     try:
         return _RECORD.validate_python(saved)
     except ValidationError as error:

@@ -48,8 +48,6 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
 
     An engine on the chips of `target`, for which the checkpoint was laid out, is preferred.
     """
-    if any(scheme.down_rotation for scheme in traits.schemes):
-        return None
     linears = [(scheme, role_of(module)) for module, (scheme, _) in traits.modules.items()]
     inexact = [(scheme, role) for scheme, role in linears if scheme.weights.scale != E8M0]  # widening would round them
     conversion = FormatRequest(
@@ -65,7 +63,7 @@ def serving_flags(traits: CheckpointTraits, target: str) -> dict[str, str] | Non
     targets = [target, None] if target in CHIPS_OF_TARGET else [None]
     for tried_target, engine in product(targets, SERVING_ENGINES):
         choice = _try_resolve(replace(conversion, target=tried_target, engine=engine.name))
-        if choice is not None and conversion.keeps_weights(choice.schemes) and all(starmap(choice.keeps, inexact)):
+        if choice is not None and conversion.keeps_codes(choice.schemes) and all(starmap(choice.keeps, inexact)):
             return {"engine": engine.name, "target": target} if tried_target else {"engine": engine.name}
     return None
 
@@ -170,7 +168,8 @@ def _works_with(request: FormatRequest, scheme: Scheme) -> bool:
     choice = _try_resolve(changed)
     if choice is None:
         return False
-    return scheme in SCHEMES.values() or changed.keeps_weights(choice.schemes)
+    has_usual_weights = scheme.weights == SCHEMES.get(scheme.name, scheme).weights
+    return has_usual_weights or changed.keeps_weights(choice.schemes)
 
 
 def _distance(scheme: Scheme, asked: Scheme) -> tuple[bool, ...]:

@@ -57,7 +57,7 @@ def find_candidates(request: FormatRequest, engine: Engine, chips: Sequence[str]
                 rejections.append(match.reason)
         elif bugs := engine.bugs(traits, chip if request.target else None):
             rejections.append(f"{bugs[0].reason}. It can if you leave out --engine, and serve it with {bugs[0].flag}")
-        elif reason := unwritable_reason(traits, FORMATS[format]):
+        elif reason := unwritable_reason(traits, FORMATS[format].for_ranks(request.tp)):
             rejections.append(reason)
         else:
             candidate = candidates.setdefault((format, schemes), Candidate(traits, engine.rows.index(match.rows[0])))

@@ -87,6 +87,8 @@ class Engine:
     """What the engine's config parser takes, while only some of its models may load the tensors."""
     remedy: str = ""
     """What the user can do to have the engine load any checkpoint."""
+    other_ways: Mapping[str, str] = field(default_factory=dict)
+    """What to say of a scheme, by its name, where a request has no row although the engine can compute it."""
     tp_sizes: tuple[int, ...] | None = None
     """The tensor-parallel sizes that the engine takes. None stands for all that divide the experts."""
     names_in_full: bool = False
@@ -179,6 +181,8 @@ class Engine:
         quantized = [scheme for scheme in traits.schemes if scheme.quantized]
         if len(quantized) > 1 and traits.format not in self.mixed_formats:
             return f"its layers cannot differ in format {traits.format}"
+        if traits.cut_for not in (None, tp):
+            return f"the files are cut for TP {traits.cut_for}"
         if self.tp_sizes and tp not in self.tp_sizes:
             return f"it takes TP {'/'.join(map(str, self.tp_sizes))}"
         for bug in self.bugs(traits, chip):

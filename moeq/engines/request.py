@@ -1,7 +1,7 @@
 """The request for an output that the user's flags make, and the format and schemes that it resolves to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from moeq.engines.traits import CheckpointTraits, LayerSchemes, ModuleSchemes
 from moeq.families.roles import Role
@@ -47,7 +47,7 @@ class FormatRequest:
         One that is also asked of experts gets their variant, since some formats hold a single scheme.
         """
         of_experts = {asked: scheme for (asked, _), scheme in zip(self.layers, schemes, strict=True)}
-        return {asked: replace(of_experts.get(asked, asked), down_rotation=0) for asked, _ in self.dense.values()}
+        return {asked: of_experts.get(asked, asked).without_kernel_traits() for asked, _ in self.dense.values()}
 
     def traits(self, format: str, schemes: Sequence[Scheme] | None = None) -> CheckpointTraits:
         """Return the traits that the output would have in `format`, with `schemes` in place of those asked for."""
@@ -70,6 +70,11 @@ class FormatRequest:
     def keeps_weights(self, schemes: Sequence[Scheme]) -> bool:
         """Return whether `schemes`, one for each layer, round the weights as was asked."""
         return [scheme.weights for scheme in schemes] == [scheme.weights for scheme, _ in self.layers]
+
+    def keeps_codes(self, schemes: Sequence[Scheme]) -> bool:
+        """Return whether `schemes`, one for each layer, hold the very codes that the requested ones do."""
+        rotations = [scheme.down_rotation for scheme, _ in self.layers]
+        return self.keeps_weights(schemes) and [scheme.down_rotation for scheme in schemes] == rotations
 
 
 @dataclass(frozen=True)

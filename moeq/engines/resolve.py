@@ -50,6 +50,7 @@ def resolve(request: FormatRequest) -> FormatChoice:
 
 def _in_format(request: FormatRequest, format: CheckpointFormat) -> FormatChoice:
     """Return the choice that writes a request in `format`, whether or not an engine loads it."""
+    format = format.for_ranks(request.tp)
     schemes = [format.adapt(scheme, shape) for scheme, shape in request.layers]
     if reason := unwritable_reason(request.traits(format.name, schemes), format):
         raise UnsupportedRequest(f"Cannot write format {format.name}: {reason}")
@@ -62,7 +63,7 @@ def _in_default_format(request: FormatRequest) -> FormatChoice:
     The best keeps the weights as asked, then is the model's own format, then widens the fewest schemes outside the
     experts of those that any engine loads, then loads in the most engines.
     """
-    own_formats = [format for format in FORMATS.values() if request.model_type in format.model_types]
+    own_formats = [one for one in FORMATS.values() if request.model_type in one.model_types and not one.cuts_ranks]
     choices, errors = [], []
     for format in (*own_formats, UNQUANTIZED, *STANDARD):
         try:
@@ -102,7 +103,8 @@ def _for_engine(
     if search.candidates:
         best = _best_candidate(request, engine, search.candidates)
         widened = _widened_linears(request, engine, best)
-        return FormatChoice(FORMATS[best.traits.format], best.schemes, engine.name, options, widened)
+        chosen = FORMATS[best.traits.format].for_ranks(request.tp)
+        return FormatChoice(chosen, best.schemes, engine.name, options, widened)
     if format:
         choice = _in_format(request, format)
         if _may_load_unchecked(request, engine, chips, format):
@@ -167,6 +169,9 @@ def _missing_row_reason(request: FormatRequest, engine: Engine, chips: Sequence[
     formats = engine.formats_for(request.traits(UNQUANTIZED.name).base_type)
     if not formats:
         return f"it is not known to load {request.model_type} models"
+    for scheme, _ in request.layers:
+        if scheme.name in engine.other_ways:
+            return engine.other_ways[scheme.name]
     general_formats = [name for name in engine.formats if not FORMATS[name].model_types]
     if any(name not in formats for name in general_formats) and request.format not in formats:
         return f"it loads {request.model_type} models only as {' or '.join(formats)}"

@@ -27,6 +27,8 @@ class Support:
     """The group sizes that the engine takes, the usual one first. If empty, it takes only the scheme's own."""
     activations: QuantSpec | None = None
     """The dynamic activations that the checkpoint must declare, if they are not the scheme's own."""
+    adapt: Callable[[Scheme], Scheme] | None = None
+    """The function that gives the kernel's variant of the scheme, where more differs than its groups."""
     computes: tuple[Arithmetic, ...] = ()
     """What the engine computes with where that is not the scheme itself. The first that holds is the one."""
     alignment: tuple[int, int] = (1, 1)
@@ -74,7 +76,8 @@ class Support:
         dynamic_activations = self.activations or preset.activations
         activations = scheme.activations if scheme.static else dynamic_activations
         scale = FP16 if scheme.weights.scale == FP16 else preset.weights.scale  # engines cast it to the model's type
-        return Scheme(self.scheme, replace(preset.weights, block=block, scale=scale), activations)
+        variant = Scheme(self.scheme, replace(preset.weights, block=block, scale=scale), activations)
+        return self.adapt(replace(variant, down_rotation=scheme.down_rotation)) if self.adapt else variant
 
     def arithmetic_for(self, scheme: Scheme, model_type: str, chip: str) -> Arithmetic | None:
         """Return what the engine computes a stored `scheme` with, or None if that is the scheme itself."""
@@ -96,5 +99,6 @@ class Support:
             return None
         if shape.intermediate % (intermediate * tp):
             share = f"{shape.intermediate / tp:g}"
-            return f"each rank would have {share} of the {shape.intermediate} channels, no multiple of {intermediate}"
+            unit = f"{intermediate}, the smallest Hadamard size" if scheme.down_rotation else intermediate
+            return f"each rank would have {share} of the {shape.intermediate} channels, no multiple of {unit}"
         return None

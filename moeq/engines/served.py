@@ -48,7 +48,7 @@ def as_served(traits: CheckpointTraits, engine: str, target: str | None = None) 
     """
     known = look_up("engine", engine, ENGINES, ALIASES)
     chips = USUAL_FIRST if target is None else chips_named(target)
-    matches = {chip: known.match(traits, chip, tp=1) for chip in USUAL_FIRST if chip in chips}
+    matches = {chip: known.match(traits, chip, traits.cut_for or 1) for chip in USUAL_FIRST if chip in chips}
     for chip, match in matches.items():
         if match.loads:
             return _served_on(traits, known, chip)

@@ -9,6 +9,7 @@ from moeq.families import shared_expert_differs, shared_expert_module
 from moeq.families.roles import Role, role_of
 from moeq.formats.checkpoints.kv_cache import KVCache
 from moeq.formats.checkpoints.output_manifest import OutputManifest
+from moeq.formats.checkpoints.registry import READ_FORMATS
 from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import Scheme
 
@@ -38,6 +39,8 @@ class CheckpointTraits:
     shared_expert_quantized: bool = False
     """Whether a shared expert is quantized, in any scheme."""
     kv_cache: KVCache | None = None
+    cut_for: int | None = None
+    """The only tensor-parallel size at which the files load, if their format cuts the whole model as it is written."""
 
     @classmethod
     def of(cls, model_type: str, format: str, manifest: OutputManifest) -> Self:
@@ -56,6 +59,7 @@ class CheckpointTraits:
             shared_expert_differs=shared_expert_differs(routed, manifest.linears, manifest.tensors),
             shared_expert_quantized=any(map(shared_expert_module, manifest.linears)),
             kv_cache=manifest.kv_cache,
+            cut_for=max(codec.tp for codec in manifest.layers.values()) if READ_FORMATS[format].cuts_ranks else None,
         )
 
     @property

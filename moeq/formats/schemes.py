@@ -192,6 +192,10 @@ class Scheme:
         """Return the variant in which `size` weights of a row share a scale."""
         return replace(self, weights=replace(self.weights, block=(1, size)))
 
+    def without_kernel_traits(self) -> "Scheme":
+        """Return the variant without what only some MoE kernels do: rotate down, and keep input scales by expert."""
+        return replace(self, down_rotation=0, expert_input_scales=False)
+
     def with_static_activations(self) -> "Scheme":
         """Return the variant with one stored activation scale. Block scales under a global scale stay dynamic."""
         assert self.activations is not None

@@ -74,7 +74,7 @@ def shared_as_routed(
         layer, routed = layers[group.layer]
         if not routed.quantized:
             continue
-        scheme, (rows, columns) = replace(routed, down_rotation=0), group.shapes[0]
+        scheme, (rows, columns) = routed.without_kernel_traits(), group.shapes[0]
         sizes = replace(layer.shape, hidden=rows, intermediate=columns)
         if not choice.keeps(scheme, Role.SHARED) or choice.format.unsupported_reason(scheme, sizes):
             raise MoeqError(

@@ -14,6 +14,7 @@ from moeq.checkpoint.record import RECIPE, RECORD, SMOOTHING
 from moeq.checkpoint.smoothing_file import stored_types
 from moeq.engines import edit_config
 from moeq.formats.checkpoints.output_manifest import OutputManifest
+from moeq.formats.checkpoints.placement import Placement
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.dtypes import TensorType
 from moeq.formats.naming import NAMINGS, ExpertNaming
@@ -34,7 +35,7 @@ from moeq.pipeline.tasks import (
 )
 
 COPY_BYTES = 1 << 23
-"""The most bytes that one task copies."""
+"""The most bytes that one task copies, unless the format rearranges the tensor."""
 HEADER_ENTRY_BYTES = 200
 """A generous size for a tensor's entry in a shard's header, its name aside."""
 
@@ -58,7 +59,9 @@ class Plan:
     """The tasks, which the journal knows by their positions in this list."""
     shards: list[Shard]
     places: dict[str, tuple[int, int]]
-    """Each tensor's shard, by its number, and its offset there."""
+    """Each stored tensor's shard, by its number, and its offset there."""
+    placements: dict[str, Placement]
+    """The stored tensors that hold each of the manifest's, if the format does not store those as they are."""
     documents: dict[str, bytes]
     """The bytes of config.json, the index and the format's own files, by name."""
     smoothed: dict[str, Scheme]
@@ -82,18 +85,15 @@ def make_plan(job: Job) -> Plan:
     """Lay out a job's output, without reading a weight."""
     codecs, copied = _expert_codecs(job), _copied_tensors(job)
     manifest = _manifest(job, codecs, copied)
-    shards, places = _place_in_shards(manifest.tensors, job.recipe.max_shard_size)
-    documents = _config_documents(job, manifest)
-    if len(shards) > 1:
-        total = sum(tensor.nbytes for tensor in manifest.tensors.values())
-        weight_map = {name: shards[places[name][0]].name for name in manifest.tensors}
-        documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    tasks = list(_tasks(job, codecs, copied))
+    placements = job.format.place(manifest.tensors, job.source.config)
+    folders = _by_folder(placements) or {"": manifest.tensors}
+    shards, places, indexes = _place_in_shards(folders, job.recipe.max_shard_size, always_index=job.format.cuts_ranks)
+    documents = {name: json_bytes(one) for name, one in (_config_documents(job, manifest) | indexes).items()}
+    tasks = list(_tasks(job, codecs, copied, placements))
     smoothed = smoothed_layers(job, manifest)
     transforms = stored_types(layer for layer in job.source.layers if layer.name in smoothed)
     smoothing_file, offsets = _lay_out(SMOOTHING, transforms) if smoothed else (None, {})
-    as_bytes = {name: json_bytes(one) for name, one in documents.items()}
-    return Plan(job, manifest, tasks, shards, places, as_bytes, smoothed, smoothing_file, offsets)
+    return Plan(job, manifest, tasks, shards, places, placements, documents, smoothed, smoothing_file, offsets)
 
 
 def _expert_codecs(job: Job) -> dict[str, ExpertCodec]:
@@ -148,7 +148,9 @@ def _modules_with_a_matrix(tensors: Mapping[str, TensorType]) -> list[str]:
     return sorted({*modules, "lm_head"}, key=natural_order)
 
 
-def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, TensorType]) -> Iterator[Task]:
+def _tasks(
+    job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, TensorType], placements: Mapping[str, Placement]
+) -> Iterator[Task]:
     """Yield a task for each group of linear modules, piece of a copied tensor, KV-cache scale and routed expert."""
     source = job.source
     for planned in job.linear_groups:
@@ -161,8 +163,10 @@ def _tasks(job: Job, codecs: Mapping[str, ExpertCodec], copied: Mapping[str, Ten
         else:
             yield LinearsTask(scheme_in(source, first), planned.scheme, nbytes, group, planned.linears)
     for name, tensor in copied.items():
-        for start in range(0, tensor.nbytes, COPY_BYTES):
-            yield CopyTask(name, start, min(COPY_BYTES, tensor.nbytes - start))
+        is_rearranged = name in placements and placements[name].is_rearranged
+        step = max(tensor.nbytes, 1) if is_rearranged else COPY_BYTES
+        for start in range(0, tensor.nbytes, step):
+            yield CopyTask(name, start, min(step, tensor.nbytes - start))
     if job.kv_cache and job.calibrates_cache:
         attentions = {attention.name: attention for attention in cached_attentions(source)}
         for scale, name in job.kv_cache.scales.items():
@@ -182,16 +186,37 @@ def _module_bytes(source: Checkpoint, module: str) -> int:
     return sum(source.tensors[module + suffix].nbytes for suffix in suffixes)
 
 
-def _place_in_shards(tensors: Mapping[str, TensorType], limit: int) -> tuple[list[Shard], dict[str, tuple[int, int]]]:
-    """Return the shards, and each tensor's shard number and offset."""
-    groups = list(_split_by_size(tensors, limit))
-    shards, places = [], {}
-    for number, group in enumerate(groups):
-        name = f"model-{number + 1:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE_FILE
-        shard, offsets = _lay_out(name, group)
-        shards.append(shard)
-        places.update({tensor: (number, offset) for tensor, offset in offsets.items()})
-    return shards, places
+def _by_folder(placements: Mapping[str, Placement]) -> Mapping[str, Mapping[str, TensorType]]:
+    """Return the stored tensors of each folder, by their names there. A folder is given as the start of a path."""
+    folders: dict[str, dict[str, TensorType]] = {}
+    for placement in placements.values():
+        for path, tensor in placement.stored.items():
+            folder, slash, name = path.rpartition("/")
+            folders.setdefault(folder + slash, {})[name] = tensor
+    return folders
+
+
+def _place_in_shards(
+    folders: Mapping[str, Mapping[str, TensorType]], limit: int, always_index: bool
+) -> tuple[list[Shard], dict[str, tuple[int, int]], dict[str, Json]]:
+    """Return the shards, each tensor's shard number and offset, and the index of each folder that needs one."""
+    shards: list[Shard] = []
+    places: dict[str, tuple[int, int]] = {}
+    indexes = {}
+    for folder, of_folder in folders.items():
+        groups = list(_split_by_size(of_folder, limit))
+        weight_map: dict[str, str] = {}
+        has_index = always_index or len(groups) > 1
+        for number, group in enumerate(groups, start=1):
+            file = f"model-{number:05}-of-{len(groups):05}.safetensors" if has_index else SINGLE_FILE
+            shard, offsets = _lay_out(folder + file, group)
+            places |= {folder + name: (len(shards), offset) for name, offset in offsets.items()}
+            weight_map |= dict.fromkeys(group, file)
+            shards.append(shard)
+        if has_index:
+            total = sum(tensor.nbytes for tensor in of_folder.values())
+            indexes[folder + INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return shards, places, indexes
 
 
 def _lay_out(name: str, tensors: Mapping[str, TensorType]) -> tuple[Shard, dict[str, int]]:
@@ -223,7 +248,7 @@ def _config_documents(job: Job, manifest: OutputManifest) -> dict[str, Json]:
     config = _without_quantization(job.source.config)
     if declaration := documents.pop("quantization_config", None):
         config["quantization_config"] = declaration
-    return {CONFIG: edit_config(config, job.source.model_type, manifest), **documents}
+    return {CONFIG: edit_config(job.format.edit_config(config), job.source.model_type, manifest), **documents}
 
 
 def _without_quantization(config: Json) -> Json:

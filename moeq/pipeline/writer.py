@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from zlib_ng import zlib_ng
@@ -23,11 +23,13 @@ def create_shards(plan: Plan, work: WorkFolder) -> None:
     if journal_files(work.path):
         return
     for path, shard in shards.items():
+        path.parent.mkdir(exist_ok=True)
         with path.open("wb") as file:
             file.write(shard.header)
             file.truncate(shard.size)
             os.fsync(file.fileno())
-    sync_folder(work.checkpoint)
+    for folder in {work.checkpoint, *(path.parent for path in shards)}:
+        sync_folder(folder)
 
 
 def shard_checksums(plan: Plan, finished: Mapping[int, list[Extent]]) -> dict[str, str]:
@@ -51,7 +53,7 @@ class ShardWriter:
     """A writer of tasks' bytes into the shards of a work folder. Many threads may `write` while one calls `commit`."""
 
     def __init__(self, plan: Plan, work: WorkFolder) -> None:
-        self._places = plan.places
+        self._places, self._placements = plan.places, plan.placements
         self._paths: list[Path] = [work.checkpoint / shard.name for shard in plan.shards]
         self._journal = Journal(work.path)
         self._uncommitted: dict[int, list[Extent]] = {}
@@ -61,7 +63,7 @@ class ShardWriter:
         """Write all the pieces of the task with this number."""
         extents, descriptors = [], {}
         try:
-            for name, offset, data in pieces:
+            for name, offset, data in self._as_stored(pieces):
                 shard, start = self._places[name]
                 if shard not in descriptors:
                     descriptors[shard] = os.open(self._paths[shard], os.O_WRONLY)
@@ -74,6 +76,14 @@ class ShardWriter:
                 os.close(descriptor)
         with self._lock:
             self._uncommitted[number] = extents
+
+    def _as_stored(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Yield pieces of the model's tensors as pieces of the stored ones."""
+        for name, offset, data in pieces:
+            if name in self._placements:
+                yield from self._placements[name].split(offset, data)
+            else:
+                yield name, offset, data
 
     def commit(self) -> None:
         """Make the written tasks durable: first their bytes, and only then the journal lines that vouch for them."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
@@ -10,9 +10,11 @@ from moeq.formats.checkpoints.inference import infer
 from moeq.formats.checkpoints.kv_cache import ALGORITHM_KEY, SCHEME_KEY, CacheSpec, CacheStorage, KVCache
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions
+from moeq.formats.checkpoints.placement import Placement
 from moeq.formats.checkpoints.stored_layer import StoredLayer, is_stored
 from moeq.formats.checkpoints.stored_matrix import Reading, StoredMatrix
 from moeq.formats.codec import ExpertCodec
+from moeq.formats.dtypes import TensorType
 from moeq.formats.elements import ElementType
 from moeq.formats.fields import Field, bias_fields, plain_weight
 from moeq.formats.moe import ExpertShape
@@ -53,6 +55,8 @@ class CheckpointFormat(ABC):
     """How the format stores an FP8 KV cache. Without it, the format keeps only a cache that was already in it."""
     kernel_ready = False
     """Whether experts are laid out for one target's kernels, so that writing needs a target."""
+    cuts_ranks = False
+    """Whether the whole model is cut for one tensor-parallel size as it is written, for a single engine."""
     target: Target | None = None
     """The target that a kernel-ready format writes for."""
 
@@ -73,6 +77,10 @@ class CheckpointFormat(ABC):
         """Return the `quant_config_files` by name, and under "quantization_config" what goes into config.json."""
 
     # What the format can hold
+
+    def for_ranks(self, tp: int) -> "CheckpointFormat":
+        """Return the format that writes for `tp` ranks, which is this one unless it `cuts_ranks`."""
+        return self
 
     def adapt(self, scheme: Scheme, shape: ExpertShape) -> Scheme:
         """Return the variant of `scheme` that this format needs, such as one with a scale per row."""
@@ -159,6 +167,14 @@ class CheckpointFormat(ABC):
         """Return the keys with which a config.json of `model_types` describes its experts, in any format."""
         return {}
 
+    def edit_config(self, config: Json) -> Json:
+        """Return config.json with the changes that this format needs outside `quantization_config`."""
+        return config
+
+    def place(self, tensors: Mapping[str, TensorType], config: Json) -> dict[str, Placement]:
+        """Return where each of a model's tensors lies in the files, or nothing if all are stored as they are."""
+        return {}
+
     # The KV cache
 
     def parse_kv_cache(self, metadata: CheckpointMetadata) -> KVCache | None:
@@ -200,6 +216,10 @@ class CheckpointFormat(ABC):
     def recognises(self, metadata: CheckpointMetadata) -> bool:
         """Return whether a checkpoint is in this format."""
         return metadata.quant_method == self.quant_method
+
+    def find_placements(self, metadata: CheckpointMetadata) -> dict[str, Placement]:
+        """Return what `place` gave for the model whose stored tensors `metadata` has."""
+        return {}
 
     def declaration_problems(self, metadata: CheckpointMetadata) -> list[str]:
         """Return a message for each way in which the format's engine would mistake a checkpoint that moeq can read."""

@@ -19,6 +19,7 @@ from moeq.formats.checkpoints.native_config import (
     plain_fields,
     stacked_names,
 )
+from moeq.formats.checkpoints.native_versions import FORMAT_VERSION, as_in_version, check_version
 from moeq.formats.checkpoints.output_manifest import OutputManifest, WriteOptions, names_by_scheme
 from moeq.formats.codec import ExpertCodec
 from moeq.formats.fields import Field
@@ -32,7 +33,6 @@ from moeq.json_types import Json
 
 log = logging.getLogger("moeq")
 
-FORMAT_VERSION = 1
 FLATTEN_BIAS = with_layout(bias=FLAT)
 """The last edit of every matrix's fields. Until then a bias is [N, 1], so that layouts of rows apply to it."""
 
@@ -66,6 +66,13 @@ class Native(CheckpointFormat):
         return self.target.adapt(scheme, shape, self.tp) if self.target else scheme
 
     def unsupported_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+        return self._no_layout_reason(scheme, shape) or self._kernel_refusal(scheme, shape)
+
+    def _kernel_refusal(self, scheme: Scheme, shape: ExpertShape) -> str | None:
+        kernel = self.target.kernel(scheme) if self.target else None
+        return kernel.refusal(self.adapt(scheme, shape), shape) if kernel else None
+
+    def _no_layout_reason(self, scheme: Scheme, shape: ExpertShape) -> str | None:
         if self.target is None:
             return "it needs --target"
         if reason := self.target.unsupported_reason(scheme):
@@ -80,7 +87,7 @@ class Native(CheckpointFormat):
         return tuple(plain_fields(scheme, None, ".").values())
 
     def codec(self, scheme: Scheme, shape: ExpertShape, naming: ExpertNaming) -> ExpertCodec:
-        if reason := self.unsupported_reason(scheme, shape):
+        if reason := self._no_layout_reason(scheme, shape):
             raise MoeqError(f"These experts cannot be laid out: {reason}.")
         assert self.target is not None
         adapted, kernel = self.adapt(scheme, shape), self.target.kernel(scheme)
@@ -130,16 +137,13 @@ class Native(CheckpointFormat):
         self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
     ) -> ExpertCodec | None:
         config = metadata.quantization
-        if config.get("format_version") != FORMAT_VERSION:
-            raise MoeqError(
-                f"config.json has moeq format version {config.get('format_version')!r}, and this moeq reads "
-                f"version {FORMAT_VERSION}. Upgrade moeq."
-            )
+        check_version(config.get("format_version"), "config.json")
         entry = next((entry for entry in config["experts"] if prefix in entry["blocks"]), None)
         if entry is None:
             return None
-        codec = parse_entry(entry, config["tp"], prefix, metadata.tensors)
-        if mismatch := target_mismatch(codec, self.read_target(metadata)):
+        current, target_name = parse_entry(entry, config["tp"], prefix, metadata.tensors), self.read_target(metadata)
+        codec = as_in_version(config["format_version"], current)
+        if mismatch := target_mismatch(codec, target_name):
             check_decodes(codec, prefix, metadata.tensors)
             if prefix == entry["blocks"][0]:
                 log.warning(
@@ -149,7 +153,22 @@ class Native(CheckpointFormat):
                     mismatch,
                     RESTORE,
                 )
+        elif prefix == entry["blocks"][0]:
+            _warn_if_misread(prefix, codec, TARGETS[target_name], is_outdated=codec != current)
         return codec
+
+
+def _warn_if_misread(prefix: str, codec: ExpertCodec, target: Target, is_outdated: bool) -> None:
+    """Warn of a layer that an earlier release wrote, and that moeq reads rightly but its target's kernel would not."""
+    if reason := Native(target, codec.tp).unsupported_reason(codec.scheme, codec.shape):
+        log.warning("Only moeq's own kernels compute %s rightly: %s.", prefix, reason)
+    elif is_outdated:
+        log.warning(
+            "The folded scales of %s are those of format version 1, which are 1.8%% too small for FastDeploy's "
+            "kernel. moeq's own kernels do not read them. `moeq convert --target %s` mends them, with no rounding.",
+            prefix,
+            target.name,
+        )
 
 
 def target_mismatch(codec: ExpertCodec, target_name: str) -> str | None:
@@ -160,7 +179,8 @@ def target_mismatch(codec: ExpertCodec, target_name: str) -> str | None:
     if target_name not in TARGETS:
         return f"is declared for target {target_name!r}, which this moeq lacks"
     try:
-        if Native(TARGETS[target_name], codec.tp).codec(codec.scheme, codec.shape, codec.naming) == codec:
+        wanted = Native(TARGETS[target_name], codec.tp).codec(codec.scheme, codec.shape, codec.naming)
+        if build_entry(wanted) == build_entry(codec):
             return None
     except MoeqError:
         return f"is declared in a scheme that target {target_name} does not take"

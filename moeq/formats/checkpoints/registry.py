@@ -2,6 +2,7 @@
 
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.compressed_tensors import CompressedTensors
+from moeq.formats.checkpoints.fastdeploy import FastDeploy
 from moeq.formats.checkpoints.fp8 import DeepSeekV4, Fp8
 from moeq.formats.checkpoints.gpt_oss import GptOss
 from moeq.formats.checkpoints.gptq_awq import Awq, Gptq
@@ -28,6 +29,7 @@ FORMATS: dict[str, CheckpointFormat] = {
         Quark(),
         ModelSlim(),
         W4AFp8(),
+        FastDeploy(),
         Native(),
         UNQUANTIZED,
     )

@@ -126,6 +126,28 @@ class Reciprocal(Layout):
 
 
 @dataclass(frozen=True)
+class Times(Layout):
+    """A layout that stores float32 values times a factor.
+
+    The product rounds, but keeps more bits than a bf16 value has. So undoing it gives such a value back exactly.
+    """
+
+    factor: float
+
+    @property
+    def name(self) -> str:
+        return f"times({self.factor!r})"
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return (array.astype(np.float64) * self.factor).astype(np.float32)
+
+    def undo(self, array: np.ndarray, original: ArrayType) -> np.ndarray:
+        quotient = (array.astype(np.float64) / self.factor).astype(np.float32)
+        as_bf16 = ((quotient.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+        return np.where(self.apply(as_bf16) == array, as_bf16, quotient)
+
+
+@dataclass(frozen=True)
 class OnePerByte(Layout):
     """A layout that unpacks int4 codes [N, K / 2] to int8 [N, K]."""
 

@@ -86,6 +86,8 @@ class KernelLayout:
     variant: Variant = lambda scheme, shape, tp: scheme
     rotates: bool = False
     """Whether the kernel multiplies the input of down by a Hadamard matrix."""
+    refusal: Callable[[Scheme, ExpertShape], str | None] = lambda scheme, shape: None
+    """The function that says why the kernel would compute experts of its own variant wrongly, if it would."""
     takes_fp16_scales: bool = False
     """Whether the scales may be fp16 in place of the preset's bf16, as those of an fp16 model's integers are."""
 
@@ -132,7 +134,7 @@ class Target:
         if scheme.weights.block not in blocks:
             scheme = replace(scheme, weights=replace(scheme.weights, block=blocks[0]))
         if not kernel.rotates:
-            scheme = replace(scheme, down_rotation=0)
+            scheme = scheme.without_kernel_traits()
         return kernel.variant(scheme, shape, tp)
 
     def unsupported_reason(self, scheme: Scheme) -> str | None:

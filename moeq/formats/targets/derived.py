@@ -1,6 +1,7 @@
 """The tensors that some kernels want beside a matrix's own parts, by the suffix that checkpoints store them under.
 
-Reading skips these tensors. `verify` computes them again, so a released suffix keeps its meaning for good.
+Reading skips these tensors. `verify` computes them again, so a suffix changes its meaning only with the format
+version (`checkpoints/native_versions.py`).
 """
 
 import math
@@ -20,11 +21,13 @@ IN_HIGH_NIBBLE = 16.0
 """The factor by which FastDeploy's W4A8 kernel enlarges a code: it leaves the code in the high nibble of an int8."""
 AS_SUBNORMAL = 2.0**-9
 """The factor by which FastDeploy's W4AFP8 kernel shrinks a code: it reads the magnitude as a subnormal E4M3."""
+FP8_TOKEN_PEAK = 440.0
+"""The value to which FastDeploy's dispatch kernel (fused_moe_op.h) maps a token's absmax, a little under E4M3's 448."""
 FASTDEPLOY_KERNELS = {
-    paddle.PADDLE_W4A8.name: (INT8, IN_HIGH_NIBBLE),
-    paddle.FASTDEPLOY_W4AFP8_WEIGHT.name: (E4M3, AS_SUBNORMAL),
+    paddle.PADDLE_W4A8.name: (INT8, INT8.max, IN_HIGH_NIBBLE),
+    paddle.FASTDEPLOY_W4AFP8_WEIGHT.name: (E4M3, FP8_TOKEN_PEAK, AS_SUBNORMAL),
 }
-"""The input type and the factor on the codes of each FastDeploy kernel, by the layout of the codes that it reads."""
+"""The `inputs`, `dynamic_peak` and `code_gain` of each FastDeploy kernel, by the layout of the codes that it reads."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class FastDeployScale(Derived):
     """
 
     inputs: ElementType
+    dynamic_peak: float
+    """What takes the place of `inputs.max` where the absmax is found at run time."""
     code_gain: float
     rotation_gain: float
     """The factor by which the kernel's inputs exceed ours, since its Hadamard matrix is not normalised."""
@@ -65,7 +70,8 @@ class FoldedScale(FastDeployScale):
     """The scale of a FastDeploy kernel's sums: the weight scale with every other factor folded in."""
 
     def compute(self, matrix: Matrix) -> np.ndarray:
-        factor = self.input_absmax(matrix) / (self.inputs.max * self.code_gain * self.rotation_gain)
+        peak = self.dynamic_peak if matrix.input_scale is None else self.inputs.max
+        factor = self.input_absmax(matrix) / (peak * self.code_gain * self.rotation_gain)
         return (matrix.parts["scales"].astype(np.float64) * factor).astype(np.float32)
 
     def array_type(self, spec: QuantSpec, rows: int, columns: int) -> ArrayType:
@@ -84,8 +90,8 @@ class ActivationScale(FastDeployScale):
 
 def _fastdeploy_scale(kind: type[FoldedScale | ActivationScale], fields: Fields, info: MatrixInfo) -> Derived:
     """Return a scale of `kind` for the kernel that reads the codes in `fields`."""
-    inputs, code_gain = FASTDEPLOY_KERNELS[fields["codes"].chain[-1].name]
-    return kind(inputs, code_gain, math.sqrt(info.scheme.down_rotation) if info.down else 1.0)
+    inputs, dynamic_peak, code_gain = FASTDEPLOY_KERNELS[fields["codes"].chain[-1].name]
+    return kind(inputs, dynamic_peak, code_gain, math.sqrt(info.scheme.down_rotation) if info.down else 1.0)
 
 
 DERIVED: dict[str, Callable[[Fields, MatrixInfo], Derived]] = {

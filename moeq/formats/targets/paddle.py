@@ -1,18 +1,17 @@
 """The target for FastDeploy's `moe_expert_ffn` kernels, on NVIDIA cards."""
 
-import math
 from dataclasses import replace
 
 from moeq.formats.elements import INT4_BALANCED
 from moeq.formats.layouts import paddle
 from moeq.formats.layouts.shapes import FLAT, SCALAR
-from moeq.formats.moe import ExpertShape, rank_channels
+from moeq.formats.moe import ExpertShape
 from moeq.formats.schemes import WHOLE, Scheme
 from moeq.formats.targets.base import Fields, KernelLayout, MatrixInfo, Target, with_layout
 from moeq.formats.targets.derived import with_derived
 
-LARGEST_ROTATION = 128
-"""The largest Hadamard size that is used, which is FastDeploy's default `hadamard_block_size`."""
+ROTATION = 128
+"""FastDeploy's default `hadamard_block_size`. Its kernel raises a smaller one to this, with no error."""
 
 
 def _with_activation_scale(fields: Fields, info: MatrixInfo) -> Fields:
@@ -23,23 +22,33 @@ def _with_activation_scale(fields: Fields, info: MatrixInfo) -> Fields:
     return with_layout(activation_scale=SCALAR)(fields, info)
 
 
-def _rotated(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
-    """Return `scheme` with the largest Hadamard rotation of down that divides each rank's share.
+def kernel_variant(scheme: Scheme) -> Scheme:
+    """Return the variant of w4a8 or w4a8-fp8 that FastDeploy's kernels take. A rotation that it has already stays.
 
-    A rotation that the weights have already stays, since ranks are cut between its runs.
+    Both rotate down, and use each expert's own static scale. W4AFP8 has no code -8, and groups only when dynamic.
     """
-    if scheme.down_rotation:
-        return scheme
-    share = len(rank_channels(shape.intermediate, scheme, tp)[0])
-    return replace(scheme, down_rotation=math.gcd(LARGEST_ROTATION, shape.intermediate, share))
+    weights = replace(scheme.weights, block=(1, WHOLE))
+    if scheme.activations is not None and not scheme.activations.element.is_integer:
+        weights = replace(weights, element=INT4_BALANCED, block=(1, WHOLE if scheme.static else 128))
+    rotation = scheme.down_rotation or ROTATION
+    return replace(scheme, weights=weights, down_rotation=rotation, expert_input_scales=scheme.static)
 
 
-def _w4afp8(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
-    """Return the W4AFP8 kernel's variant: rotated, without the code -8, with a scale per row if static or per 128."""
-    weights = replace(scheme.weights, element=INT4_BALANCED, block=(1, WHOLE if scheme.static else 128))
-    return _rotated(replace(scheme, weights=weights), shape, tp)
+def rotation_reason(scheme: Scheme, shape: ExpertShape) -> str | None:
+    """Return why FastDeploy's kernel would rotate down's input otherwise than the weights are, or None."""
+    if scheme.down_rotation < ROTATION:
+        return f"FastDeploy has no Hadamard size under {ROTATION}, and down_proj is rotated by {scheme.down_rotation}"
+    if shape.intermediate % scheme.down_rotation:
+        return (
+            f"FastDeploy has no Hadamard size under {ROTATION}, and the experts' {shape.intermediate} channels are no "
+            f"multiple of {scheme.down_rotation}"
+        )
+    return None
 
 
+ROTATING = KernelLayout(
+    multiples=(64, 64), variant=lambda scheme, shape, tp: kernel_variant(scheme), rotates=True, refusal=rotation_reason
+)
 PER_ROW = KernelLayout(multiples=(64, 64), groups=(WHOLE,))
 
 PADDLE = Target(
@@ -50,26 +59,22 @@ PADDLE = Target(
         "w8a16": replace(PER_ROW, edits=(with_layout(codes=paddle.PADDLE_WINT8),)),
         "w4a16": replace(PER_ROW, edits=(with_layout(codes=paddle.PADDLE_WINT4),)),
         "w4a8": replace(
-            PER_ROW,
+            ROTATING,
             edits=(
                 with_layout(codes=paddle.PADDLE_W4A8),
                 with_derived("folded_scale"),
                 with_layout(folded_scale=FLAT),
                 _with_activation_scale,
             ),
-            variant=_rotated,
-            rotates=True,
         ),
-        "w4a8-fp8": KernelLayout(
-            (
+        "w4a8-fp8": replace(
+            ROTATING,
+            edits=(
                 with_layout(codes=paddle.FASTDEPLOY_W4AFP8_WEIGHT),
                 with_derived("folded_scale"),
                 with_layout(folded_scale=lambda info: paddle.fastdeploy_w4afp8_scale(grouped=not info.scheme.static)),
                 _with_activation_scale,
             ),
-            multiples=(64, 64),
-            variant=_w4afp8,
-            rotates=True,
         ),
     },
 )

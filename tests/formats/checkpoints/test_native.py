@@ -101,7 +101,7 @@ def test_what_is_written_today_matches_its_target(target, name, caplog):
     if SCHEMES[name].activations:
         schemes.append(SCHEMES[name].with_static_activations())
     for scheme in schemes:
-        _, stored, _ = write(target, scheme, SHAPE)
+        _, stored, _ = write(target, scheme, replace(SHAPE, intermediate=384))
         assert target_mismatch(codec_of(stored), target) is None
     assert not caplog.records
 
@@ -115,7 +115,7 @@ def set_key(config, path, value):
 
 LAYOUTS, PADDED = ("experts", 0, "layouts"), ("experts", 0, "padded_shape")
 DAMAGE = [
-    (("format_version",), 2, "format version 2.*Upgrade moeq"),
+    (("format_version",), 3, "format version 3.*Upgrade moeq"),
     ((*LAYOUTS, "w2_weight"), ["aiter_tile32"], "w2_weight the layout 'aiter_tile32', which this moeq does not know"),
     ((*LAYOUTS, "w2_weight"), ["trtllm_rows(tile_m=128)"], "does not know"),
     ((*LAYOUTS, "w2_weight"), [7], "does not know"),

@@ -192,7 +192,7 @@ def test_ascend_scale_bias_sums_each_ranks_own_columns():
 
 @pytest.mark.parametrize(
     ("name", "static", "largest_input", "divisor"),
-    [("w4a8", True, 127, 127 * 112), ("w4a8-fp8", True, 448, 6.125), ("w4a8-fp8", False, 448, 6.125)],
+    [("w4a8", True, 127, 127 * 112), ("w4a8-fp8", True, 448, 448 * 7 / 512), ("w4a8-fp8", False, 448, 440 * 7 / 512)],
 )
 def test_paddle_folds_scales_as_fastdeploy_does(name, static, largest_input, divisor):
     scheme = SCHEMES[name].with_static_activations() if static else SCHEMES[name]

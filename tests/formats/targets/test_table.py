@@ -72,9 +72,27 @@ def test_other_variants():
     assert (static.weights.element, static.weights.block) == (INT4_BALANCED, (1, WHOLE))
 
 
-@pytest.mark.parametrize(("intermediate", "tp", "size"), [(768, 1, 128), (768, 4, 64), (768, 8, 32), (704, 1, 64)])
-def test_the_rotation_divides_each_rank(intermediate, tp, size):
-    assert TARGETS["paddle"].adapt(SCHEMES["w4a8"], replace(SHAPE, intermediate=intermediate), tp).down_rotation == size
+@pytest.mark.parametrize(
+    ("intermediate", "tp", "refusal"),
+    [(768, 1, None), (768, 4, None), (768, 8, "leave a rank empty"), (704, 1, "no Hadamard size under 128")],
+)
+def test_the_rotation_is_never_under_128(intermediate, tp, refusal):
+    format, shape = Native(TARGETS["paddle"], tp), replace(SHAPE, intermediate=intermediate)
+    scheme = format.adapt(SCHEMES["w4a8"], shape)
+    if refusal:
+        assert refusal in format.unsupported_reason(scheme, shape)
+    else:
+        channels = format.codec(scheme, shape, NAMINGS["fused"]).channels
+        assert format.unsupported_reason(scheme, shape) is None and scheme.down_rotation == 128
+        assert all(len(share) % 128 == 0 for share in channels)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_only_fastdeploy_s_kernels_use_each_expert_s_own_input_scale(target):
+    for name in TARGETS[target].kernels:
+        if SCHEMES[name].activations:
+            asked = replace(SCHEMES[name].with_static_activations(), expert_input_scales=target != "paddle")
+            assert TARGETS[target].adapt(asked, SHAPE, 1).expert_input_scales == (target == "paddle")
 
 
 @pytest.mark.parametrize(("tp", "padded"), [(1, 768), (2, 384), (4, 192), (8, 128)])
