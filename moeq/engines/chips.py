@@ -35,6 +35,7 @@ USUAL_FIRST = HOPPER + BLACKWELL + AMPERE + MI355 + MI300 + ASCEND + ASCEND_950 
 CHIPS_OF_TARGET: dict[str, tuple[str, ...]] = {
     "rocm": MI355,
     "rocm-mi300": MI300,
+    "rocm-triton": MI355,
     "hopper": HOPPER,
     "blackwell": BLACKWELL,
     "blackwell-trtllm": BLACKWELL,

@@ -10,6 +10,7 @@ from moeq.engines.traits import CheckpointTraits
 from moeq.families.roles import Role, role_of, split_size
 from moeq.families.table import BY_MODEL_TYPE
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
+from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import FORMATS, READ_FORMATS
 from moeq.formats.schemes import Scheme
 from moeq.json_types import Json
@@ -91,8 +92,8 @@ class Engine:
     """What to say of a scheme, by its name, where a request has no row although the engine can compute it."""
     tp_sizes: tuple[int, ...] | None = None
     """The tensor-parallel sizes that the engine takes. None stands for all that divide the experts."""
-    names_in_full: bool = False
-    """Whether the engine needs each unquantized module named, since it misreads a catch-all pattern."""
+    write_options: WriteOptions = field(default_factory=WriteOptions)
+    """What the engine asks of the config of a checkpoint that is written for it."""
     edit_config: Callable[[Json], Json] | None = None
     """The change to config.json without which the engine does not load a checkpoint. It is idempotent."""
 

@@ -13,7 +13,6 @@ from moeq.errors import MoeqError, look_up
 from moeq.families.roles import Role
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.native import Native
-from moeq.formats.checkpoints.output_manifest import WriteOptions
 from moeq.formats.checkpoints.registry import FORMATS, STANDARD, UNQUANTIZED
 from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.formats.targets import target_named
@@ -98,7 +97,7 @@ def _for_engine(
     request: FormatRequest, engine: Engine, chips: Sequence[str], format: CheckpointFormat | None
 ) -> FormatChoice:
     """Return the choice that `engine` loads on `chips`, in `format` if the user named one."""
-    options = WriteOptions(names_in_full=engine.names_in_full)
+    options = engine.write_options
     search = find_candidates(request, engine, chips)
     if search.candidates:
         best = _best_candidate(request, engine, search.candidates)

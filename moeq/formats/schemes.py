@@ -176,21 +176,24 @@ class Scheme:
     def preset(self) -> str | None:
         """The name of the row of `SCHEMES` whose types of codes and scales these weights have, or None.
 
-        Another writer's FP8 in groups of 32 with FP32 scales is shown as a variant of mxfp8, but has no preset,
-        since no MXFP8 kernel could read it.
+        FP8 in groups with FP32 scales is shown as a variant of fp8-channel, but has no preset, since no kernel with a
+        scale for each row could read it.
         """
         row = SCHEMES.get(self.name)
         if row is None or _stored_types(row.weights) != _stored_types(self.weights):
             return None
-        return self.name
+        return None if _is_fp8_in_groups(self.weights) else self.name
 
     def takes_group_size(self, size: int) -> bool:
-        """Return whether a user may choose this group size: an even one or `WHOLE`, and only for integer weights."""
-        return self.weights.element.is_integer and size >= 0 and size % 2 == 0
+        """Return whether a user may choose this group size: an even one or `WHOLE`, for integers or FP8 by row."""
+        return (self.weights.element.is_integer or self.weights == FP8_PER_ROW) and size >= 0 and size % 2 == 0
 
     def with_group(self, size: int) -> "Scheme":
-        """Return the variant in which `size` weights of a row share a scale."""
-        return replace(self, weights=replace(self.weights, block=(1, size)))
+        """Return the variant in which `size` weights of a row share a scale, and as many inputs if all is FP8."""
+        weights = replace(self.weights, block=(1, size))
+        return replace(
+            self, weights=weights, activations=weights if self == SCHEMES["fp8-channel"] else self.activations
+        )
 
     def without_kernel_traits(self) -> "Scheme":
         """Return the variant without what only some MoE kernels do: rotate down, and keep input scales by expert."""
@@ -232,6 +235,10 @@ def _block_text(rows: int, columns: int) -> str:
     if rows > 1:
         return f"blocks of {rows}x{columns}"
     return f"groups of {columns}" if columns else "per row"
+
+
+def _is_fp8_in_groups(spec: QuantSpec) -> bool:
+    return (spec.element, spec.scale, spec.granularity) == (E4M3, FP32, "group")
 
 
 def _stored_types(spec: QuantSpec) -> tuple:
@@ -290,6 +297,8 @@ def identify(weights: QuantSpec, activations: QuantSpec | None) -> Scheme:
     """
     if weights.element.is_integer:  # configs do not say that the scales of integers are bf16
         weights = replace(weights, scale=BF16)
+    if _is_fp8_in_groups(weights):
+        return Scheme("fp8-channel", weights, activations)
 
     def similarity(row: Scheme) -> tuple[bool, ...]:
         return (

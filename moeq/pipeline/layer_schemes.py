@@ -63,7 +63,7 @@ def _with_preset_activations(scheme: Scheme) -> Scheme:
     preset = SCHEMES.get(scheme.name, scheme)
     if scheme.activations is None or preset.activations is None or scheme.static or preset.static:
         return scheme
-    if scheme.weights.block[0] > 1 or scheme.activations.element != preset.activations.element:
+    if scheme.preset is None or scheme.weights.block[0] > 1 or scheme.activations.element != preset.activations.element:
         return scheme
     return replace(scheme, activations=preset.activations)
 

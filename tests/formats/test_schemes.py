@@ -50,14 +50,14 @@ def test_a_preset_is_found_again_from_its_specs_and_from_its_json(scheme):
 
 def test_no_target_lays_out_weights_that_only_resemble_a_preset():
     scheme = identify(QuantSpec(E4M3, (1, 32), FP32), QuantSpec(E4M3, (1, 32), FP32))
-    assert (scheme.name, scheme.preset) == ("mxfp8", None)
+    assert scheme == SCHEMES["fp8-channel"].with_group(32) and scheme.preset is None
     for target in TARGETS.values():
-        assert "no kernel for mxfp8 (fp32 scales)" in target.unsupported_reason(scheme)
+        assert "no kernel for fp8-channel (groups of 32)" in target.unsupported_reason(scheme)
 
 
-def test_a_group_size_is_even_or_the_whole_row_and_only_for_integers():
+def test_a_group_size_is_even_or_the_whole_row_and_only_for_integers_and_fp8_by_row():
     assert [size for size in (-2, WHOLE, 3, 6, 128) if SCHEMES["w8a8"].takes_group_size(size)] == [WHOLE, 6, 128]
-    assert not SCHEMES["mxfp4"].takes_group_size(32)
+    assert [name for name in SCHEMES if "fp" in name[:4] and SCHEMES[name].takes_group_size(32)] == ["fp8-channel"]
 
 
 def test_bits_per_weight_count_block_scales_but_not_a_rows():

@@ -9,7 +9,6 @@ import torch
 
 import moeq
 from moeq.checkpoint.reader import Checkpoint
-from moeq.formats.targets import TARGETS
 from moeq.pipeline.recipe import Recipe, load_recipe
 from tests.support.random_experts import manifest
 from tests.support.tiny import load_all
@@ -38,7 +37,7 @@ def format_versions(folder):
     return config["quantization_config"]["format_version"], record["format_version"]
 
 
-@pytest.mark.parametrize("target", sorted(TARGETS.keys() - {"rocm", "paddle"}))
+@pytest.mark.parametrize("target", ["rocm-mi300", "hopper", "blackwell", "blackwell-trtllm", "ascend"])
 def test_a_target_that_did_not_change_opens_and_is_written_as_before(target, tmp_path, caplog):
     old = shutil.copytree(V1 / "targets" / target, tmp_path / "old")
     assert moeq.verify(old, against=V1 / "source", quick=True)["problems"] == []

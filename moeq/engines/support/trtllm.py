@@ -16,7 +16,22 @@ from moeq.engines.support.shorthand import (
     fp8_block_rows,
     rows,
 )
+from moeq.formats.checkpoints.output_manifest import WriteOptions
+from moeq.formats.checkpoints.w4afp8 import ALSO_DECLARED
 from moeq.formats.schemes import MXFP8
+from moeq.json_types import Json
+
+W4A8_MODELS = ("deepseek_v3", "deepseek_v32", "kimi_k2")
+"""The model types whose MoE layer asks for the loading mode `W4A8_CUSTOM`. Others expect ModelOpt's AWQ tensors."""
+
+
+def adapt_config(config: Json) -> Json:
+    """Return `config` with the mark of a w4afp8 checkpoint that has ModelOpt's file, the only one that it reads."""
+    quantization = config.get("quantization_config") or {}
+    if quantization.get("quant_method") != "w4afp8":
+        return config
+    return config | {"quantization_config": quantization | ALSO_DECLARED}
+
 
 TRTLLM = Engine(
     name="trtllm",
@@ -34,9 +49,11 @@ TRTLLM = Engine(
         ),
         *rows("mxfp4", "modelopt", BLACKWELL),
         *rows("mxfp4-a8", "modelopt", BLACKWELL, activations=MXFP8),
+        *rows("mxfp4-a8", "modelopt", BLACKWELL, static=STATIC, alignment=(128, 128)),
         *rows("mxfp4-a8", "deepseek-v4", BLACKWELL, activations=MXFP8, **AS_RELEASED),
         *rows("nvfp4-a16", "modelopt", NVIDIA),
         *rows("nvfp4", "modelopt", HOPPER + BLACKWELL, computes=NO_FP4),
+        *rows("w4a8-fp8", "w4afp8", HOPPER, static=STATIC, model_types=W4A8_MODELS, experts_only=True),
     ],
     model_types=(
         *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp", "qwen3_vl_moe", *DEEPSEEK_V3),
@@ -48,5 +65,10 @@ TRTLLM = Engine(
     partial_formats=("fp8", "modelopt"),
     formats_by_model_type=OWN_FORMATS,
     unchecked_rows=rows("fp8-channel fp8-block fp8-block-ue8m0 mxfp4 nvfp4", CT, HOPPER + BLACKWELL),
-    names_in_full=True,
+    linear_rows=rows("fp8-block", "w4afp8", HOPPER),
+    other_ways={
+        "w4a8-fp8": f"it loads that scheme only for {', '.join(W4A8_MODELS)} models, on Hopper, with static activations"
+    },
+    write_options=WriteOptions(names_in_full=True, modelopt_file=True),
+    edit_config=adapt_config,
 )

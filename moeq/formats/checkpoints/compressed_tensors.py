@@ -35,7 +35,8 @@ GATELESS_PROJECTION_PATTERN = f"{PROJECTION_PATTERN}|None"
 """The names by which engines probe experts without a gate, where vLLM asks for a third projection called None."""
 NOT_LINEAR = r"(.*\.)?(embed_tokens|attn|attn_mha|attn_mqa)$"
 """The modules that `ignore` leaves out. No group targets them, and SGLang's int8 loader raises if they are listed."""
-NOT_EXPERTS = rf"re:(?!.*\.experts(\.|$)|{NOT_LINEAR}).*"
+NOT_EXPERTS = rf"re:^(?!.*\.experts(\.|$)|{NOT_LINEAR}).*"
+"""The pattern of all other modules. It is anchored since ATOM searches for it, and would find it in any name's end."""
 ELEMENTS = {(8, "float"): E4M3, (4, "float"): E2M1, (8, "int"): INT8, (4, "int"): INT4}
 """The element type that each pair of `num_bits` and `type` stands for."""
 SCALE_DTYPES = {E8M0: "torch.uint8", E4M3: "torch.float8_e4m3fn"}
@@ -95,9 +96,9 @@ class CompressedTensors(CheckpointFormat):
         if not metadata.has(module, ".weight_scale"):
             return None
         config = metadata.quantization
-        if config.get("transform_config"):
+        if _has_online_transforms(config):
             raise MoeqError(
-                "config.json declares transforms of the weights, which moeq cannot undo. "
+                "config.json declares transforms of the activations, which moeq can neither undo nor declare. "
                 "Start from the unquantized model."
             )
         group = _group_of(module, config)
@@ -110,7 +111,7 @@ class CompressedTensors(CheckpointFormat):
     def read_declared(self, matrix: StoredMatrix) -> Reading | None:
         """Widen a matrix whose weights or inputs are asymmetric or whose groups are reordered, as no scheme's are."""
         config = matrix.checkpoint.quantization
-        if config.get("transform_config") or ".weight_scale" not in matrix.tensors:
+        if _has_online_transforms(config) or ".weight_scale" not in matrix.tensors:
             return super().read_declared(matrix)
         group = _group_of(matrix.module, config)
         weights, inputs = group["weights"], group.get("input_activations") or {}
@@ -145,6 +146,13 @@ class CompressedTensors(CheckpointFormat):
             **manifest.kv_cache_keys,
         }
         return {"quantization_config": config | scale_fmt(manifest.schemes)}
+
+
+def _has_online_transforms(config: Json) -> bool:
+    """Return whether a config declares any transform but those folded into the weights, like SpinQuant's R1."""
+    groups = (config.get("transform_config") or {}).get("config_groups", {}).values()
+    locations = {arguments.get("location") for group in groups for arguments in group.get("apply", [{}])}
+    return not locations <= {"weight_input", "weight_output"}
 
 
 def _compressor(scheme: Scheme) -> str:

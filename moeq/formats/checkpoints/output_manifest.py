@@ -16,6 +16,8 @@ class WriteOptions:
 
     names_in_full: bool = False
     """Whether to list every unquantized module, for an engine that misreads a catch-all pattern."""
+    modelopt_file: bool = False
+    """Whether to declare w4afp8 in ModelOpt's file as well, for an engine that does not know its `quant_method`."""
 
 
 @dataclass(frozen=True)

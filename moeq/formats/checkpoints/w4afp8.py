@@ -1,8 +1,9 @@
-"""The format `quant_method: w4afp8`, which SGLang reads."""
+"""The format `quant_method: w4afp8`, which SGLang reads, and TensorRT-LLM by way of ModelOpt's file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from moeq.formats.checkpoints import modelopt
 from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.fp8 import Fp8
 from moeq.formats.checkpoints.ignore_lists import ignored_names
@@ -20,6 +21,8 @@ EXPERT_SCHEME = SCHEMES["w4a8-fp8"]
 LINEAR_SCHEME = SCHEMES["fp8-block"]
 INPUT_SCALE = ".input_scale"
 SHORT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+ALSO_DECLARED = {"also_declared_in": modelopt.QUANT_CONFIG_FILE}
+"""The key of `quantization_config` by which config.json alone shows that ModelOpt's file was written too."""
 
 
 class W4AFp8(CheckpointFormat):
@@ -51,8 +54,11 @@ class W4AFp8(CheckpointFormat):
         return scheme.with_static_activations() if static else scheme
 
     def build_config(self, manifest: OutputManifest, options: WriteOptions) -> dict[str, Json]:
-        config = {"quant_method": "w4afp8", "modules_to_not_convert": ignored_names(manifest)}
-        return {"quantization_config": {**config, **manifest.kv_cache_keys}}
+        config: Json = {"quant_method": "w4afp8", "modules_to_not_convert": ignored_names(manifest)}
+        config |= manifest.kv_cache_keys
+        if not options.modelopt_file:
+            return {"quantization_config": config}
+        return {"quantization_config": config | ALSO_DECLARED, modelopt.QUANT_CONFIG_FILE: _modelopt_file(manifest)}
 
     def read_layer(
         self, metadata: CheckpointMetadata, prefix: str, naming: ExpertNaming, count: int | None
@@ -62,6 +68,13 @@ class W4AFp8(CheckpointFormat):
             return codec
         renamed = [_with_short_name(metadata, prefix, weight_name, fields) for weight_name, fields in codec.fields]
         return replace(codec, fields=tuple(renamed))
+
+
+def _modelopt_file(manifest: OutputManifest) -> Json:
+    """Return the declaration that TensorRT-LLM's own script for DeepSeek-R1 gives these tensors."""
+    layers = {f"{prefix}.experts": {"quant_algo": "W4A8_AWQ"} for prefix in manifest.quantized_layers}
+    layers |= {module: {"quant_algo": "FP8_BLOCK_SCALES"} for module in manifest.linears}
+    return {"quantization": {"quant_algo": modelopt.MIXED, "kv_cache_quant_algo": None, "quantized_layers": layers}}
 
 
 def _with_short_name(

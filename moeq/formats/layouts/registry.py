@@ -36,6 +36,7 @@ LAYOUTS: dict[str, Layout] = {
         rocm.AITER_TILE16,
         rocm.FNUZ_SCALE,
         rocm.FP8_FN_TO_FNUZ,
+        rocm.TRITON_CDNA4_SCALE,
     )
 }
 """The layouts that take no arguments, by name."""

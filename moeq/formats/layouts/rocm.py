@@ -31,6 +31,8 @@ AITER_E8M0 = Shuffle("aiter_e8m0", "N m8 h2 n16, C d2 c4 -> N m8 C c4 n16 d2 h2"
 
 AITER shuffles all experts as one matrix. One at a time gives the same bytes if each has a multiple of 256 rows.
 """
+TRITON_CDNA4_SCALE = Shuffle("triton_cdna4_scale", "N h2 n16, C d2 c4 -> N C c4 n16 d2 h2")
+"""The order of E8M0 scales that the Triton matmuls of AITER and triton_kernels call CDNA4_SCALE."""
 
 QUARK_INT4_PACK = Shuffle("quark_int4_pack", "N, K a4 b2 -> N K b2 a4", NIBBLE, fill=0)
 AITER_INT4_W4A8 = Shuffle("aiter_int4_w4a8", "N n16, K w4 a4 b2 -> N K n16 w4 b2 a4", NIBBLE)

@@ -8,11 +8,13 @@ from moeq.formats.targets.ascend import ASCEND
 from moeq.formats.targets.base import MatrixInfo, Target
 from moeq.formats.targets.nvidia import BLACKWELL, BLACKWELL_TRTLLM, HOPPER
 from moeq.formats.targets.paddle import PADDLE
-from moeq.formats.targets.rocm import MI300, MI355
+from moeq.formats.targets.rocm import MI300, MI355, MI355_TRITON
 
 __all__ = ["ALIASES", "TARGETS", "MatrixInfo", "Target", "target_named"]
 
-TARGETS = {target.name: target for target in (MI355, MI300, HOPPER, BLACKWELL, BLACKWELL_TRTLLM, ASCEND, PADDLE)}
+TARGETS = {
+    target.name: target for target in (MI355, MI300, MI355_TRITON, HOPPER, BLACKWELL, BLACKWELL_TRTLLM, ASCEND, PADDLE)
+}
 ALIASES = {"mi355": "rocm", "mi300": "rocm-mi300", "cuda": "hopper", "h100": "hopper"}
 
 

@@ -41,6 +41,18 @@ MI355 = Target(
     },
 )
 
+MX_FOR_TRITON = KernelLayout((as_fp32("bias"), with_layout(scales=rocm.TRITON_CDNA4_SCALE)), multiples=(256, 256))
+
+MI355_TRITON = Target(
+    "rocm-triton",
+    "MI350, MI355 (gfx950), with AITER's Triton kernels",
+    {
+        "bf16": KernelLayout(),
+        **dict.fromkeys(["mxfp4", "mxfp4-a4"], MX_FOR_TRITON),
+        "mxfp4-a8": replace(MX_FOR_TRITON, variant=mxfp8_activations),
+    },
+)
+
 FNUZ = (
     as_fp32("scales"),
     with_layout(codes=rocm.FP8_FN_TO_FNUZ, scales=rocm.FNUZ_SCALE, input_scale=rocm.FNUZ_SCALE),

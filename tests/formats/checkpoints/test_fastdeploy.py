@@ -166,7 +166,9 @@ def test_it_converts_to_other_ranks_and_to_the_target_and_back(export, tmp_path,
 
 def test_it_is_a_source_that_gives_back_the_model_s_own_tensors_and_config(source, export, tmp_path):
     moeq.quantize(export(tp=2), tmp_path / "bf16", scheme="bf16")
-    assert json.loads((tmp_path / "bf16" / "config.json").read_text()) == json.loads((source / "config.json").read_text())
+    assert json.loads((tmp_path / "bf16" / "config.json").read_text()) == json.loads(
+        (source / "config.json").read_text()
+    )
     found = load_all(tmp_path / "bf16")
     for name, tensor in load_all(source).items():
         assert relative_error(found[name], tensor) < 0.2 if ".experts." in name else torch.equal(found[name], tensor)

@@ -61,6 +61,16 @@ def test_kimi_int4(tmp_path):
     assert_read(tmp_path / "in", publish(tmp_path / "in", kimi, None, kimi_config()), "w4a16")
 
 
+def with_transforms(*locations):
+    rotation = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": one} for one in locations]}
+    return kimi_config() | {"transform_config": {"config_groups": {"R": rotation}}}
+
+
+def test_rotations_that_are_folded_into_the_weights_leave_an_ordinary_model(tmp_path):
+    values = publish(tmp_path / "in", kimi, None, with_transforms("weight_input", "weight_output"))
+    assert_read(tmp_path / "in", values, "w4a16")
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -69,6 +79,7 @@ def test_kimi_int4(tmp_path):
         (kimi_config(num_bits=3), "neither 4 nor 8"),
         (kimi_config(group_size=64), "weight_scale is BF16"),
         (kimi_config() | {"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
+        (with_transforms("weight_input", "input"), "transforms of the activations"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ({"quant_method": "awq"}, "no form that moeq knows for quant_method awq"),

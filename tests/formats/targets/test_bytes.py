@@ -75,6 +75,7 @@ BY_TARGET = {
         "w4a8-fp8": replace(AITER_W4A8, input_scale=(doubled,)),
         "w4a16": Recipe((64, 64), (f.W4A16,), (bf16, f.W4A16_SCALE)),
     },
+    "rocm-triton": {"bf16": Recipe((1, 1)), "mxfp4 mxfp4-a8 mxfp4-a4": replace(MX, scales=(e8m0, f.MXS))},
     "hopper": {
         **EVERY_CARD,
         "fp8-block fp8-block-ue8m0": Recipe((128, 128)),

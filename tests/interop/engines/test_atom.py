@@ -68,6 +68,7 @@ from atom.utils import envs, resolve_obj_by_qualname
 
 pytestmark = pytest.mark.interop
 
+CT = "compressed-tensors"
 FOR_FOUR_RANKS = {"num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": 260}
 
 
@@ -95,6 +96,7 @@ def load_unprocessed(folder, tp=1, rank=0):
         local_torch_dtype(torch.bfloat16),
         starting_from_zeros(),
         mock.patch("torch.cuda.Stream"),
+        mock.patch("atom.model_ops.moe.init_aiter_topK_meta_data"),  # the router's buffers, which it puts on a GPU
         mock.patch.object(Attention, "__new__", lambda *arguments, **keywords: torch.nn.Identity()),
     ):
         model = model_class(config)
@@ -108,6 +110,10 @@ def load_unprocessed(folder, tp=1, rank=0):
         fused = getattr(model, "load_fused_expert_weights", None)
         loader.load_model(model, str(folder), config.hf_config, load_fused_expert_weights_fn=fused)
     return model
+
+
+def is_listed(folder):
+    return "atom" in [one["engine"] for one in moeq.inspect(folder)["loads_in"]]
 
 
 def test_the_model_types_are_those_of_its_registry():
@@ -135,6 +141,36 @@ def test_it_loads_every_tensor_of_a_row(sources, row, static, group):
 def test_it_loads_every_tensor_of_other_families(sources, model_type, scheme):
     folder = sources.written(model_type, scheme, engine="atom")
     assert unloaded_tensors(load_unprocessed(folder), folder) == []
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("flags", [{}, {"dense": "fp8-channel"}], ids=str)
+def test_it_loads_compressed_tensors_of_other_families(sources, model_type, flags):
+    folder = sources.written(model_type, "fp8-channel", format=CT, **flags)
+    assert is_listed(folder) and unloaded_tensors(load_unprocessed(folder), folder) == []
+
+
+def test_a_layer_of_compressed_tensors_may_stay_unquantized(tmp_path):
+    recipe = {"scheme": "fp8-block", "format": CT, "layers": {0: "bf16"}}
+    moeq.quantize(Sources(tmp_path, layers=2)(), folder := tmp_path / "out", recipe=recipe)
+    assert is_listed(folder) and unloaded_tensors(load_unprocessed(folder), folder) == []
+
+
+def test_it_is_not_listed_for_a_second_scheme_in_compressed_tensors(sources):
+    folder = sources.written("qwen3_moe", "fp8-channel", format=CT, dense="fp8-block")
+    guess = Config(str(folder)).quant_config.get_layer_quant_config("model.layers.0.self_attn.o_proj")
+    assert guess.quant_type.name == "per_Token" and not is_listed(folder)
+
+
+def test_it_is_not_listed_for_release_1_s_pattern_which_it_finds_in_the_experts_names(sources, tmp_path):
+    def unanchor(config):
+        config["ignore"] = [name.replace("re:^", "re:") for name in config["ignore"]]
+
+    released = edited(sources.written("qwen3_moe", "fp8-channel", format=CT), tmp_path / "released", unanchor)
+    guess = Config(str(released)).quant_config.get_layer_quant_config("model.layers.0.mlp.experts")
+    assert guess.quant_type.name == "No" and not is_listed(released)
+    moeq.convert(released, tmp_path / "again", format=CT)
+    assert is_listed(tmp_path / "again")
 
 
 @pytest.mark.parametrize("target", TARGETS)
