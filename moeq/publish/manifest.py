@@ -187,11 +187,10 @@ def _secret_in(content: Content, local_paths: Collection[str]) -> str | None:
 def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) -> Record:
     """Return the record to publish, field by field, so that a field added later stays private until it is named."""
     recipe = dict(record.recipe)
-    if isinstance(texts := recipe.get("calibration"), list):
-        recipe["calibration"] = [_public_text(text, sent) for text in texts]
-    elif texts:
-        recipe["calibration"] = _public_text(texts, sent)
-    if "baseline" in recipe and not is_listed_model(recipe["baseline"]):
+    saved = saved_recipe(recipe)
+    if texts := [_public_text(str(text), sent) for text in saved.calibration]:
+        recipe["calibration"] = texts[0] if len(texts) == 1 else texts
+    if saved.baseline and not is_listed_model(saved.baseline):
         del recipe["baseline"]
     return Record(
         source=source.id,

@@ -26,6 +26,7 @@ def table_rows(file: Path | str, suffix: str, column: str | None) -> Iterator[Js
     import fsspec
 
     system = fsspec.filesystem("file") if isinstance(file, Path) else fsspec.filesystem("hf", skip_instance_cache=True)
+    unreadable: tuple[type[Exception], ...] = (*client_errors(), EOFError, zlib.error)  # pyarrow raises those kinds too
     try:
         if suffix == ".parquet":
             with system.open(file, "rb", compression="infer", block_size=BUFFER_BYTES) as data:
@@ -35,7 +36,7 @@ def table_rows(file: Path | str, suffix: str, column: str | None) -> Iterator[Js
                 yield from _csv_rows(lines, file)
     except UnicodeDecodeError:
         raise MoeqError(f'{file} is not UTF-8 text. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".') from None
-    except (*client_errors(), EOFError, zlib.error) as error:  # pyarrow's errors are among the client's kinds
+    except unreadable as error:
         raise MoeqError(
             f"Cannot read {file} ({explain(error)}). Check its name and your access, or fetch it again."
         ) from None
@@ -60,7 +61,7 @@ def _csv_rows(lines: Iterator[str], file: Path | str) -> Iterator[Json]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     top = next((line for line in lines if line.strip(",;\t \n")), "")
     delimiter = max("\t,;" if ".tsv" in Path(file).name.lower() else ",;\t", key=top.count)
-    reader = csv.reader(chain([top], lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(chain([top], lines), delimiter=delimiter, skipinitialspace=f"{delimiter} " in top, strict=True)
     try:
         names = [name.strip() for name in next(reader, [])]
         if len({name.lower() for name in names if name}) < sum(map(bool, names)):

@@ -63,6 +63,11 @@ def test_any_cell_comes_back(save, texts):
     assert contents(save("a.csv", as_csv([{"text": text} for text in texts]))) == texts
 
 
+def test_a_space_after_the_delimiter_is_text_unless_the_first_row_has_one_too(save):
+    assert contents(save("a.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
+    assert contents(save("a.csv", "id,text\n1,    indented\n")) == ["    indented"]
+
+
 def test_a_chat_is_a_chat_in_any_table(save):
     extras = {"image": b"one two three four five six seven", "day": datetime.date(2025, 1, 1)}
     assert contents(save("a.parquet", as_parquet([{"messages": CHAT, **extras}]))) == [Chat(CHAT)]
