@@ -232,6 +232,7 @@ def tiny_model(
     dtype=torch.bfloat16,
     tokenizer=False,
     seed=0,
+    uneven_norms=False,
     **overrides,
 ):
     """Saves the model as the Hub stores its family, and returns it. `overrides` go into its text config.
@@ -247,7 +248,7 @@ def tiny_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = model_class._from_config(config, dtype=dtype, experts_implementation="eager").eval()
-        _randomize(model, hidden, experts)
+        _randomize(model, hidden, experts, uneven_norms)
     _allow_for_old_transformers(model)
     model.save_pretrained(folder, save_original_format=model_type not in SAVED_AS_IN_MEMORY)
     if model_type in (*HUB_NAMES, *SAVED_TRANSPOSED):
@@ -277,7 +278,7 @@ def _as_released(file, model_type):
 
 
 @torch.no_grad()
-def _randomize(model, hidden, experts):
+def _randomize(model, hidden, experts, uneven_norms):
     """Products of unit size, and no bias or scale left at a value that would hide its being ignored."""
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape)
@@ -293,6 +294,8 @@ def _randomize(model, hidden, experts):
             tensor.copy_(noise * hidden**-0.5)
         elif name.endswith(("scale", "layernorm_2.weight")):
             tensor.copy_(1 + 0.2 * noise)
+        elif uneven_norms and name.endswith(".weight"):
+            tensor.add_(0.2 * noise)
 
 
 def save_tokenizer(folder):
