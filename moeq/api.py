@@ -37,6 +37,8 @@ def quantize(
     method: str | None = None,
     calibration: Texts | None = None,
     calibration_tokens: int | None = None,
+    text_column: str | None = None,
+    sequence_length: int | None = None,
     smooth: bool | None = None,
     static_activations: bool | None = None,
     shared_experts: bool | None = None,
@@ -69,6 +71,8 @@ def quantize(
         method=method,
         calibration=calibration,
         calibration_tokens=calibration_tokens,
+        text_column=text_column,
+        sequence_length=sequence_length,
         smooth=smooth,
         static_activations=static_activations,
         shared_experts=shared_experts,
@@ -135,6 +139,8 @@ def verify(
     quick: bool = False,
     text: Texts | None = None,
     tokens: int = 4096,
+    text_column: str | None = None,
+    sequence_length: int | None = None,
     max_kl: float | None = None,
     max_kl_p99: float | None = None,
     min_top1: float | None = None,
@@ -162,6 +168,8 @@ def verify(
         quick=quick,
         text=text,
         tokens=tokens,
+        text_column=text_column,
+        sequence_length=sequence_length,
         gates=Gates(max_kl, max_kl_p99, min_top1, baseline),
         recipe=recipe,
         weights_only=weights_only,
@@ -186,6 +194,8 @@ def compare(
     target: str | None = None,
     text: Texts | None = None,
     tokens: int = 4096,
+    text_column: str | None = None,
+    sequence_length: int | None = None,
     weights_only: bool = False,
     report: str | Path | None = None,
     device: str = "auto",
@@ -198,7 +208,18 @@ def compare(
 
     page = None if report is None else report_path(report)
     models = [model for given in checkpoints for model in ([given] if isinstance(given, str | Path) else given)]
-    options = MeasureOptions(against, engine, target, text, tokens, weights_only, device, stream)
+    options = MeasureOptions(
+        against=against,
+        engine=engine,
+        target=target,
+        text=text,
+        tokens=tokens,
+        text_column=text_column,
+        sequence_length=sequence_length,
+        weights_only=weights_only,
+        device=device,
+        stream=stream,
+    )
     result = compare_checkpoints(models, options)
     if page is not None:
         from moeq.comparison.page import render_comparison

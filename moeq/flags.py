@@ -68,8 +68,11 @@ Overwrite = Annotated[bool, switch("--overwrite", "Replace the files of an earli
 Distributed = Annotated[bool | None, typer.Option(help="Share the job among all ranks. On when torchrun starts moeq.")]
 AsJson = Annotated[bool, switch("--json", "Print the result as JSON.")]
 Texts = Annotated[
-    list[Path] | None, option("A .txt, .jsonl or .json file, one on the Hub, or `default`. Repeat it for more.", "TEXT")
+    list[Path] | None,
+    option("A text, JSON, CSV or Parquet file, a Hub dataset or `default`. Repeat it for more.", "TEXT"),
 ]
+TextColumn = Annotated[str | None, option("Read only this column of a text's records.", "NAME")]
+SequenceLength = Annotated[int | None, option("The tokens in a window of a text; 512 by default.", "N")]
 Tokens = Annotated[int, option("How much of each text to use.", "N")]
 Against = Annotated[
     str | None, option("The source, with any @REVISION. By default, the one in the record or the card.", "MODEL")

@@ -62,6 +62,8 @@ class Checks(_Strict):
     """Whether the whole model ran with its activations quantized, that is, without --weights-only."""
     text_sha256: str | None = None
     tokens: int = 0
+    sequence_length: int | None = None
+    """The tokens in a window, or None for the default."""
     max_kl: float | None = None
     max_kl_p99: float | None = None
     min_top1: float | None = None
@@ -78,6 +80,7 @@ class Checks(_Strict):
             and (self.with_activations or not other.with_activations)
             and other.text_sha256 in (None, self.text_sha256)
             and self.tokens >= other.tokens
+            and (self.sequence_length == other.sequence_length or not other.whole_model)
             and _is_within(self.max_kl, other.max_kl)
             and _is_within(self.max_kl_p99, other.max_kl_p99)
             and (self.min_top1 or 0) >= (other.min_top1 or 0)
@@ -95,9 +98,9 @@ class Checks(_Strict):
             words.append(f"--tp {self.tp} --ep {self.ep}")
         if self.tokens:
             words.append(f"--tokens {self.tokens}")
-        for gate in ("max_kl", "max_kl_p99", "min_top1", "baseline"):
-            if (value := getattr(self, gate)) is not None:
-                words.append(f"--{gate.replace('_', '-')} {value}")
+        for key in ("sequence_length", "max_kl", "max_kl_p99", "min_top1", "baseline"):
+            if (value := getattr(self, key)) is not None:
+                words.append(f"--{key.replace('_', '-')} {value}")
         command = f"`{' '.join(words)}`"
         return f"{command} on the same text" if self.text_sha256 else command
 

@@ -10,7 +10,6 @@ from moeq.checkpoint.record import read_record
 from moeq.comparison.result import CheckpointResult, CompareResult, LayerErrors, Ranked, TextComparison
 from moeq.device import choose_device
 from moeq.errors import InvalidArgument, MoeqError
-from moeq.modeling.text.digest import text_digest
 from moeq.pipeline.provenance import was_calibrated_on
 from moeq.verification.candidate import Candidate, check_measurable, prepare
 from moeq.verification.difference import kl_difference
@@ -24,14 +23,14 @@ def compare_checkpoints(models: Sequence[str | Path], options: MeasureOptions) -
     """Measure checkpoints on the same texts. Their files are not checked, and nothing is written to them."""
     if len(models) < 2:
         raise InvalidArgument("compare takes two checkpoints or more. For one alone, use `moeq verify`.")
-    digests = {name: text_digest(text) for name, text in options.texts.items()}
+    digests = options.digests
     device = choose_device(options.device)
     checkpoints = [Checkpoint.open(model, weights=False) for model in models]
     sources = [open_source(one, read_record(one.folder), options.against) for one in checkpoints]
     originals = list(map(check_measurable, checkpoints, sources))
     names = short_names(checkpoints)
     candidates = [prepare(one, original, options, device) for one, original in zip(checkpoints, originals, strict=True)]
-    measured = compare_models(candidates, list(options.texts.values()), options.tokens, device)
+    measured = compare_models(candidates, options, device)
 
     by_name = dict(zip(names, candidates, strict=True))
     texts = [

@@ -39,8 +39,7 @@ def _update_file(findings: Findings, record: Record) -> None:
         for checks in _passed_checks(findings):
             accuracy = accuracy.after_pass(checks, measurement)
     if measurement is not None:
-        tokens = findings.options.tokens
-        series = {series_key(text.sha256, tokens): text.series for text in findings.texts if text.series}
+        series = {series_key(text.sha256, findings.options): text.series for text in findings.texts if text.series}
         accuracy = replace(accuracy, series=series)
     if accuracy != before:
         write_accuracy(findings.location.folder, accuracy)

@@ -23,13 +23,13 @@ class Baseline:
     """The KLs on each text, if there is no source."""
 
 
-def series_key(text_sha256: str, tokens: int) -> str:
-    """Return the name under which moeq-accuracy.json keeps the KLs on some tokens of a text."""
-    return f"{text_sha256}:{tokens}"
+def series_key(text_sha256: str, options: MeasureOptions) -> str:
+    """Return the name under which moeq-accuracy.json keeps the KLs on the part of a text that the options choose."""
+    return f"{text_sha256}:{options.tokens}:{options.window}"
 
 
-def open_baseline(name: str | Path, options: MeasureOptions, digests: list[str]) -> Baseline:
-    """Open a baseline for the texts with these digests, and read no weights.
+def open_baseline(name: str | Path, options: MeasureOptions) -> Baseline:
+    """Open a baseline for the options' texts, and read no weights.
 
     `--against` is its source only if it names none itself: another fine-tune would inflate its KL, and open the gate.
     """
@@ -43,7 +43,7 @@ def open_baseline(name: str | Path, options: MeasureOptions, digests: list[str])
         if record is None or (source.original is not None and not source.changes):
             return Baseline(checkpoint, check_measurable(checkpoint, source), [])
         recorded = _recorded_series(checkpoint, record, options, arithmetic.operands)
-        keys = [series_key(digest, options.tokens) for digest in digests]
+        keys = [series_key(digest, options) for digest in options.digests.values()]
         if recorded.keys() >= set(keys):
             return Baseline(checkpoint, None, [recorded[key] for key in keys])
         cause = "has changed" if source.changes else "is not at hand"

@@ -11,7 +11,6 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import read_record
 from moeq.device import choose_device
 from moeq.errors import MoeqError, RunError
-from moeq.modeling.text.digest import text_digest
 from moeq.pipeline.provenance import changed_inputs, was_calibrated_on
 from moeq.pipeline.recipe import GATE_KEYS, load_recipe, saved_recipe
 from moeq.verification.arithmetic import choose_arithmetic
@@ -77,7 +76,8 @@ def _choose_gates(findings: Findings) -> Gates:
 
 def _read_texts(findings: Findings) -> None:
     """Read the whole-model pass's texts before the long checks, so that a bad one is refused at once."""
-    findings.texts = [TextFindings(name, path, text_digest(path)) for name, path in findings.options.texts.items()]
+    options = findings.options
+    findings.texts = [TextFindings(name, path, options.digests[name]) for name, path in options.texts.items()]
     for text in findings.texts:
         text.is_calibration = findings.record is not None and was_calibrated_on(findings.record, text.sha256)
         if text.is_calibration:
@@ -105,7 +105,7 @@ def _open_other_models(findings: Findings, checkpoint: Checkpoint) -> None:
         with suppress(MoeqError):  # a recipe that cannot be read names no text
             findings.notes += changed_inputs(findings.record, None)
     if findings.gates.baseline is not None:
-        findings.baseline = open_baseline(findings.gates.baseline, options, [text.sha256 for text in findings.texts])
+        findings.baseline = open_baseline(findings.gates.baseline, options)
         if findings.baseline.source is None:
             findings.notes.append("The baseline could not be run against its source, so its recorded KLs were used.")
 

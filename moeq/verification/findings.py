@@ -13,6 +13,7 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import Record
 from moeq.errors import MoeqError
 from moeq.modeling.text.files import TextPath
+from moeq.modeling.text.windows import WINDOW_TOKENS
 from moeq.verification.arithmetic import VerifiedArithmetic
 from moeq.verification.baseline import Baseline
 from moeq.verification.gates import Gates
@@ -148,6 +149,7 @@ class Findings:
             "with_activations": not self.options.weights_only,
             "text_sha256": text.sha256,
             "tokens": self.options.tokens,
+            "sequence_length": None if self.options.window == WINDOW_TOKENS else self.options.window,
             "baseline": gates.baseline and Path(gates.baseline).name,
             **{key: limit for key, limit in gates.limits.items() if limit < math.inf},
         }

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from moeq.errors import InvalidArgument
+from moeq.modeling.text.digest import text_digest
 from moeq.modeling.text.files import VERIFY_TEXT, TextPath
 from moeq.modeling.text.sources import Texts, text_name, texts_of
+from moeq.modeling.text.windows import WINDOW_TOKENS
 from moeq.verification.gates import Gates
 
 DEFAULT_TOKENS = 4096
@@ -24,13 +26,20 @@ class MeasureOptions:
     target: str | None = None
     text: Texts | None = None
     tokens: int = DEFAULT_TOKENS
+    text_column: str | None = None
+    sequence_length: int | None = None
     weights_only: bool = False
     device: str = "auto"
     stream: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.tokens < 2:
-            raise InvalidArgument(f"--tokens is {self.tokens}, but must be 2 or more.")
+        if min(self.tokens, self.window) < 2:
+            raise InvalidArgument("--tokens and --sequence-length start from 2.")
+
+    @property
+    def window(self) -> int:
+        """The most tokens in a window of a text."""
+        return WINDOW_TOKENS if self.sequence_length is None else self.sequence_length
 
     @cached_property
     def texts(self) -> dict[str, TextPath]:
@@ -39,6 +48,11 @@ class MeasureOptions:
         names = [DEFAULT_TEXT_NAME if text == VERIFY_TEXT else text_name(text) for text in texts]
         numbered = (f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1))
         return dict(zip(numbered, texts, strict=True))
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Each text's SHA-256, by its name. Asking for them reads every text, and so refuses a bad one."""
+        return {name: text_digest(text, self.text_column) for name, text in self.texts.items()}
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def check_on_text(findings: Findings, checkpoint: Checkpoint, device: str) -> No
     try:
         if source and baseline and baseline.source:
             candidates.append(prepare(baseline.checkpoint, baseline.source, options, device))
-        ours, *others = compare_models(candidates, [text.path for text in findings.texts], options.tokens, device)
+        ours, *others = compare_models(candidates, options, device)
     except (UnsupportedModel, UnknownActivation) as error:
         findings.why_unmeasured = "moeq cannot run this model or its tokenizer, as the note says"
         findings.notes.append(f"Only the quick checks were made. {error}")
@@ -77,7 +77,7 @@ def _take_figures(
     text.tokens, text.figures, text.series = on_text.tokens, on_text.figures, on_text.series
     shown_by = findings.checks_on(text)
     if record and source and not text.is_calibration:
-        text.is_calibration = repeats_calibration(record, source, text.path, findings.options.tokens)
+        text.is_calibration = repeats_calibration(record, source, text.path, findings.options)
         if text.is_calibration:
             findings.warn_of_calibration_text(text)
     if on_text.layers:

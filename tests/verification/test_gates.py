@@ -1,5 +1,6 @@
 """The gates, several texts, the baseline, and inputs that have changed since a checkpoint was made."""
 
+import json
 import shutil
 
 import pytest
@@ -111,3 +112,19 @@ def test_a_changed_source_or_calibration_text_is_named_as_the_cause(source, tmp_
     assert not accuracy_of(out).failures
     with pytest.raises(MoeqError, match="has changed since"):
         moeq.compare(out, shutil.copytree(out, tmp_path / "copy"))
+
+
+def test_a_column_and_a_length_choose_the_windows(out, tmp_path, capsys):
+    words = "Each token goes to a few experts. " * 9
+    (table := tmp_path / "rows.csv").write_text(f"question,answer\n{words},Some other words stand here too.\n")
+    (plain := tmp_path / "plain.txt").write_text(words)
+    flags = ["--text", table, "--text-column", "question", "--tokens", TOKENS, "--sequence-length", 32, "--json"]
+    result = json.loads(run_moeq(capsys, "verify", out, *flags, "--max-kl", 0)[1])
+    assert (
+        result["kl"]
+        == moeq.verify(out, text=plain, tokens=TOKENS, sequence_length=32)["kl"]
+        < result["kl_worst_window"]
+    )
+    whole = moeq.verify(out, text=plain, tokens=TOKENS)
+    assert whole["kl"] == pytest.approx(whole["kl_worst_window"]) != result["kl"]
+    assert "--sequence-length 32" in str(accuracy_of(out).failures[0])

@@ -13,13 +13,13 @@ from moeq.checkpoint.accuracy import KlSeries
 from moeq.errors import MoeqError
 from moeq.modeling.adapter import quiet
 from moeq.modeling.replace_experts import stored_bytes
-from moeq.modeling.text.files import TextPath
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
 from moeq.verification.candidate import Candidate
 from moeq.verification.difference import kl_series
+from moeq.verification.options import MeasureOptions
 from moeq.verification.result import Figures, FirstTokens
 from moeq.verification.source import identity
 from moeq.verification.whole_model.forced_layers import ForcedLayers
@@ -69,7 +69,7 @@ class ModelComparison(NamedTuple):
 
 
 def compare_models(
-    candidates: Sequence[Candidate], texts: Sequence[TextPath], tokens: int, device: torch.device | str
+    candidates: Sequence[Candidate], options: MeasureOptions, device: torch.device | str
 ) -> list[ModelComparison]:
     """Run each checkpoint and its source on the texts. A source that several share is run once, beside them all.
 
@@ -80,7 +80,7 @@ def compare_models(
         groups[identity(candidate.source) if candidate.source else place].append(place)
     results: dict[int, ModelComparison] = {}
     for places in groups.values():
-        side_by_side = _SideBySide([candidates[place] for place in places], texts, tokens, device)
+        side_by_side = _SideBySide([candidates[place] for place in places], options, device)
         results.update(zip(places, side_by_side.run(), strict=True))
         del side_by_side  # before the next group's embeddings are loaded
     return [results[place] for place in range(len(candidates))]
@@ -89,12 +89,13 @@ def compare_models(
 class _SideBySide:
     """One source and the checkpoints that were made from it, or one checkpoint that has none."""
 
-    def __init__(
-        self, candidates: Sequence[Candidate], texts: Sequence[TextPath], tokens: int, device: torch.device | str
-    ) -> None:
+    def __init__(self, candidates: Sequence[Candidate], options: MeasureOptions, device: torch.device | str) -> None:
         source = candidates[0].source
         self.candidates, self.tokenizer = candidates, load_tokenizer(source or candidates[0].checkpoint)
-        self.texts = [token_windows(text, self.tokenizer, tokens) for text in texts]
+        self.texts = [
+            token_windows(text, self.tokenizer, options.tokens, options.window, options.text_column)
+            for text in options.texts.values()
+        ]
         if min(windows.shape[1] for windows in self.texts) < 2:
             raise MoeqError("One token is too few to measure a model. Give a longer text, or more --tokens.")
         self.runs = [ModelRun(candidate.checkpoint, candidate.arithmetic, device) for candidate in candidates]

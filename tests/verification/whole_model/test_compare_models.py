@@ -14,6 +14,7 @@ from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
 from moeq.verification.arithmetic import choose_arithmetic
 from moeq.verification.candidate import Candidate
+from moeq.verification.options import MeasureOptions
 from moeq.verification.whole_model.compare_models import compare_models
 from tests.support.models import tiny_model
 
@@ -37,7 +38,7 @@ def candidate(folder, name):
 
 
 def compare(folder, text, name="changed", tokens=100):
-    return compare_models([candidate(folder, name)], [text], tokens, "cpu")[0].texts[0]
+    return compare_models([candidate(folder, name)], MeasureOptions(text=text, tokens=tokens), "cpu")[0].texts[0]
 
 
 def changed_copy(source, folder, change):
@@ -176,9 +177,9 @@ def test_activations_are_quantized_as_the_scheme_says(tmp_path, text):
         moeq.quantize(tmp_path / "source", scheme=scheme, output=tmp_path / scheme)
     weights_alone = compare(tmp_path, text, "mxfp4")
     a4 = candidate(tmp_path, "mxfp4-a4")
-    assert compare_models([replace(a4, arithmetic=a4.arithmetic.weights_only())], [text], 100, "cpu")[0].texts == [
-        weights_alone
-    ]
+    assert compare_models(
+        [replace(a4, arithmetic=a4.arithmetic.weights_only())], MeasureOptions(text=text, tokens=100), "cpu"
+    )[0].texts == [weights_alone]
     assert compare(tmp_path, text, "mxfp4-a4").figures["kl"] > 1.2 * weights_alone.figures["kl"] > 0
 
 
@@ -187,7 +188,7 @@ def test_cuda_gives_the_cpus_figures(tmp_path, text):
     tiny_model("mixtral", tmp_path / "source", tokenizer=True)
     moeq.quantize(tmp_path / "source", scheme="mxfp4", output=tmp_path / "changed", device="cpu")
     on_cpu = compare(tmp_path, text, tokens=1024)
-    (result,) = compare_models([candidate(tmp_path, "changed")], [text], 1024, "cuda")
+    (result,) = compare_models([candidate(tmp_path, "changed")], MeasureOptions(text=text, tokens=1024), "cuda")
     (on_gpu,) = result.texts
     assert result.backend == "triton"
     # The kernels round activations to bf16, whose error is a thirtieth of MXFP4's but can tip a router's choice.
