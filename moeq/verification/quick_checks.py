@@ -14,7 +14,13 @@ from moeq.verification.layers.compare_linears import linear_differences
 from moeq.verification.structure.kv_cache import kv_cache_problems
 from moeq.verification.structure.side_files import SideFileComparison, changed_since_written, unreadable_files
 from moeq.verification.structure.stored_values import StoredValueCheck
-from moeq.verification.structure.tensors import Difference, copy_differences, layer_mismatches, loading_problems
+from moeq.verification.structure.tensors import (
+    Difference,
+    copy_differences,
+    dropped_prediction_layers,
+    layer_mismatches,
+    loading_problems,
+)
 from moeq.verification.transforms.discovery import embedding_name, find_transforms
 from moeq.verification.transforms.other_tensors import explained_names, maybe_transformed, router_problems
 
@@ -76,6 +82,9 @@ def _compare_with_source(
     if transforms is None:
         return [difference.message for difference in differences]
     findings.transforms, findings.transformed_experts = transforms, experts.transformed
+    if dropped := dropped_prediction_layers(checkpoint, source):
+        findings.warnings.append("The source's layers of multi-token prediction were left out, so none can be served.")
+        differences = [difference for difference in differences if difference.missing not in dropped]
     return _not_transformed(findings, checkpoint, source, differences)
 
 

@@ -90,9 +90,9 @@ def _known_paths(findings: Findings) -> list[Path]:
     if findings.source.model is not None:
         paths.append(findings.source.model.folder)
     if findings.record is not None:
-        calibration = findings.record.recipe.get("calibration")
-        names = [findings.record.source, *(calibration if isinstance(calibration, list) else [calibration])]
-        paths += [Path(str(name)) for name in names]
+        calibration, baseline = map(findings.record.recipe.get, ("calibration", "baseline"))
+        texts = calibration if isinstance(calibration, list) else [calibration]
+        paths += [Path(str(name)) for name in (findings.record.source, baseline, *texts)]
     paths += [Path(str(text.path)).absolute() for text in findings.texts]
     paths.append(Path(findings.gates.baseline or ""))
     absolute = [path for path in paths if path.is_absolute() and path.name]

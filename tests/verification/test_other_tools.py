@@ -183,6 +183,22 @@ def test_awq_and_gptq_are_verified(method, source, tmp_path):
         assert moeq.verify(broken, against=against, quick=True)["problems"][0].startswith("Expert 2 of layer 1")
 
 
+def test_a_head_that_was_untied_and_prediction_layers_that_were_dropped_are_no_faults(source, tmp_path):
+    tensors = load_all(source)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    folder = pack(save_beside(source, tmp_path / "untied", tensors), tmp_path / "theirs")
+    del tensors["lm_head.weight"]
+    tensors |= {name: torch.ones(2, 2) for name in ("model.layers.2.eh_proj.weight", "mtp.fc.weight")}
+    tied = save_beside(source, tmp_path / "tied", tensors, tie_word_embeddings=True)
+    result = moeq.verify(folder, against=tied, quick=True)
+    assert result["problems"] == [] and "multi-token prediction" in result["warnings"][0]
+
+    half = damaged(folder, tmp_path / "half", lambda own: own.update({"mtp.fc.weight": torch.ones(2, 2)}))
+    assert "eh_proj.weight of the source is missing" in moeq.verify(half, against=tied, quick=True)["problems"][0]
+    wrong = damaged(folder, tmp_path / "wrong", lambda own: own["lm_head.weight"][7].neg_())
+    assert "lm_head.weight should be a copy" in moeq.verify(wrong, against=tied, quick=True)["problems"][0]
+
+
 def test_an_expert_that_may_have_died_is_only_a_warning(made, tmp_path):
     folder = damaged(
         made["plain"], tmp_path / "dead", lambda tensors: tensors[f"{EXPERT}.up_proj.weight_scale"].div_(1000)

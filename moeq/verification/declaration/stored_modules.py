@@ -4,17 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from moeq.checkpoint.layers import LAYER_NUMBER, Layer
+from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.families import language_config
 from moeq.families.family import tensor_name
 from moeq.formats.schemes import QuantSpec, Scheme, identify
 from moeq.formats.widening import WIDENED
+from moeq.verification.structure.tensors import is_for_prediction
 
-NEVER_QUANTIZED = re.compile(
-    r"emb|norm|router|(^|\.)(wte|gate|shared_expert_gate|weights_proj)$|\.compressor\.|(^|[._])(mtp|nextn)([._]|$)"
-)
-"""Matches what engines build unquantized whatever a config says, and prediction layers, which they load on request."""
+NEVER_QUANTIZED = re.compile(r"emb|norm|router|(^|\.)(wte|gate|shared_expert_gate|weights_proj)$|\.compressor\.")
+"""Matches what engines build unquantized whatever a config says."""
 LM_HEAD = re.compile(r"(^|\.)(lm_head|head)$")
 
 
@@ -61,22 +60,17 @@ def stored_modules(checkpoint: Checkpoint, with_head: bool) -> list[StoredModule
 
 
 def _unquantized_linears(checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield the name of each unquantized linear that an engine could be told to quantize."""
+    """Yield the name of each unquantized linear that an engine could be told to quantize.
+
+    Engines load prediction layers only on request.
+    """
     family = checkpoint.family
     routers = {tensor_name(layer.name, family.router) for layer in checkpoint.layers} if family else set()
     num_layers = language_config(checkpoint.config).get("num_hidden_layers")
     for name in checkpoint.others:
         is_matrix = name.endswith(".weight") and len(checkpoint.tensors[name].shape) == 2
-        if not is_matrix or name in routers or _is_past_the_last_layer(name, num_layers):
+        if not is_matrix or name in routers or is_for_prediction(name, num_layers):
             continue
         module = name.removesuffix(".weight")
         if not NEVER_QUANTIZED.search(module):
             yield module
-
-
-def _is_past_the_last_layer(name: str, num_layers: object) -> bool:
-    """Return whether a tensor is in a layer beyond the config's count, as those of multi-token prediction are."""
-    number = LAYER_NUMBER.search(name)
-    if number is None or ".layers." not in name or type(num_layers) is not int:
-        return False
-    return int(number[1]) >= num_layers

@@ -22,7 +22,8 @@ def linear_differences(
     quantized = source.linears | checkpoint.linears
     for module in list(quantized):
         if not all(has_tensor(side, f"{module}.weight") for side in (checkpoint, source)):
-            yield Difference(f"Module {module} is in only one of the checkpoint and its source.")
+            missing = f"{module}.weight" if module in source.linears else None
+            yield Difference(f"Module {module} is in only one of the checkpoint and its source.", missing=missing)
             del quantized[module]
     for module, linear in source.linears.items():
         weight = checkpoint.tensors.get(f"{module}.weight")

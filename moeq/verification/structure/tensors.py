@@ -16,6 +16,7 @@ from moeq.formats.dtypes import WEIGHT_ELEMENTS
 from moeq.verification.structure.kv_cache import copied_names
 
 VALUES_PER_READ = 1 << 23
+PREDICTION = re.compile(r"(^|[._])(mtp|nextn)([._]|$)")
 NORM_WEIGHT = re.compile(r"norm[^.]*\.weight$")
 
 
@@ -25,6 +26,24 @@ class Difference(NamedTuple):
     message: str
     values_of: str | None = None
     """The name of a tensor outside the routed experts that differs only in its values, as a transform would make it."""
+    missing: str | None = None
+    """The name of a tensor that only the source has."""
+
+
+def is_for_prediction(name: str, num_layers: object) -> bool:
+    """Return whether a tensor is in a layer of multi-token prediction, by its name or its layer's number."""
+    number = LAYER_NUMBER.search(name)
+    is_past_the_last = number and ".layers." in name and type(num_layers) is int and int(number[1]) >= num_layers
+    return bool(is_past_the_last or PREDICTION.search(name))
+
+
+def dropped_prediction_layers(checkpoint: Checkpoint, source: Checkpoint) -> set[str]:
+    """Return the source's tensors of multi-token prediction, if the checkpoint has none, as transformers saves."""
+    num_layers = language_config(source.config).get("num_hidden_layers")
+    if any(is_for_prediction(name, num_layers) for name in checkpoint.tensors):
+        return set()
+    names = [*source.others, *(f"{module}.weight" for module in source.linears)]
+    return {name for name in names if is_for_prediction(name, num_layers)}
 
 
 def norm_names(checkpoint: Checkpoint, layer: Layer) -> Iterator[str]:
@@ -85,7 +104,7 @@ def copy_differences(
     with source.prefetch(source.tensor_ranges(names)):
         for name in names:
             if name not in ours:
-                yield Difference(f"Tensor {name} of the source is missing.")
+                yield Difference(f"Tensor {name} of the source is missing.", missing=name)
                 continue
             if name not in theirs:
                 yield Difference(f"Tensor {name} is not in the source.")
