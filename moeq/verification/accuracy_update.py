@@ -56,7 +56,7 @@ def _passed_checks(findings: Findings) -> list[Checks]:
     passed = [Checks()]
     if findings.source.model is not None and findings.has_true_source:
         on_texts = [findings.checks_on(text, findings.gates) for text in findings.texts if text.tokens]
-        passed = on_texts or [findings.quick_checks()]
+        passed = on_texts if on_texts and findings.source.original else [findings.quick_checks()]
     return [checks.model_copy(update={"tp": findings.options.tp, "ep": findings.options.ep}) for checks in passed]
 
 

@@ -10,7 +10,7 @@ from moeq.errors import MoeqError
 from moeq.verification.arithmetic import choose_arithmetic
 from moeq.verification.candidate import check_measurable
 from moeq.verification.options import MeasureOptions
-from moeq.verification.source import open_source
+from moeq.verification.source import open_source, was_rounded_by_moeq
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def open_baseline(name: str | Path, options: MeasureOptions) -> Baseline:
         record = read_record(checkpoint.folder)
         arithmetic = choose_arithmetic(checkpoint, options.engine, options.target)
         source = open_source(checkpoint, record, None)
-        if source.original is None and record is None and options.against is not None:
+        if source.original is None and not was_rounded_by_moeq(record) and options.against is not None:
             source = open_source(checkpoint, record, options.against)
         if record is None or (source.original is not None and not source.changes):
             return Baseline(checkpoint, check_measurable(checkpoint, source), [])

@@ -46,8 +46,8 @@ def run_checks(location: Location, options: VerifyOptions) -> Findings:
             check_on_text(findings, checkpoint, device)
     if (changed := findings.changed_tensors) and not findings.changes_judged:
         findings.warnings.append(
-            f"{len(changed):,} tensors, such as {changed[0]}, differ from the source's, as after smoothing or "
-            "rotation. Only running the whole model can judge them, and that was not done."
+            f"Tensors outside the experts differ from the source's, as after smoothing or rotation: {changed[0]} and "
+            f"{len(changed) - 1:,} more. Only running the whole model can judge them, and that was not done."
         )
     _check_gates(findings)
     return findings

@@ -121,7 +121,7 @@ def _take_other_findings(findings: Findings, ours: ModelComparison) -> None:
     findings.fail(ours.problems, findings.checks_on(findings.texts[0]))
     if findings.changed_tensors:
         findings.notes.append(
-            f"Outside the experts, {len(findings.changed_tensors):,} tensors differ from the source's, as after "
+            f"Tensors outside the experts ({len(findings.changed_tensors):,}) differ from the source's, as after "
             "smoothing or rotation. They were judged by what their layers compute on the text."
         )
         findings.changes_judged = True

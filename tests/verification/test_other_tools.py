@@ -1,6 +1,7 @@
 """Anyone's checkpoint passes if it is sound, however it was transformed, and each planted fault is named."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -157,6 +158,19 @@ def test_routers_that_the_smoothing_forgot_are_named(made, source, tmp_path):
     folder = damaged(made["smoothed"], tmp_path / "damaged", lambda tensors: tensors.update(routers))
     problems = moeq.verify(folder, against=source, quick=True)["problems"]
     assert [problem.split(", a router, was not")[0] for problem in problems] == [f"Tensor {name}" for name in routers]
+
+
+def test_shared_experts_that_the_smoothing_forgot_are_found_though_they_are_copies(made, source, tmp_path):
+    copies = {name: one for name, one in load_all(source).items() if re.search("shared_expert|attn|input_layer", name)}
+    folder = damaged(made["smoothed"], tmp_path / "damaged", lambda tensors: tensors.update(copies))
+    problems = moeq.verify(folder, against=source, tokens=TOKENS)["problems"]
+    assert [problem[:7] for problem in problems] == ["Layer 0", "Layer 1"] and "post_attention_layernorm" in problems[0]
+
+
+def test_two_wrong_tensors_do_not_pass_for_a_transform(made, source, tmp_path):
+    names = "model.embed_tokens.weight", "lm_head.weight"
+    folder = damaged(made["plain"], tmp_path / "damaged", lambda tensors: [tensors[name][:9].zero_() for name in names])
+    assert len(moeq.verify(folder, against=source, quick=True)["problems"]) == 2
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from moeq.checkpoint.layers import LAYER_NUMBER, Layer
+from moeq.checkpoint.layers import BESIDE_THE_MODEL, LAYER_NUMBER, Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
+from moeq.families import language_config
 from moeq.families.family import tensor_name
+from moeq.families.roles import EMBEDDING
 from moeq.verification.bounds import UNROUNDED_LIMIT, relative_distance
+from moeq.verification.structure.tensors import is_for_prediction
 from moeq.verification.transforms.basis import Transforms
 from moeq.verification.transforms.discovery import embedding_name
 
@@ -39,13 +42,12 @@ def router_problems(checkpoint: Checkpoint, source: Checkpoint, transforms: Tran
             )
 
 
-def explained_names(checkpoint: Checkpoint, source: Checkpoint, transforms: Transforms) -> set[str | None]:
-    """Return the tensors that the transforms were found from, and the routers, which are judged under them."""
-    names = {basis.norm for basis in transforms.by_layer.values()}
-    names.update(name for _, name in _routers(checkpoint, source, transforms))
-    if transforms.stream.is_changed:
-        names.add(embedding_name(checkpoint))
-    return names - {None}
+def explained_names(checkpoint: Checkpoint, source: Checkpoint, transforms: Transforms) -> set[str]:
+    """Return the embeddings that a rotation was found from, and the routers, which `router_problems` judges."""
+    names = {name for _, name in _routers(checkpoint, source, transforms)}
+    if transforms.stream.is_changed and (embedding := embedding_name(checkpoint)):
+        names.add(embedding)
+    return names
 
 
 def maybe_transformed(changed: Sequence[str], checkpoint: Checkpoint, transforms: Transforms) -> list[str]:
@@ -53,23 +55,32 @@ def maybe_transformed(changed: Sequence[str], checkpoint: Checkpoint, transforms
 
     A transform changes one tensor to make up for another, and a tool treats its layers alike. So a tensor is wrong if
     nothing else in its layer has changed, or if it alone there is of a kind that has changed in no other layer.
+    Embeddings, towers and prediction layers are never excused, since no pass could judge them.
     """
+    num_layers = language_config(checkpoint.config).get("num_hidden_layers")
+    changed = [name for name in changed if not (_is_outside(name) or is_for_prediction(name, num_layers))]
     if transforms.stream.is_changed:
-        return list(changed)
+        return changed
+    norms = {basis.norm for basis in transforms.by_layer.values()}  # the experts make up for these; the rest may not
     of_kind = Counter(map(_kind, changed))
-    odd_in_layer = Counter(layer_of(name) for name in changed if of_kind[_kind(name)] == 1)
+    odd_in_layer = Counter(layer_of(name) for name in changed if of_kind[_kind(name)] == 1 and name not in norms)
     in_layer = Counter(map(layer_of, changed))
     quantized_layers = set(map(layer_of, checkpoint.linears))  # rounding hides a mild change of scale there
-    smoothed_layers = {layer_of(name) for name in transforms.by_layer}
 
     def has_counterpart(name: str) -> bool:
         layer = layer_of(name)
+        if name in norms:
+            return True
         if of_kind[_kind(name)] == 1:
             return odd_in_layer[layer] > 1
         is_norm = name in checkpoint.tensors and len(checkpoint.tensors[name].shape) == 1
-        return in_layer[layer] > 1 or layer in smoothed_layers or (is_norm and layer in quantized_layers)
+        return in_layer[layer] > 1 or (is_norm and layer in quantized_layers)
 
     return list(filter(has_counterpart, changed))
+
+
+def _is_outside(name: str) -> bool:
+    return bool(BESIDE_THE_MODEL.search(name) or EMBEDDING.search(name.removesuffix(".weight")))
 
 
 def _kind(name: str) -> str:
