@@ -38,8 +38,7 @@ class Call(NamedTuple):
 def find_norm_folds(model: LayerwiseModel, windows: Tensor) -> dict[str, NormFold]:
     """Return the fold of each MoE layer that reads a norm, by name, or none at all if folding changes the model."""
     tokens, source = windows[:1, :PROBE_TOKENS], model.checkpoint
-    shapes = {name: source.tensors[name].shape for name in source.others}
-    shapes |= {f"{module}.weight": linear.shape for module, linear in source.linears.items()}
+    shapes = source.other_shapes
     candidates = {layer.name: _candidates(layer, shapes) for layer in source.layers}
 
     calls: dict[str, Call] = {}

@@ -119,6 +119,12 @@ class Checkpoint:
         """The names of the files that hold the tensors."""
         return sorted({tensor.file for tensor in self._shard_set.tensors.values()})
 
+    @property
+    def other_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor outside the routed experts, as if it were not quantized."""
+        shapes = {name: self.tensors[name].shape for name in self.others}
+        return shapes | {f"{module}.weight": linear.shape for module, linear in self.linears.items()}
+
     @cached_property
     def side_files(self) -> SideFiles:
         """The files beside the weights, config.json among them. Those of a Hub model are all present after `fetch`."""
@@ -151,9 +157,7 @@ class Checkpoint:
 
         Opening does not check this, since a part of a model is enough to inspect it or to run one of its layers.
         """
-        shapes = {name: self.tensors[name].shape for name in self.others}
-        shapes |= {f"{module}.weight": linear.shape for module, linear in self.linears.items()}
-        if problem := next(loading_problems(self.config, self.family, self.layers, shapes), None):
+        if problem := next(loading_problems(self.config, self.family, self.layers, self.other_shapes), None):
             raise MoeqError(
                 f"{self.location.model} cannot be loaded as a model: {problem}. "
                 "Fetch or export it again, or mend config.json."

@@ -121,6 +121,8 @@ def summary_text(result: Result) -> str:
     }
     if method := result["method"]:
         facts["Experts"] += f"; by {method}"
+    if smoothed := result.get("smoothed_layers"):
+        facts["Experts"] += f"; {counted(smoothed, 'layer')} smoothed"
     if cache := result["kv_cache"]:
         facts["KV cache"] = kv_cache_text(cache)
     if widened := result["widened_modules"]:

@@ -78,7 +78,8 @@ def _summary_if_finished(draft: Plan, work: WorkFolder, overwrite: bool) -> Json
     """Return the summary of the output, if an earlier run has finished this very job and no other has begun since."""
     if overwrite or work.is_begun or (plan := finished_plan(draft, work.output)) is None:
         return None
-    return summarize(plan, work.output) | {"up_to_date": True, "device": None, "coverage": None}
+    unmeasured = dict.fromkeys(("device", "coverage", "smoothed_layers"))
+    return summarize(plan, work.output) | {"up_to_date": True, **unmeasured}
 
 
 def _is_worth_a_gpu(job: Job) -> bool:

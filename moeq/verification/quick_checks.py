@@ -6,6 +6,7 @@ from moeq.checkpoint.accuracy import ANY_VERIFY
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import damaged_shards
 from moeq.display.text import counted
+from moeq.errors import MoeqError
 from moeq.families import UnknownActivation, activation_of
 from moeq.verification.declaration.check import declaration_problems
 from moeq.verification.findings import Findings
@@ -23,6 +24,7 @@ from moeq.verification.structure.tensors import (
 )
 from moeq.verification.transforms.discovery import embedding_name, find_transforms
 from moeq.verification.transforms.other_tensors import explained_names, maybe_transformed, router_problems
+from moeq.verification.transforms.recorded import with_recorded_smoothing
 
 
 def check_files(findings: Findings, checkpoint: Checkpoint, device: torch.device) -> None:
@@ -61,6 +63,11 @@ def _compare_with_source(
         return mismatches
 
     record = None if is_another_tools else findings.record
+    if record is not None:
+        try:
+            source, findings.transforms = with_recorded_smoothing(checkpoint, record, source)
+        except MoeqError as error:
+            return [str(error)]
     is_rtn = record is not None and record.method == "nearest" and findings.source.is_recorded
     transforms = find_transforms(checkpoint, source, device) if is_another_tools else None
     experts = ExpertComparison(stored_values, source, findings.arithmetic.schemes, device, is_rtn, transforms)

@@ -59,11 +59,13 @@ def test_a_dead_rank_fails_the_job_and_more_ranks_finish_it_with_one_processs_by
     assert file_bytes(out) == file_bytes(tmp_path / "alone") and len(list(tmp_path.iterdir())) == 2
 
 
-def test_ranks_share_a_layers_experts_for_gptq(tmp_path):
+def test_ranks_share_a_layers_experts_for_gptq_and_its_smoothing(tmp_path):
     tiny_model("qwen3_moe", source := tmp_path / "source", tokenizer=True)
-    flags = ["--scheme", "mxfp4", "--calibration", "default", "--calibration-tokens", "512"]
+    flags = ["--scheme", "mxfp4", "--smooth", "--calibration", "default", "--calibration-tokens", "512"]
     assert quantize_on(2, source, "-o", tmp_path / "out", *flags)["method"] == "gptq"
-    moeq.quantize(source, tmp_path / "alone", scheme="mxfp4", calibration="default", calibration_tokens=512)
+    moeq.quantize(
+        source, tmp_path / "alone", scheme="mxfp4", smooth=True, calibration="default", calibration_tokens=512
+    )
     together, alone = (moeq.verify(tmp_path / name, quick=True) for name in ("out", "alone"))
     assert together["passed"]
     for ours, theirs in zip(together["layers"], alone["layers"], strict=True):
