@@ -72,6 +72,8 @@ def _differences(plan: Plan, saved: Record, output: Path) -> Iterator[str]:
     job, recorded = plan.job, {**(saved.files or {}), **saved.shards}
     if changes := changes_between(_origin(saved), _origin(make_record(job))):
         yield changes
+    if not (saved.revision or saved.source_fingerprint):  # a conversion has the record of the checkpoint that it read
+        yield "the source may have changed: its record has neither a commit nor a fingerprint to tell by"
     if job.source.location.revision is None:
         # A fingerprint only samples the weights. Nobody can set a file's ctime back.
         finished_at = (output / RECORD).stat().st_mtime_ns

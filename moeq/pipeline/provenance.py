@@ -151,6 +151,6 @@ def _with_choices_spelled_out(recipe: Recipe, job: Job) -> Recipe:
 def _scheme_settings(scheme: Scheme) -> Json:
     """Return the keys by which a recipe names a scheme: `scheme`, and `group_size` if that is not the preset's."""
     preset = SCHEMES.get(scheme.name, SCHEMES["bf16"])
-    if preset.weights.element.is_integer and scheme.weights.block != preset.weights.block:
+    if preset.takes_group_size(scheme.weights.block[1]) and scheme.weights.block != preset.weights.block:
         return {"scheme": preset.name, "group_size": scheme.weights.block[1]}
     return {"scheme": preset.name}

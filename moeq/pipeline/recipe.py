@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainVali
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError, look_up, suggestion
 from moeq.families.roles import Role
+from moeq.formats.elements import INT8
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme, scheme_named
 from moeq.json_types import Json
 from moeq.modeling.text.calibration_set import CalibrationSet
@@ -235,9 +236,11 @@ class Recipe:
         group_size = own.get("group_size", self.group_size if scheme.name == self.scheme else None)
         if group_size is not None and scheme.weights.block != (1, group_size):
             # Engines run int8 weights on int8 activations only with one scale per row.
-            per_row_only = scheme.activations is not None and not scheme.weights.element.is_packed
+            per_row_only = scheme.activations is not None and scheme.weights.element == INT8
             if per_row_only or not scheme.takes_group_size(group_size):
-                raise MoeqError(f"{scheme.name} fixes its own blocks. --group-size is for the int4 schemes and w8a16.")
+                raise MoeqError(
+                    f"{scheme.name} fixes its own blocks. --group-size is for the int4 schemes, w8a16 and fp8-channel."
+                )
             scheme = scheme.with_group(group_size)
         if static and scheme.activations is not None:
             return scheme.with_static_activations()

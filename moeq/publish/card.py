@@ -1,5 +1,6 @@
 """The model card: where the checkpoint came from, how it was made, how accurate it is and how to run it."""
 
+import math
 import re
 import shlex
 from collections import Counter
@@ -99,6 +100,8 @@ def _sections(address: Address, record: Record, checkpoint: Checkpoint, inherite
         failures=accuracy.failures,
         measurement=accuracy.measurement,
         figures=_figures(accuracy),
+        texts=len(accuracy.series),
+        missed_gates=_missed_gates(record, accuracy.measurement) if accuracy.measurement else [],
         verify=_verify_command(model, record, accuracy.measurement),
         recipe=recipe_yaml(record.recipe).decode().partition("\n")[2],
         recipe_file=RECIPE,
@@ -132,10 +135,24 @@ def _figures(accuracy: Accuracy) -> dict[str, str]:
     if accuracy.measurement is None:
         return {}
     values = accuracy.measurement.model_dump()
-    return {
+    figures = {
         label: "not finite" if values[key] is None else format(values[key], style)
         for key, (label, style) in ACCURACY_ROWS.items()
     }
+    if stretches := [kl for series in accuracy.series.values() for kl in series.kl]:
+        figures[f"Mean KL on the worst of {len(stretches)} stretches of text"] = format(max(stretches), ".4g")
+    return figures
+
+
+def _missed_gates(record: Record, measured: Measurement) -> list[str]:
+    """Return the recipe's gates that the figures miss. A verify may have had looser ones."""
+    recipe, kl_p99 = saved_recipe(record.recipe), math.inf if measured.kl_p99 is None else measured.kl_p99
+    missed = {
+        "max_kl": recipe.max_kl is not None and measured.kl > recipe.max_kl,
+        "max_kl_p99": recipe.max_kl_p99 is not None and kl_p99 > recipe.max_kl_p99,
+        "min_top1": (measured.top1_agreement or 0) < (recipe.min_top1 or 0),
+    }
+    return [f"{gate}: {record.recipe[gate]}" for gate, is_missed in missed.items() if is_missed]
 
 
 def _verify_command(model: str, record: Record, measurement: Measurement | None) -> str:

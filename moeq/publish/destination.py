@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from moeq.checkpoint.index import INDEX
-from moeq.checkpoint.record import ACCURACY, RECORD, Record
+from moeq.checkpoint.record import ACCURACY, RECORD, SMOOTHING, Record
 from moeq.errors import MoeqError, RunError
 from moeq.formats.checkpoints.registry import QUANT_CONFIG_FILES
 from moeq.publish.manifest import UploadManifest
@@ -14,6 +14,7 @@ from moeq.publish.repository import MAIN, Repository
 from moeq.publish.source_repo import SourceRepo
 
 SHARD_NAME = re.compile(r"model(?:(?:\.safetensors)?-\d+-of-\d+)?\.safetensors", re.ASCII)
+RANK_FOLDER = re.compile(r"^rank\d+/")
 SOURCE_ACCESS = {
     "public": "the source is public",
     "gated": "the source is gated",
@@ -73,7 +74,8 @@ def stale_files(repository: Repository, manifest: UploadManifest) -> list[str]:
     """Return an earlier model's files that the upload lacks, and that loaders or readers would take for its own."""
 
     def is_stale(name: str) -> bool:
-        if name in (INDEX, ACCURACY, *QUANT_CONFIG_FILES) or SHARD_NAME.fullmatch(name):
+        own_name = RANK_FOLDER.sub("", name)
+        if name in (ACCURACY, SMOOTHING, *QUANT_CONFIG_FILES) or own_name == INDEX or SHARD_NAME.fullmatch(own_name):
             return True
         return name in repository.uploaded and is_model_file(name)
 

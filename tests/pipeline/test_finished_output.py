@@ -11,7 +11,9 @@ from moeq.display.checkpoint import summary_text
 from moeq.errors import MoeqError
 from moeq.pipeline.recipe import load_recipe
 from tests.support.models import tiny_model
+from tests.support.stand_in_hub import stand_in_hub
 from tests.support.tiny import file_bytes, tiny_checkpoint
+from tests.support.uploads import REPO, SOURCE
 
 JOB = {"scheme": "w4a16", "group_size": 64, "max_shard_size": "300kB"}
 
@@ -117,6 +119,25 @@ def test_a_conversion_is_finished_only_for_the_same_checkpoint_and_layout(source
     refused("group_size changed", moeq.convert, other, converted, target="hopper")
     flip_a_bit(next(out.glob("model-00001*")))
     refused("has been written to", moeq.convert, out, converted, target="hopper")
+
+
+def test_two_uploads_that_name_no_source_are_not_taken_for_one(tmp_path):
+    with stand_in_hub(tmp_path / "hf"):
+        for week in (0, 1):
+            moeq.quantize(tiny_checkpoint(tmp_path / f"source{week}", seed=week), tmp_path / str(week), **JOB)
+            moeq.upload(tmp_path / str(week), REPO)
+            if week == 0:
+                moeq.convert(REPO, tmp_path / "converted", target="hopper")
+        refused("the source may have changed", moeq.convert, REPO, tmp_path / "converted", target="hopper")
+
+
+def test_a_source_on_the_hub_is_known_by_its_commit(tiny, tmp_path):
+    with stand_in_hub(tmp_path / "hf") as hub:
+        hub.put(SOURCE, tiny)
+        moeq.quantize(SOURCE, out := tmp_path / "out", stream=True, **JOB)
+        assert is_left_alone(moeq.quantize, SOURCE, out, **JOB)
+        hub.put(SOURCE, tiny)
+        refused("the source changed from", moeq.quantize, SOURCE, out, **JOB)
 
 
 @pytest.mark.parametrize("cut_short", [False, True])

@@ -96,3 +96,10 @@ def test_an_upload_names_no_text_or_baseline_that_readers_cannot_find(model, tex
         published = json.loads(hub.repos[REPO].files["moeq.json"])["recipe"]
     assert published["calibration"] == ["default", "unpublished-text", "unpublished-text"]
     assert (published["max_kl"], published.get("baseline")) == (0.5, SOURCE if baseline == SOURCE else None)
+
+
+def test_a_saved_recipe_keeps_the_group_size_of_fp8(tiny, tmp_path):
+    moeq.quantize(tiny, out := tmp_path / "out", scheme="fp8-channel", group_size=32)
+    moeq.quantize(tiny, tmp_path / "again", recipe=out / RECIPE)
+    assert file_bytes(tmp_path / "again") == file_bytes(out)
+    assert {layer.codec.scheme.weights.block for layer in Checkpoint.open(out).layers} == {(1, 32)}

@@ -71,6 +71,28 @@ def test_figures_against_another_copy_and_a_pass_before_a_failure_stay_off_the_c
     assert "It passed" not in text and "It failed a check" in text
 
 
+def test_the_card_shows_the_worst_of_several_texts_and_of_their_windows(hub, tmp_path):
+    tiny_model("qwen3_moe", tmp_path / "source", layers=1, tokenizer=True)
+    moeq.quantize(tmp_path / "source", out := tmp_path / "out", scheme="mxfp4")
+    secret = ["Some confidential words that fill all of the windows. " * 4]
+    texts = moeq.verify(out, text=["default", secret], tokens=128, sequence_length=16)["texts"]
+    text = card_of(out).text
+    assert "Of the 2 texts" in text and f"per token | {max(one['kl'] for one in texts):.4g} |" in text
+    assert f"16 stretches of text | {max(one['kl_worst_window'] for one in texts):.4g} |" in text
+    assert "confidential" not in text
+
+
+@pytest.mark.parametrize(
+    ("gate", "met", "missed"), [("max_kl", 0.1, 0.01), ("max_kl_p99", 0.1, 0.01), ("min_top1", 0.01, 0.1)]
+)
+def test_an_earlier_pass_is_no_pass_of_a_stricter_gate(hub, source, tmp_path, gate, met, missed):
+    moeq.quantize(source, out := tmp_path / "out", recipe={"scheme": "fp8", gate: met})
+    verified(out)
+    assert "It passed." in card_of(out).text
+    moeq.quantize(source, out, recipe={"scheme": "fp8", gate: missed})
+    assert "It passed." not in card_of(out).text and f"miss the recipe's `{gate}: {missed}`" in card_of(out).text
+
+
 def test_figures_from_a_quantized_source_say_so(hub, tmp_path):
     tiny_model("qwen3_moe", tmp_path / "source", layers=1, tokenizer=True)
     moeq.quantize(tmp_path / "source", tmp_path / "once", scheme="mxfp4")

@@ -9,6 +9,7 @@ import moeq
 from moeq.checkpoint.accuracy import Checks
 from moeq.checkpoint.record import ACCURACY
 from moeq.errors import MoeqError, RunError
+from tests.support.models import tiny_model
 from tests.support.tiny import file_bytes
 from tests.support.uploads import REPO, SOURCE, WRITES, everything_sent, verified, weights, write
 
@@ -189,3 +190,14 @@ def test_a_released_checkpoint_is_uploaded_whole(hub, request, tmp_path, name):
     folder = shutil.copytree(request.config.rootpath / "tests/data/v1" / name, tmp_path / name)
     assert moeq.upload(folder, REPO)["files"] == sorted([*file_bytes(folder), "README.md"])
     assert moeq.verify(REPO, quick=True)["passed"]
+
+
+def test_the_folders_of_an_earlier_uploads_ranks_go(hub, tmp_path):
+    sizes = {"hidden": 128, "intermediate": 256, "experts": 4, "moe_k": 2, "tokenizer": True}
+    tiny_model("ernie4_5_moe", source := tmp_path / "source", **sizes, tie_word_embeddings=False)
+    flags = {"scheme": "w4a8-fp8"}
+    for tp in (2, 1):
+        moeq.quantize(source, out := tmp_path / str(tp), engine="fastdeploy", tp=tp, **flags)
+        assert (out / "rank1").is_dir() == (tp == 2)
+        moeq.upload(out, REPO)
+        assert weights(hub.repos[REPO].files) == weights(file_bytes(out))

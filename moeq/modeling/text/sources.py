@@ -22,7 +22,6 @@ _NAME = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 
-
 Texts = TextPath | Sequence[TextPath | Sequence[str]]
 """What `texts_of` takes."""
 
