@@ -23,7 +23,7 @@ VALUES_AT_ONCE = 2**26
 
 def random_experts(shape, scheme_name, device="cuda"):
     """Return a stack of Gaussian experts, whose weights keep activations near unit size."""
-    scheme = chosen_scheme(scheme_name, None, static=scheme_name == "fp8-tensor")
+    scheme = chosen_scheme(scheme_name, None, (1.0, 1.0) if scheme_name == "fp8-tensor" else None)
     generator = torch.Generator(device).manual_seed(0)
     hidden, inner = shape.hidden_size, shape.intermediate_size
     w13 = _random_matrices(scheme.weights, shape.num_experts, 2 * inner, hidden, generator)

@@ -6,20 +6,15 @@ import torch
 from torch import Tensor
 
 from moeq.errors import MoeqError
-from moeq.formats.casts import TORCH_DTYPES, decode, round_to
-from moeq.formats.elements import E2M1, E4M3, E8M0, ElementType
+from moeq.formats.casts import decode, round_to
+from moeq.formats.elements import E4M3, E8M0, ElementType
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import PLAIN_FLOATS, WHOLE, QuantSpec, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
-from moeq.loading.from_floats import with_input_scales
+from moeq.loading.from_floats import InputScales, Pair, checked_smooth_scales, with_input_scales
+from moeq.runtime.arguments import CODE_DTYPES
 from moeq.runtime.checks import check_tensor
 from moeq.runtime.expert_stack import ExpertStack
-
-CODE_DTYPES = TORCH_DTYPES | {E2M1: torch.float4_e2m1fn_x2}
-"""The torch dtype of each element type that has one. Codes of up to 8 bits may also come as uint8."""
-
-Pair = Sequence[Tensor | None]
-"""Two tensors: that of w13, and that of w2."""
 
 
 def experts_from_codes(
@@ -29,7 +24,8 @@ def experts_from_codes(
     biases: Pair,
     scheme: Scheme,
     activation: Activation,
-    input_scales: Sequence[float] | None,
+    input_scales: InputScales | None,
+    smooth_scales: Pair,
 ) -> ExpertStack:
     """Return a stack of experts from w13 [E, 2I, H], gate first, or [E, I, H] with no gate, and w2 [E, H, I]."""
     if len(global_scales) != 2 or len(biases) != 2:
@@ -48,7 +44,7 @@ def experts_from_codes(
     weights = Expert(gate[0] if gate else None, up, down)
     if input_scales is not None:
         weights = with_input_scales(weights, input_scales)
-    return ExpertStack(weights, scheme, activation)
+    return ExpertStack(weights, scheme, activation, checked_smooth_scales(smooth_scales, weights, scheme))
 
 
 def _as_bytes(name: str, codes: Tensor, element: ElementType) -> Tensor:

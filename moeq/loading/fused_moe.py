@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from moeq.checkpoint.reader import Checkpoint
+from moeq.checkpoint.record import read_record
 from moeq.checkpoint.streaming import open_streaming
 from moeq.device import choose_device
 from moeq.errors import MoeqError
 from moeq.formats.schemes import Scheme
 from moeq.loading.block import load_block_parts, routed_only_parts
-from moeq.loading.from_codes import Pair, experts_from_codes
-from moeq.loading.from_floats import GateUpDown, build_experts, build_shared_expert, chosen_scheme
+from moeq.loading.from_codes import experts_from_codes
+from moeq.loading.from_floats import GateUpDown, InputScales, Pair, build_experts, build_shared_expert, chosen_scheme
 from moeq.loading.layer_options import LayerOptions
-from moeq.loading.parallel import parallel_context, partial_sum_parts
+from moeq.loading.parallel import parallel_context, parts_of_rank
+from moeq.loading.quantize_at_load import QuantizeAtLoad
 from moeq.loading.routed import load_for_backend
 from moeq.runtime.backends.registry import BackendRequest
 from moeq.runtime.expert_stack import ExpertStack
@@ -35,6 +37,10 @@ class FusedMoE(MoELayer):
         backend: BackendRequest = "auto",
         *,
         revision: str | None = None,
+        scheme: str | None = None,
+        group_size: int | None = None,
+        input_scales: InputScales | None = None,
+        count_tokens: bool = False,
         routing_function: RoutingFunction | None = None,
         routed_only: bool = False,
         tp: int = 1,
@@ -45,23 +51,27 @@ class FusedMoE(MoELayer):
         group: "torch.distributed.ProcessGroup | None" = None,
         reduce_results: bool = True,
         rank: int | None = None,
+        cut_shared: bool = False,
     ) -> "FusedMoE":
         """Load one MoE layer from a folder or a Hub id, in any format and layout. Only that layer's bytes are read.
 
-        The device defaults to the GPU, if there is one. `routed_only` is for an engine that has its own router and
-        shared experts. The keywords from `tp` on share the layer out among ranks, as docs/parallel.md describes.
+        The device defaults to the GPU, if there is one. With a `scheme`, 16-bit routed experts are quantized by RTN as
+        they are read. `routed_only` is for an engine that has its own router and shared experts. The keywords from `tp`
+        on share the layer out among ranks, as docs/parallel.md describes.
         """
-        checkpoint = path if isinstance(path, Checkpoint) else open_streaming(os.fspath(path), revision)
+        checkpoint = _opened(path, revision)
         if checkpoint.family and checkpoint.family.output_norm:
             raise MoeqError(
                 f"{checkpoint.family.name} normalises each expert's output before the weighted sum, which FusedMoE "
                 "does not. Load the whole model with `import moeq.hf`, which does."
             )
-        device = _checked_device(device)
+        device, found = _checked_device(device), checkpoint.layer(layer)
+        rounding = QuantizeAtLoad.of(found, scheme, group_size, input_scales)
         parallel = None
         if tp != 1 or ep != 1 or any(option is not None for option in (dispatch, capacity, placement, group, rank)):
             parallel = parallel_context(
-                checkpoint.layer(layer),
+                found.shape,
+                (rounding or found).scheme,
                 tp=tp,
                 ep=ep,
                 dispatch=dispatch,
@@ -70,12 +80,13 @@ class FusedMoE(MoELayer):
                 group=group,
                 reduce_results=reduce_results,
                 rank=rank,
+                cut_shared=cut_shared,
             )
         parts = routed_only_parts(checkpoint, layer) if routed_only else load_block_parts(checkpoint, layer, device)
-        if parallel is not None and not reduce_results:
-            parts = partial_sum_parts(parts, parallel)
+        if parallel is not None:
+            parts = parts_of_rank(parts, parallel)
         return cls(
-            load_for_backend(checkpoint, layer, device, backend, parallel),
+            load_for_backend(checkpoint, layer, device, backend, parallel, rounding),
             parts.router,
             parts.shared,
             parts.shared_gate,
@@ -86,7 +97,23 @@ class FusedMoE(MoELayer):
             after=parts.after,
             routing_function=routing_function,
             parallel=parallel,
+            count_tokens=count_tokens,
         )
+
+    @staticmethod
+    def calibration_counts(
+        path: str | os.PathLike[str] | Checkpoint, layer: int = 0, *, revision: str | None = None
+    ) -> Tensor:
+        """Return the tokens, int64 [E], that each of a layer's experts got in calibration. No weight is read."""
+        checkpoint = _opened(path, revision)
+        found, record = checkpoint.layer(layer), read_record(checkpoint.folder)
+        counts = None if record is None else (record.expert_counts or {}).get(found.name)
+        if counts is None or len(counts) != found.shape.count:
+            raise MoeqError(
+                f"{checkpoint.location.model} records no counts for the {found.shape.count} experts of {found.name}. "
+                "Quantize it with a calibrated method such as gptq, or count your own tokens with count_tokens=True."
+            )
+        return torch.tensor(counts, dtype=torch.int64)
 
     @classmethod
     def from_tensors(
@@ -98,7 +125,8 @@ class FusedMoE(MoELayer):
         biases: GateUpDown | None = None,
         scheme: str | None = None,
         group_size: int | None = None,
-        input_scales: tuple[float, float] | None = None,
+        input_scales: InputScales | None = None,
+        smooth_scales: Pair = (None, None),
         **options: Any,
     ) -> "FusedMoE":
         """Build a layer from float weights, on their device: gate and up [E, I, H], and down [E, H, I].
@@ -106,9 +134,9 @@ class FusedMoE(MoELayer):
         They are quantized by RTN if a `scheme` is named. `options` are the fields of `LayerOptions`.
         """
         layer = LayerOptions(**options)
-        chosen = chosen_scheme(scheme, group_size, static=input_scales is not None)
-        routed = build_experts((gate, up, down), biases, chosen, layer.build_activation(), input_scales)
-        return cls._around(routed, layer, chosen, input_scales)
+        chosen = chosen_scheme(scheme, group_size, input_scales)
+        routed = build_experts((gate, up, down), biases, chosen, layer.build_activation(), input_scales, smooth_scales)
+        return cls._around(routed, layer, chosen)
 
     @classmethod
     def from_quantized(
@@ -121,7 +149,8 @@ class FusedMoE(MoELayer):
         scheme: str,
         group_size: int | None = None,
         global_scales: Pair = (None, None),
-        input_scales: tuple[float, float] | None = None,
+        input_scales: InputScales | None = None,
+        smooth_scales: Pair = (None, None),
         biases: Pair = (None, None),
         **options: Any,
     ) -> "FusedMoE":
@@ -130,25 +159,21 @@ class FusedMoE(MoELayer):
         The gate's rows come first, and nothing is rounded. `options` are the fields of `LayerOptions`.
         """
         layer = LayerOptions(**options)
-        chosen = chosen_scheme(scheme, group_size, static=input_scales is not None)
+        chosen = chosen_scheme(scheme, group_size, input_scales)
         if chosen is None:
             raise MoeqError("Codes need their scheme, such as scheme='fp8-block'.")
         codes, scales = (w13, w2), (w13_scale, w2_scale)
         routed = experts_from_codes(
-            codes, scales, global_scales, biases, chosen, layer.build_activation(), input_scales
+            codes, scales, global_scales, biases, chosen, layer.build_activation(), input_scales, smooth_scales
         )
-        return cls._around(routed, layer, chosen, input_scales)
+        return cls._around(routed, layer, chosen)
 
     @classmethod
-    def _around(
-        cls, routed: ExpertStack, layer: LayerOptions, scheme: Scheme | None, input_scales: Sequence[float] | None
-    ) -> "FusedMoE":
-        """Return the layer around some routed experts, whose `scheme` and `input_scales` a shared expert may take."""
+    def _around(cls, routed: ExpertStack, layer: LayerOptions, scheme: Scheme | None) -> "FusedMoE":
+        """Return the layer around some routed experts, whose `scheme` a shared expert may take."""
         router, shared = layer.build_router(routed), None
-        if layer.shared is not None and layer.quantize_shared:
-            shared = build_shared_expert(layer.shared, routed, scheme, input_scales)
-        elif layer.shared is not None:
-            shared = build_shared_expert(layer.shared, routed)
+        if layer.shared is not None:
+            shared = build_shared_expert(layer.shared, routed, scheme if layer.quantize_shared else None)
         moe = cls(
             routed,
             router,
@@ -157,8 +182,13 @@ class FusedMoE(MoELayer):
             layer.backend,
             expert_map=layer.expert_map,
             routing_function=layer.routing_function,
+            count_tokens=layer.count_tokens,
         )
         return moe.to(routed.device)
+
+
+def _opened(path: str | os.PathLike[str] | Checkpoint, revision: str | None) -> Checkpoint:
+    return path if isinstance(path, Checkpoint) else open_streaming(os.fspath(path), revision)
 
 
 def _checked_device(requested: str | torch.device | None) -> torch.device:

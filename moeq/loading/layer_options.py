@@ -37,6 +37,7 @@ class LayerOptions:
     shared_gate: Tensor | None = None
     quantize_shared: bool = False
     expert_map: Tensor | None = None
+    count_tokens: bool = False
     backend: BackendRequest = "auto"
 
     def build_activation(self) -> Activation:

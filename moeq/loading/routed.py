@@ -16,39 +16,59 @@ from moeq.families import activation_of
 from moeq.formats.checkpoints.native import target_mismatch
 from moeq.formats.checkpoints.native_config import stacked_names
 from moeq.formats.codec import ExpertCodec
-from moeq.formats.moe import rank_share
 from moeq.formats.tensor import Expert
+from moeq.loading.quantize_at_load import QuantizeAtLoad
 from moeq.runtime.backends.choice import stored_targets
 from moeq.runtime.backends.registry import BackendRequest
+from moeq.runtime.expert_stack import channel_share
 from moeq.runtime.lazy_stack import LazyStack, ReadExperts
 from moeq.runtime.parallel.dispatch import ParallelContext
 from moeq.runtime.stored_stack import AnyStack, StoredStack, stored_name
 
 
 def load_for_backend(
-    checkpoint: Checkpoint, layer: int, device: torch.device, backend: BackendRequest, parallel: ParallelContext | None
+    checkpoint: Checkpoint,
+    layer: int,
+    device: torch.device,
+    backend: BackendRequest,
+    parallel: ParallelContext | None,
+    rounding: QuantizeAtLoad | None = None,
 ) -> AnyStack:
     """Return a layer's routed experts, or this rank's share of them, in the form that is the least work to pack."""
-    stored = _load_stored(checkpoint, layer, device, backend, parallel)
-    return stored or _open_lazily(checkpoint, layer, device, parallel)
+    stored = None if rounding else _load_stored(checkpoint, layer, device, backend, parallel)
+    return stored or _open_lazily(checkpoint, layer, device, parallel, rounding)
 
 
 def _open_lazily(
-    checkpoint: Checkpoint, layer: int, device: torch.device, parallel: ParallelContext | None
+    checkpoint: Checkpoint,
+    layer: int,
+    device: torch.device,
+    parallel: ParallelContext | None,
+    rounding: QuantizeAtLoad | None,
 ) -> LazyStack:
     """Return a layer's routed experts, or this rank's share of them, to be read when they are packed."""
     found = checkpoint.layer(layer)
-    largest = _largest_input_scales(checkpoint, found)
     read: ReadExperts = partial(_read_whole, checkpoint, found)
+    if rounding is None:
+        scheme, largest = found.scheme, _largest_input_scales(checkpoint, found)
+    else:
+        scheme, largest = rounding.scheme, rounding.largest_input_scales
+        read = partial(rounding.read, read, device)
+
     count = found.shape.count
     if parallel is not None:
-        read = partial(_read_share, checkpoint, found, parallel, largest)
-        count = len(parallel.partition.placement[parallel.rank // parallel.partition.tp])
-    return LazyStack.of(read, count, found.scheme, activation_of(checkpoint.config, layer), largest, device)
+        ep_rank, tp_rank = divmod(parallel.rank, parallel.partition.tp)
+        if rounding is None and found.codec.tp == parallel.partition.tp:
+            read = partial(_read_rank, checkpoint, found, tp_rank)
+        else:
+            read = partial(_cut, read, parallel.partition.channels[tp_rank])
+        experts = parallel.partition.placement[ep_rank]
+        read, count = partial(_read_placed, read, experts, {} if scheme.expert_input_scales else largest), len(experts)
+    return LazyStack.of(read, count, scheme, activation_of(checkpoint.config, layer), largest, device)
 
 
 def _largest_input_scales(checkpoint: Checkpoint, layer: Layer) -> dict[str, float]:
-    """Return each projection's largest static input scale in the whole layer, which is the one that it runs on."""
+    """Return each projection's largest static input scale in the whole layer."""
     suffixes = tuple(one.suffix for _, fields in layer.codec.fields for one in fields if one.part == "input_scale")
     if not suffixes:
         return {}
@@ -63,30 +83,29 @@ def _read_whole(checkpoint: Checkpoint, layer: Layer, indexes: Sequence[int]) ->
             yield checkpoint.read_expert(layer, index).map(as_tensor)
 
 
-def _read_share(
-    checkpoint: Checkpoint,
-    layer: Layer,
-    parallel: ParallelContext,
-    input_scales: Mapping[str, float],
-    positions: Sequence[int],
-) -> Iterator[Expert[Tensor]]:
-    """Yield a rank's channels of some of its experts, with the layer's `input_scales`, which may be another rank's.
-
-    Only those channels are read if the checkpoint was cut for this `tp`.
-    """
-    partition = parallel.partition
-    ep_rank, tp_rank = divmod(parallel.rank, partition.tp)
-    indexes, is_cut = [partition.placement[ep_rank][position] for position in positions], layer.codec.tp == partition.tp
-    with checkpoint.prefetch(checkpoint.expert_ranges(layer, indexes, tp_rank if is_cut else None)):
+def _read_rank(checkpoint: Checkpoint, layer: Layer, tp_rank: int, indexes: Sequence[int]) -> Iterator[Expert[Tensor]]:
+    """Yield one rank's channels of some experts, from a checkpoint that was cut for it. No others are read."""
+    with checkpoint.prefetch(checkpoint.expert_ranges(layer, indexes, tp_rank)):
         for index in indexes:
-            if is_cut:
-                share = layer.codec.decode_rank(layer.name, index, checkpoint.read, tp_rank)
-            else:
-                share = rank_share(checkpoint.read_expert(layer, index), tp_rank, partition.channels[tp_rank])
-            matrices = share.map(as_tensor).projections
-            for name, scale in input_scales.items():
-                matrices[name] = replace(matrices[name], input_scale=torch.full((1, 1), scale, dtype=torch.float32))
-            yield Expert.of(matrices)
+            yield layer.codec.decode_rank(layer.name, index, checkpoint.read, tp_rank).map(as_tensor)
+
+
+def _cut(read: ReadExperts, channels: range, indexes: Sequence[int]) -> Iterator[Expert[Tensor]]:
+    """Yield some channels of experts that are read whole."""
+    for expert in read(indexes):
+        yield channel_share(expert, channels)
+
+
+def _read_placed(
+    read: ReadExperts, experts: Sequence[int], input_scales: Mapping[str, float], positions: Sequence[int]
+) -> Iterator[Expert[Tensor]]:
+    """Yield some of a rank's `experts`, with the `input_scales` that the layer runs on, which may be another rank's."""
+    for expert in read([experts[position] for position in positions]):
+        matrices = expert.projections
+        for name in input_scales.keys() & matrices.keys():
+            scale = torch.full((1, 1), input_scales[name], dtype=torch.float32)
+            matrices[name] = replace(matrices[name], input_scale=scale)
+        yield Expert.of(matrices)
 
 
 def _load_stored(
@@ -109,12 +128,13 @@ def _load_stored(
     if parallel is not None:
         ep_rank, tp_rank = divmod(parallel.rank, tp)
         indexes = parallel.partition.placement[ep_rank]
+    takes_largest = parallel is not None and not codec.scheme.expert_input_scales  # which may be another rank's
     tensors = {}
     for weight_name, fields in codec.fields:
         for field in fields:
             name = weight_name.module(found.name, rank=tp_rank) + field.suffix
             stored = tensors[stored_name(name)] = _read_experts(checkpoint, name, codec.shape.count, indexes, device)
-            if parallel is not None and field.part == "input_scale":  # the layer runs on the largest of any rank
+            if takes_largest and field.part == "input_scale":
                 stored.view(torch.float32).fill_(float(checkpoint.read(name).view(np.float32).max()))
     share = _codec_of_share(codec, len(indexes), tp_rank)
     return StoredStack(target, share, tensors, activation_of(checkpoint.config, layer))

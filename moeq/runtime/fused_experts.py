@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from moeq.errors import MoeqError
-from moeq.formats.schemes import Scheme
-from moeq.runtime.backends.base import Backend, PackedWeights
+from moeq.formats.schemes import QuantSpec, Scheme
+from moeq.runtime.backends.base import Backend, PackedWeights, refusal_of_codes
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.gradients import refuse_backward
+from moeq.runtime.tokens import QuantizedTokens, Tokens, quantize_tokens
 
 SCHEME_KEY = "scheme"
 """The key under which a state holds the description of its scheme."""
@@ -30,15 +31,29 @@ class FusedExperts(nn.Module):
         self.buffer_names: dict[str, str] = {}
         self._hold(packed, in_place=False)
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """Return the weighted sum [T, H] of the chosen experts' outputs, from the backend's `fused_experts`."""
         tracked = x.requires_grad or topk_weights.requires_grad
         if tracked and not (self.backend.differentiable and self.template.scheme.activations is None):
             out = self.forward(x.detach(), topk_ids, topk_weights.detach(), expert_map)
-            return refuse_backward(out, x, topk_weights)
+            return refuse_backward(out, x if isinstance(x, Tensor) else None, topk_weights)
         return self.backend.fused_experts(
             x, self.packed, topk_ids, topk_weights, expert_map=expert_map, weight_on_input=self.weight_on_input
         )
+
+    @property
+    def token_spec(self) -> QuantSpec | None:
+        """The spec to which tokens can be rounded ahead of a call, with the same result for every expert, or None."""
+        return None if self.refusal_of_codes or self.template.has_own_input_scales else self.template.scheme.activations
+
+    def quantize(self, x: Tensor, absmax: Tensor | None = None) -> QuantizedTokens:
+        """Round tokens to `token_spec`. `absmax` stands in for their own where one dynamic scale covers them all."""
+        spec = self.token_spec
+        if spec is None:
+            reason = self.refusal_of_codes or "each expert has its own static scale"
+            raise MoeqError(f"This layer's tokens cannot be quantized ahead of a call: {reason}. Give x as floats.")
+        input_scale = self.packed.tensors["up.input_scale"].view(torch.float32).max() if spec.static else None
+        return quantize_tokens(x, spec, input_scale, absmax)
 
     @property
     def packed(self) -> PackedWeights:
@@ -71,6 +86,8 @@ class FusedExperts(nn.Module):
             if in_place and buffer in held and held[buffer].shape == tensor.shape:
                 tensor = held[buffer].copy_(tensor)
             self.register_buffer(buffer, tensor, persistent=False)
+        self.refusal_of_codes = refusal_of_codes(self.backend, packed, self.weight_on_input)
+        """The reason why the experts take no `QuantizedTokens`, or None if they do."""
 
     def check_state(self, state: Mapping[str, Tensor], prefix: str) -> None:
         """Refuse a state whose tensors under `prefix` are of another scheme or shape."""
@@ -133,6 +150,7 @@ class FusedExperts(nn.Module):
 
 
 def _describe_scheme(experts: ExpertStack) -> dict[str, Any]:
-    """Return the scheme as JSON, with each matrix's element type, since unquantized ones can differ in that."""
+    """Return the scheme as JSON, with each matrix's element type, which can differ, and which inputs are smoothed."""
     elements = {name: matrix.spec.element.name for name, matrix in experts.weights.projections.items()}
-    return experts.scheme.to_json() | {"elements": elements}
+    smoothed = {"smoothed": list(experts.smooth_scales)} if experts.smooth_scales else {}
+    return experts.scheme.to_json() | {"elements": elements} | smoothed

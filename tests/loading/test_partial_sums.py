@@ -5,6 +5,7 @@ import torch
 
 import moeq
 from moeq import FusedMoE
+from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
 from tests.support.interop import relative_error
 from tests.support.models import tiny_model
@@ -34,6 +35,18 @@ def test_the_ranks_outputs_add_up_to_the_layers(tmp_path, model_type, tp, ep, pl
     wanted = FusedMoE.from_checkpoint(folder, 0, "cpu")(X)
     partial_sums = [share(X) for share in shares(folder, tp, ep, placement=placement)]
     assert relative_error(sum(partial_sums), wanted) < FLOAT32 < relative_error(partial_sums[0], wanted)
+
+
+@pytest.mark.parametrize(("dense", "holders"), [(None, 4), ("fp8-block", 2)])
+def test_a_cut_shared_expert_adds_up_even_where_some_ranks_get_no_block(tmp_path, dense, holders):
+    tiny_model("deepseek_v3", tmp_path / "source", hidden=128, intermediate=256)
+    moeq.quantize(tmp_path / "source", tmp_path / "out", scheme="fp8-block", dense=dense, method="rtn")
+    layer, x = Checkpoint.open(tmp_path / "out").layers[0].index, X.repeat(1, 2)
+    options = {"ep": 4, "reduce_results": False, "cut_shared": True}
+    layers = [FusedMoE.from_checkpoint(tmp_path / "out", layer, "cpu", rank=rank, **options) for rank in range(4)]
+    assert sum(moe.shared is not None for moe in layers) == holders
+    wanted = FusedMoE.from_checkpoint(tmp_path / "out", layer, "cpu")(x)
+    assert relative_error(sum(moe(x) for moe in layers), wanted) < FLOAT32
 
 
 @pytest.mark.parametrize("model_type", ["llama4_text", "longcat_flash"])

@@ -38,6 +38,7 @@ REAL = [
 every_shape = pytest.mark.parametrize(
     "shape", [RAGGED, *(pytest.param(shape, marks=pytest.mark.gpu) for shape in REAL)], ids=lambda shape: shape.name
 )
+every_backend_here = pytest.mark.parametrize("backend", ["torch", "triton"] if GPU else ["torch", "cpu", "triton"])
 
 VARIANTS = {
     "fp8-static": SCHEMES["fp8-tensor"].with_static_activations(),
@@ -97,6 +98,18 @@ def experts_of(shape, scheme="bf16", activation=Activation(), biased=False, gate
     scales = STATIC_SCALES[scheme.activations.element.name] if scheme and scheme.static else None
     biases = biases_of(shape) if biased else None
     return build_experts((gate if gated else None, up, down), biases, scheme, activation, scales)
+
+
+def smooth_scales_of(shape):
+    """Of x and of down's input. They differ among experts and channels by a factor of about two."""
+    widths = shape.hidden, shape.inner
+    return [randn(shape.experts, width, seed=40 + width, dtype=torch.float32).exp2() for width in widths]
+
+
+def own_input_scales_of(shape, scheme):
+    """Static scales [E] of x and of down's input. The first expert's clip hard, and no two are a power of two apart."""
+    factors = torch.linspace(0.15, 1.7, shape.experts)
+    return [scale * factors for scale in STATIC_SCALES[SCHEMES[scheme].activations.element.name]]
 
 
 def tokens_of(shape, count, dtype=torch.bfloat16):

@@ -17,6 +17,7 @@ from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.lazy_stack import LazyStack
 from moeq.runtime.router import Router, route_in_torch
 from moeq.runtime.stored_stack import StoredStack
+from moeq.runtime.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class FusedExpertsFunction(Protocol):
 
     def __call__(
         self,
-        x: Tensor,
+        x: Tokens,
         packed: PackedWeights,
         topk_ids: Tensor,
         topk_weights: Tensor,
@@ -49,6 +50,7 @@ class FusedExpertsFunction(Protocol):
         The result has x's type. `expert_map` [all experts] gives each id's place in `packed`. An id of -1, given or
         mapped to, adds nothing. A row whose given ids are all -1 is padding, and its values affect no other row.
         With `weight_on_input`, a top-k weight multiplies its expert's input instead of its output.
+        Where the backend `takes_codes`, x may be `QuantizedTokens`, which are not weighted, smoothed or rounded.
         """
 
 
@@ -76,6 +78,11 @@ class Backend:
     """Whether autograd can follow `fused_experts`, where activations are not quantized."""
     served_scheme: Callable[[ExpertStack], Scheme] = lambda experts: experts.scheme
     """A function that gives the scheme that the kernels compute a stack in, where they round activations otherwise."""
+    takes_codes: Callable[[PackedWeights], bool] = lambda packed: False
+    """A function that says whether `fused_experts` takes tokens that are already in the scheme's activation spec.
+
+    If so, the packed tensors hold the bits of any static scales of the tokens, under `up.input_scale`.
+    """
     target: Callable[[torch.device], str | None] = lambda device: None
     """A function that names the target whose stored bytes the kernels read on a device, if there is one."""
     adopt: Callable[[StoredStack], PackedWeights] | None = None
@@ -90,3 +97,18 @@ class Backend:
     """A function that gives numbers of tokens whose calls make the backend ready for calls of up to `max_tokens`."""
     precompile: Callable[[Tensor, PackedWeights, Tensor, Tensor, Tensor | None, bool], None] = lambda *arguments: None
     """A function that compiles the kernels for any number of the rows of `fused_experts`' arguments, and runs none."""
+
+
+def refusal_of_codes(backend: Backend, packed: PackedWeights, weight_on_input: bool) -> str | None:
+    """Return why `fused_experts` takes no `QuantizedTokens` for these experts, or None if it does."""
+    experts = packed.template
+    spec = experts.scheme.activations
+    if spec is None:
+        return f"{experts.scheme} does not quantize activations"
+    if weight_on_input or "up" in experts.smooth_scales:
+        return "it scales a token for each of its experts before rounding it"
+    if spec.has_global_scale and (experts.has_own_input_scales or not spec.static):
+        return "the global scale of its tokens is not one static number"
+    if not backend.takes_codes(packed):
+        return f"the {backend.name} backend takes no codes for {experts.scheme}"
+    return None

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from moeq.errors import MoeqError
-from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.rtn import round_activations
 from moeq.runtime.backends.base import Backend, PackedWeights
+from moeq.runtime.backends.matmul_inputs import Slots, w2_input, w13_input
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.mlp import ExpertMLP
+from moeq.runtime.tokens import Tokens
 
 
 def supports(experts: ExpertStack) -> tuple[bool, str]:
@@ -32,7 +32,7 @@ def unpack(packed: PackedWeights) -> ExpertStack:
 
 
 def fused_experts(
-    x: Tensor,
+    x: Tokens,
     packed: PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -45,30 +45,23 @@ def fused_experts(
     All experts finish their first matmul before any starts its second, since one scale may cover all of down's inputs.
     """
     experts = unpack(packed)
-    scheme = experts.scheme
     num_global_experts = experts.num_experts if expert_map is None else len(expert_map)
     if ((topk_ids < -1) | (topk_ids >= num_global_experts)).any():
         raise MoeqError(f"Expert ids must be from 0 to {num_global_experts - 1}, or -1 for none.")
-    x = x.masked_fill((topk_ids < 0).all(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
-    if expert_map is not None:
-        topk_ids = expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
-    row_tokens, row_weights, expert_rows = _sort_by_expert(topk_ids, topk_weights)
+    local_ids = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
+    slots, expert_rows = _sort_by_expert(local_ids, topk_weights)
 
-    inputs, row_inputs = x, row_tokens
-    if weight_on_input:
-        inputs = (x[row_tokens] * row_weights).to(x.dtype)
-        row_inputs = torch.arange(len(inputs), device=x.device)
-    inputs = round_activations(inputs, scheme.activations, experts.weights.up.shared_input_scale)
-    intermediate = inputs.new_empty(len(row_tokens), experts.intermediate_size)
+    inputs, input_rows = w13_input(x, packed, topk_ids, slots, weight_on_input)
+    activated = inputs.new_empty(len(input_rows), experts.intermediate_size)
     for expert, rows in expert_rows.items():
-        activated = _dequantized(experts, expert, "gate", "up").intermediate(inputs.index_select(0, row_inputs[rows]))
-        intermediate[rows] = rotate(activated.to(x.dtype).float(), scheme.down_rotation)
-    intermediate = round_activations(intermediate, scheme.activations, experts.weights.down.shared_input_scale)
+        gate_and_up = _dequantized(experts, expert, "gate", "up")
+        activated[rows] = gate_and_up.intermediate(inputs.index_select(0, input_rows[rows]))
+    intermediate = w2_input(activated, packed, slots, x.dtype)
 
-    out = intermediate.new_zeros(len(x), experts.hidden_size)
+    out = intermediate.new_zeros(x.shape)
     for expert, rows in expert_rows.items():
         results = _dequantized(experts, expert, "down").project("down", intermediate[rows])
-        out.index_add_(0, row_tokens[rows], results if weight_on_input else results * row_weights[rows])
+        out.index_add_(0, slots.tokens[rows], results if weight_on_input else results * slots.weights[rows])
     return out.to(x.dtype)
 
 
@@ -79,13 +72,13 @@ def _dequantized(experts: ExpertStack, expert: int, *projections: str) -> Expert
     return ExpertMLP.from_quantized(matrices, experts.activation)
 
 
-def _sort_by_expert(topk_ids: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor, dict[int, slice]]:
-    """Return the tokens [R] and weights [R, 1] of all slots, sorted by expert, and each expert's rows."""
+def _sort_by_expert(topk_ids: Tensor, topk_weights: Tensor) -> tuple[Slots, dict[int, slice]]:
+    """Return the slots that have an expert, and each expert's rows among them."""
     tokens, slots = (topk_ids >= 0).nonzero(as_tuple=True)
     sorted_ids, order = topk_ids[tokens, slots].sort(stable=True)
     bounds = pairwise([0, *sorted_ids.bincount().cumsum(0).tolist()])
     expert_rows = {expert: slice(start, stop) for expert, (start, stop) in enumerate(bounds) if stop > start}
-    return tokens[order], topk_weights[tokens, slots][order, None].float(), expert_rows
+    return Slots(tokens[order], sorted_ids, topk_weights[tokens, slots][order, None].float()), expert_rows
 
 
 BACKEND = Backend(
@@ -96,5 +89,6 @@ BACKEND = Backend(
     fused_experts,
     input_dtypes=(torch.bfloat16, torch.float16, torch.float32),
     differentiable=True,
+    takes_codes=lambda packed: True,
     capturable=False,
 )

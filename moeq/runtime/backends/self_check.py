@@ -14,9 +14,10 @@ from torch import Tensor
 from moeq.errors import is_out_of_memory
 from moeq.formats.schemes import QuantSpec
 from moeq.runtime.backends import reference
-from moeq.runtime.backends.base import Backend, PackedWeights
+from moeq.runtime.backends.base import Backend, PackedWeights, refusal_of_codes
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.stored_stack import AnyStack
+from moeq.runtime.tokens import Tokens, quantize_tokens
 
 NUM_TOKENS = 32
 """The number of different tokens. A larger call repeats them, and a smaller one takes them in turns."""
@@ -39,6 +40,8 @@ class Call(NamedTuple):
     has_absent_experts: bool = False
     """Whether there is an expert map that is longer than the stack, as under expert parallelism."""
     weight_on_input: bool = False
+    sends_codes: bool = False
+    """Whether tokens come quantized if the backend takes them so, as from an all-to-all."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class Outcome:
 
 def self_check(backend: Backend, experts: AnyStack, packed: PackedWeights, call: Call) -> Outcome:
     """Run `packed`, which holds `experts`, at each of the backend's numbers of tokens, and compare with torch."""
+    if call.sends_codes and (
+        refusal_of_codes(backend, packed, call.weight_on_input) or packed.template.has_own_input_scales
+    ):
+        return Outcome(None)
     probe = _Probe(experts, backend.served_scheme(experts.outline).activations, call)
     worst = 0.0
     for count in backend.self_check_tokens(experts.device):
@@ -84,6 +91,7 @@ class _Probe:
         indexes = [position * (self.num_experts - 1) // max(count - 1, 1) for position in range(count)]
         sample = _with_layers_input_scales(experts.select(indexes), experts.outline)
         self.x, positions, self.topk_weights = _random_inputs(sample, call.top_k)
+        self.input_scale = sample.weights.up.shared_input_scale
         self.topk_ids = positions.new_tensor([*indexes, -1])[positions]
 
         def expected(activations: QuantSpec | None) -> Tensor:
@@ -108,16 +116,27 @@ class _Probe:
         batches = (tensor.repeat(repeats, 1).split(count) for tensor in (self.x, topk_ids, self.topk_weights))
         outputs = [
             backend.fused_experts(
-                x, packed, ids, weights, expert_map=expert_map, weight_on_input=self.call.weight_on_input
+                self._as_sent(x, packed),
+                packed,
+                ids,
+                weights,
+                expert_map=expert_map,
+                weight_on_input=self.call.weight_on_input,
             )
             for x, ids, weights in zip(*batches, strict=True)
         ]
         out = torch.cat(outputs).view(repeats, *self.x.shape)
         return min(_relative_error(out, self.rounded), _relative_error(out, self.unrounded))
 
+    def _as_sent(self, x: Tensor, packed: PackedWeights) -> Tokens:
+        spec = packed.template.scheme.activations
+        return quantize_tokens(x, spec, self.input_scale) if spec and self.call.sends_codes else x
+
 
 def _with_layers_input_scales(sample: ExpertStack, layer: ExpertStack) -> ExpertStack:
     """Return a sample with the static input scales that its layer runs on, which may be those of another expert."""
+    if layer.has_own_input_scales:
+        return sample
     largest = {
         name: scales.max().expand(sample.num_experts, 1, 1)
         for name, scales in layer.tensors.items()

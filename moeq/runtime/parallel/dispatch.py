@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moeq.formats.schemes import QuantSpec
-from moeq.runtime.expert_stack import ExpertStack
+from moeq.errors import MoeqError, look_up
 from moeq.runtime.fused_experts import FusedExperts
 from moeq.runtime.gradients import refuse_backward
 from moeq.runtime.parallel.partition import Partition, ReplicaTable
 from moeq.runtime.parallel.token_buffer import TokenBuffer
+from moeq.runtime.tokens import QuantizedTokens, Tokens
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,12 @@ class ParallelContext:
     partition: Partition
     rank: int
     dispatch: "type[Dispatch]"
+    """The dispatch of a call that names none."""
     group: "dist.ProcessGroup | None" = None
     capacity: int = 0
-    """The most tokens that one rank sends to another in a masked dispatch."""
+    """The most tokens that one rank sends to another in a masked dispatch, or 0 if the layer has none."""
+    cut_shared: bool = False
+    """Whether each rank holds only some channels of the shared expert."""
 
     @property
     def has_absent_experts(self) -> bool:
@@ -32,46 +35,79 @@ class ParallelContext:
         whole = len(placement) == 1 and len(placement[0]) == self.partition.num_experts
         return not (whole and issubclass(self.dispatch, PartialSum))
 
-    def wrap(self, experts: FusedExperts, share: ExpertStack) -> "Dispatch":
-        """Return the dispatch around `experts`, which hold this rank's `share` packed."""
-        # A weight on the input is applied before the rounding, so there tokens must travel unrounded.
-        spec = None if experts.weight_on_input else share.scheme.activations
-        return self.dispatch(experts, self, spec, share.weights.up.shared_input_scale).to(share.device)
+    @property
+    def sends_quantized_tokens(self) -> bool:
+        """Whether the layer is built for a dispatch that quantizes tokens before it sends them."""
+        return self.dispatch is AllToAll or self.capacity > 0
+
+    def dispatch_named(self, name: str | None) -> "type[Dispatch]":
+        """Return the dispatch that a call names, after checking that the layer was built for it."""
+        if name is None:
+            return self.dispatch
+        if self.dispatch is PartialSum:
+            raise MoeqError("With reduce_results=False the caller moves tokens and sums. Leave out dispatch=.")
+        dispatch = look_up("dispatch", name, DISPATCHES)
+        if dispatch is MaskedAllToAll and not self.capacity:
+            raise MoeqError("dispatch='masked' needs a layer with capacity=N: the most tokens for a rank from another.")
+        if self.cut_shared and dispatch is not AllReduce:
+            raise MoeqError(f"cut_shared=True needs the same tokens on every rank, which {name} has not. Drop either.")
+        return dispatch
 
 
-class Dispatch(nn.Module):
-    """A module that acts as all of a layer's routed experts, around the `FusedExperts` of one rank's share.
+class ParallelExperts(nn.Module):
+    """A module that acts as all of a layer's routed experts, around the `FusedExperts` of one rank's share."""
 
-    Every call is collective, but for `PartialSum`'s. Tokens may travel quantized to `spec`, whose static scale, if any,
-    is `input_scale`.
-    """
+    overflowed: Tensor | None
+    """The number of this rank's tokens that found no slot in a masked dispatch."""
 
-    input_scale_bits: Tensor | None
-
-    def __init__(
-        self,
-        experts: nn.Module,
-        context: ParallelContext,
-        spec: QuantSpec | None = None,
-        input_scale: Tensor | None = None,
-    ) -> None:
+    def __init__(self, experts: FusedExperts, context: ParallelContext) -> None:
         super().__init__()
-        self.experts, self.context, self.spec = experts, context, spec
+        self.experts, self.context = experts, context
         self.replicas = ReplicaTable(context.partition, context.rank)
-        # Held as integers, which `.half()` on a parent module cannot round.
-        self.register_buffer("input_scale_bits", None if input_scale is None else input_scale.view(torch.int32))
+        self.register_buffer("overflowed", torch.zeros((), dtype=torch.int64) if context.capacity else None)
+        self.to(experts.device)
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: None = None) -> Tensor:
+    def forward(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor, dispatch: "type[Dispatch]") -> Tensor:
         """Return the routed experts' output [T, H], for x [T, H] and logical top-k ids and weights [T, k]."""
-        return refuse_backward(self._run(x.detach(), topk_ids, topk_weights.detach()), x, topk_weights)
+        out = dispatch(self).run(x.detach(), topk_ids, topk_weights.detach())
+        return refuse_backward(out, x if isinstance(x, Tensor) else None, topk_weights)
 
-    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        """Return the sum of every rank's `partial_sum`, which it may overwrite."""
+        out = partial_sum.detach().contiguous()
+        dist.all_reduce(out, group=self.context.group)
+        return refuse_backward(out, partial_sum)
+
+
+class Dispatch:
+    """One call of a rank's `ParallelExperts`. It is collective, but for `PartialSum`'s."""
+
+    def __init__(self, module: ParallelExperts) -> None:
+        self.module, self.context, self.experts, self.replicas = module, module.context, module.experts, module.replicas
+
+    def run(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _run_received(self, buffer: TokenBuffer, rows: Tensor) -> Tensor:
         """Return this rank's part of the output [R, H], for rows that any ranks packed as `buffer` is packed."""
         x, physical_ids, topk_weights = buffer.unpack(rows)
         return self.experts(x, physical_ids, topk_weights, self.replicas.expert_map)
+
+    def _for_the_wire(self, x: Tokens, destinations: Tensor, share_absmax: bool) -> Tokens:
+        """Return the tokens quantized, unless they are already, or the experts must round them for themselves.
+
+        With `share_absmax`, a dynamic per-tensor scale covers every rank's tokens.
+        """
+        spec = self.experts.token_spec
+        if spec is None or isinstance(x, QuantizedTokens):
+            return x
+        absmax = None
+        if spec.per_tensor and not spec.static:
+            x = x.masked_fill(~destinations.any(1, keepdim=True), 0)  # padding must not sway the scale
+            if share_absmax:
+                absmax = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
+                dist.all_reduce(absmax, dist.ReduceOp.MAX, self.context.group)
+        return self.experts.quantize(x, absmax)
 
     def _all_to_all(
         self, rows: Tensor, send_counts: list[int] | None = None, recv_counts: list[int] | None = None
@@ -85,7 +121,7 @@ class Dispatch(nn.Module):
 class PartialSum(Dispatch):
     """The dispatch for ranks that all have the same tokens: each runs its share, and leaves the sum to the caller."""
 
-    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def run(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         ids, expert_map = self.replicas.local_ids(topk_ids)
         return self.experts(x, ids, topk_weights, expert_map)
 
@@ -93,16 +129,14 @@ class PartialSum(Dispatch):
 class AllReduce(PartialSum):
     """The dispatch that adds up the ranks' partial sums by an all-reduce."""
 
-    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        out = super()._run(x, topk_ids, topk_weights).contiguous()
-        dist.all_reduce(out, group=self.context.group)
-        return out
+    def run(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return self.module.all_reduce(super().run(x, topk_ids, topk_weights))
 
 
 class AllGather(Dispatch):
     """The dispatch that gathers every rank's tokens on all ranks, and returns the sums by a reduce-scatter."""
 
-    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def run(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         group, world_size = self.context.group, self.context.partition.world_size
         max_tokens = torch.tensor(max(len(x), 1), device=x.device)
         dist.all_reduce(max_tokens, dist.ReduceOp.MAX, group)
@@ -112,7 +146,7 @@ class AllGather(Dispatch):
         dist.all_gather(list(gathered), padded, group)
 
         partial = self._run_received(buffer, gathered.flatten(0, 1)).contiguous()
-        out = x.new_empty(len(padded), x.shape[1])
+        out = partial.new_empty(len(padded), x.shape[1])
         dist.reduce_scatter(out, list(partial.chunk(world_size)), group=group)
         return out[: len(x)]
 
@@ -120,63 +154,29 @@ class AllGather(Dispatch):
 class AllToAll(Dispatch):
     """The dispatch that sends each token, quantized, once to every rank that holds a part of its experts."""
 
-    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def run(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         physical_ids = self.replicas.physical_ids(topk_ids, self.context.rank)
         destinations = self.replicas.destinations(physical_ids)
-        x = x.masked_fill(~destinations.any(1, keepdim=True), 0)  # padding must not sway a per-tensor scale
         send_tokens, counts = destinations.T.nonzero()[:, 1], destinations.sum(0)
         send_counts, recv_counts = counts.tolist(), self._all_to_all(counts).tolist()
 
-        buffer = TokenBuffer(
-            x,
-            physical_ids,
-            topk_weights,
-            spec=self.spec,
-            input_scale=None if self.input_scale_bits is None else self.input_scale_bits.view(torch.float32),
-            filler_value=self._global_absmax(x),
-            filler_id=self.replicas.absent_id,
-        )
+        buffer = TokenBuffer(self._for_the_wire(x, destinations, share_absmax=True), physical_ids, topk_weights)
         received = self._all_to_all(buffer.rows[send_tokens], send_counts, recv_counts)
-        partial = self._run_received(buffer, torch.cat([received, buffer.rows[-1:]]))[:-1]
-        returned = self._all_to_all(partial, recv_counts, send_counts)
+        returned = self._all_to_all(self._run_received(buffer, received), recv_counts, send_counts)
 
-        out = torch.zeros_like(x, dtype=torch.float32)
+        out = returned.new_zeros(x.shape, dtype=torch.float32)
         for tokens, part in zip(send_tokens.split(send_counts), returned.split(send_counts), strict=True):
             out[tokens] += part  # rank by rank, since atomic adds would come in another order on each run
         return out.to(x.dtype)
-
-    def _global_absmax(self, x: Tensor) -> Tensor | None:
-        """Return the absmax of all ranks' tokens where one dynamic scale covers them all, and otherwise None.
-
-        A filler row of this value gives every rank that same scale.
-        """
-        spec = self.spec
-        if spec is None or spec.static or not (spec.per_tensor or spec.has_global_scale):
-            return None
-        absmax = x.abs().max().float() if len(x) else torch.zeros((), device=x.device)
-        dist.all_reduce(absmax, dist.ReduceOp.MAX, self.context.group)
-        return absmax
 
 
 class MaskedAllToAll(Dispatch):
     """The all-to-all dispatch with `capacity` slots for each pair of ranks, so that the host never waits for a count.
 
-    A token that finds no slot comes back as NaN, and is counted in `overflowed`.
+    A token that finds no slot comes back as NaN, and is counted in the module's `overflowed`.
     """
 
-    overflowed: Tensor
-
-    def __init__(
-        self,
-        experts: nn.Module,
-        context: ParallelContext,
-        spec: QuantSpec | None = None,
-        input_scale: Tensor | None = None,
-    ) -> None:
-        super().__init__(experts, context, spec, input_scale)
-        self.register_buffer("overflowed", torch.zeros((), dtype=torch.int64))
-
-    def _run(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def run(self, x: Tokens, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         world_size, capacity = self.context.partition.world_size, self.context.capacity
         physical_ids = self.replicas.physical_ids(topk_ids, self.context.rank)
         destinations = self.replicas.destinations(physical_ids)
@@ -189,12 +189,13 @@ class MaskedAllToAll(Dispatch):
         all_filler = send_slots.new_full((overflow_slot + 1,), len(x))
         slot_tokens = all_filler.scatter(0, send_slots.flatten(), tokens.flatten())[:-1]
 
-        buffer = TokenBuffer(x, physical_ids, topk_weights)
+        buffer = TokenBuffer(self._for_the_wire(x, destinations, share_absmax=False), physical_ids, topk_weights)
         received = self._all_to_all(buffer.rows[slot_tokens])
         returned = self._all_to_all(self._run_received(buffer, received))
         out = nn.functional.pad(returned, (0, 0, 0, 1))[send_slots].sum(1, dtype=torch.float32).to(x.dtype)
         dropped = (destinations & ~fits).any(1)
-        self.overflowed += dropped.sum()
+        assert self.module.overflowed is not None
+        self.module.overflowed += dropped.sum()
         return out.masked_fill(dropped[:, None], torch.nan)
 
 
@@ -204,4 +205,4 @@ DISPATCHES: dict[str, type[Dispatch]] = {
     "all-to-all": AllToAll,
     "masked": MaskedAllToAll,
 }
-"""The dispatch class for each value of `from_checkpoint`'s keyword `dispatch`."""
+"""The dispatch class for each value of the keyword `dispatch`."""

@@ -14,11 +14,13 @@ from moeq.errors import MoeqError
 from moeq.formats.schemes import SCHEMES
 from moeq.loading.block import load_routed
 from moeq.quantizers.rtn import round_activations
-from moeq.runtime.parallel.dispatch import DISPATCHES, ParallelContext
+from moeq.runtime.balance import balance
+from moeq.runtime.parallel.dispatch import DISPATCHES, ParallelContext, ParallelExperts
 from moeq.runtime.parallel.partition import Partition
 from tests.support.gloo_ranks import Ranks
 from tests.support.models import tiny_model
 from tests.support.tiny import load_all, save_checkpoint
+from tests.support.waits import Waits
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOKENS = 128, 512, 7, 24
 SIZES = {"hidden": HIDDEN, "intermediate": INTERMEDIATE, "experts": EXPERTS, "layers": 1}
@@ -149,8 +151,74 @@ def test_quantized_layers_whose_scales_stay_within_a_rank(ranks, made, scheme, t
 def test_all_to_all_sends_rounded_tokens_and_only_where_they_are_needed(ranks, made):
     ids, x = torch.tensor([[0, 1], [0, 6]] * (TOKENS // 2)), X.bfloat16()
     replies = in_parallel(ranks, made("qwen3_moe", scheme="mxfp8"), [x, ids, torch.ones(ids.shape)], 1, 2, "all-to-all")
-    rounded = round_activations(x, SCHEMES["mxfp8"].activations).bfloat16()
-    assert torch.equal(replies["arrived"][0][:-1], rounded) and torch.equal(replies["arrived"][1][:-1], rounded[1::2])
+    rounded = round_activations(x, SCHEMES["mxfp8"].activations)
+    first, second = (arrived.values(None) for arrived in replies["arrived"])
+    assert torch.equal(first, rounded) and torch.equal(second, rounded[1::2])
+
+
+@pytest.mark.parametrize(("scheme", "size"), [("fp8-block", HIDDEN + 4), ("w8a8", HIDDEN + 4), ("mxfp4-a4", 64 + 4)])
+@pytest.mark.parametrize("ep", [2, 4])
+def test_the_masked_dispatch_sends_codes(ranks, made, scheme, size, ep):
+    folder, x = made("qwen3_moe", scheme=scheme), X.bfloat16()
+    replies = in_parallel(ranks, folder, [x], 1, ep, "masked")
+    assert {arrived.codes[0].nbytes + arrived.scales[0].nbytes for arrived in replies["arrived"]} == {size}
+    assert error(replies["out"], single(folder)(x)) < BF16
+
+
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+@pytest.mark.parametrize(("tp", "ep"), [(1, 2), (2, 2)])
+def test_a_callers_codes_are_not_rounded_again(ranks, made, tp, ep, dispatch):
+    """Codes from 0 to 3, under scales that no rounding would choose."""
+    folder, random = made("qwen3_moe", scheme="fp8-block"), torch.Generator().manual_seed(1)
+    codes = torch.randint(4, X.shape, generator=random).to(torch.float8_e4m3fn).view(torch.uint8)
+    x_scale, ids = 0.5 + torch.rand(TOKENS, 1, generator=random), torch.arange(2 * TOKENS).view(TOKENS, 2) % EXPERTS
+    arguments = codes, ids, torch.full(ids.shape, 0.5), x_scale
+    replies = in_parallel(ranks, folder, arguments, tp, ep, dispatch)
+    assert error(replies["out"], single(folder).run_experts(*arguments[:3], x_scale=x_scale)) < BF16
+    assert set(replies["arrived"][0].scales.flatten().tolist()) <= {0, *x_scale.flatten().tolist()}
+
+
+@pytest.mark.parametrize(("tp", "ep"), [(1, 2), (2, 2)])
+def test_each_call_may_choose_its_dispatch(ranks, made, tp, ep):
+    folder, x = made("qwen3_moe", scheme="fp8-block"), X.bfloat16()
+    calls = [{"dispatch": "all-gather"}, {}, {"dispatch": "masked"}]
+    replies = in_parallel(ranks, folder, [x], tp, ep, "all-to-all", capacity=TOKENS, calls=calls)
+    assert all(error(torch.cat(outs), single(folder)(x)) < BF16 for outs in zip(*replies["outs"], strict=True))
+    assert {len(arrived) for arrived in replies["arrived"]} == {tp * ep * TOKENS}, "the last call was not masked"
+
+
+@pytest.mark.parametrize("dispatch", DISPATCHES)
+@pytest.mark.parametrize(("tp", "ep"), [(1, 2), (2, 2)])
+def test_experts_keep_their_own_static_scales_on_any_rank(ranks, made, tp, ep, dispatch):
+    folder, x, scales = made("qwen3_moe"), X.bfloat16(), torch.logspace(-3, -1.5, EXPERTS)
+    own, largest = (
+        FusedMoE.from_checkpoint(folder, 0, "cpu", scheme="fp8-tensor", input_scales=(one, one))(x)
+        for one in (scales, scales.max())
+    )
+    out = in_parallel(ranks, folder, [x], tp, ep, dispatch, scheme="fp8-tensor", input_scales=(scales, scales))["out"]
+    assert error(out, own) < BF16 < error(out, largest)
+
+
+@pytest.mark.parametrize(("tp", "ep"), SPLITS)
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "llama4_text"])
+def test_a_cut_shared_expert_shares_the_all_reduce(ranks, made, model_type, tp, ep):
+    moe = single(made(model_type))
+    whole = in_parallel(ranks, made(model_type), [X], tp, ep, "all-reduce")["shared_channels"]
+    replies = in_parallel(ranks, made(model_type), [X], tp, ep, "all-reduce", cut_shared=True)
+    assert error(replies["out"], moe(X)) < FLOAT32 and set(replies["all_reduces"]) == {1}
+    assert replies["shared_channels"] == [channels // (tp * ep) for channels in whole] and all(whole)
+
+
+@pytest.mark.parametrize("ep", [2, 4])
+def test_counts_give_a_placement_that_levels_the_ranks(ranks, made, ep):
+    ids = torch.tensor([[0, 1], [0, 2], [0, 1], [0, 6]] * (TOKENS // 4))
+    folder, arguments, counts = made("gpt_oss"), (X, ids, torch.ones(ids.shape)), [TOKENS // ep] * ep
+    before = in_parallel(ranks, folder, arguments, 1, ep, "all-to-all", counts, count_tokens=True)
+    assert sum(before["expert_counts"]).tolist() == [24, 12, 6, 0, 0, 0, 6]
+    placement = balance(sum(before["expert_counts"]), ranks=ep, redundant=1)
+    after = in_parallel(ranks, folder, arguments, 1, ep, "all-to-all", counts, placement=placement)
+    assert error(after["out"], single(folder).run_experts(*arguments)) < FLOAT32
+    assert max(before["pairs_run"]) >= 36 and after["pairs_run"] == [2 * TOKENS // ep] * ep
 
 
 def test_a_weight_on_the_input_is_rounded_only_once(ranks, made):
@@ -221,19 +289,24 @@ def test_tokens_that_overflow_are_nan_and_counted_and_the_rest_are_right(ranks, 
 
 
 @pytest.mark.parametrize(("dispatch", "waits"), [("masked", False), ("all-reduce", False), ("all-to-all", True)])
-def test_the_host_never_needs_a_value(monkeypatch, dispatch, waits):
+@pytest.mark.parametrize("scheme", [None, "fp8-block", "fp8-tensor", "w8a8", "mxfp8", "mxfp4-a4", "nvfp4"])
+def test_the_host_never_needs_a_value_or_sends_one(monkeypatch, made, scheme, dispatch, waits):
     """Meta tensors have no values, so whatever would wait for a GPU fails on them."""
     for collective in ("all_to_all_single", "all_reduce"):
         monkeypatch.setattr(dist, collective, lambda *_, **__: None)
+    options = {"scheme": scheme, "input_scales": (0.01, 0.01) if scheme == "nvfp4" else None}
+    experts = FusedMoE.from_checkpoint(made("qwen3_moe"), 0, "cpu", **options).routed
+    experts.forward = lambda x, *_: torch.empty(x.shape, device="meta")
     partition = Partition([[0, 1], [2, 0]], [range(8), range(8, 16)])
-    context = ParallelContext(partition, rank=1, dispatch=DISPATCHES[dispatch], capacity=4)
-    module = context.dispatch(lambda x, *_: x, context).to("meta")
+    module = ParallelExperts(experts, ParallelContext(partition, 1, DISPATCHES[dispatch], capacity=4)).to("meta")
     arguments = [tensor.to("meta") for tensor in (X, torch.zeros(TOKENS, 2, dtype=torch.int32), torch.ones(TOKENS, 2))]
     if waits:
         with pytest.raises((NotImplementedError, RuntimeError)):
-            module(*arguments)
+            module(*arguments, DISPATCHES[dispatch])
     else:
-        assert module(*arguments).shape == X.shape
+        with Waits() as watched:
+            assert module(*arguments, DISPATCHES[dispatch]).shape == X.shape
+        assert not watched.found
 
 
 @pytest.mark.parametrize(
@@ -245,7 +318,8 @@ def test_the_host_never_needs_a_value(monkeypatch, dispatch, waits):
         ({"tp": 8}, "leave a rank empty at tensor-parallel"),
         ({"ep": 2, "dispatch": "alltoall"}, "Did you mean all-to-all"),
         ({"ep": 2, "dispatch": "masked"}, "capacity=N"),
-        ({"ep": 2, "capacity": 4}, "capacity=N"),
+        ({"ep": 2, "capacity": 0}, "capacity=N"),
+        ({"ep": 2, "dispatch": "all-to-all", "cut_shared": True}, "same tokens on every rank"),
         ({"ep": 2, "placement": [0, 1]}, "2 lists"),
         ({"ep": 2, "placement": [[0, 1, 2], [4, 5, 6]]}, "leaves out expert 3"),
         ({"ep": 2, "placement": [[0, 1, 2, 3], [4, 5, 6, 7]]}, "names expert 7"),
@@ -254,6 +328,21 @@ def test_the_host_never_needs_a_value(monkeypatch, dispatch, waits):
 def test_what_cannot_work_is_refused(made, options, message):
     with pytest.raises(MoeqError, match=message):
         FusedMoE.from_checkpoint(made("qwen3_moe", scheme="fp8-block"), 0, "cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("dispatch", "options", "message"),
+    [
+        ("masked", {}, "capacity=N"),
+        ("all-gather", {"cut_shared": True}, "same tokens"),
+        ("ring", {}, "dispatch 'ring'"),
+    ],
+)
+def test_a_call_cannot_choose_what_the_layer_was_not_built_for(ranks, made, dispatch, options, message):
+    with pytest.raises(AssertionError, match=message):
+        ranks.run(made("qwen2_moe"), [[X]] * 2, tp=2, calls=[{"dispatch": dispatch}], **options)
+    with pytest.raises(MoeqError, match="a layer that ranks share"):
+        single(made("qwen2_moe"))(X, dispatch=dispatch)
 
 
 def test_a_group_of_another_size_is_refused(ranks, made):

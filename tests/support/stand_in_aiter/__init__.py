@@ -55,12 +55,12 @@ def modules_for(chip):
     )
     enums = {"ActivationType": fused_moe.ActivationType, "QuantType": fused_moe.QuantType}
     moe, operands = "aiter.ops.triton.moe", ("x", "w", "x_scales", "w_scales")
+    first = "hidden_states", "w1", "w2", "topk_weight", "topk_ids"
     contents = {
         "flydsl": {},
         "aiter": {"dtypes": dtypes, **enums},
-        "aiter.fused_moe": {
-            "fused_moe": chip.kernel(fused_moe.fused_moe, "hidden_states", "w1", "w2", "topk_weight", "topk_ids")
-        },
+        "aiter.fused_moe": {"fused_moe": chip.kernel(fused_moe.fused_moe, *first)},
+        "aiter.fused_moe_bf16_asm": {"asm_moe": chip.kernel(fused_moe.asm_moe, *first)},
         f"{moe}.moe_routing.routing": {"ExptData": moe_gemm.ExptData, "RoutingData": moe_gemm.RoutingData},
         f"{moe}.quant_moe": {"downcast_to_static_fp8": partial(moe_gemm.downcast_to_static_fp8, chip)},
         f"{moe}.moe_op_gemm_a16w4": {"moe_gemm_a16w4": chip.kernel(moe_gemm.moe_gemm_a16w4, *operands)},

@@ -1,4 +1,4 @@
-"""`aiter.fused_moe.fused_moe`. Where AITER would misread an argument or drop it in silence, this raises."""
+"""`fused_moe` and `asm_moe`. Where AITER would misread an argument or drop it in silence, this raises."""
 
 import os
 from enum import Enum
@@ -34,18 +34,24 @@ def fused_moe(
     beta=None,
     linear_beta=None,
     gate_mode="separated",
+    dtype=None,
+    smooth_scales=(None, None),
 ):
+    """`smooth_scales` is no keyword of AITER's: it lets `asm_moe` share this arithmetic."""
+    dtype, has_codes = dtype or hidden_states.dtype, hidden_states.element_size() == 1
     experts, hidden = w2.shape[:2]
     inner = w2.shape[2] * (hidden // w1.shape[2])  # AITER's way to see how many codes an element holds
     assert w1.shape[:2] == (experts, 2 * inner), "w1 is [E, 2I, H], and w2 [E, H, I]"
     assert w1.dtype == w2.dtype and w1.is_shuffled and w2.is_shuffled
-    assert hidden_states.dtype == (w1.dtype if quant_type == QuantType.No else torch.bfloat16)
+    assert dtype == (w1.dtype if quant_type == QuantType.No else torch.bfloat16)
     assert hidden_states.shape == (len(topk_ids), hidden) and len(topk_ids)
     tensors = [hidden_states, w1, w2, topk_weight, topk_ids, expert_mask, w1_scale, w2_scale, bias1, bias2]
     assert all(tensor.is_contiguous() for tensor in tensors if tensor is not None)
     is_mx = quant_type == QuantType.per_1x32 and w1.dtype != INT4
     assert gate_mode in ("separated", "interleave") and (is_mx or gate_mode == "separated")
-    assert quant_type == QuantType.per_Tensor or (a1_scale is a2_scale is None), "static scales are per tensor"
+    assert quant_type == QuantType.per_Tensor or (a2_scale is None and has_codes == (a1_scale is not None)), (
+        "static scales are per tensor"
+    )
     for bias, rows in [(bias1, 2 * inner), (bias2, hidden)]:
         assert bias is None or (w1.dtype == FP4 and (bias.dtype, bias.shape) == (torch.float32, (experts, rows)))
 
@@ -54,22 +60,44 @@ def fused_moe(
     activate = activation_function(activation, is_mx, gate_mode, swiglu_limit, beta, linear_beta)
     used = [expert for expert in local_ids.unique().tolist() if expert >= 0]
 
-    x = round_activations(hidden_states, rounded_to, quant_type, a1_scale)
+    if has_codes:
+        groups = {"per_Token": 1, "per_1x128": hidden // 128}[quant_type.name]
+        assert hidden_states.dtype == rounded_to and a1_scale.is_contiguous()
+        assert (a1_scale.dtype, a1_scale.shape) == (torch.float32, (len(topk_ids), groups))
+        x = (hidden_states.float().unflatten(1, (groups, -1)) * a1_scale[..., None]).flatten(1)
+    else:
+        assert hidden_states.dtype == dtype
+        x = round_activations(hidden_states, rounded_to, quant_type, a1_scale)
     intermediate = torch.full((*topk_ids.shape, inner), LEFT_IN_MEMORY, dtype=torch.float32)
     for expert in used:
         tokens, slots = (local_ids == expert).nonzero(as_tuple=True)
         weight = dequantize(chip, w1, w1_scale, expert, quant_type, gate_mode == "interleave")
-        projected = x[tokens] @ weight.T + (0 if bias1 is None else bias1[expert])
-        intermediate[tokens, slots] = activate(*projected.chunk(2, 1)).to(hidden_states.dtype).float()
+        rows = x[tokens]
+        if smooth_scales[0] is not None:
+            rows = round_activations(hidden_states[tokens] * smooth_scales[0][expert], rounded_to, quant_type, None)
+        projected = rows @ weight.T + (0 if bias1 is None else bias1[expert])
+        activated = activate(*projected.chunk(2, 1)).to(dtype).float()
+        intermediate[tokens, slots] = activated if smooth_scales[1] is None else activated * smooth_scales[1][expert]
     intermediate = round_activations(intermediate, rounded_to, quant_type, a2_scale)
 
-    out = torch.zeros_like(hidden_states)
+    out = torch.zeros_like(hidden_states, dtype=dtype)
     for expert in used:  # each expert's part is added in the output's own type, as by AITER's atomics
         tokens, slots = (local_ids == expert).nonzero(as_tuple=True)
         weight = dequantize(chip, w2, w2_scale, expert, quant_type, False)
         projected = intermediate[tokens, slots] @ weight.T + (0 if bias2 is None else bias2[expert])
         out[tokens] += (projected * topk_weight[tokens, slots, None]).to(out.dtype)
     return out
+
+
+def asm_moe(chip, fc1_scale, fc2_scale, fc1_smooth_scale, fc2_smooth_scale, **others):
+    """As read at commit 003fc63fc6: 8-bit weights with a scale for each row, and activations with one for each slot."""
+    assert others.keys() == {"hidden_states", "w1", "w2", "topk_weight", "topk_ids", "expert_mask", "activation"}
+    experts, hidden, inner = others["w2"].shape
+    assert others["w1"].dtype in (chip.fp8, torch.int8) and others["hidden_states"].dtype == torch.bfloat16
+    for scales, width in [(fc1_smooth_scale, hidden), (fc2_smooth_scale, inner)]:
+        assert (scales.dtype, scales.shape) == (torch.float32, (experts, 1, width)) and scales.is_contiguous()
+    scales = {"w1_scale": fc1_scale, "w2_scale": fc2_scale, "smooth_scales": (fc1_smooth_scale, fc2_smooth_scale)}
+    return fused_moe(chip, quant_type=QuantType.per_Token, **scales, **others)
 
 
 def sort(topk_ids, topk_weight, expert_mask, experts):

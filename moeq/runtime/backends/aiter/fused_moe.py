@@ -1,4 +1,4 @@
-"""The call of `aiter.fused_moe.fused_moe`, on weights that are shuffled already."""
+"""The call of AITER's `fused_moe`, or of `asm_moe` for smoothing scales, on weights that are shuffled already."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -30,8 +30,10 @@ def activation_name(activation: Activation) -> str | None:
     return named.get(activation)
 
 
-def run_fused_moe(x: Tensor, operands: Operands, local_ids: Tensor, weights: Tensor, expert_parallel: bool) -> Tensor:
-    """Return the experts' weighted sum [T, Hp], for padded tokens. A slot whose id is E adds nothing."""
+def run_fused_moe(
+    x: Tensor, x_scale: Tensor | None, operands: Operands, local_ids: Tensor, weights: Tensor, expert_parallel: bool
+) -> Tensor:
+    """Return the experts' weighted sum [T, Hp], for padded tokens or their codes. A slot whose id is E adds nothing."""
     import aiter
     from aiter.fused_moe import fused_moe
 
@@ -52,19 +54,30 @@ def run_fused_moe(x: Tensor, operands: Operands, local_ids: Tensor, weights: Ten
 
     dtype = operands.dtype if kernel.codes is None else getattr(aiter.dtypes, kernel.codes)
     w13, w2 = (_shuffled(matmul.codes.view(dtype)) for matmul in (operands.w13, operands.w2))
+    arguments = x, w13, w2, weights.contiguous(), local_ids.contiguous()
+    activation_type = getattr(aiter.ActivationType, ACTIVATION_TYPES[activation_name(activation) or ""])
+    if operands.w13.smooth_scale is not None:
+        from aiter.fused_moe_bf16_asm import asm_moe
+
+        return asm_moe(
+            *arguments,
+            fc1_scale=scales[0],
+            fc2_scale=scales[1],
+            fc1_smooth_scale=operands.w13.smooth_scale,
+            fc2_smooth_scale=operands.w2.smooth_scale,
+            expert_mask=expert_mask,
+            activation=activation_type,
+        )
     with _environment(kernel.environment):
         return fused_moe(
-            x,
-            w13,
-            w2,
-            weights.contiguous(),
-            local_ids.contiguous(),
+            *arguments,
             expert_mask=expert_mask,
-            activation=getattr(aiter.ActivationType, ACTIVATION_TYPES[activation_name(activation) or ""]),
+            activation=activation_type,
             quant_type=getattr(aiter.QuantType, quant_type),
             w1_scale=scales[0],
             w2_scale=scales[1],
-            a1_scale=operands.w13.input_scale,
+            a1_scale=operands.w13.input_scale if x_scale is None else x_scale,
+            dtype=operands.dtype,
             a2_scale=operands.w2.input_scale,
             bias1=operands.w13.bias,
             bias2=operands.w2.bias,

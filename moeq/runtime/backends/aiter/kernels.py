@@ -26,6 +26,10 @@ class FusedMoeKernel:
     """How AITER rounds the input of each matmul, whatever the scheme says."""
     takes_static_scales: bool = False
     takes_bias: bool = False
+    takes_codes: bool = False
+    """Whether the tokens may come already rounded to `activations`, with their scales."""
+    takes_smoothing: bool = False
+    """Whether `asm_moe` runs the same weights with smoothing scales, which `fused_moe` does not take."""
     functions: tuple[str, ...] = ("silu", "gelu")
     """The activation functions that the kernel has, as `activation_name` in `fused_moe.py` calls them."""
     gate_mode: str = "separated"
@@ -44,19 +48,21 @@ class MoeGemmKernel:
     """How the input of each matmul is rounded, unless it has a static scale."""
     takes_static_scales: bool = False
     takes_bias: bool = True
+    takes_codes: bool = False
+    takes_smoothing: bool = False
 
 
 Kernel = FusedMoeKernel | MoeGemmKernel
 
-FP8_BLOCK = FusedMoeKernel("per_1x128", "fp8", QuantSpec(E4M3, (1, 128), FP32))
+FP8_BLOCK = FusedMoeKernel("per_1x128", "fp8", QuantSpec(E4M3, (1, 128), FP32), takes_codes=True)
 ON_BOTH_CHIPS = {
     "bf16": FusedMoeKernel("No", None),
     "fp8-tensor": FusedMoeKernel("per_Tensor", "fp8", FP8_PER_TENSOR, takes_static_scales=True),
-    "fp8-channel": FusedMoeKernel("per_Token", "fp8", FP8_PER_ROW),
+    "fp8-channel": FusedMoeKernel("per_Token", "fp8", FP8_PER_ROW, takes_codes=True, takes_smoothing=True),
     "fp8-block": FP8_BLOCK,
     "fp8-block-ue8m0": FP8_BLOCK,
-    "w8a8": FusedMoeKernel("per_Token", "i8", INT8_PER_TOKEN),
-    "w4a8-fp8": FusedMoeKernel("per_Token", "u32", FP8_PER_ROW),
+    "w8a8": FusedMoeKernel("per_Token", "i8", INT8_PER_TOKEN, takes_codes=True, takes_smoothing=True),
+    "w4a8-fp8": FusedMoeKernel("per_Token", "u32", FP8_PER_ROW, takes_codes=True),
 }
 
 # Left alone, AITER keeps activations in bf16 under 256 tokens, and for SiLU it then mostly has no kernel.

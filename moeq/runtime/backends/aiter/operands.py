@@ -25,16 +25,20 @@ class Matmul:
     """float32 [E, N]."""
     input_scale: Tensor | None
     """float32 [1]: the largest of the experts' static scales, if the kernel takes one."""
+    smooth_scale: Tensor | None
+    """float32 [E, 1, padded K]."""
 
     @classmethod
     def of(cls, packed: PackedWeights, matrix: str, rows: int, kernel: Kernel) -> "Matmul":
         codes, bias = packed.tensors[f"{matrix}_weight"], packed.tensors.get(f"{matrix}_bias")
         input_scales = packed.tensors.get(f"{matrix}_input_scale") if kernel.takes_static_scales else None
+        smooth_scale = packed.tensors.get(f"{matrix}_smooth_scale")
         return cls(
             codes.view(len(codes), rows, -1),
             packed.tensors.get(f"{matrix}_weight_scale"),
             None if bias is None else bias.view(torch.float32),
             None if input_scales is None else input_scales.view(torch.float32).amax(0),
+            None if smooth_scale is None else smooth_scale.view(torch.float32)[:, None],
         )
 
 

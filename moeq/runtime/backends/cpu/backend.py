@@ -9,8 +9,6 @@ from torch import Tensor
 
 from moeq.errors import MoeqError
 from moeq.formats.tensor import QuantizedTensor
-from moeq.quantizers.hadamard import rotate
-from moeq.quantizers.rtn import round_activations
 from moeq.runtime.activations import activate
 from moeq.runtime.backends import reference
 from moeq.runtime.backends.base import PackedWeights
@@ -18,7 +16,9 @@ from moeq.runtime.backends.cpu.decode_weights import WORD_BITS
 from moeq.runtime.backends.cpu.kernel import Matmul
 from moeq.runtime.backends.cpu.launch import Rows, cut_into_tiles, grouped_matmul
 from moeq.runtime.backends.cpu.processor import host
+from moeq.runtime.backends.matmul_inputs import Slots, w2_input, w13_input
 from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.tokens import Tokens
 
 
 def supports(experts: ExpertStack) -> tuple[bool, str]:
@@ -40,7 +40,7 @@ def _matmul(matrix: QuantizedTensor[Tensor]) -> Matmul:
 
 
 def fused_experts(
-    x: Tensor,
+    x: Tokens,
     packed: PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -53,7 +53,7 @@ def fused_experts(
     The torch backend stands in where autograd must follow, and once the layer has been moved off the CPU.
     """
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or topk_weights.requires_grad)
-    if needs_gradient or not all(tensor.is_cpu for tensor in (x, *packed.tensors.values())):
+    if needs_gradient or x.device.type != "cpu" or not all(tensor.is_cpu for tensor in packed.tensors.values()):
         return reference.fused_experts(
             x, packed, topk_ids, topk_weights, expert_map=expert_map, weight_on_input=weight_on_input
         )
@@ -62,7 +62,7 @@ def fused_experts(
 
 
 def _run_experts(
-    x: Tensor,
+    x: Tokens,
     packed: PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -70,33 +70,22 @@ def _run_experts(
     weight_on_input: bool,
 ) -> Tensor:
     experts = packed.template
-    scheme, matrices = experts.scheme, experts.weights.projections
+    matrices = experts.weights.projections
     ids, slots = _sort_by_expert(topk_ids, expert_map, experts.num_experts)
     tokens, weights = slots // max(topk_ids.shape[1], 1), topk_weights.float().numpy().ravel()[slots]
     tiles, own_rows, ones = cut_into_tiles(ids, host().tile[0]), np.arange(len(ids)), np.ones_like(weights)
-
-    def rounded(name: str, inputs: Tensor) -> Tensor:
-        scales = packed.tensors.get(f"{name}.input_scale")
-        return round_activations(
-            inputs, scheme.activations, None if scales is None else scales.view(torch.float32).max()
-        )
+    sorted_slots = Slots(*map(torch.from_numpy, (tokens, ids, weights[:, None])))
 
     def project(name: str, inputs: Tensor, rows: Rows, num_outputs: int) -> Tensor:
         parts = {part: packed.tensors[f"{name}.{part}"] for part in matrices[name].parts if part != "input_scale"}
         return grouped_matmul(_matmul(matrices[name]), parts, inputs, rows, num_outputs)
 
-    into, out_of = Rows(tiles, tokens, own_rows, ones), Rows(tiles, own_rows, tokens, weights)
-    if weight_on_input:
-        x_rounded = rounded("up", (x[tokens] * torch.from_numpy(weights)[:, None]).to(x.dtype))
-        into, out_of = into._replace(x_rows=own_rows), out_of._replace(row_weights=ones)
-    elif scheme.activations is not None:  # padding must not sway a per-tensor scale
-        x_rounded = rounded("up", x.masked_fill((topk_ids < 0).all(1, keepdim=True), 0))
-    else:
-        x_rounded = x.float()
-    gate = project("gate", x_rounded, into, len(ids)) if "gate" in matrices else None
-    activated = activate(gate, project("up", x_rounded, into, len(ids)), experts.activation)
-    intermediate = rounded("down", rotate(activated.to(x.dtype).float(), scheme.down_rotation))
-    return project("down", intermediate, out_of, len(x)).to(x.dtype)
+    inputs, input_rows = w13_input(x, packed, topk_ids, sorted_slots, weight_on_input)
+    into = Rows(tiles, input_rows.numpy(), own_rows, ones)
+    gate = project("gate", inputs, into, len(ids)) if "gate" in matrices else None
+    activated = activate(gate, project("up", inputs, into, len(ids)), experts.activation)
+    out_of = Rows(tiles, own_rows, tokens, ones if weight_on_input else weights)
+    return project("down", w2_input(activated, packed, sorted_slots, x.dtype), out_of, len(x)).to(x.dtype)
 
 
 def _sort_by_expert(topk_ids: Tensor, expert_map: Tensor | None, num_experts: int) -> tuple[np.ndarray, np.ndarray]:

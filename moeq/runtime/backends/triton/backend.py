@@ -16,9 +16,10 @@ from moeq.runtime.backends.base import Backend, PackedWeights
 from moeq.runtime.backends.triton.arch.interpreter import INTERPRETED
 from moeq.runtime.backends.triton.kernel_config import choose_config
 from moeq.runtime.backends.triton.kernels.topk_routing import route_in_triton
-from moeq.runtime.backends.triton.launch import MODEL_DTYPES, FusedExpertsCall, LayerTensors
+from moeq.runtime.backends.triton.launch import MODEL_DTYPES, FusedExpertsCall, InputScales, LayerTensors
 from moeq.runtime.backends.triton.layer_info import ActivationQuant, LayerInfo, MatmulInfo, operand_type
-from moeq.runtime.backends.triton.pack_layer import pack_layer, projections_by_matmul
+from moeq.runtime.backends.triton.pack_layer import INPUT_OF, pack_layer, projections_by_matmul
+from moeq.runtime.backends.triton.quantized_input import as_operand
 from moeq.runtime.backends.triton.replay import Launch, Queue, Recording, Replay, as_recorded, compile_in_parallel
 from moeq.runtime.backends.triton.support import kernel_caps, portable_is_asked_for, self_check_tokens, supports
 from moeq.runtime.backends.triton.tiles import KernelConfig
@@ -27,8 +28,11 @@ from moeq.runtime.backends.triton.weight_format import MatmulWeights, padded
 from moeq.runtime.device_caps import DeviceCaps
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.lazy_stack import LazyStack
+from moeq.runtime.tokens import QuantizedTokens, Tokens, as_fnuz
 
-KERNEL_BUFFERS = [f"{matmul}.{part}" for matmul in ("w13", "w2") for part in (*MatmulWeights._fields, "input_scale")]
+KERNEL_BUFFERS = [
+    f"{matmul}.{part}" for matmul in ("w13", "w2") for part in MatmulWeights._fields + InputScales._fields
+]
 """The names of the packed tensors that the kernels read, where a layer has them. The others are only for `unpack`."""
 REPLAYS_KEPT = 1024
 """The number of recorded calls that are kept. Layers of one shape share one for each number of tokens."""
@@ -78,7 +82,12 @@ def unpack(packed: PackedWeights) -> ExpertStack:
         matrices.update(
             zip(templates, unpack_weights(list(templates.values()), format, weights, remainders), strict=True)
         )
-    return replace(packed.template, weights=Expert.of(matrices))
+    smooth_scales = {
+        name: getattr(tensors, f"{matmul}_input").smooth_scale[:, : like.shape[1]].contiguous()
+        for matmul, name in INPUT_OF.items()
+        if (like := packed.template.smooth_scales.get(name)) is not None
+    }
+    return replace(packed.template, weights=Expert.of(matrices), smooth_scales=smooth_scales)
 
 
 def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -87,7 +96,7 @@ def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def fused_experts(
-    x: Tensor,
+    x: Tokens,
     packed: PackedWeights,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -100,8 +109,13 @@ def fused_experts(
     The host never waits for the device. Under torch.compile, the call is one custom op.
     """
     run = _run_experts_op if torch.compiler.is_compiling() else _run_experts
-    buffers = _kernel_buffers(packed)
-    return run(_checked(x), topk_ids, topk_weights, expert_map, buffers, packed.metadata, weight_on_input)
+    layer = expert_map, _kernel_buffers(packed), packed.metadata, weight_on_input
+    if not isinstance(x, QuantizedTokens):
+        return run(_checked(x), None, topk_ids, topk_weights, *layer, None)
+    static = packed.tensors.get("w13.input_scale")
+    input_scale = None if static is None else static.view(torch.float32)
+    operand, x_scale = as_operand(x, input_scale, topk_ids, expert_map)
+    return run(operand, x_scale, topk_ids, topk_weights, *layer, x.dtype)[:, : x.shape[1]].contiguous()
 
 
 def precompile(
@@ -122,7 +136,7 @@ def precompile(
     def launches_for(num_tokens: int) -> list[Launch]:
         config, recording = choose_config(info, num_tokens * topk_ids.shape[1], caps), Recording()
         settings = _Settings(packed.metadata, config, caps, weight_on_input)
-        _launch(settings, [tensor[:num_tokens] for tensor in rows] + layer, recording)
+        _launch(settings, [None, *(tensor[:num_tokens] for tensor in rows), *layer], recording)
         return recording.launches
 
     compile_in_parallel(chain.from_iterable(map(launches_for, range(len(x), 0, -1))), x.device)
@@ -130,20 +144,28 @@ def precompile(
 
 def _run_experts(
     x: Tensor,
+    x_scale: Tensor | None,
     topk_ids: Tensor,
     topk_weights: Tensor,
     expert_map: Tensor | None,
     buffers: list[Tensor | None],
     metadata: str,
     weight_on_input: bool,
+    out_dtype: torch.dtype | None,
 ) -> Tensor:
-    """Do the work of `fused_experts` on tensors and plain values, which are all that a custom op can take."""
+    """Do the work of `fused_experts` on tensors and plain values, which are all that a custom op can take.
+
+    With an `out_dtype`, x and `x_scale` are what `as_operand` made of quantized tokens.
+    """
     info, _ = parse_metadata(metadata)
     caps, num_slots = _caps(info, x.device), topk_ids.numel()
     if not num_slots:
-        return x.new_zeros(x.shape)
-    settings = _Settings(metadata, choose_config(info, num_slots, caps), caps, weight_on_input)
-    arguments = [None if one is None else as_recorded(one) for one in (x, topk_ids, topk_weights, expert_map, *buffers)]
+        return x.new_zeros(len(topk_ids), x.shape[1], dtype=out_dtype)
+    if caps.fp8_is_fnuz and x.dtype == torch.float8_e4m3fn:
+        x = as_fnuz(x)  # the matmul makes up for the halving
+    settings = _Settings(metadata, choose_config(info, num_slots, caps), caps, weight_on_input, out_dtype)
+    given = x_scale, x, topk_ids, topk_weights, expert_map, *buffers
+    arguments = [None if one is None else as_recorded(one) for one in given]
     with torch.cuda.device_of(x):
         if INTERPRETED:
             return _launch(settings, arguments, Queue())
@@ -152,7 +174,9 @@ def _run_experts(
 
 
 _run_experts_op = torch.library.custom_op("moeq::run_experts", _run_experts, mutates_args=())
-_run_experts_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+_run_experts_op.register_fake(
+    lambda x, _, topk_ids, *others: x.new_empty(topk_ids.shape[0], x.shape[1], dtype=others[-1])
+)
 
 
 class _Settings(NamedTuple):
@@ -162,15 +186,18 @@ class _Settings(NamedTuple):
     config: KernelConfig
     caps: DeviceCaps
     weight_on_input: bool
+    out_dtype: torch.dtype | None = None
 
 
 def _launch(settings: _Settings, arguments: Sequence[Any], queue: Queue) -> Tensor:
-    """Put a call on a queue. Its `arguments` are x, the top-k ids and weights, the expert map and `KERNEL_BUFFERS`."""
-    metadata, config, caps, weight_on_input = settings
-    x, topk_ids, topk_weights, expert_map, *buffers = arguments
+    """Put a call on a queue. Its `arguments` are x's scales, x, the top-k, the expert map and `KERNEL_BUFFERS`."""
+    metadata, config, caps, weight_on_input, out_dtype = settings
+    x_scale, x, topk_ids, topk_weights, expert_map, *buffers = arguments
     info, dtypes = parse_metadata(metadata)
     tensors = _typed_views(buffers, dtypes)
-    call = FusedExpertsCall(info, config, caps, tensors, x, topk_ids, topk_weights, expert_map, weight_on_input, queue)
+    call = FusedExpertsCall(
+        info, config, caps, tensors, x, topk_ids, topk_weights, expert_map, weight_on_input, queue, x_scale, out_dtype
+    )
     return call.run()
 
 
@@ -232,7 +259,10 @@ def _typed_views(buffers: list[Tensor | None], dtypes: dict[str, torch.dtype]) -
     def weights_of(matmul: str) -> MatmulWeights:
         return MatmulWeights._make(views.get(f"{matmul}.{part}") for part in MatmulWeights._fields)
 
-    return LayerTensors(weights_of("w13"), weights_of("w2"), views.get("w13.input_scale"), views.get("w2.input_scale"))
+    def input_of(matmul: str) -> InputScales:
+        return InputScales._make(views.get(f"{matmul}.{part}") for part in InputScales._fields)
+
+    return LayerTensors(weights_of("w13"), weights_of("w2"), input_of("w13"), input_of("w2"))
 
 
 BACKEND = Backend(
@@ -243,6 +273,7 @@ BACKEND = Backend(
     fused_experts,
     input_dtypes=tuple(MODEL_DTYPES),
     route=route_in_triton,
+    takes_codes=lambda packed: True,
     self_check_tokens=self_check_tokens,
     pack_lazily=pack,
     warm_up_tokens=lambda max_tokens: [max_tokens],

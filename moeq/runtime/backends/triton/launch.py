@@ -1,9 +1,9 @@
 """The kernel launches that make up one call of the routed experts. None makes the host wait for the device.
 
 1. `count_slots` (for many slots) and `sort_slots` sort the slots by expert, unless they are very few.
-2. `prepare_input` quantizes or weights the tokens, if the layer does either.
+2. `prepare_input` quantizes, weights or smooths the tokens, if the layer does and they do not come quantized.
 3. `grouped_matmul` multiplies by w13, and its epilogue activates and quantizes as far as one tile allows.
-4. `prepare_input` does what that epilogue could not: split-K's sum, a rotation, or a scale that spans tiles.
+4. `prepare_input` does what that epilogue could not: split-K's sum, smoothing, a rotation, or some scales.
 5. `grouped_matmul` multiplies by w2.
 6. `combine` adds up each token's weighted outputs.
 """
@@ -40,15 +40,30 @@ for kernel in (count_slots, sort_slots, grouped_matmul, prepare_input, combine):
     getattr(kernel, "cache_key", None)
 
 
+class InputScales(NamedTuple):
+    """The stored scales of one matmul's input."""
+
+    input_scale: Tensor | None
+    """The static scale, if the scheme has one: [1], or [E] if each expert has its own."""
+    smooth_scale: Tensor | None
+    """The factors [E, K] on each expert's channels, if the layer has any."""
+
+    @property
+    def is_static_by_expert(self) -> bool:
+        return self.input_scale is not None and len(self.input_scale) > 1
+
+    @property
+    def depend_on_expert(self) -> bool:
+        return self.is_static_by_expert or self.smooth_scale is not None
+
+
 class LayerTensors(NamedTuple):
     """The tensors of a packed layer that the kernels read."""
 
     w13: MatmulWeights
     w2: MatmulWeights
-    w13_input_scale: Tensor | None
-    """The static scale of the tokens, if the scheme has one."""
-    w2_input_scale: Tensor | None
-    """The static scale of the intermediate activations, if the scheme has one."""
+    w13_input: InputScales
+    w2_input: InputScales
 
 
 @dataclass
@@ -65,8 +80,12 @@ class FusedExpertsCall:
     expert_map: Tensor | None = None
     weight_on_input: bool = False
     queue: Queue = field(default_factory=Queue)
+    x_scale: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    """The model's type, if x and `x_scale` are tokens that came quantized, as `as_operand` gives them."""
 
     def __post_init__(self) -> None:
+        self.dtype = self.out_dtype or self.x.dtype
         self.num_slots = self.topk_weights.numel()
         self.top_k = self.topk_weights.shape[1]
         self.num_global_experts = self.info.num_experts if self.expert_map is None else len(self.expert_map)
@@ -97,20 +116,25 @@ class FusedExpertsCall:
         )
 
     def _prepare_tokens(self) -> ActivationBuffer:
-        """Return w13's input: x itself, or a quantized or weighted copy. A weighted one has a row for each slot."""
-        if self.info.quant is None and not self.weight_on_input:
-            return ActivationBuffer.unquantized(self.x)
-        num_rows = self.num_slots if self.weight_on_input else len(self.x)
-        tokens = self._new_input(num_rows, self.info.w13.K, self.tensors.w13_input_scale)
+        """Return w13's input: x itself, or a quantized, weighted or smoothed copy."""
+        if self.out_dtype is not None or (self.info.quant is None and not self._has_row_per_slot):
+            return ActivationBuffer(self.x, self.x_scale, scale_or_absmax=None, width=self.x.shape[1])
+        num_rows = self.num_slots if self._has_row_per_slot else len(self.x)
+        tokens = self._new_input(num_rows, self.info.w13.K, self.tensors.w13_input.input_scale)
         self._prepare_input(self.x, tokens, for_w2=False)
         return tokens
+
+    @property
+    def _has_row_per_slot(self) -> bool:
+        """Whether w13's input differs among a token's slots."""
+        return self.weight_on_input or self.tensors.w13_input.depend_on_expert
 
     def _run_w13(self, tokens: ActivationBuffer) -> ActivationBuffer:
         """Multiply by w13 and return w2's input: activated, rotated and quantized, in sorted rows."""
         info, split_k = self.info, self.config.w13.SPLIT_K
-        intermediate = self._new_input(self.num_slots, info.w2.K, self.tensors.w2_input_scale)
+        intermediate = self._new_input(self.num_slots, info.w2.K, self.tensors.w2_input.input_scale)
         if self._epilogue_can_finish():
-            epilogue = Epilogue(info.activation, info.gated, info.quant, MODEL_DTYPES[self.x.dtype])
+            epilogue = Epilogue(info.activation, info.gated, info.quant, MODEL_DTYPES[self.dtype])
             self._matmul(tokens, intermediate, epilogue, is_w13=True)
             return intermediate
 
@@ -118,7 +142,7 @@ class FusedExpertsCall:
             unfinished = self.x.new_empty(split_k * self.num_slots, info.w13.N, dtype=torch.float32)
             epilogue = Epilogue()
         else:
-            unfinished = self.x.new_empty(self.num_slots, info.w2.K)
+            unfinished = self.x.new_empty(self.num_slots, info.w2.K, dtype=self.dtype)
             epilogue = Epilogue(info.activation, info.gated)
         if self._needs_tensor_absmax:  # the rows of absent slots are never written, and must not count towards it
             self.queue.zero(unfinished)
@@ -129,7 +153,7 @@ class FusedExpertsCall:
     def _epilogue_can_finish(self) -> bool:
         """Return whether one tile of w13 holds all that is needed to make its part of w2's input."""
         info, tile = self.info, self.config.w13
-        if tile.SPLIT_K > 1 or info.hadamard_size:
+        if tile.SPLIT_K > 1 or info.hadamard_size or self.tensors.w2_input.depend_on_expert:
             return False
         if info.quant is None or info.quant.scaling == "static":
             return True
@@ -139,7 +163,7 @@ class FusedExpertsCall:
     def _run_w2(self, intermediate: ActivationBuffer) -> Tensor:
         """Multiply by w2 and return each slot's output, [SPLIT_K * slots, padded H]."""
         split_k = self.config.w2.SPLIT_K
-        dtype = torch.float32 if split_k > 1 else self.x.dtype
+        dtype = torch.float32 if split_k > 1 else self.dtype
         expert_out = self.x.new_empty(split_k * self.num_slots, self.info.w2.N, dtype=dtype)
         self._matmul(intermediate, ActivationBuffer.unquantized(expert_out), Epilogue(), is_w13=False)
         return expert_out
@@ -170,7 +194,9 @@ class FusedExpertsCall:
         info, num_rows = self.info, len(out.data)
         hadamard_size = info.hadamard_size if for_w2 else 0
         split_k = self.config.w13.SPLIT_K if for_w2 else 1
-        weighted = self.weight_on_input and not for_w2
+        scales = self.tensors.w2_input if for_w2 else self.tensors.w13_input
+        gathers = self._has_row_per_slot and not for_w2
+        finds_experts = gathers or scales.depend_on_expert
         block_m, block_n, num_warps = self._prepare_input_tile(num_rows, out.width, hadamard_size)
         passes = (True, False) if self._needs_tensor_absmax else (False,)
         for absmax_only in passes:
@@ -180,14 +206,18 @@ class FusedExpertsCall:
                 (triton.cdiv(num_rows, block_m), triton.cdiv(out.width, block_n)),
                 source=source,
                 out=out,
-                topk_ids=self.topk_ids if weighted or skips_padding else None,
-                expert_map=self.expert_map if weighted else None,
-                topk_weights=self.topk_weights if weighted else None,
+                topk_ids=self.topk_ids if finds_experts or skips_padding else None,
+                expert_map=self.expert_map if finds_experts else None,
+                topk_weights=self.topk_weights if gathers and self.weight_on_input else None,
+                sorted_token_ids=self.sorted_token_ids if finds_experts and for_w2 else None,
+                smooth_scales=scales.smooth_scale,
                 num_rows=num_rows,
                 source_width=source.shape[1],
                 top_k=self.top_k,
                 num_global_experts=self.num_global_experts,
-                DTYPE=MODEL_DTYPES[self.x.dtype],
+                DTYPE=MODEL_DTYPES[self.dtype],
+                GATHER=gathers,
+                EXPERT_INPUT_SCALES=scales.is_static_by_expert,
                 SPLIT_K=split_k,
                 ACTIVATION=as_constexpr(info.activation) if split_k > 1 else None,
                 GATED=info.gated and split_k > 1,
@@ -246,7 +276,7 @@ class FusedExpertsCall:
             tile_table=tile_table,
             prefetch_k=self._columns_within(prefetch_mib, matmul, tile) if prefetches else None,
             num_slots=self.num_slots,
-            slots_per_x_row=self.top_k if is_w13 and not self.weight_on_input else 1,
+            slots_per_x_row=self.num_slots // len(x.data),
             num_global_experts=self.num_global_experts,
             n_tiles_per_cta=tile.N_TILES_PER_CTA,
             N=matmul.N,
@@ -271,7 +301,7 @@ class FusedExpertsCall:
 
     def _combine(self, expert_out: Tensor) -> Tensor:
         """Launch `combine`, and return the layer's output [T, H]."""
-        out = self.x.new_empty(self.x.shape)
+        out = self.x.new_empty(len(self.topk_ids), self.x.shape[1], dtype=self.dtype)
         num_tokens, hidden_size = out.shape
         block_n, num_warps = (256, 2) if num_tokens <= 64 else (1024, 4)
         self.queue.launch(

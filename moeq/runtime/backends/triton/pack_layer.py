@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moeq.formats.tensor import QuantizedTensor
-from moeq.runtime.backends.triton.pack_weights import choose_format, pack_weights, static_input_scale
+from moeq.runtime.backends.triton.pack_weights import choose_format, pack_weights
 from moeq.runtime.backends.triton.unpack_weights import find_remainders
-from moeq.runtime.backends.triton.weight_format import WeightFormat
+from moeq.runtime.backends.triton.weight_format import WeightFormat, padded
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.lazy_stack import LazyStack
 
@@ -19,6 +20,8 @@ NUM_BATCHES = 32
 SMALLEST_BATCH_BYTES = 2**20
 SCALE_TYPES_BY_WIDTH = ["none", "block", "e8m0", "e5m3", "bf16", "fp32"]
 """The types of packed scales. Of two that batches of one matmul need, the later holds the scales of both."""
+INPUT_OF = {"w13": "up", "w2": "down"}
+"""The projection under whose name a stack keeps the scales of each matmul's input."""
 
 
 @dataclass
@@ -55,10 +58,6 @@ def _pack_or_widen(experts: ExpertStack | LazyStack, formats: dict[str, WeightFo
     """Return the experts packed in `formats`, or None after widening a format that some were already packed in."""
     outline, activations = experts.outline, experts.outline.scheme.activations
     layer = PackedLayer(formats)
-    input_scales = {
-        matmul: static_input_scale(list(projections.values())[-1], activations)
-        for matmul, projections in projections_by_matmul(outline).items()
-    }
     remainders: dict[str, list[Tensor]] = defaultdict(list)
     start = 0
     for batch in experts.batches(_batch_size(outline)):
@@ -69,12 +68,29 @@ def _pack_or_widen(experts: ExpertStack | LazyStack, formats: dict[str, WeightFo
                 formats[matmul] = needed
                 if start > 0:
                     return None
-            for name, part in _pack_batch(layer, matmul, projections, input_scales[matmul], place, outline).items():
+            input_scale = _static_scale(batch if outline.has_own_input_scales else outline, matmul)
+            for name, part in _pack_batch(layer, matmul, projections, input_scale, place, outline).items():
                 remainders[name].append(part)
         start = place.stop
     layer.remainders = {name: torch.cat(parts) for name, parts in remainders.items()}
-    layer.kernel_tensors |= {f"{name}.input_scale": scale for name, scale in input_scales.items() if scale is not None}
+    for matmul, projection in INPUT_OF.items():
+        if outline.has_own_input_scales:
+            bits = layer.remainders[f"{projection}.input_scale"]
+            layer.kernel_tensors[f"{matmul}.input_scale"] = bits.view(torch.float32).flatten().clone()
+        elif (largest := _static_scale(outline, matmul)) is not None:
+            layer.kernel_tensors[f"{matmul}.input_scale"] = largest
+        if (scales := outline.smooth_scales.get(projection)) is not None:
+            width = scales.shape[1]
+            layer.kernel_tensors[f"{matmul}.smooth_scale"] = pad(scales, (0, padded(width) - width)).contiguous()
     return layer
+
+
+def _static_scale(experts: ExpertStack, matmul: str) -> Tensor | None:
+    """Return the static scale of a matmul's input, if it has one: each expert's own [E, 1, 1], or their largest."""
+    matrix = experts.weights.projections[INPUT_OF[matmul]]
+    if not experts.scheme.static:
+        return None
+    return matrix.input_scale if experts.has_own_input_scales else matrix.shared_input_scale
 
 
 def _pack_batch(

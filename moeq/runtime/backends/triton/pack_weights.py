@@ -46,7 +46,7 @@ BYTES_AT_ONCE = 2**24
 def pack_weights(
     matrices: Sequence[QuantizedTensor[Tensor]], format: WeightFormat, input_scale: Tensor | None
 ) -> MatmulWeights:
-    """Pack one stack of matrices [E, N, K], or gate's and up's. `input_scale` is their layer's static one, if any."""
+    """Pack one stack of matrices [E, N, K], or gate's and up's. `input_scale` is their input's static one, if any."""
     channel_scales, group_scales = zip(*(_split_scales(matrix, format) for matrix in matrices), strict=True)
     packed_channel_scales = None
     if matrices[0].spec.scale is not None:
@@ -60,14 +60,6 @@ def pack_weights(
         channel_scales=packed_channel_scales,
         bias=_pack_biases([matrix.bias for matrix in matrices]),
     )
-
-
-def static_input_scale(matrix: QuantizedTensor[Tensor], activations: QuantSpec | None) -> Tensor | None:
-    """Return the static scale of a stack's input, or None if `activations` have no static scale."""
-    if activations is None or not activations.static:
-        return None
-    assert matrix.input_scale is not None
-    return matrix.shared_input_scale
 
 
 def packed_group_size(spec: QuantSpec, columns: int) -> int:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moeq import FusedMoE, MoeqError
 from moeq.formats.moe import Activation
@@ -14,8 +13,10 @@ from moeq.runtime.backends import reference
 from moeq.runtime.backends.aiter import backend, fused_moe
 from moeq.runtime.backends.aiter.fused_moe import SWIGLU
 from moeq.runtime.backends.aiter.kernels import TARGET_OF_ARCH, served_scheme
+from moeq.runtime.backends.self_check import Call, self_check
 from tests.support.aiter_cases import EVERY_KERNEL, PADDED, assert_computes, error_and_noise, scheme_for
-from tests.support.kernel_cases import assert_same_bits, experts_of, inputs_of, weights_of
+from tests.support.kernel_cases import assert_same_bits, experts_of, inputs_of, smooth_scales_of, weights_of
+from tests.support.waits import Waits
 
 BOTH_CALLS = [("gfx950", "mxfp4"), ("gfx942", "mxfp4")]
 """A scheme that goes to `fused_moe`, and one that goes to the Triton matmuls."""
@@ -136,22 +137,6 @@ def test_silu_under_256_tokens_needs_the_variable_which_is_set_for_the_call_alon
         check("gfx950", experts, *inputs)
 
 
-class Waits(TorchDispatchMode):
-    """Lists the operations that would make the host wait for a GPU: reads of values, and shapes that depend on them."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-        if operation == torch.ops.aten.index.Tensor:
-            waits = any(index.dtype == torch.bool for index in args[1] if index is not None)
-        if waits or operation == torch.ops.aten.lift_fresh.default:  # the last is a copy of the host's values
-            self.found.append(operation)
-        return operation(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize(("arch", "name"), [*BOTH_CALLS, ("gfx942", "fp8-tensor")])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_call_never_waits_for_the_device(aiter_on, arch, name, mapped):
@@ -233,3 +218,51 @@ def test_auto_passes_over_scales_that_the_layout_cannot_hold(aiter_on):
     assert FusedMoE(experts).backend != "aiter"
     with pytest.raises(MoeqError, match=r"cannot run this layer: .*do not fit bf16"):
         FusedMoE(experts, backend="aiter")
+
+
+@pytest.mark.parametrize("arch", TARGET_OF_ARCH)
+@pytest.mark.parametrize("name", ["fp8-channel", "fp8-block", "fp8-block-ue8m0", "w8a8", "w4a8-fp8"])
+def test_codes_reach_aiter_as_they_are(aiter_on, arch, name):
+    chip = aiter_on(arch)
+    experts, (x, topk_ids, topk_weights) = experts_of(PADDED, scheme_for(arch, name)), inputs_of(PADDED, 24)
+    x[0, 0], topk_ids[1] = -0.0, -1
+    moe = FusedMoE(experts, backend="aiter")
+    codes, x_scale = moe.quantize_input(x)
+    with Waits() as waits:
+        out = moe.run_experts(codes, topk_ids, topk_weights, x_scale=x_scale)
+    assert_computes(out, arch, experts, x, topk_ids, topk_weights)
+    given = chip.calls[-1]["hidden_states"][2:, : PADDED.hidden].float()
+    assert not waits.found and torch.equal(given * (2 if arch == "gfx942" and name != "w8a8" else 1), codes[2:].float())
+
+
+def test_codes_that_aiter_does_not_take_are_refused(aiter_on):
+    aiter_on("gfx950")
+    x, *topk = inputs_of(PADDED, 2)
+    with pytest.raises(MoeqError, match="the aiter backend takes no codes for fp8-tensor"):
+        FusedMoE(experts_of(PADDED, "fp8-tensor")).run_experts(x.to(torch.float8_e4m3fn), *topk, x_scale=torch.ones(()))
+
+
+def test_the_self_check_of_an_all_to_all_finds_an_aiter_that_misreads_the_scales_of_codes(aiter_on):
+    chip = aiter_on("gfx950")
+    experts, call = experts_of(PADDED, "fp8-block"), Call(2, sends_codes=True)
+    assert self_check(backend.BACKEND, experts, backend.pack(experts), call).failure is None
+    chip.fault = lambda arguments: arguments["a1_scale"].copy_(arguments["a1_scale"].roll(1, 0))
+    assert "its error is" in self_check(backend.BACKEND, experts, backend.pack(experts), call).failure
+
+
+@pytest.mark.parametrize("arch", TARGET_OF_ARCH)
+@pytest.mark.parametrize(("name", "smoothed"), [("w8a8", ["up", "down"]), ("fp8-channel", ["down"])])
+def test_smoothing_scales_go_to_asm_moe(aiter_on, arch, name, smoothed):
+    chip, scales = aiter_on(arch), dict(zip(["up", "down"], smooth_scales_of(PADDED), strict=True))
+    experts = replace(experts_of(PADDED, name), smooth_scales={key: scales[key] for key in smoothed})
+    check(arch, experts, *inputs_of(PADDED, 24))
+    assert "fc1_smooth_scale" in chip.calls[-1] and FusedMoE(experts).backend == "aiter"
+    assert_same_bits(backend.unpack(backend.pack(experts)).smooth_scales, experts.smooth_scales)
+
+
+def test_supports_refuses_the_scales_by_expert_that_aiter_lacks(aiter_on):
+    aiter_on("gfx950")
+    smoothed = replace(experts_of(PADDED, "fp8-block"), smooth_scales={"up": smooth_scales_of(PADDED)[0]})
+    assert "takes no smoothing scales" in backend.supports(smoothed)[1]
+    own = experts_of(PADDED, replace(SCHEMES["fp8-tensor"].with_static_activations(), expert_input_scales=True))
+    assert "each has its own" in backend.supports(own)[1]

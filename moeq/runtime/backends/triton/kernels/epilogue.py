@@ -42,7 +42,7 @@ def finish_tile(
         if QUANT is not None:
             acc = round_through(acc, EPILOGUE.dtype, CAPS)
     first_column = n // 2 if EPILOGUE.gated else n
-    quantize_and_store(acc, out, out_row, row_mask, first_column, QUANT, CAPS)
+    quantize_and_store(acc, out, out_row, row_mask, first_column, None, QUANT, CAPS)
 
 
 @triton.jit

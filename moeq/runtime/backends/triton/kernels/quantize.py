@@ -34,7 +34,7 @@ class ActivationBuffer(NamedTuple):
     scales: Tensor | None
     """The dynamic scales of rows or groups, float32 [rows, groups]."""
     scale_or_absmax: Tensor | None
-    """One float32 for the whole tensor: its static scale, or the absmax from which a dynamic one is made."""
+    """The float32 static scale, or one for each expert, or the absmax from which one dynamic scale is made."""
     width: int
 
     @classmethod
@@ -44,8 +44,11 @@ class ActivationBuffer(NamedTuple):
 
 
 @triton.jit
-def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr, CAPS: tl.constexpr):
-    """Write the float32 tile x to these rows of the `ActivationBuffer` `out`, quantized unless QUANT is None."""
+def quantize_and_store(x, out, row, row_mask, first_column, expert, QUANT: tl.constexpr, CAPS: tl.constexpr):
+    """Write the float32 tile x to these rows of the `ActivationBuffer` `out`, quantized unless QUANT is None.
+
+    `expert` gives each row's expert if each has its own static scale, and is otherwise None.
+    """
     M: tl.constexpr = x.shape[0]
     N: tl.constexpr = x.shape[1]
     if QUANT is not None:
@@ -53,7 +56,9 @@ def quantize_and_store(x, out, row, row_mask, first_column, QUANT: tl.constexpr,
         GROUPS: tl.constexpr = N // GROUP_SIZE
         x = x.reshape(M, GROUPS, GROUP_SIZE)
         scale_or_absmax = tl.full([M, GROUPS], 1.0, tl.float32)
-        if out.scale_or_absmax is not None:
+        if expert is not None:
+            scale_or_absmax *= tl.load(out.scale_or_absmax + expert)[:, None]
+        elif out.scale_or_absmax is not None:
             scale_or_absmax *= tl.load(out.scale_or_absmax)
         if QUANT.scaling == "static":
             scale = scale_or_absmax
