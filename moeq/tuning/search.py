@@ -96,7 +96,7 @@ class _Climb:
         self.failed: set[KernelConfig] = set()
         self.verdict: Verdict | None = None
 
-        self._propose([self.default, choose_config(trial.info, trial.num_slots(tokens), trial.caps)])
+        self._propose([self.default, choose_config(trial.info, trial.num_slots(tokens), trial.caps, trial.local_share)])
         for end in token_range(tokens):
             compile(trial.outline(self._default_at(end), end))
 
@@ -172,7 +172,7 @@ class _Climb:
         return tokens == self.tokens or self._time(self.best, tokens) <= self._time_default(tokens)
 
     def _default_at(self, tokens: int) -> KernelConfig:
-        return default_config(self.trial.info, self.trial.num_slots(tokens), self.trial.caps)
+        return default_config(self.trial.info, self.trial.num_slots(tokens), self.trial.caps, self.trial.local_share)
 
     def _time(self, config: KernelConfig, tokens: int) -> float:
         """Return a config's microseconds, or infinity if it fails."""

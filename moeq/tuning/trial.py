@@ -11,6 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from moeq.errors import MoeqError, RunError, is_out_of_memory
 from moeq.runtime.backends.triton.backend import pack, read_packed
+from moeq.runtime.backends.triton.kernel_config import local_share
 from moeq.runtime.backends.triton.launch import FusedExpertsCall
 from moeq.runtime.backends.triton.support import kernel_caps, supports
 from moeq.runtime.backends.triton.tiles import KernelConfig
@@ -42,6 +43,7 @@ class Trial:
         caps = kernel_caps(experts.device, self.info.portable)
         assert caps is not None
         self.caps = caps
+        self.local_share = local_share(traffic.top_k, experts.num_experts, traffic.num_global_experts)
 
     def num_slots(self, tokens: int) -> int:
         return tokens * self.traffic.top_k

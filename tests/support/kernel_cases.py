@@ -11,6 +11,7 @@ from moeq.formats.elements import FP32
 from moeq.formats.moe import Activation
 from moeq.formats.schemes import MXFP8, SCHEMES
 from moeq.loading.from_floats import build_experts
+from moeq.runtime.backends.registry import is_installed
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -38,7 +39,9 @@ REAL = [
 every_shape = pytest.mark.parametrize(
     "shape", [RAGGED, *(pytest.param(shape, marks=pytest.mark.gpu) for shape in REAL)], ids=lambda shape: shape.name
 )
-every_backend_here = pytest.mark.parametrize("backend", ["torch", "triton"] if GPU else ["torch", "cpu", "triton"])
+every_backend_here = pytest.mark.parametrize(
+    "backend", [name for name in ("torch", "cpu", "triton") if is_installed(name) and not (GPU and name == "cpu")]
+)
 
 VARIANTS = {
     "fp8-static": SCHEMES["fp8-tensor"].with_static_activations(),

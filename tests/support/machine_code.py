@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 READS_REGISTERS = re.compile(r"[HQI]GMMA\S* R\d+, R(\d+),")
@@ -65,26 +65,33 @@ def compile_without_launching(current_target):
 def packed_layer(scheme):
     """Return a layer of Qwen3-30B-A3B's shape. Since nothing runs, one expert's weights stand in for all."""
     from moeq.runtime.backends.triton.backend import pack, read_packed
-    from tests.support.kernel_cases import QWEN3, experts_of
+    from tests.support.kernel_cases import QWEN3, VARIANTS, experts_of
 
-    info, tensors = read_packed(pack(experts_of(replace(QWEN3, experts=1), scheme)))
+    info, tensors = read_packed(pack(experts_of(replace(QWEN3, experts=1), VARIANTS.get(scheme, scheme))))
     return replace(info, num_experts=QWEN3.experts), tensors
 
 
 def call_layer(scheme, tokens, caps):
-    """Call a `packed_layer`."""
+    """Call a `packed_layer`. After a "+", `scheme` may ask for tokens that are "codes", or for scales "by expert"."""
     import torch
 
     from moeq.runtime.backends.triton.kernel_config import choose_config
-    from moeq.runtime.backends.triton.launch import FusedExpertsCall
+    from moeq.runtime.backends.triton.launch import FusedExpertsCall, InputScales
+    from moeq.runtime.backends.triton.layer_info import operand_dtype
     from tests.support.kernel_cases import QWEN3
 
-    info, tensors = packed_layer(scheme)
-    x = torch.empty(tokens, QWEN3.hidden, dtype=torch.bfloat16, device="meta")
-    topk_ids = torch.empty(tokens, QWEN3.top_k, dtype=torch.int32, device="meta")
-    topk_weights = torch.empty(topk_ids.shape, device="meta")
+    scheme, _, feature = scheme.partition("+")
+    (info, tensors), empty, options = packed_layer(scheme), partial(torch.empty, device="meta"), {}
+    x = empty(tokens, QWEN3.hidden, dtype=torch.bfloat16)
+    if feature == "codes":
+        x = x.to(operand_dtype(info.w13.operand, caps))
+        options = {"x_scale": empty(tokens, 1), "out_dtype": torch.bfloat16}
+    elif feature == "by expert":
+        w13, w2 = (InputScales(empty(QWEN3.experts), empty(QWEN3.experts, one.K)) for one in (info.w13, info.w2))
+        tensors = tensors._replace(w13_input=w13, w2_input=w2)
+    topk_ids = empty(tokens, QWEN3.top_k, dtype=torch.int32)
     config = choose_config(info, topk_ids.numel(), caps)
-    FusedExpertsCall(info, config, caps, tensors, x, topk_ids, topk_weights).run()
+    FusedExpertsCall(info, config, caps, tensors, x, topk_ids, empty(topk_ids.shape), **options).run()
 
 
 def main(capability, layers):

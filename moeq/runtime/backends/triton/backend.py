@@ -14,7 +14,7 @@ from moeq.errors import MoeqError
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.runtime.backends.base import Backend, PackedWeights
 from moeq.runtime.backends.triton.arch.interpreter import INTERPRETED
-from moeq.runtime.backends.triton.kernel_config import choose_config
+from moeq.runtime.backends.triton.kernel_config import choose_config, local_share
 from moeq.runtime.backends.triton.kernels.topk_routing import route_in_triton
 from moeq.runtime.backends.triton.launch import MODEL_DTYPES, FusedExpertsCall, InputScales, LayerTensors
 from moeq.runtime.backends.triton.layer_info import ActivationQuant, LayerInfo, MatmulInfo, operand_type
@@ -134,7 +134,7 @@ def precompile(
     rows = [_on_meta(tensor.shape, tensor.dtype) for tensor in (_checked(x), topk_ids, topk_weights)]
 
     def launches_for(num_tokens: int) -> list[Launch]:
-        config, recording = choose_config(info, num_tokens * topk_ids.shape[1], caps), Recording()
+        config, recording = _config(info, caps, rows[1][:num_tokens], expert_map), Recording()
         settings = _Settings(packed.metadata, config, caps, weight_on_input)
         _launch(settings, [None, *(tensor[:num_tokens] for tensor in rows), *layer], recording)
         return recording.launches
@@ -158,12 +158,12 @@ def _run_experts(
     With an `out_dtype`, x and `x_scale` are what `as_operand` made of quantized tokens.
     """
     info, _ = parse_metadata(metadata)
-    caps, num_slots = _caps(info, x.device), topk_ids.numel()
-    if not num_slots:
+    caps = _caps(info, x.device)
+    if not topk_ids.numel():
         return x.new_zeros(len(topk_ids), x.shape[1], dtype=out_dtype)
     if caps.fp8_is_fnuz and x.dtype == torch.float8_e4m3fn:
         x = as_fnuz(x)  # the matmul makes up for the halving
-    settings = _Settings(metadata, choose_config(info, num_slots, caps), caps, weight_on_input, out_dtype)
+    settings = _Settings(metadata, _config(info, caps, topk_ids, expert_map), caps, weight_on_input, out_dtype)
     given = x_scale, x, topk_ids, topk_weights, expert_map, *buffers
     arguments = [None if one is None else as_recorded(one) for one in given]
     with torch.cuda.device_of(x):
@@ -210,6 +210,11 @@ def _replay_for(settings: _Settings, signature: tuple[ShapeTypeDevice | None, ..
     arguments, recording = [None if one is None else _on_meta(*one[:2]) for one in signature], Recording()
     out = _launch(settings, arguments, recording)
     return Replay(recording, [one for one in arguments if one is not None], out)
+
+
+def _config(info: LayerInfo, caps: DeviceCaps, topk_ids: Tensor, expert_map: Tensor | None) -> KernelConfig:
+    share = 1.0 if expert_map is None else local_share(topk_ids.shape[1], info.num_experts, expert_map.shape[0])
+    return choose_config(info, topk_ids.numel(), caps, share)
 
 
 def _on_meta(shape: torch.Size, dtype: torch.dtype) -> Tensor:

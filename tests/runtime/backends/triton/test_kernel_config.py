@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from moeq.formats.moe import Activation
 from moeq.runtime.backends.triton import backend
-from moeq.runtime.backends.triton.kernel_config import choose_config
+from moeq.runtime.backends.triton.kernel_config import choose_config, local_share
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
 from moeq.runtime.backends.triton.measured_configs import shipped_entries
 from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, fit_config
@@ -36,7 +37,7 @@ def layer_info(word_layout, weight_bits, scale_type, operand, num_experts, w13_n
 def test_option(option, scheme, monkeypatch):
     tile, others, tokens = OPTIONS[option]
     config, shape = KernelConfig(tile, tile, **others), replace(RAGGED, experts=2, inner=168)
-    monkeypatch.setattr(backend, "choose_config", lambda info, num_slots, caps: fit_config(config, info, caps))
+    monkeypatch.setattr(backend, "choose_config", lambda info, num_slots, caps, _: fit_config(config, info, caps))
     Twins(experts_of(shape, scheme, biased=True)).check(*inputs_of(shape, tokens))
 
 
@@ -55,3 +56,22 @@ def test_only_hopper_gets_tma_and_pdl(capability, used):
     info = layer_info("plain", 16, "none", "bf16", num_experts=64, w13_n=1024, w2_n=2048)
     config = choose_config(info, 10**5, DeviceCaps.nvidia(capability, 108, 99 << 10))
     assert [config.use_pdl, config.w13.USE_TMA, config.w2.USE_TMA] == [used, used, used]
+
+
+def test_a_ranks_tiles_are_as_tall_as_its_own_slots_need():
+    """256 tokens at top-8 give each of 128 experts 16 rows, whether a GPU holds all of them or 16."""
+    whole, rank = (layer_info("plain", 16, "none", "bf16", count, w13_n=1024, w2_n=2048) for count in (128, 16))
+    share = local_share(8, 16, 128)
+    heights = [choose_config(*call).w13.BLOCK_M for call in [(whole, 2048, H100), (rank, 2048, H100, share)]]
+    assert heights == [32, 32] and choose_config(rank, 2048, H100).w13.BLOCK_M == 128
+    assert choose_config(rank, 8, H100, share) == choose_config(rank, 8, H100)
+    assert (local_share(8, 4, 128), local_share(9, 129, 128)) == (1 / 8, 1)
+
+
+def test_a_call_with_an_expert_map_is_given_its_share(monkeypatch):
+    shares = []
+    monkeypatch.setattr(backend, "choose_config", lambda *given: shares.append(given[3]) or choose_config(*given))
+    packed, inputs = backend.pack(experts_of(RAGGED)), inputs_of(RAGGED, 1)
+    for expert_map in (None, torch.tensor([0, 1, 2, -1], dtype=torch.int32, device=inputs[0].device)):
+        backend.fused_experts(inputs[0], packed, *inputs[1:], expert_map=expert_map)
+    assert shares == [1, 0.75]

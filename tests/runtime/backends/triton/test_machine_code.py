@@ -10,7 +10,13 @@ import pytest
 from tests.support.machine_code import overwritten_operands
 
 LAYERS = {  # scheme: tokens, and the instruction that must multiply
-    90: {"mxfp4": (4096, "HGMMA"), "w4a8-fp8": (1, "QGMMA"), "w8a8": (1, "IGMMA")},
+    90: {
+        "mxfp4": (4096, "HGMMA"),
+        "w4a8-fp8": (1, "QGMMA"),
+        "w8a8": (1, "IGMMA"),
+        "fp8-static+codes": (1, "QGMMA"),
+        "w8a8-static+by expert": (64, "IGMMA"),
+    },
     80: {"w4a16": (1, "HMMA")},
 }
 SHARED_KIBIBYTES = {90: 227, 80: 163, 89: 99}

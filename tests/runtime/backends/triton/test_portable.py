@@ -97,7 +97,7 @@ def test_a_layer_keeps_the_path_that_it_was_built_for(portable, monkeypatch):
     moe, seen = FusedMoE(experts_of(TINY), backend="triton"), []
     monkeypatch.delenv(support.PORTABLE_VARIABLE)
     choose_config = backend.choose_config
-    monkeypatch.setattr(backend, "choose_config", lambda *given: seen.append(given[-1]) or choose_config(*given))
+    monkeypatch.setattr(backend, "choose_config", lambda *given: seen.append(given[2]) or choose_config(*given))
     moe.run_experts(*inputs_of(TINY, 3))
     assert [(caps.has_ptx, caps.has_tma, caps.has_pdl) for caps in seen] == [(False, False, False)]
 
@@ -226,3 +226,13 @@ def test_selftest_checks_the_triton_backend(portable, monkeypatch):
         ("triton", True),
     ]
     assert all(0 < check["error"] <= check["bound"] for check in result["checks"])
+
+
+@in_the_interpreter
+def test_codes_with_negative_zeros_on_a_chip_whose_fp8_has_none(interpret_as):
+    interpret_as("gfx942")
+    moe, (x, *topk) = FusedMoE(experts_of(TINY, "fp8-block"), backend="triton"), inputs_of(TINY, 2)
+    x[:, 3] = -0.0
+    codes, x_scale = moe.quantize_input(x)
+    assert (codes.view(torch.uint8) == 0x80).any()
+    assert torch.equal(moe.run_experts(codes, *topk, x_scale=x_scale), moe.run_experts(x, *topk))

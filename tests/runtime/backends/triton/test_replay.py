@@ -17,7 +17,17 @@ from moeq import FusedMoE
 from moeq.errors import MoeqError
 from moeq.runtime.backends.triton import backend, replay
 from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, fit_config
-from tests.support.kernel_cases import DEVICE, GPU, RAGGED, experts_of, inputs_of, poison_free_memory
+from tests.support.kernel_cases import (
+    DEVICE,
+    GPU,
+    RAGGED,
+    experts_of,
+    inputs_of,
+    own_input_scales_of,
+    poison_free_memory,
+    smooth_scales_of,
+    weights_of,
+)
 
 
 def at_address(recorded, given):
@@ -51,12 +61,12 @@ def check(monkeypatch):
         driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda device: 0))
         monkeypatch.setattr(triton.runtime, "driver", driver)
 
-    def compare(moe, *inputs):
+    def compare(moe, *inputs, **options):
         monkeypatch.setattr(backend, "INTERPRETED", True)
-        expected = moe.run_experts(*(tensor.clone() for tensor in inputs))
+        expected = moe.run_experts(*(tensor.clone() for tensor in inputs), **options)
         monkeypatch.setattr(backend, "INTERPRETED", False)
         poison_free_memory()
-        assert torch.equal(moe.run_experts(*inputs), expected)
+        assert torch.equal(moe.run_experts(*inputs, **options), expected)
         return expected
 
     backend._replay_for.cache_clear()
@@ -75,7 +85,7 @@ def check(monkeypatch):
 )
 def test_a_replay_gives_the_same_bits(check, scheme, tile, sort, monkeypatch):
     config = KernelConfig(tile, tile, sort=sort)
-    monkeypatch.setattr(backend, "choose_config", lambda info, num_slots, caps: fit_config(config, info, caps))
+    monkeypatch.setattr(backend, "choose_config", lambda info, num_slots, caps, _: fit_config(config, info, caps))
     expert_map = torch.tensor([1, -1, 0], device=DEVICE)
     moe = FusedMoE(experts_of(replace(RAGGED, experts=2), scheme, biased=True), backend="triton", expert_map=expert_map)
     assert check(moe, *inputs_of(RAGGED, 2)).any()
@@ -90,6 +100,19 @@ def test_one_replay_serves_other_weights_and_unaligned_or_strided_inputs(check):
     strided = topk_weights.repeat_interleave(2, 1)[:, ::2]
     assert not torch.equal(check(other, *unaligned, strided), first)
     assert backend._replay_for.cache_info().misses == 1
+
+
+def test_replays_tell_codes_and_their_output_types_from_floats(check):
+    moe, (x, *topk) = FusedMoE(experts_of(RAGGED, "fp8-block"), backend="triton"), inputs_of(RAGGED, 1)
+    codes, x_scale = moe.quantize_input(x)
+    assert torch.equal(check(moe, codes, *topk, x_scale=x_scale), check(moe, x, *topk))
+    assert check(moe, codes, *topk, x_scale=x_scale, out_dtype=torch.float16).dtype == torch.float16
+
+
+def test_a_replay_reads_each_experts_scales(check):
+    scales = {"input_scales": own_input_scales_of(RAGGED, "w8a8"), "smooth_scales": smooth_scales_of(RAGGED)}
+    moe = FusedMoE.from_tensors(*weights_of(RAGGED), scheme="w8a8", backend="triton", **scales)
+    assert check(moe, *inputs_of(RAGGED, 2)).any()
 
 
 def test_ids_on_another_device_are_refused(monkeypatch):

@@ -14,6 +14,7 @@ from tests.support.kernel_cases import (
     RAGGED,
     every_shape,
     experts_of,
+    inputs_of,
     poison_free_memory,
     randn,
     tokens_of,
@@ -71,6 +72,15 @@ def test_torch_compile_in_one_graph_for_any_number_of_tokens():
         with torch.compiler.set_stance(stance):
             assert torch.equal(compiled(x), moe(x))
     assert "moeq.run_experts" in graphs[0]
+
+
+def test_torch_compile_takes_codes_and_counts_tokens():
+    moe = FusedMoE(experts_of(RAGGED, "fp8-block"), backend="triton", count_tokens=True)
+    x, *topk = inputs_of(RAGGED, 2)
+    codes, x_scale = moe.quantize_input(x)
+    compiled = torch.compile(moe.run_experts, fullgraph=True, backend="inductor" if GPU else "aot_eager")
+    assert torch.equal(compiled(codes, *topk, x_scale=x_scale), moe.run_experts(x, *topk))
+    assert moe.expert_counts.sum() == 2 * topk[0].numel()
 
 
 @pytest.mark.parametrize("compiled", [False, True])
