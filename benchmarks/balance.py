@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
+import moeq
 from benchmarks.conversion import GRANITE
 from benchmarks.process import print_row
 from moeq.modeling.text.files import CALIBRATION_TEXT, VERIFY_TEXT
 from moeq.modeling.text.windows import token_windows
-from moeq.runtime.balance import balance
 from moeq.runtime.parallel.partition import Partition, ReplicaTable
 
 RANKS = (4, 8)
@@ -58,7 +58,9 @@ def main(options: argparse.Namespace) -> None:
         in_runs = [run.tolist() for run in torch.arange(num_experts).tensor_split(ranks)]
         placements = {"in runs": [in_runs] * len(counts)}
         for redundant in (0, ranks, 2 * ranks):
-            placements[f"{redundant} redundant"] = [balance(one, ranks=ranks, redundant=redundant) for one in counts]
+            placements[f"{redundant} redundant"] = [
+                moeq.balance(one, ranks=ranks, redundant=redundant) for one in counts
+            ]
         for name, by_layer in placements.items():
             counted, held_out = ([*map(busiest_over_mean, by_layer, routing[text].flatten(1, 2))] for text in TEXTS)
             windows = [one for ids in routing["held out"].unbind(1) for one in map(busiest_over_mean, by_layer, ids)]

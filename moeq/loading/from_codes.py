@@ -12,9 +12,9 @@ from moeq.formats.moe import Activation
 from moeq.formats.schemes import PLAIN_FLOATS, WHOLE, QuantSpec, Scheme
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.loading.from_floats import InputScales, Pair, checked_smooth_scales, with_input_scales
-from moeq.runtime.arguments import CODE_DTYPES
 from moeq.runtime.checks import check_tensor
 from moeq.runtime.expert_stack import ExpertStack
+from moeq.runtime.tokens import CODE_DTYPES
 
 
 def experts_from_codes(
@@ -49,7 +49,7 @@ def experts_from_codes(
 
 def _as_bytes(name: str, codes: Tensor, element: ElementType) -> Tensor:
     """Return codes as uint8 [E, N, bytes of a row], after checking their type and that none is NaN."""
-    dtypes = [CODE_DTYPES[element]] if element in CODE_DTYPES else []
+    dtypes = [CODE_DTYPES[element.name]] if element.name in CODE_DTYPES else []
     if element not in PLAIN_FLOATS:
         dtypes.append(torch.uint8)
     if codes.dim() != 3 or not codes.numel() or codes.dtype not in dtypes:

@@ -4,16 +4,13 @@ import torch
 from torch import Tensor
 
 from moeq.errors import MoeqError
-from moeq.formats.casts import TORCH_DTYPES
-from moeq.formats.elements import E2M1, E4M3, E8M0
+from moeq.formats.elements import E4M3, E8M0
 from moeq.formats.schemes import QuantSpec
 from moeq.runtime.checks import FLOAT_DTYPES
 from moeq.runtime.fused_experts import FusedExperts
-from moeq.runtime.tokens import QuantizedTokens, Tokens
+from moeq.runtime.tokens import CODE_DTYPES, QuantizedTokens, Tokens
 
 ID_DTYPES = (torch.int32, torch.int64)
-CODE_DTYPES = TORCH_DTYPES | {E2M1: torch.float4_e2m1fn_x2, E8M0: torch.float8_e8m0fnu}
-"""The torch dtype of each element type that has one. Those of up to 8 bits may also come as uint8."""
 
 
 def float_tokens(x: Tensor, width: int, device: torch.device) -> Tensor:
@@ -36,7 +33,7 @@ def experts_input(x: Tensor, x_scale: Tensor | None, out_dtype: torch.dtype | No
     spec, dtypes = experts.template.scheme.activations, experts.backend.input_dtypes
     if spec is None or experts.refusal_of_codes:
         raise MoeqError(f"This layer takes no x_scale: {experts.refusal_of_codes}. Give x as floats.")
-    row_bytes, own_dtype = spec.element.packed_bytes(width), CODE_DTYPES.get(spec.element, torch.uint8)
+    row_bytes, own_dtype = spec.element.packed_bytes(width), CODE_DTYPES.get(spec.element.name, torch.uint8)
     if x.dim() == 0 or x.shape[-1] != row_bytes or x.dtype not in (own_dtype, torch.uint8):
         raise MoeqError(
             f"x is {x.dtype} {list(x.shape)}, but with x_scale it must be {spec.element} codes: "
@@ -52,7 +49,8 @@ def experts_input(x: Tensor, x_scale: Tensor | None, out_dtype: torch.dtype | No
 
 def _token_scales(x_scale: Tensor, codes: Tensor, spec: QuantSpec, width: int) -> Tensor:
     """Return a caller's scales as [T, groups]. FP4's must be bytes, since kernels count on their few bits."""
-    dtypes = [CODE_DTYPES[spec.scale], torch.uint8] if spec.scale in (E8M0, E4M3) else []
+    assert spec.scale is not None
+    dtypes = [CODE_DTYPES[spec.scale.name], torch.uint8] if spec.scale in (E8M0, E4M3) else []
     if not spec.element.is_packed:
         dtypes.append(torch.float32)
     if x_scale.dtype not in dtypes:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moeq.formats.casts import TORCH_DTYPES, decode, encode, round_to, to_blocks
-from moeq.formats.elements import E4M3, E8M0
+from moeq.formats.elements import E2M1, E4M3, E8M0
 from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_SCALE, QuantSpec
 from moeq.quantizers.rtn import quantize_with, scales_for
 
@@ -15,6 +15,11 @@ FP32_MANTISSA_BITS = 23
 FP8_NEGATIVE_ZERO = 0x80
 FNUZ_FACTOR = 2
 """The value of an E4M3 byte, over the value of the same byte in the fnuz kind of FP8, which gfx942 has."""
+CODE_DTYPES = {
+    element.name: dtype
+    for element, dtype in (TORCH_DTYPES | {E2M1: torch.float4_e2m1fn_x2, E8M0: torch.float8_e8m0fnu}).items()
+}
+"""The torch dtype of each element type that has one. The keys are names, since torch.compile misses E4M3 as a key."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class QuantizedTokens:
     @property
     def typed_codes(self) -> Tensor:
         """The codes in their own dtype, or as bytes if they are packed."""
-        return self.codes.view(TORCH_DTYPES.get(self.spec.element, torch.uint8))
+        return self.codes if self.spec.element.is_packed else self.codes.view(CODE_DTYPES[self.spec.element.name])
 
     @property
     def float_scales(self) -> Tensor:

@@ -49,12 +49,21 @@ def test_each_replay_of_a_cuda_graph_counts():
     assert once.sum() == 42 and torch.equal(moe.expert_counts, 3 * once)
 
 
-def test_a_checkpoint_gives_the_counts_that_it_records(tiny, tmp_path):
+def test_a_calibrated_checkpoint_gives_a_first_placement(tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny_model("mixtral", source, tokenizer=True)
+    moeq.quantize(source, out, scheme="w8a16", method="gptq", calibration_tokens=512, device="cpu")
+    counts, moe = FusedMoE.calibration_counts(out, 1), FusedMoE.from_checkpoint(out, 1, "cpu")
+    assert counts.tolist() == list(json.loads((out / "moeq.json").read_text())["expert_counts"].values())[1]
+    assert counts.sum() == 512 * moe.router.routing.top_k
+
+    options = {"ep": 2, "placement": moeq.balance(counts, ranks=2, redundant=2), "reduce_results": False}
+    parts = [FusedMoE.from_checkpoint(out, 1, "cpu", rank=rank, **options)(X) for rank in range(2)]
+    torch.testing.assert_close(sum(parts), moe(X))
+
+
+def test_a_checkpoint_without_counts_says_how_to_get_them(tiny, tmp_path):
     moeq.quantize(tiny, tmp_path / "out", scheme="fp8-block", device="cpu")
     for folder in (tiny, tmp_path / "out"):
         with pytest.raises(MoeqError, match=r"records no counts for the 4 experts of model\.layers\.1\.mlp"):
             FusedMoE.calibration_counts(folder, 1)
-    record = tmp_path / "out" / "moeq.json"
-    counts = {"model.layers.0.mlp": [1, 1, 1, 1], "model.layers.1.mlp": [5, 0, 7, 2]}
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"expert_counts": counts}))
-    assert FusedMoE.calibration_counts(tmp_path / "out", 1).tolist() == [5, 0, 7, 2]

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moeq.formats.casts import TORCH_DTYPES
 from moeq.formats.elements import E2M1
 from moeq.runtime.backends.triton.weight_format import padded
 from moeq.runtime.tokens import QuantizedTokens
@@ -37,7 +36,7 @@ def as_operand(
         codes = codes.repeat_interleave(topk_ids.shape[1], dim=0)
     elif input_scale is not None:
         scales = scales / input_scale
-    return codes.view(TORCH_DTYPES[x.spec.element]), scales
+    return codes.view(x.typed_codes.dtype), scales
 
 
 def _widened(rows: Tensor, extra_columns: int) -> Tensor:

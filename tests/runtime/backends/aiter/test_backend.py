@@ -225,9 +225,11 @@ def test_auto_passes_over_scales_that_the_layout_cannot_hold(aiter_on):
 def test_codes_reach_aiter_as_they_are(aiter_on, arch, name):
     chip = aiter_on(arch)
     experts, (x, topk_ids, topk_weights) = experts_of(PADDED, scheme_for(arch, name)), inputs_of(PADDED, 24)
-    x[0, 0], topk_ids[1] = -0.0, -1
+    x[2, 0], topk_ids[1] = 0, -1
     moe = FusedMoE(experts, backend="aiter")
     codes, x_scale = moe.quantize_input(x)
+    if name != "w8a8":
+        codes.view(torch.uint8)[2, 0] = 0x80  # negative zero, which would be NaN on gfx942
     with Waits() as waits:
         out = moe.run_experts(codes, topk_ids, topk_weights, x_scale=x_scale)
     assert_computes(out, arch, experts, x, topk_ids, topk_weights)

@@ -63,7 +63,7 @@ def test_every_batch_takes_the_layers_largest_static_scale(monkeypatch):
     experts = experts_of(RAGGED, VARIANTS["fp8-static"])
     experts.weights.down.input_scale[1] *= 3
     packed, _ = packed_in_batches(experts, monkeypatch)
-    assert read_packed(packed)[1].w2_input_scale == experts.weights.down.input_scale[1]
+    assert read_packed(packed)[1].w2_input.input_scale == experts.weights.down.input_scale[1]
 
 
 def test_a_lazy_stack_with_experts_after_it():

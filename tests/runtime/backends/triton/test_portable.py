@@ -232,7 +232,7 @@ def test_selftest_checks_the_triton_backend(portable, monkeypatch):
 def test_codes_with_negative_zeros_on_a_chip_whose_fp8_has_none(interpret_as):
     interpret_as("gfx942")
     moe, (x, *topk) = FusedMoE(experts_of(TINY, "fp8-block"), backend="triton"), inputs_of(TINY, 2)
-    x[:, 3] = -0.0
+    x[:, 3] = 0
     codes, x_scale = moe.quantize_input(x)
-    assert (codes.view(torch.uint8) == 0x80).any()
+    codes.view(torch.uint8)[:, 3] = 0x80
     assert torch.equal(moe.run_experts(codes, *topk, x_scale=x_scale), moe.run_experts(x, *topk))

@@ -74,12 +74,16 @@ def test_torch_compile_in_one_graph_for_any_number_of_tokens():
     assert "moeq.run_experts" in graphs[0]
 
 
-def test_torch_compile_takes_codes_and_counts_tokens():
-    moe = FusedMoE(experts_of(RAGGED, "fp8-block"), backend="triton", count_tokens=True)
-    x, *topk = inputs_of(RAGGED, 2)
-    codes, x_scale = moe.quantize_input(x)
-    compiled = torch.compile(moe.run_experts, fullgraph=True, backend="inductor" if GPU else "aot_eager")
-    assert torch.equal(compiled(codes, *topk, x_scale=x_scale), moe.run_experts(x, *topk))
+@pytest.mark.parametrize("scheme", ["fp8-block", "nvfp4"])
+def test_torch_compile_makes_and_takes_codes_and_counts_tokens(scheme):
+    moe, (x, *topk) = FusedMoE(experts_of(RAGGED, scheme), backend="triton", count_tokens=True), inputs_of(RAGGED, 2)
+
+    def run(x):
+        codes, x_scale = moe.quantize_input(x)
+        return moe.run_experts(codes, *topk, x_scale=x_scale)
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")  # inductor would fuse, and round otherwise
+    assert torch.equal(compiled(x), moe.run_experts(x, *topk))
     assert moe.expert_counts.sum() == 2 * topk[0].numel()
 
 
