@@ -12,7 +12,7 @@ from statistics import median_low
 import torch
 
 from moeq.calibration.dense_observer import DenseObserver, attach_observers
-from moeq.calibration.observers import LayerObserver
+from moeq.calibration.observers import FEW_TOKENS, LayerObserver
 from moeq.calibration.sinks import SINK_GROWTH
 from moeq.checkpoint.attention import Attention
 from moeq.checkpoint.module_groups import ModuleGroup
@@ -28,8 +28,6 @@ from moeq.modeling.text.tokenizer import load_tokenizer
 
 log = logging.getLogger("moeq")
 
-FEW_TOKENS = 32
-"""The number of tokens under which an expert counts as rarely visited."""
 TOKENS_PER_FIRST_TOKEN = 32
 """The number of the text's tokens for each first token that runs beside them. A window shows only one of those."""
 

@@ -1,5 +1,6 @@
 """The observer of a layer's routed experts, which keeps what they read in calibration and gives its statistics."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from moeq.quantizers.hadamard import rotate
 from moeq.quantizers.hessian import DAMPING, DOWN_DAMPING, SplitStats, outlier_weights
 from moeq.quantizers.rtn import input_scale_for
 from moeq.runtime.mlp import ExpertMLP
+
+FEW_TOKENS = 32
+"""The number of tokens under which an expert counts as rarely visited."""
 
 
 class ExpertInputs(NamedTuple):
@@ -94,7 +98,7 @@ class LayerObserver:
     def input_scales(self) -> dict[str, Tensor]:
         """Return the static activation scale [1, 1] of each projection, or nothing if the scheme has none.
 
-        All experts share them: engines keep only a layer's largest, and one expert's few tokens give too small a range.
+        They cover all of the layer's experts, since most engines keep only a layer's largest.
         """
         spec = self.scheme.activations
         if spec is None or not spec.static:
@@ -104,6 +108,20 @@ class LayerObserver:
             absmaxes = [self._activations.x.abs().max().float().expand(2)]
         gate_up, down = (input_scale_for(absmax, spec) for absmax in torch.stack(absmaxes).amax(0))
         return {"gate": gate_up, "up": gate_up, "down": down}
+
+    def own_input_scales(self, index: int, of_layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return an expert's own static scales, none above its layer's. With few tokens it gets those of the layer.
+
+        They cover its first tokens too, whose activations are the largest. Each is rounded to bf16, so that a format
+        which stores a multiple of it gives it back exactly.
+        """
+        scales, spec, routed = dict(of_layer), self.scheme.activations, self._routed[index]
+        if spec is not None and scales and (routed.tokens < self._text_rows).sum() >= FEW_TOKENS:
+            inputs = self._as_stored(index)
+            for name, scale in of_layer.items():
+                rows = inputs.down_rows if name == "down" else inputs.rows
+                scales[name] = input_scale_for(rows.abs().max(), spec).minimum(scale)
+        return {name: scale.bfloat16().float() for name, scale in scales.items()}
 
     def _absmaxes(self, index: int) -> Tensor:
         """Return the largest magnitudes [2] that the text gives an expert's gate and up, and its down."""

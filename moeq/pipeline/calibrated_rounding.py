@@ -37,7 +37,7 @@ class CalibratedRounding:
         self._observer = observer
         self._method = method
         self.device = observer.device
-        self._input_scales = {name: _to_numpy(scale) for name, scale in observer.input_scales().items()}
+        self._input_scales = observer.input_scales()
 
     def takes_over(self, needs_rounding: bool) -> bool:
         """Return whether an expert is rounded here. A smoothed one is, even if its codes are in the scheme already."""
@@ -72,10 +72,14 @@ class CalibratedRounding:
             yield {name: replace(matrix, bias=expert.biases[name]).map(_to_numpy) for name, matrix in matrices.items()}
 
     def with_input_scales(
-        self, matrices: Mapping[str, QuantizedTensor[np.ndarray]]
+        self, index: int, matrices: Mapping[str, QuantizedTensor[np.ndarray]]
     ) -> dict[str, QuantizedTensor[np.ndarray]]:
-        """Return an expert's matrices with the layer's static activation scales, if its scheme has them."""
-        return {name: replace(matrix, input_scale=self._input_scales.get(name)) for name, matrix in matrices.items()}
+        """Return an expert's matrices with the static activation scales that its scheme has: its own or the layer's."""
+        scales = self._input_scales
+        if self._observer.scheme.expert_input_scales:
+            scales = self._observer.own_input_scales(index, scales)
+        arrays = {name: _to_numpy(scale) for name, scale in scales.items()}
+        return {name: replace(matrix, input_scale=arrays.get(name)) for name, matrix in matrices.items()}
 
 
 class DenseCalibration:

@@ -192,7 +192,7 @@ class ExpertTask(QuantizeTask):
 
     def encode(self, matrices: Matrices, context: TaskContext) -> Iterator[Piece]:
         if context.calibrated is not None:
-            matrices = context.calibrated.with_input_scales(matrices)
+            matrices = context.calibrated.with_input_scales(self.index, matrices)
         return self.codec.encode(self.layer.name, self.index, Expert.of(matrices))
 
     def describe(self, name: str) -> str:

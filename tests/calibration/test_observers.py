@@ -1,6 +1,7 @@
 import logging
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -65,6 +66,23 @@ def test_static_scales_just_cover_what_transformers_own_forward_saw(name, mixtra
             assert matrix.input_scale.item() == wanted
         plain = parts_of(quantize_expert(source.read_expert(source.layer(layer), index).map(as_tensor), scheme))
         assert plain.items() <= parts_of(expert).items()
+
+
+@torch.no_grad()
+def test_an_expert_s_own_scales_cover_its_own_tokens_unless_they_are_few(mixtral, routed, monkeypatch):
+    (model, source), counts = mixtral, torch.cat([ids.flatten().bincount(minlength=8) for _, ids, _ in routed])
+    monkeypatch.setattr("moeq.calibration.observers.FEW_TOKENS", few := int(counts.median()))
+    monkeypatch.setattr("moeq.calibration.calibration_pass.TOKENS_PER_FIRST_TOKEN", 2 * TOKENS)  # the text's alone
+    scheme = replace(SCHEMES["w8a8"].with_static_activations(), expert_input_scales=True)
+    experts, _ = calibrated_experts(source, scheme, "nearest")
+    for (layer, index), expert in experts.items():
+        x, ids, _ = routed[layer]
+        gate, up = torch.einsum("th,tkih->tki", x, model.model.layers[layer].mlp.experts.gate_up_proj[ids]).chunk(2, 2)
+        slots = ids == index if (ids == index).sum() >= few else torch.ones_like(ids, dtype=torch.bool)
+        x, down = x[slots.any(1)], (torch.nn.functional.silu(gate) * up)[slots]
+        for matrix, inputs in zip(expert.projections.values(), (x, x, down), strict=True):
+            assert matrix.input_scale.item() == pytest.approx(float(inputs.abs().max()) / 127, rel=2**-8)
+    assert len({expert.down.input_scale.item() for expert in experts.values()}) > 4
 
 
 def test_coverage_counts_the_routers_choices(source, routed):

@@ -150,6 +150,8 @@ def test_the_config_says_all_that_the_engine_reads(source, export):
         "hadamard_block_size": 128,
         "tp": 2,
     }
+    peaks = {one.item() for name, one in rank_tensors(export("w4a8"))[0].items() if "down_proj.activation" in name}
+    assert len(peaks) > 1
     (loader,) = moeq.inspect(export("w4a8", 2))["loads_in"]
     assert loader["tp"] == [2] and loader["command"].endswith("--tensor-parallel-size 2 --load-choices default")
     assert "built only for H 7168 and I 3584" in moeq.inspect(export())["loads_in"][0]["note"]
