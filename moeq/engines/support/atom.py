@@ -47,8 +47,10 @@ FIRST_GROUP_ONLY = {"when": _has_one_scheme, "note": "every quantized module in 
 def adapt_config(config: Json) -> Json:
     """Return `config` with the pattern for all modules but the experts anchored."""
     quantization = config.get("quantization_config") or {}
-    names = quantization.get("ignore") or []
-    anchored = [name.replace("re:", "re:^", 1) if name.startswith(UNANCHORED) else name for name in names]
+    names = quantization.get("ignore")
+    if not isinstance(names, list):
+        return config
+    anchored = [name.replace("re:", "re:^", 1) if str(name).startswith(UNANCHORED) else name for name in names]
     return config if anchored == names else config | {"quantization_config": quantization | {"ignore": anchored}}
 
 

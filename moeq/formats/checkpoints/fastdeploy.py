@@ -39,10 +39,10 @@ def fastdeploy_config(config: Json) -> Json:
     keys = {"dtype": None, "torch_dtype": dtype}
     if is_declared(config):
         keys = {"dtype": dtype, "torch_dtype": None, "transformers_version": None}
-    rope = config.get("rope_parameters") or {}
-    keys |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    if rope.get("rope_type", "default") != "default":
-        keys["rope_scaling"] = rope
+    if isinstance(rope := config.get("rope_parameters"), dict):
+        keys |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if rope.get("rope_type", "default") != "default":
+            keys["rope_scaling"] = rope
     if config.get("model_type") in FastDeploy.model_types:
         keys["moe_use_aux_free"] = True
     return with_keys(config, keys)

@@ -69,7 +69,8 @@ class PackedIntegers(CheckpointFormat):
             return None
         settings = matrix.checkpoint.documents.get(self.quant_config_files[0], {}) | matrix.checkpoint.quantization
         element = self._element(matrix, settings)
-        fields = [one for one in self.stored_fields(element, settings) if one != G_IDX or one.suffix in matrix.tensors]
+        has_g_idx = G_IDX.suffix in matrix.tensors or _reorders_groups(settings)
+        fields = [field for field in self.stored_fields(element, settings) if field != G_IDX or has_g_idx]
         weights = QuantSpec(element, scale=FP16)
         shape = Reading.of(matrix, Scheme("", weights), fields).shape
         if shape is None:

@@ -87,6 +87,18 @@ def test_modelopt_says_the_same_in_both_files(source, tmp_path):
     assert inline.items() >= wanted.items()
 
 
+def test_fastdeploy_gets_the_rotary_settings_under_its_own_keys_and_reading_takes_them_back(tmp_path):
+    tensors, config = tiny_tensors(layers=1, experts=2)
+    config |= {"dtype": "bfloat16", "rope_parameters": {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0}}
+    folder = write(save_checkpoint(tmp_path / "in", tensors, config), tmp_path / "out", "bf16", engine="fastdeploy")
+    written = json.loads((folder / "config.json").read_text())
+    assert (written["rope_theta"], written["rope_scaling"]["factor"]) == (5e5, 4.0)
+    assert moeq.verify(folder, quick=True)["problems"] == []
+    assert json.loads((write(folder, tmp_path / "back", "bf16") / "config.json").read_text()) == config
+    (folder / "config.json").write_text(json.dumps(written | {"rope_theta": 1e4}))
+    assert any("rope_theta" in problem for problem in moeq.verify(folder, quick=True)["problems"])
+
+
 def test_fastdeploy_gets_torch_dtype_and_its_own_module_names(tmp_path):
     tensors, config = tiny_tensors(layers=1, experts=2)
     tensors["model.layers.0.mlp.shared_experts.gate_proj.weight"] = torch.ones(8, 8)

@@ -118,13 +118,15 @@ def test_what_would_be_misread_is_refused(tmp_path, stored, declared, cause):
         moeq.convert(tmp_path / "in", tmp_path / "out")
 
 
-def test_a_group_index_past_the_scales_is_refused(tmp_path):
+@pytest.mark.parametrize(("is_lost", "cause"), [(False, "g_idx names groups that are not"), (True, "match no form")])
+def test_a_group_index_that_is_past_the_scales_or_lost_is_refused(tmp_path, is_lost, cause):
     store, config = gptq(desc_act=True)
 
     def damaged(weight):
         stored, value = store(weight)
-        return stored | {"g_idx": stored["g_idx"] + 1}, value
+        groups = stored.pop("g_idx")
+        return stored if is_lost else stored | {"g_idx": groups + 1}, value
 
     publish(tmp_path / "in", damaged, None, config)
-    with pytest.raises(MoeqError, match="g_idx names groups that are not among its"):
+    with pytest.raises(MoeqError, match=cause):
         our_weights(tmp_path / "in")
