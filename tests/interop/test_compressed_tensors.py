@@ -24,6 +24,7 @@ pytestmark = pytest.mark.interop
 
 CASES = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
 CASES += [("fp8-tensor", True, None), ("w4a16", False, 32), ("w4a16", False, 0), ("w4a8", False, 0)]
+CASES += [("fp8-channel", False, 32)]
 BF16_STEPS = 1
 """Where scales are narrower than float32 it gives bf16."""
 
@@ -58,6 +59,18 @@ def their_weights(folder):
 def test_its_decompressor_gives_our_values(source, tmp_path, scheme, static, group):
     folder = write(source, tmp_path / "out", scheme, static, group, format="compressed-tensors")
     assert_same_weights(their_weights(folder), folder, source, BF16_STEPS)
+
+
+def test_fp8_in_groups_has_float32_scales_and_keeps_its_scheme_through_convert(source, tmp_path):
+    folder = write(source, tmp_path / "out", "fp8-channel", group_size=32)
+    scales = load_all(folder)["model.layers.0.mlp.experts.1.up_proj.weight_scale"]
+    assert (scales.dtype, scales.shape) == (torch.float32, (128, 256 // 32))
+    assert moeq.verify(folder, quick=True)["problems"] == []
+    moeq.quantize(source, tmp_path / "again", recipe=folder / "moeq-recipe.yaml")
+    moeq.convert(tmp_path / "again", tmp_path / "converted")
+    assert quantization_config(tmp_path / "converted") == quantization_config(folder)
+    with pytest.raises(moeq.MoeqError, match=r"fp8-channel \(groups of 32\)"):
+        moeq.convert(folder, tmp_path / "atom", engine="atom")
 
 
 def test_it_finds_each_layer_s_own_scheme(tmp_path):

@@ -40,6 +40,11 @@ def _has_one_scheme(traits: CheckpointTraits) -> bool:
     return len({*quantized, *(scheme for scheme, _ in traits.linears)}) <= 1
 
 
+def _has_fp8_in_groups(traits: CheckpointTraits) -> bool:
+    return any(scheme.name == "fp8-channel" and scheme.weights.granularity == "group" for scheme in traits.schemes)
+
+
+FOR_E8M0_ONLY = "it hands FP8 in groups with float32 scales to a kernel for E8M0 scales"
 FIRST_GROUP_ONLY = {"when": _has_one_scheme, "note": "every quantized module in that one scheme"}
 """The keywords for a row in compressed-tensors, of which ATOM gives the first group's scheme to all modules."""
 
@@ -92,5 +97,12 @@ ATOM = Engine(
             # Its parser takes this key for a string, and raises on a list.
             guard={"activation_scheme": ["(ATOM would misread these kernel-ready experts. Use `moeq convert`.)"]},
         ),
+        KnownBug(
+            FOR_E8M0_ONLY,
+            formats=(CT,),
+            when=_has_fp8_in_groups,
+            guard={"activation_scheme": ["(ATOM would misread FP8 in groups with float32 scales.)"]},
+        ),
+        KnownBug(FOR_E8M0_ONLY, formats=("quark",), when=_has_fp8_in_groups),
     ),
 )

@@ -162,6 +162,15 @@ def test_it_is_not_listed_for_a_second_scheme_in_compressed_tensors(sources):
     assert guess.quant_type.name == "per_Token" and not is_listed(folder)
 
 
+def test_a_guard_keeps_float32_scales_in_groups_from_its_kernel_for_mxfp8(sources, tmp_path):
+    guarded = sources.written("qwen3_moe", "fp8-channel", group_size=32)
+    with pytest.raises(AttributeError, match="lower"):
+        Config(str(guarded))
+    unguarded = edited(guarded, tmp_path / "unguarded", lambda config: config.pop("activation_scheme"))
+    experts = load_unprocessed(unguarded).model.layers[0].mlp.experts
+    assert (experts.quant_method.quant_type.name, experts.w2_weight_scale.dtype) == ("per_1x32", torch.float32)
+
+
 def test_it_is_not_listed_for_release_1_s_pattern_which_it_finds_in_the_experts_names(sources, tmp_path):
     def unanchor(config):
         config["ignore"] = [name.replace("re:^", "re:") for name in config["ignore"]]
