@@ -129,7 +129,7 @@ def _take_other_findings(findings: Findings, ours: ModelComparison) -> None:
         findings.warnings += ours.loose_cache_scales  # other tools round scales up, to 1
     if ours.first_tokens and (lost := ours.first_tokens["lost"]):
         findings.warnings.append(
-            f"Of {ours.first_tokens['sinks']} first tokens that become attention sinks in the source, {len(lost)} no "
-            f"longer do, such as {', '.join(map(repr, lost[:NAMED_TOKENS]))}. A text that starts with one may go wrong "
-            "throughout. Keep the first layers wider, as --bits does."
+            f"Of {ours.first_tokens['sinks']} first tokens that become attention sinks in the source, it loses "
+            f"{len(lost)}, such as {', '.join(map(repr, lost[:NAMED_TOKENS]))}. A text that starts with one may go "
+            "wrong throughout. Keep the first layers wider, as --bits does."
         )

@@ -19,7 +19,7 @@ from moeq.formats.tensor import Expert
 from moeq.modeling.threads import map_experts
 from moeq.progress import progress_bar
 from moeq.verification.arithmetic import operands_text
-from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, FAR_OFF, real_text_bound, relative_error
+from moeq.verification.bounds import BACKEND_ALLOWANCE, CALIBRATED_ALLOWANCE, real_text_bound, relative_error
 from moeq.verification.layers.reference_experts import ExpertDeviation, ReferenceExperts
 from moeq.verification.result import LayerResult
 from moeq.verification.structure.stored_values import StoredValueCheck
@@ -147,9 +147,8 @@ def _stored_specs(layer: Layer, index: int) -> dict[str, QuantSpec]:
 
 
 def _judge_function(error: ExpertDeviation) -> ExpertJudgement:
-    """Judge an expert by its output alone. Its bound is capped, since damage to its weights may raise that."""
-    limit = min(error.bound, FAR_OFF)
-    faults = [*error.wrong_weights, *([_output_fault(error, limit)] if error.relative > limit else [])]
+    """Judge an expert by its output alone."""
+    faults = [*error.wrong_weights, *([_output_fault(error, error.bound)] if error.relative > error.bound else [])]
     return ExpertJudgement(error, faults, is_transformed=not faults)
 
 

@@ -23,7 +23,14 @@ from moeq.runtime.backends.registry import REFERENCE_BACKEND, VERIFY_BACKENDS, B
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.layer import MoELayer
 from moeq.runtime.mlp import ExpertMLP
-from moeq.verification.bounds import CALIBRATED_ALLOWANCE, SIZE_RATIO, activation_bound, output_bound, relative_error
+from moeq.verification.bounds import (
+    CALIBRATED_ALLOWANCE,
+    FAR_OFF,
+    SIZE_RATIO,
+    activation_bound,
+    output_bound,
+    relative_error,
+)
 from moeq.verification.layers.rounding_noise import rounding_noise
 from moeq.verification.layers.weight_deviation import projection_deviations
 from moeq.verification.served_weights import served_weights
@@ -134,7 +141,7 @@ class ReferenceExperts:
             mlp = ExpertMLP.from_quantized(weights.map(itemgetter(position)).projections, self.source.activation)
             noise = rounding_noise(mlp, specs[position], x, stored.down_rotation)
             error_energy, signal_energy = energies[position]
-            bound = CALIBRATED_ALLOWANCE * math.hypot(noise, storing_error)
+            bound = min(CALIBRATED_ALLOWANCE * math.hypot(noise, storing_error), FAR_OFF)  # damage may raise the noise
             is_resized = sizes[position] > SIZE_RATIO or sizes[position] < 1 / SIZE_RATIO
             wrong = [f"its output is {sizes[position]:.3g} times as large as the source's"] if is_resized else []
             errors.append(ExpertDeviation(error_energy, signal_energy, bound, wrong, moe.backend))

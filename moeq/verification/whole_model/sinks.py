@@ -34,4 +34,5 @@ def compare_sinks(tokens: Tensor, tokenizer: Any, run: ModelRun, source: ModelRu
     is_sink = source.first_norms > SINK_RATIO * source.usual_norm
     kept, order = (run.first_norms / source.first_norms)[is_sink].sort()
     lost = tokens[is_sink][order][kept < KEPT_SHARE]
-    return {"tried": len(tokens), "sinks": int(is_sink.sum()), "lost": [tokenizer.decode(ids) for ids in lost.tolist()]}
+    words = tokenizer.batch_decode(lost.tolist(), clean_up_tokenization_spaces=False) if len(lost) else []
+    return {"tried": len(tokens), "sinks": int(is_sink.sum()), "lost": words}

@@ -36,4 +36,4 @@ def test_a_lost_sink_is_named_though_the_text_does_not_show_it(scheme, lost, sou
     result = moeq.verify(tmp_path / "out", text=["Each token goes to a few experts, and none of these is a digit."])
     assert result["passed"] and result["first_tokens"]["tried"] >= 256
     assert (result["first_tokens"]["sinks"], result["first_tokens"]["lost"]) == (2, lost)
-    assert any("no longer do, such as '5'" in warning for warning in result["warnings"]) == bool(lost)
+    assert any("it loses 1, such as '5'" in warning for warning in result["warnings"]) == bool(lost)
