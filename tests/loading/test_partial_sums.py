@@ -1,5 +1,7 @@
 """Layers whose caller adds up the ranks' outputs, as an engine does. They need no process group."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -71,3 +73,16 @@ def test_routed_only_holds_no_other_tensor_and_still_weights_as_the_family_does(
 def test_what_cannot_be_a_partial_sum_is_refused(tmp_path, model_type, options, message):
     with pytest.raises(MoeqError, match=message):
         FusedMoE.from_checkpoint(quantized(model_type, tmp_path), 0, "cpu", ep=2, **options)
+
+
+def test_ranks_run_on_the_scales_that_calibration_gave_each_expert(tmp_path):
+    tiny_model("qwen3_moe", tmp_path / "source", layers=1, hidden=128, intermediate=256, tokenizer=True)
+    options = {"scheme": "w4a8", "target": "paddle", "tp": 2, "static_activations": True, "calibration_tokens": 512}
+    moeq.quantize(tmp_path / "source", tmp_path / "out", device="cpu", **options)
+    whole, x = FusedMoE.from_checkpoint(tmp_path / "out", 0, "cpu"), X.repeat(1, 2)
+    experts = whole.routed.unpack()
+    assert experts.has_own_input_scales and len(experts.weights.down.input_scale.unique()) > 1
+    largest = FusedMoE(replace(experts, scheme=replace(experts.scheme, expert_input_scales=False)), whole.router)
+    for tp in (1, 2):
+        out = sum(share(x) for share in shares(tmp_path / "out", tp, 2))
+        assert relative_error(out, whole(x)) < FLOAT32 < relative_error(out, largest(x))
