@@ -139,7 +139,7 @@ def test_weights_that_are_not_finite(name, value, tmp_path, refusal):
         ("--target rocm", "Give --scheme"),
         ("--scheme fp8 --target rocn", "Did you mean rocm?"),
         ("--scheme nvfp4-a16 --target ascend", "it has w8a8"),
-        ("--scheme fp8 --group-size 64", "for the int4 schemes"),
+        ("--scheme fp8-block --group-size 64", "for the int4 schemes"),
         ("--scheme w4a16 --static-activations", "Leave out --static-activations"),
         ("--scheme w4a16 --engine vllm --tp 2", "--group-size 64"),
         ("--scheme fp8 --max-shard-size 5", "such as 5GB"),

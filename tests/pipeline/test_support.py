@@ -15,7 +15,7 @@ from tests.support.engine_cases import Sources
 from tests.support.models import save_tokenizer
 from tests.support.tiny import save_checkpoint, tiny_tensors
 
-SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1}
+SIZES = {"hidden": 256, "intermediate": 512, "experts": 2, "top_k": 1, "layers": 1, "n_group": 1}
 TARGET_OF = {chips[0]: target for target, chips in CHIPS_OF_TARGET.items() if len(chips) == 1}
 ROWS = [(engine.name, row) for engine in ENGINES.values() for row in engine.rows if row.format != "moeq"]
 CELLS = {
