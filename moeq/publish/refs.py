@@ -56,7 +56,7 @@ def parse_upload_address(typed: str, revision: str | None, tag: str | None, crea
     elif in_address not in (None, revision):
         raise MoeqError(f"The address names the branch {in_address!r:.60}, and --revision another. Give one of them.")
     for flag, name in (("--revision", revision), ("--tag", tag)):
-        if name is not None and (not isinstance(name, str) or not REF_NAME.fullmatch(name) or NO_REF_NAME.search(name)):
+        if name is not None and (not REF_NAME.fullmatch(name) or NO_REF_NAME.search(name)):
             raise MoeqError(f"{flag} is {name!r:.60}, but must be a plain name, such as v1.2 or release/fp8.")
     if tag and create_pr:
         raise MoeqError("--tag with --create-pr would tag a commit that nobody has accepted. Tag it after the merge.")

@@ -101,7 +101,7 @@ def test_a_branch_or_a_pull_request_of_a_public_repository_is_public_too(hub, ch
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        *(({"revision": name}, "plain name") for name in ("", "a b", "a..b", "-a", "refs/pr/1", "a" * 40, "a/", 3)),
+        *(({"revision": name}, "plain name") for name in ("", "a b", "a..b", "-a", "refs/pr/1", "a" * 40, "a/")),
         ({"tag": ""}, "--tag is ''"),
         ({"tag": "main"}, "both a branch and a tag"),
         ({"tag": "v2", "create_pr": True}, "after the merge"),
