@@ -201,6 +201,7 @@ def _public_record(record: Record, source: SourceRepo, sent: Collection[str]) ->
         recipe=recipe,
         shards=record.shards,
         moeq_version=record.moeq_version,
+        expert_counts=record.expert_counts,
         smoothing=record.smoothing,
     )
 

@@ -1,7 +1,8 @@
 """Round-to-nearest (RTN) quantization in plain torch, for weights and activations. docs/schemes.md states the rules.
 
 The results are the same bits on every device, so every divisor is a tensor: on CUDA, torch turns a division by a
-Python number into a multiplication by its reciprocal.
+Python number into a multiplication by its reciprocal. Block scales' divisors are filled on the device, since a CUDA
+graph cannot capture a copy from the host.
 """
 
 import math
@@ -42,7 +43,7 @@ def scales_for(lowest: Tensor, highest: Tensor, spec: QuantSpec, global_scale: T
         absmax = torch.maximum(lowest.abs(), highest.abs())
         exponent = ((absmax.view(torch.int32) + E8M0_CARRY) >> 23) - int(math.log2(spec.element.max))
         return (exponent.clamp(min=1) << 23).view(torch.float32).clamp(max=spec.largest_scale)
-    low, high = lowest.new_tensor(spec.element.min), lowest.new_tensor(spec.element.max)
+    low, high = lowest.new_full((), spec.element.min), lowest.new_full((), spec.element.max)
     wanted = torch.maximum(lowest / low, highest / high).clamp(SMALLEST_SCALE, spec.largest_scale)
     if global_scale is None:
         return round_to(wanted, spec.scale)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moeq.formats.moe import Activation, ExpertShape
 
-LEAST_INPUT_RMS = 0.5
+LEAST_INPUT_SIZE = 0.5
 """The relative size under which an input channel is scaled up no further, since another text may wake it."""
 LEAST_ENERGY = 0.02
 """What is added to each intermediate channel's energy, relative to the mean, for the same reason."""
@@ -59,10 +59,12 @@ def input_scales_for(rows: Tensor, column_energies: Tensor) -> Tensor:
     """Return the scales [H] that give a layer's input channels and its weights' columns the same spread.
 
     `rows` [T, H] are the layer's inputs, and `column_energies` [H] the sums of squares of all gates' and ups' columns.
+    A channel's size is its rms or its peak, whichever stands out more. The rms misses one that only attention sinks fill.
     """
-    energies = torch.nn.functional.normalize(rows, dim=1).square_().sum(0)
-    input_rms, column_rms = _relative(energies).sqrt(), _relative(column_energies).sqrt()
-    return (column_rms / input_rms.clamp(min=LEAST_INPUT_RMS)).sqrt().clamp(1 / MAX_SCALE, MAX_SCALE)
+    energies = torch.nn.functional.normalize(rows, dim=1).square_()
+    input_sizes = torch.maximum(_relative(energies.sum(0)), _relative(energies.amax(0))).sqrt()
+    column_rms = _relative(column_energies).sqrt()
+    return (column_rms / input_sizes.clamp(min=LEAST_INPUT_SIZE)).sqrt().clamp(1 / MAX_SCALE, MAX_SCALE)
 
 
 def channel_scales_and_order(energies: Tensor, column_energies: Tensor, trust: float) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moeq.formats.casts import TORCH_DTYPES, decode, encode, round_to, to_blocks
+from moeq.formats.casts import TORCH_DTYPES, decode, encode, to_blocks
 from moeq.formats.elements import E2M1, E4M3, E8M0
-from moeq.formats.schemes import SMALLEST_E4M3, SMALLEST_SCALE, QuantSpec
+from moeq.formats.schemes import QuantSpec
 from moeq.quantizers.rtn import quantize_with, scales_for
 
 FP32_MANTISSA_BITS = 23
@@ -103,10 +103,10 @@ def quantize_tokens(
     global_scale = input_scale if spec.has_global_scale else None
     if not spec.per_tensor:
         blocks = to_blocks(values, spec)
-        scales = _dynamic_scales(blocks.amin((-3, -1)), blocks.amax((-3, -1)), spec, global_scale)
+        scales = scales_for(blocks.amin((-3, -1)), blocks.amax((-3, -1)), spec, global_scale)
     elif input_scale is None:
         absmax = values.abs().max() if absmax is None else absmax
-        scales = _dynamic_scales(-absmax, absmax, spec, None).view(1, 1)
+        scales = scales_for(-absmax, absmax, spec).view(1, 1)
     else:
         scales = input_scale.view(1, 1)
     codes = quantize_with(values, spec, scales, global_scale).codes
@@ -115,15 +115,3 @@ def quantize_tokens(
     elif spec.scale == E4M3:
         scales = encode(scales, E4M3)
     return QuantizedTokens(spec, codes[:-1], scales.expand(len(codes), -1)[:-1].contiguous(), x.dtype)
-
-
-def _dynamic_scales(lowest: Tensor, highest: Tensor, spec: QuantSpec, global_scale: Tensor | None) -> Tensor:
-    """Return what `scales_for` does, with divisors that are filled on the device instead of copied to it."""
-    assert spec.scale is not None
-    if spec.scale == E8M0:
-        return scales_for(lowest, highest, spec)
-    low, high = lowest.new_full((), spec.element.min), lowest.new_full((), spec.element.max)
-    wanted = torch.maximum(lowest / low, highest / high).clamp(SMALLEST_SCALE, spec.largest_scale)
-    if global_scale is None:
-        return round_to(wanted, spec.scale)
-    return round_to(wanted / global_scale, spec.scale).clamp(min=SMALLEST_E4M3)

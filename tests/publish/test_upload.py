@@ -73,13 +73,14 @@ def test_what_is_downloaded_again_verifies(hub, checkpoint, source):
     assert not moeq.verify(REPO, quick=True)["passed"]
 
 
-def test_a_smoothed_checkpoint_goes_with_its_transforms(hub, tmp_path):
+def test_a_smoothed_checkpoint_goes_with_its_transforms_and_counts(hub, tmp_path):
     tiny_model("qwen3_moe", source := tmp_path / "source", tokenizer=True)
     moeq.quantize(
         source, out := tmp_path / "out", scheme="w8a8", smooth=True, calibration="default", calibration_tokens=256
     )
     moeq.upload(out, REPO)
-    assert read_record(locate(REPO).folder).smoothing == read_record(out).smoothing
+    published, own = read_record(locate(REPO).folder), read_record(out)
+    assert (published.smoothing, published.expert_counts) == (own.smoothing, own.expert_counts)
     assert hub.repos[REPO].files[SMOOTHING] == (out / SMOOTHING).read_bytes()
     flip_a_bit(out / SMOOTHING)
     with pytest.raises(MoeqError, match=f"{SMOOTHING} has changed"):

@@ -40,3 +40,11 @@ def test_dead_channels_and_experts_get_finite_scales():
     for energies, columns in ((dead, dead), (one_live, dead), (dead, one_live), (one_live, one_live)):
         for scales in (input_scales_for(energies[None], columns), channel_scales_and_order(energies, columns, 1.0)[0]):
             assert ((scales >= 1 / MAX_SCALE) & (scales <= MAX_SCALE)).all()
+
+
+def test_a_channel_that_one_attention_sink_fills_is_scaled_down_by_its_peak():
+    rows = random(4096, 1024)
+    rows[0, 0] = 1e4
+    peaks = torch.nn.functional.normalize(rows, dim=1).abs().amax(0)
+    scales = input_scales_for(rows, torch.ones(1024))
+    assert float(scales[0]) == pytest.approx(float(peaks.square().mean().sqrt() / peaks[0]) ** 0.5, rel=1e-3)

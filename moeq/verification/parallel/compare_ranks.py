@@ -88,7 +88,7 @@ def _in_one_process(checkpoint: Checkpoint, layer: Layer, partition: Partition, 
     for held in partition.placement:
         local_ids = (topk_ids - held[0]).masked_fill((topk_ids < held[0]) | (topk_ids > held[-1]), -1)
         for channels in partition.channels:
-            share = run(replace(whole, weights=_share_of_rank(whole.weights, held, channels)), local_ids)
+            share = run(replace(whole, weights=_share_of_rank(whole, held, channels)), local_ids)
             total += share
             norms += share.norm(dim=-1)
     # Rounded activations are a step function, and a scale may cover only one rank's values: see docs/parallel.md.
@@ -96,19 +96,19 @@ def _in_one_process(checkpoint: Checkpoint, layer: Layer, partition: Partition, 
     return expected, (partition.world_size + 2) * BF16_ROUNDOFF * norms
 
 
-def _share_of_rank(whole: Expert[Tensor], held: list[int], channels: range) -> Expert[Tensor]:
+def _share_of_rank(whole: ExpertStack, held: list[int], channels: range) -> Expert[Tensor]:
     """Return one rank's share of a layer that is whole in memory.
 
     The ranks cut their shares as they read, so this must not use their code.
     """
 
     def experts_of(matrix: QuantizedTensor[Tensor]) -> QuantizedTensor[Tensor]:
-        if matrix.input_scale is not None:
+        if matrix.input_scale is not None and not whole.has_own_input_scales:
             # Engines give all of a layer's experts the largest static scale, whichever rank holds them.
             matrix = replace(matrix, input_scale=matrix.input_scale.max().expand_as(matrix.input_scale))
         return matrix.map(lambda part: part[held[0] : held[-1] + 1].contiguous())
 
-    share = whole.channels(channels.start, channels.stop)
+    share = whole.weights.channels(channels.start, channels.stop)
     if channels.start > 0 and share.down.bias is not None:  # outputs are summed, so only the first rank adds the bias
         share = replace(share, down=replace(share.down, bias=torch.zeros_like(share.down.bias)))
     return Expert.of({name: experts_of(matrix) for name, matrix in share.projections.items()})

@@ -10,6 +10,7 @@ import moeq
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError, RunError
 from moeq.verification.parallel import compare_ranks
+from tests.support.models import tiny_model
 from tests.support.tiny import tiny_checkpoint
 
 
@@ -33,6 +34,15 @@ def test_a_sound_layer_passes_and_one_wrong_expert_is_named(checkpoint, monkeypa
     (problem,) = compare_ranks.parallel_problems(checkpoint, 2, 2, "cpu")
     assert problem.startswith("model.layers.1.mlp at --tp 2 --ep 2")
     assert "experts 3 and" in problem or "and 3 " in problem
+
+
+def test_experts_with_their_own_static_scales_pass_on_the_ranks_that_hold_them(tmp_path):
+    tiny_model("qwen3_moe", source := tmp_path / "source", 256, 256, experts=4, layers=1, tokenizer=True)
+    flags = {"scheme": "w4a8", "target": "paddle", "static_activations": True, "calibration_tokens": 256}
+    moeq.quantize(source, tmp_path / "out", **flags)
+    checkpoint = Checkpoint.open(tmp_path / "out")
+    assert checkpoint.layers[0].scheme.expert_input_scales
+    assert compare_ranks.parallel_problems(checkpoint, 1, 2, "cpu") == []
 
 
 def test_a_rank_that_dies_ends_the_check_with_its_reason(checkpoint, tmp_path):
