@@ -5,28 +5,42 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainValidator, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from moeq.checkpoint.location import expanded
 from moeq.errors import MoeqError, look_up, suggestion
 from moeq.families.roles import Role
 from moeq.formats.elements import INT8
-from moeq.formats.schemes import SCHEMES, WHOLE, Scheme, scheme_named
+from moeq.formats.schemes import SCHEMES, Scheme
 from moeq.json_types import Json
 from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.modeling.text.files import CALIBRATION_TEXT, InlineText
-from moeq.modeling.text.sources import DEFAULT_TEXT, texts_of
+from moeq.modeling.text.sources import DEFAULT_TEXT
 from moeq.pipeline.recipe_file import read_recipe_file
+from moeq.pipeline.recipe_values import (
+    KL,
+    Bits,
+    CacheChoice,
+    Count,
+    GroupSize,
+    Method,
+    Name,
+    SchemeName,
+    Share,
+    Size,
+    Text,
+    Texts,
+    one_line,
+)
 
 FORMAT_VERSION = 1
 UNSAVED_TEXT = "strings-from-python"
 """The name that a saved recipe gives a calibration text which was a list of strings. They are written nowhere."""
 GATE_KEYS = ("max_kl", "max_kl_p99", "min_top1", "baseline")
 """The keys that `verify` reads from an output's recipe. They decide no bytes."""
-METHODS = {name: name for name in ("nearest", "search", "gptq")}
 NO_KV_CACHE = "none"
 """The value of `kv_cache` that drops a source's quantized KV cache. Without the key, the cache is carried over."""
 FP8_KV_CACHE = "fp8"
@@ -40,35 +54,6 @@ ROLES = tuple(role.value for role in Role if role != Role.OTHER)
 
 _PACKAGE = Path(__file__).parents[1]
 BUILT_IN = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-
-
-def _one_line(value: Any) -> str:
-    """Return a name or a path as one stripped line of text."""
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or not str(value).isprintable():
-        raise ValueError("not one line of text")
-    return str(value).strip()
-
-
-def _texts(value: Any) -> tuple[str | InlineText, ...]:
-    """Return the names of the calibration texts, or the documents of one that has no name."""
-    return tuple(text if isinstance(text, InlineText) else _one_line(text) for text in texts_of(value, DEFAULT_TEXT))
-
-
-def _group_size(value: Any) -> int:
-    """Return the group size that a value spells, which is `WHOLE` for one scale per row."""
-    typed = str(value).strip().lower()
-    if typed in ("0", "-1", "row", "channel"):
-        return WHOLE
-    if typed not in ("16", "32", "64", "128", "256"):
-        raise ValueError("not a group size")
-    return int(typed)
-
-
-def _size(value: Any) -> int:
-    """Return the bytes in a size such as 5GB. `ByteSize` alone ignores a tail, and would read `2000,5MB` as 2000."""
-    if not re.fullmatch(r"\s*\d{1,15}(\.\d+)?\s*[A-Za-z]*\s*", str(value)):
-        raise ValueError("not a number and a unit")
-    return int(TypeAdapter(ByteSize).validate_python(re.sub(r"[iI]\s*$", "iB", str(value))))  # 4Gi is 4GiB
 
 
 def _layer_settings(rules: Any) -> dict[int, Json]:
@@ -93,7 +78,7 @@ def _module_settings(rules: Any) -> dict[str, Json]:
         raise ValueError("not a mapping")
     modules = {}
     for typed, rule in rules.items():
-        name = _one_line(typed)
+        name = one_line(typed)
         name = name.lower() if name.lower() in (*ROLES, ROUTED) else name
         settings = _validate(rule if isinstance(rule, Mapping) else {"scheme": rule}, MODULE_KEYS)
         if "scheme" not in settings:
@@ -134,18 +119,6 @@ def _layer_rules(layers: dict[int, Json]) -> Json:
     return rules
 
 
-Text = Annotated[str, BeforeValidator(_one_line)]
-Name = Annotated[Text, AfterValidator(lambda name: name.lower().replace("_", "-"))]
-SchemeName = Annotated[Text, AfterValidator(lambda name: scheme_named(name).name)]
-Method = Annotated[Text, AfterValidator(lambda name: look_up("method", name, METHODS, {"rtn": "nearest"}))]
-CacheChoice = Annotated[Literal["fp8", "none"], BeforeValidator(lambda value: _one_line(value).lower())]
-GroupSize = Annotated[int, BeforeValidator(_group_size)]
-Count = Annotated[int, Field(ge=1, lt=10**9), BeforeValidator(str)]
-Bits = Annotated[float, Field(gt=0, le=16), BeforeValidator(str)]
-KL = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(str)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(str)]
-Texts = Annotated[tuple[str | InlineText, ...], PlainValidator(_texts)]
-Size = Annotated[int, Field(ge=1000), BeforeValidator(_size)]
 Layers = Annotated[dict[int, Json], BeforeValidator(_layer_settings)]
 Modules = Annotated[dict[str, Json], BeforeValidator(_module_settings)]
 

@@ -59,7 +59,7 @@ def input_scales_for(rows: Tensor, column_energies: Tensor) -> Tensor:
     """Return the scales [H] that give a layer's input channels and its weights' columns the same spread.
 
     `rows` [T, H] are the layer's inputs, and `column_energies` [H] the sums of squares of all gates' and ups' columns.
-    A channel's size is its rms or its peak, whichever stands out more. The rms misses one that only attention sinks fill.
+    A channel's size is its rms or its peak, whichever stands out more. The rms misses one that only sinks fill.
     """
     energies = torch.nn.functional.normalize(rows, dim=1).square_()
     input_sizes = torch.maximum(_relative(energies.sum(0)), _relative(energies.amax(0))).sqrt()
