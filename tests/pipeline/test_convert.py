@@ -18,6 +18,7 @@ from tests.support.tiny import file_bytes, load_all, tiny_checkpoint
 VARIANTS = [(name, False, None) for name, scheme in SCHEMES.items() if scheme.quantized]
 VARIANTS += [(name, True, None) for name in ("fp8-tensor", "fp8-channel", "mxfp4-a8", "w8a8", "w4a8-fp8")]
 VARIANTS += [("w4a16", False, 32), ("w4a8", False, 0), ("w4a8-fp8", False, 0), ("w4a8-fp8", True, 0)]
+VARIANTS += [("w4a8", True, 0)]
 OUTPUTS = [{"format": name} for name, format in FORMATS.items() if not format.kernel_ready]
 OUTPUTS += [{"target": name, **ranks} for name in TARGETS for ranks in ({}, {"tp": 2})]
 
