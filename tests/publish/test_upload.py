@@ -82,6 +82,7 @@ def test_a_smoothed_checkpoint_goes_with_its_transforms_and_counts(hub, tmp_path
     published, own = read_record(locate(REPO).folder), read_record(out)
     assert (published.smoothing, published.expert_counts) == (own.smoothing, own.expert_counts)
     assert hub.repos[REPO].files[SMOOTHING] == (out / SMOOTHING).read_bytes()
+    assert moeq.verify(REPO, against=source, quick=True)["passed"]
     flip_a_bit(out / SMOOTHING)
     with pytest.raises(MoeqError, match=f"{SMOOTHING} has changed"):
         moeq.upload(out, REPO)
