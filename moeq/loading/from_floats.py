@@ -31,7 +31,7 @@ def chosen_scheme(name: str | None, group_size: int | None, input_scales: InputS
     scheme = None if name is None else scheme_named(name)
     if group_size is not None:
         if scheme is None or not scheme.takes_group_size(group_size):
-            raise MoeqError("group_size needs an integer scheme, and is even, or 0 for one scale per row.")
+            raise MoeqError("group_size needs an integer scheme or fp8-channel. It is even, or 0 for a whole row.")
         scheme = scheme.with_group(group_size)
     if input_scales is not None:
         if scheme is None or scheme.activations is None:

@@ -9,8 +9,7 @@ import moeq
 from moeq.calibration.dense_observer import DenseObserver
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.to_torch import load_tensor
-from moeq.pipeline.writer import ShardWriter
-from tests.support.calibration import TOKENS, windows_of
+from tests.support.calibration import TOKENS, interrupted_at, windows_of
 from tests.support.fake_quantized import load_source
 from tests.support.models import tiny_model
 from tests.support.tiny import file_bytes, load_all
@@ -89,18 +88,9 @@ def test_only_one_layers_inputs_are_held(source, tmp_path, monkeypatch):
     assert {layer for layer, _ in held} == {0, 1}
 
 
-def test_a_resumed_run_gives_the_same_bytes(source, tmp_path, monkeypatch):
+def test_a_resumed_run_gives_the_same_bytes(source, tmp_path):
     moeq.quantize(source, tmp_path / "whole", **GPTQ)
-    write = ShardWriter.write
-
-    def stop_in_the_last_attention(self, number, pieces):
-        pieces = list(pieces)
-        if pieces[0][0].startswith("model.layers.1.self_attn.o_proj"):
-            raise KeyboardInterrupt
-        write(self, number, pieces)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ShardWriter, "write", stop_in_the_last_attention)
+    with interrupted_at("model.layers.1.self_attn.o_proj"):
         moeq.quantize(source, tmp_path / "resumed", **GPTQ)
     moeq.quantize(source, tmp_path / "resumed", **GPTQ)
     assert file_bytes(tmp_path / "whole") == file_bytes(tmp_path / "resumed")

@@ -13,8 +13,7 @@ from moeq.calibration import layer_smoothing
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import ACCURACY, RECORD, SMOOTHING, read_record
 from moeq.modeling.layerwise import LayerwiseModel
-from moeq.pipeline.writer import ShardWriter
-from tests.support.calibration import windows_of
+from tests.support.calibration import interrupted_at, windows_of
 from tests.support.fake_quantized import load_source
 from tests.support.smoothing import with_outlier_channels
 from tests.support.tiny import file_bytes, load_all
@@ -172,16 +171,7 @@ def test_verify_names_missing_transforms_and_a_fold_into_no_tensor(copy):
 
 
 def test_a_resumed_run_keeps_the_transforms_that_its_finished_bytes_have(source, smoothed, tmp_path, monkeypatch):
-    write = ShardWriter.write
-
-    def stop_in_the_last_layer(self, number, pieces):
-        pieces = list(pieces)
-        if pieces[0][0].startswith("model.layers.1.mlp.experts.2"):
-            raise KeyboardInterrupt
-        write(self, number, pieces)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ShardWriter, "write", stop_in_the_last_layer)
+    with interrupted_at("model.layers.1.mlp.experts.2"):
         moeq.quantize(source, tmp_path / "out", **A4)
     monkeypatch.setattr(layer_smoothing, "input_scales_for", lambda rows, _: torch.full([rows.shape[1]], 2.0))
     moeq.quantize(source, tmp_path / "out", **A4)

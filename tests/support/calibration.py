@@ -1,11 +1,16 @@
 """Calibrated experts in memory, made by the pipeline's own tasks, in any scheme."""
 
+from contextlib import contextmanager
+
+import pytest
+
 from moeq.calibration.calibration_pass import CalibrationPass
 from moeq.checkpoint.to_torch import as_tensor
 from moeq.modeling.text.calibration_set import CalibrationSet
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.pipeline.calibrated_rounding import CalibratedRounding
 from moeq.pipeline.tasks import ExpertTask, TaskContext, run_batch
+from moeq.pipeline.writer import ShardWriter
 
 TOKENS = 512
 
@@ -39,3 +44,18 @@ def parts_of(expert):
 
 def windows_of(source, tokens=TOKENS):
     return CalibrationSet(tokens=tokens).windows(load_tokenizer(source))
+
+
+@contextmanager
+def interrupted_at(prefix):
+    """Expect a run to be stopped by Ctrl-C as it comes to write a tensor whose name starts with `prefix`."""
+
+    def write(self, number, pieces, original=ShardWriter.write):
+        pieces = list(pieces)
+        if pieces[0][0].startswith(prefix):
+            raise KeyboardInterrupt
+        original(self, number, pieces)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ShardWriter, "write", write)
+        yield

@@ -57,8 +57,8 @@ class ModelRun:
         if self._first is not None:
             self._first_step = next(self._first.steps, None)
             if self._first_step == LayerEnd((len(self.model.meta_model.layers) - 1) // 2):
-                self.first_norms = hidden_states(self._first).norm(dim=1).cpu()
-                self.usual_norm = float(hidden_states(self.texts[0]).norm(dim=1).median())
+                self.first_norms = self._first.hidden_norms().cpu()
+                self.usual_norm = float(self.texts[0].hidden_norms().median())
                 self._first = None
         return bool(self.steps)
 
@@ -99,8 +99,3 @@ class ModelRun:
 def residual_streams(run: ForwardPass) -> list[Tensor]:
     """Return each batch's hidden states [windows, length, ...] after the last layer that ran. Some return more too."""
     return [tree_leaves(output)[0] for output in run.hidden_states.outputs]
-
-
-def hidden_states(run: ForwardPass) -> Tensor:
-    """Return a copy of the `residual_streams`, with a row for each token."""
-    return torch.cat(residual_streams(run)).reshape(run.windows.numel(), -1)
