@@ -53,6 +53,8 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--calibration", required=True, help="a .txt file")
     parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--scheme", default="mxfp4", help="moeq's scheme; the peer's is always MXFP4 weights")
+    parser.add_argument("--baseline", type=Path, help="a folder that holds another commit's moeq package, to time too")
     parser.add_argument("--layers", type=int, help="cut the model to its first layers, for both tools")
     parser.add_argument("--peer", help="a Python that has llmcompressor")
     parser.add_argument("--verify", action="store_true", help="also time `moeq verify` of the result")
@@ -64,8 +66,12 @@ def main():
         model = first_layers(options.model, options.layers, scratch / "model") if options.layers else options.model
         output, text = options.output or scratch / "moeq", options.calibration
         print("| Job | Seconds | CPU seconds | Peak GB |\n|---|--:|--:|--:|", flush=True)
-        flags = ["--scheme", "mxfp4", "--calibration", text, "--calibration-tokens", options.tokens, "--device", "cpu"]
+        flags = ["--scheme", options.scheme, "--calibration", text, "--calibration-tokens", options.tokens]
+        flags += ["--device", "cpu"]
         timed("moeq, GPTQ", [*moeq, "quantize", model, "-o", output, *flags])
+        if options.baseline:
+            old = ["env", f"PYTHONPATH={options.baseline}", sys.executable, "-P", "-m", "moeq"]
+            timed("the baseline, GPTQ", [*old, "quantize", model, "-o", scratch / "baseline", *flags])
         if options.verify:
             timed("moeq verify", [*moeq, "verify", output, "--device", "cpu"])
         if options.peer:

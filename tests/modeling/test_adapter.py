@@ -18,7 +18,7 @@ PUBLIC_MODULES = ("transformers", "transformers.quantizers")
 OWNERS = (transformers.PreTrainedModel, transformers.PreTrainedConfig, transformers.PreTrainedTokenizerBase)
 PRIVATE = {name for owner in (*OWNERS, transformers.logging) for name in dir(owner) if name.startswith("_")}
 PRIVATE |= {"_is_hf_initialized", "_attn_implementation", "_experts_implementation", "_apply_gate", "__func__"}
-PRIVATE -= set(dir(transformers.PreTrainedModel.__mro__[1])) | {"__file__", "__name__"}
+PRIVATE -= set(dir(transformers.PreTrainedModel.__mro__[1])) | {"__file__", "__name__", "__post_init__"}
 
 
 def private_uses(source):

@@ -365,5 +365,8 @@ def test_xet_stops_on_403(hub, checkpoint, route):
     hub.fail(route, 403, "Storage quota reached", times=math.inf)
     process = start(hub, checkpoint)
     out, err = process.communicate(timeout=100)
-    assert (process.returncode, out) == (1, "") and "403" in err and "storage quota" in err, err
-    assert not any(text in err for text in (TOKEN, XET_TOKEN, "Traceback", "Trying again")) and not hub.seen("/commit/")
+    assert process.returncode == 1 and "403" in err and "storage quota" in err, err
+    assert json.loads(out)["error"]["code"] == "run_failed"
+    assert not any(text in out + err for text in (TOKEN, XET_TOKEN, "Traceback", "Trying again")) and not hub.seen(
+        "/commit/"
+    )

@@ -201,8 +201,11 @@ def test_what_cannot_be_compared_is_refused(source, tmp_path, text):
     tiny_model("mixtral", tmp_path / "deeper", layers=3)
     with pytest.raises(MoeqError, match="differ in their layers"):
         compare(tmp_path, text, "deeper")
-    with pytest.raises(MoeqError, match="One token is too few"):
+    with pytest.raises(MoeqError, match="start from 2"):
         compare(tmp_path, text, "source", tokens=1)
+    (one_token := tmp_path / "one.txt").write_text("a")
+    with pytest.raises(MoeqError, match="One token is too few"):
+        compare(tmp_path, one_token, "source")
     (tmp_path / "source" / "tokenizer.json").unlink()
     with pytest.raises(MoeqError, match="has no tokenizer"):
         compare(tmp_path, text, "source")
