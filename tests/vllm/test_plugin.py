@@ -200,7 +200,8 @@ print("NEW", *set(sys.modules) - before)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     new = {name.split(".")[0] if name[:4] != "moeq" else name for name in done.stdout.split("NEW")[1].split()}
     plugin = {f"moeq.integrations.vllm{part}" for part in ("", ".plugin", ".config", ".versions")}
-    package = {"moeq", "moeq.api", "moeq.errors", "moeq.version", "moeq.json_types", "moeq.integrations"}
+    package = {"moeq", "moeq.api", "moeq.arguments", "moeq.errors", "moeq.version", "moeq.json_types"}
+    package.add("moeq.integrations")
     assert new - sys.stdlib_module_names <= plugin | package
 
 
