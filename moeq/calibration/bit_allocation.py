@@ -49,7 +49,7 @@ def allocate_bits(
     exact = [0.0 for scheme in candidates if not scheme.quantized]  # 16 bits cost nothing, which saves running them
     costs = {}
     with progress_bar("Measuring", sum(map(stored_bytes, source.layers))) as progress:
-        through_sinks = sink_costs(model, first_tokens(tokenizer, FIRST_TOKENS), quantized)
+        through_sinks = sink_costs(model, first_tokens(tokenizer, FIRST_TOKENS, model.vocabulary), quantized)
         for index, on_text in sensitivities(model, windows, quantized):
             costs[index] = np.add(on_text, through_sinks.get(index, 0.0)).tolist() + exact
             log.debug(f"Layer {index} adds a KL of {on_text} on the text, and {through_sinks.get(index)} by sinks.")

@@ -41,7 +41,8 @@ class CalibrationPass:
         self.model = LayerwiseModel(source, device)
         self.token_counts: dict[str, list[int]] = {}
         """The number of the text's tokens that went to each expert, by the name of each observed layer."""
-        self._first_tokens = first_tokens(tokenizer, self.windows.numel() // TOKENS_PER_FIRST_TOKEN)
+        count = self.windows.numel() // TOKENS_PER_FIRST_TOKEN
+        self._first_tokens = first_tokens(tokenizer, count, self.model.vocabulary)
 
     @contextmanager
     def observe(

@@ -38,8 +38,7 @@ class Layer:
     def decoder_prefix(self) -> str:
         """What the names of all tensors of the block's decoder layer start with, such as `model.layers.3.`."""
         number = LAYER_NUMBER.search(self.name)
-        assert number is not None
-        return f"{self.name[: number.end(1)]}."
+        return f"{self.name[: number.end(1)]}." if number else ""
 
     @property
     def is_quantized(self) -> bool:

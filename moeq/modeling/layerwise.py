@@ -113,6 +113,11 @@ class LayerwiseModel:
         self._loaded_layer: int | None = None
         self._experts = {experts.layer.name: experts for experts in self.meta_model.experts.values()}
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of tokens that the model has embeddings for."""
+        return len(self.meta_model.model.get_input_embeddings().weight)
+
     def start(
         self,
         windows: Tensor,

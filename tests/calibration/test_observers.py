@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import moeq
@@ -129,3 +130,14 @@ def test_a_cut_that_the_user_did_not_ask_for_is_a_warning(
     moeq.quantize(source.folder, tmp_path / "out", scheme="mxfp4", calibration=text, calibration_tokens=tokens)
     warnings = " ".join(record.message for record in caplog.records if record.levelno == logging.WARNING)
     assert ("first 512 tokens" in warnings and "raise --calibration-tokens" in warnings) == warned
+
+
+@pytest.mark.parametrize("flags", [{"scheme": "mxfp4"}, {"bits": 6}])
+def test_a_special_token_that_the_model_has_no_embedding_for_is_not_tried_as_a_first_token(flags, source, tmp_path):
+    folder = shutil.copytree(source.folder, tmp_path / "padded")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(folder)
+    assert tokenizer.pad_token_id == source.config["vocab_size"]
+    result = moeq.quantize(folder, tmp_path / "out", calibration="default", calibration_tokens=TOKENS, **flags)
+    assert result["coverage"]["tokens"] == TOKENS

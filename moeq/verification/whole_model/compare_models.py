@@ -111,7 +111,7 @@ class _SideBySide:
     @torch.no_grad()
     def run(self) -> list[ModelComparison]:
         leader, source = self.all_runs[0], self.source
-        first = tokens_to_try(self.tokenizer, self.texts, _vocabulary(leader)) if source else None
+        first = tokens_to_try(self.tokenizer, self.texts, leader.model.vocabulary) if source else None
         with quiet(), ExitStack() as stack:  # it is process-wide, so the passes' threads must not turn it on and off
             for run in self.all_runs:
                 run.start(stack, self.texts, first)
@@ -128,7 +128,7 @@ class _SideBySide:
                 first_tokens=compare_sinks(first, self.tokenizer, run, source)
                 if source and first is not None
                 else None,
-                vocabulary=_vocabulary(run),
+                vocabulary=run.model.vocabulary,
                 backend=", ".join(sorted(run.backends)),
                 problems=[*run.scales.problems(), *(forced[place].problems() if place in forced else ())],
                 loose_cache_scales=list(run.scales.loose_cache_scales()),
@@ -187,14 +187,10 @@ class _SideBySide:
         return OnText(windows.numel(), own.figures(source_scores) | figures, layers, kl_series(own.kl, windows))
 
 
-def _vocabulary(run: ModelRun) -> int:
-    return len(run.model.meta_model.model.get_input_embeddings().weight)
-
-
 def _check_same_shape(run: ModelRun, source: ModelRun) -> None:
     def shape(one: ModelRun) -> object:
         experts = [(layer.index, layer.shape.count) for layer in one.model.checkpoint.layers]
-        return experts, len(one.model.meta_model.layers), _vocabulary(one)
+        return experts, len(one.model.meta_model.layers), one.model.vocabulary
 
     if shape(run) != shape(source):
         ours, theirs = (one.model.checkpoint.location.model for one in (run, source))

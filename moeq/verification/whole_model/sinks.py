@@ -24,8 +24,7 @@ KEPT_SHARE = 0.25
 def tokens_to_try(tokenizer: Any, texts: Sequence[Tensor], vocabulary: int) -> Tensor:
     """Return the special tokens, a sample of the rest, and those that the texts' windows start with [count, 1]."""
     starts = [windows[:FIRST_TOKENS, :1] for windows in texts]
-    tokens = torch.cat([first_tokens(tokenizer, FIRST_TOKENS), *starts]).unique()
-    return tokens[tokens < vocabulary, None]
+    return torch.cat([first_tokens(tokenizer, FIRST_TOKENS, vocabulary), *starts]).unique()[:, None]
 
 
 def compare_sinks(tokens: Tensor, tokenizer: Any, run: ModelRun, source: ModelRun) -> FirstTokens:
