@@ -17,7 +17,7 @@ from moeq.modeling.adapter import LazyTensor, QuantizationConfigMixin
 from moeq.modeling.config import QUANTIZATION_KEYS
 from moeq.modeling.dense_rounding import DenseRounding
 from moeq.modeling.experts_check import check_experts, first_of_second_bank
-from moeq.modeling.meta_model import check_loaded, stored_names
+from moeq.modeling.meta_model import check_loaded
 from moeq.modeling.packed_experts import load_packed_experts
 from moeq.modeling.replace_experts import RoutedExperts, replace_experts, stored_bytes
 
@@ -52,7 +52,7 @@ def load_pretrained(
         None,
         *args,
         config=config,
-        state_dict={name: LazyTensor(partial(load_tensor, checkpoint, name)) for name in stored_names(checkpoint)},
+        state_dict={name: LazyTensor(partial(load_tensor, checkpoint, name)) for name in checkpoint.other_shapes},
         quantization_config=_MoeqConfig(checkpoint, experts_device),
         output_loading_info=True,
         **options,

@@ -53,7 +53,7 @@ class MetaModel:
         """The names that the model gives the tensors of each part."""
         self._stored_names: dict[int | None, list[str]] = defaultdict(list)
         """The names that the files give the tensors of each part."""
-        for name in stored_names(checkpoint):
+        for name in checkpoint.other_shapes:
             target = self._loader.target(name, self._meta_tensors)
             if target and not BESIDE_THE_MODEL.search(target):
                 self._stored_names[self._part_of(target)].append(name)
@@ -115,11 +115,6 @@ class MetaModel:
 
     def _get(self, name: str) -> Tensor:
         return self.model.get_parameter_or_buffer(name)
-
-
-def stored_names(checkpoint: Checkpoint) -> list[str]:
-    """Return the names of all tensors outside the routed experts, as if unquantized, for `load_tensor`."""
-    return [*checkpoint.others, *(f"{module}.weight" for module in checkpoint.linears)]
 
 
 def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
