@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto
 import moeq
 from moeq.display.checkpoint import command_for
 from moeq.engines import ENGINES
+from moeq.engines.serve_command import CONTEXT_OPTIONS
 from moeq.families.table import BY_MODEL_TYPE
 from moeq.formats.checkpoints.registry import FORMATS
 from moeq.formats.targets import TARGETS
@@ -185,6 +186,7 @@ def flags_of(engine):
     known = ENGINES[engine]
     flags = [row.flags for row in known.rows] + [bug.flag for bug in known.known_bugs]
     flags += [flag.text for flag in known.chip_flags] + [known.shared_expert_flag, known.kv_cache.flag]
+    flags.append(f"{CONTEXT_OPTIONS[engine]} 512")
     options = {flag for flag in flags if flag.startswith("-")}
     variables = {word.partition("=")[0] for flag in set(flags) - options for word in flag.split()}
     return sorted(variables), sorted(map(str.split, options))
