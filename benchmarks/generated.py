@@ -19,6 +19,26 @@ QWEN3 = {
     "num_experts_per_tok": 8,
     "dtype": "bfloat16",
 }
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "dtype": "bfloat16",
+}
 
 
 def _bf16(*shape: int) -> TensorType:
@@ -78,3 +98,30 @@ def sparse_deepseek_v3(folder: Path) -> Path:
     quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     config = {"model_type": "deepseek_v3", "num_hidden_layers": 61, "n_routed_experts": 256}
     return _write(folder, config | {"quantization_config": quantization}, shards, sparse=True)
+
+
+def sparse_deepseek_v3_layer(folder: Path, config: dict = DEEPSEEK_V3) -> Path:
+    """A whole DeepSeek-V3 in bf16 with one layer, which has experts, in a file that holds only its header."""
+    hidden, experts, heads = config["hidden_size"], config["n_routed_experts"], config["num_attention_heads"]
+    q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
+    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    shapes = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_a_proj": (q_rank, hidden),
+        "self_attn.q_a_layernorm": (q_rank,),
+        "self_attn.q_b_proj": (heads * (nope + rope), q_rank),
+        "self_attn.kv_a_proj_with_mqa": (kv_rank + rope, hidden),
+        "self_attn.kv_a_layernorm": (kv_rank,),
+        "self_attn.kv_b_proj": (heads * (nope + value), kv_rank),
+        "self_attn.o_proj": (hidden, heads * value),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate": (experts, hidden),
+    }
+    for module in ("shared_experts", *(f"experts.{expert}" for expert in range(experts))):
+        for name, shape in _projections(hidden, config["moe_intermediate_size"]).items():
+            shapes[f"mlp.{module}.{name}"] = shape
+    tensors = {f"model.layers.0.{name}.weight": _bf16(*shape) for name, shape in shapes.items()}
+    tensors["model.layers.0.mlp.gate.e_score_correction_bias"] = TensorType("F32", (experts,))
+    tensors |= {f"{name}.weight": _bf16(config["vocab_size"], hidden) for name in ("model.embed_tokens", "lm_head")}
+    tensors["model.norm.weight"] = _bf16(hidden)
+    return _write(folder, config | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, [tensors], sparse=True)

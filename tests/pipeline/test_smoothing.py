@@ -19,7 +19,7 @@ from tests.support.smoothing import with_outlier_channels
 from tests.support.tiny import file_bytes, load_all
 
 TEXT = {"calibration": "default", "calibration_tokens": 1024}
-A4 = TEXT | {"scheme": "mxfp4-a4"}
+A4 = TEXT | {"scheme": "mxfp4-a4", "device": "cpu"}
 NORM = "model.layers.1.post_attention_layernorm.weight"
 ROUTER = "model.layers.1.mlp.gate.weight"
 TOKENS = torch.randint(250, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -43,7 +43,7 @@ def copy(smoothed, tmp_path):
 
 
 def verified(folder, **flags):
-    result = moeq.verify(folder, device="cpu", **{"tokens": 256} | flags)
+    result = moeq.verify(folder, **{"device": "cpu", "tokens": 256} | flags)
     assert result["passed"], result["problems"]
     return result
 
@@ -79,6 +79,20 @@ def test_it_lowers_the_error_of_layers_with_outlier_channels(source, smoothed, t
     with_it, without = verified(smoothed), verified(tmp_path / "plain")
     assert with_it["kl"] < without["kl"]
     for ours, theirs in zip(with_it["layers"], without["layers"], strict=True):
+        assert ours["real_error"] < theirs["real_error"] / 1.5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_device_finds_the_cpus_transforms_and_gains_as_much_from_them(device, source, smoothed, tmp_path):
+    flags = A4 | {"device": device, "shared_experts": True}
+    summary = moeq.quantize(source, tmp_path / "out", **flags)
+    assert summary["smoothed_layers"] == 2 and summary["device"].startswith(device)
+    found, expected = load_file(tmp_path / "out" / SMOOTHING), load_file(smoothed / SMOOTHING)
+    for name in ("model.layers.0.mlp.input_scales", "model.layers.1.mlp.input_scales"):
+        torch.testing.assert_close(found[name], expected[name], rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+    moeq.quantize(source, tmp_path / "plain", smooth=False, **flags)
+    with_it, without = (verified(tmp_path / name, device=device)["layers"] for name in ("out", "plain"))
+    for ours, theirs in zip(with_it, without, strict=True):
         assert ours["real_error"] < theirs["real_error"] / 1.5
 
 
