@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from moeq.engines.candidates import Candidate, default_chips, find_candidates, unwritable_reason
-from moeq.engines.chips import CHIPS, CHIPS_OF_TARGET
+from moeq.engines.chips import CHIPS, chips_named, kernel_target_named
 from moeq.engines.engine import Engine
 from moeq.engines.request import FormatChoice, FormatRequest
 from moeq.engines.support import ALIASES, ENGINES
@@ -15,7 +15,6 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.checkpoints.native import Native
 from moeq.formats.checkpoints.registry import FORMATS, STANDARD, UNQUANTIZED
 from moeq.formats.schemes import SCHEMES, Scheme
-from moeq.formats.targets import target_named
 
 
 class UnsupportedRequest(Exception):
@@ -28,18 +27,17 @@ def resolve(request: FormatRequest) -> FormatChoice:
     Unknown names, and flags that contradict one another, raise MoeqError.
     """
     engine = look_up("engine", request.engine, ENGINES, ALIASES) if request.engine else None
-    target = target_named(request.target) if request.target else None
+    chips = chips_named(request.target) if request.target else ()
     format = look_up("format", request.format, FORMATS) if request.format else None
-    if format and format.kernel_ready and (engine or not target):
+    if format and format.kernel_ready and (engine or not chips):
         raise MoeqError("Format moeq is kernel-ready. Give --target and no --engine; vLLM serves it by moeq's plug-in.")
 
     if engine:
-        chips = CHIPS_OF_TARGET[target.name] if target else default_chips(request, engine)
-        return _for_engine(request, engine, chips, format)
-    if target:
+        return _for_engine(request, engine, chips or default_chips(request, engine), format)
+    if request.target:
         if format and not format.kernel_ready:
             raise MoeqError(f"--target alone writes format moeq, not {format.name}. Add --engine, or leave one out.")
-        return _in_format(request, Native(target, request.tp))
+        return _in_format(request, Native(kernel_target_named(request.target), request.tp))
 
     choice = _in_format(request, format) if format else _in_default_format(request)
     if request.tp > 1 and _count_engines(request, choice) == 0:

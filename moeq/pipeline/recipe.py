@@ -31,6 +31,7 @@ from moeq.pipeline.recipe_values import (
     SchemeName,
     Share,
     Size,
+    TargetName,
     Text,
     Texts,
     one_line,
@@ -137,7 +138,7 @@ class Recipe:
     smooth: bool | None = None
     """Whether channels are rescaled and sorted before rounding. None leaves that to the scheme."""
     bits: Bits | None = None
-    target: Name | None = None
+    target: TargetName | None = None
     engine: Name | None = None
     format: Name | None = None
     tp: Count = 1

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainValidator, TypeAdapter
 
+from moeq.engines.gpus import find_gpu
 from moeq.errors import look_up
 from moeq.formats.schemes import WHOLE, scheme_named
 from moeq.modeling.text.files import InlineText
@@ -36,6 +37,12 @@ def _group_size(value: Any) -> int:
     return int(typed)
 
 
+def _plain_gpu_name(name: str) -> str:
+    """Return one spelling for all of a GPU's names, and any other name as it is."""
+    gpu = find_gpu(name)
+    return gpu.name if gpu else name
+
+
 def _size(value: Any) -> int:
     """Return the bytes in a size such as 5GB. `ByteSize` alone ignores a tail, and would read `2000,5MB` as 2000."""
     if not re.fullmatch(r"\s*\d{1,15}(\.\d+)?\s*[A-Za-z]*\s*", str(value)):
@@ -45,6 +52,7 @@ def _size(value: Any) -> int:
 
 Text = Annotated[str, BeforeValidator(one_line)]
 Name = Annotated[Text, AfterValidator(lambda name: name.lower().replace("_", "-"))]
+TargetName = Annotated[Name, AfterValidator(_plain_gpu_name)]
 SchemeName = Annotated[Text, AfterValidator(lambda name: scheme_named(name).name)]
 Method = Annotated[Text, AfterValidator(lambda name: look_up("method", name, METHODS, {"rtn": "nearest"}))]
 CacheChoice = Annotated[Literal["fp8", "none"], BeforeValidator(lambda value: one_line(value).lower())]

@@ -56,7 +56,7 @@ def test_with_no_chip_on_record_the_default_does_not_flatter_the_scheme(source, 
     moeq.quantize(source, tmp_path / "out", scheme="mxfp4-a4", engine="vllm")
     result = moeq.verify(tmp_path / "out", quick=True)
     assert (result["hardware"], result["arithmetic"]) == ("Blackwell", "mxfp4-a4 with MXFP4 activations")
-    assert "otherwise on Hopper and Ampere. Give --target" in result["notes"][0]
+    assert "otherwise on Hopper and Ampere and Ada. Give --target" in result["notes"][0]
 
 
 def test_a_checkpoint_that_its_engine_does_not_load_is_still_verified(source, tmp_path):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
-from moeq.engines.chips import AMD, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA
+from moeq.engines.chips import ADA, AMD, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA, SM120
 from moeq.engines.engine import Engine, Flag
 from moeq.engines.known_bug import KnownBug
 from moeq.engines.support.shorthand import (
@@ -28,6 +28,7 @@ from moeq.formats.checkpoints.fp8 import DeepSeekV4
 from moeq.formats.checkpoints.fp8_blocks import is_blocked
 from moeq.formats.schemes import MXFP8, WHOLE
 
+WITH_FP8 = ADA + HOPPER + BLACKWELL + SM120
 KIMI = ("kimi_k2", "kimi_k25")
 
 
@@ -91,14 +92,14 @@ SGLANG = Engine(
     ),
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU),
-        *rows("fp8-tensor", "fp8", HOPPER + BLACKWELL + AMD, static=EITHER),
-        *rows("fp8-tensor", CT, HOPPER + BLACKWELL, static=EITHER),
-        *rows("fp8-tensor", "modelopt", HOPPER + BLACKWELL, static=STATIC),
+        *rows("fp8-tensor", "fp8", WITH_FP8 + AMD, static=EITHER),
+        *rows("fp8-tensor", CT, WITH_FP8, static=EITHER),
+        *rows("fp8-tensor", "modelopt", WITH_FP8, static=STATIC),
         *rows("fp8-tensor", "quark", AMD, static=EITHER),
-        *rows("fp8-channel", CT, HOPPER + BLACKWELL + AMD),
+        *rows("fp8-channel", CT, WITH_FP8 + AMD),
         *rows("fp8-channel", "quark", AMD),
-        *fp8_block_rows("fp8", HOPPER + BLACKWELL + AMD + CPU),
-        *fp8_block_rows(CT, HOPPER + BLACKWELL),
+        *fp8_block_rows("fp8", ADA + HOPPER + BLACKWELL + AMD + CPU),
+        *fp8_block_rows(CT, ADA + HOPPER + BLACKWELL),
         *fp8_block_rows("deepseek-v4", HOPPER + BLACKWELL, only_read=True),
         *rows("mxfp4", "mxfp4", HOPPER + BLACKWELL + MI355 + CPU, cuts_by_groups=True, computes=GPT_OSS_COMPUTES),
         *rows("mxfp4", CT, NVIDIA, model_types=RENAME_PACKED, **MARLIN),
@@ -126,7 +127,7 @@ SGLANG = Engine(
     ],
     linear_rows=[
         *rows("w8a8", CT, NVIDIA),
-        *rows("fp8-tensor fp8-channel", CT, HOPPER + BLACKWELL, static=EITHER),
+        *rows("fp8-tensor fp8-channel", CT, WITH_FP8, static=EITHER),
         *fp8_block_rows("quark", AMD, model_types=DEEPSEEK_V3, roles=(Role.ATTENTION,)),
     ],
     is_parsed=True,

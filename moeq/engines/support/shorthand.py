@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from moeq.engines.arithmetic import Arithmetic
-from moeq.engines.chips import AMPERE, BLACKWELL, CPU, HOPPER, MI355
+from moeq.engines.chips import ADA, AMPERE, BLACKWELL, CPU, HOPPER, MI355, SM120
 from moeq.engines.row import Support
 from moeq.formats.checkpoints.fp8 import DeepSeekV4
 from moeq.formats.schemes import MXFP8, SCHEMES
@@ -21,7 +21,8 @@ GROUP_SIZES = (128, 64, 32)
 MARLIN = {"alignment": (128, 64)}
 """The sizes that Marlin's kernels need, as keywords for `rows`."""
 
-NO_FP4 = (Arithmetic(None, chips=AMPERE + HOPPER),)
+BEFORE_BLACKWELL = AMPERE + ADA + HOPPER
+NO_FP4 = (Arithmetic(None, chips=BEFORE_BLACKWELL),)
 """The arithmetic of FP4 activations on NVIDIA, whose chips multiply them only from Blackwell on."""
 NO_FP8 = (Arithmetic(None, chips=AMPERE + CPU),)
 """The arithmetic of FP8 activations, which Ampere and most CPUs cannot multiply."""
@@ -87,11 +88,12 @@ def fp8_block_rows(format: str, chips: tuple[str, ...], **details: Any) -> Itera
     details.setdefault("alignment", FP8_BLOCK)
     details.setdefault("computes", NO_FP8)
     float_scales, ue8m0_scales = rows("fp8-block fp8-block-ue8m0", format, chips, **details)
-    other_chips = tuple(chip for chip in chips if chip not in BLACKWELL)
+    blackwells = tuple(chip for chip in chips if chip in BLACKWELL + SM120)
+    other_chips = tuple(chip for chip in chips if chip not in blackwells)
     if other_chips:
         yield replace(float_scales, chips=other_chips)
-    if other_chips != chips:
+    if blackwells:
         ue8m0 = SCHEMES[ue8m0_scales.scheme]
         rounded = Arithmetic(ue8m0.activations, weights=ue8m0.weights)
-        yield replace(float_scales, chips=BLACKWELL, converts_to=ue8m0.name, computes=(rounded,), run_on=None)
+        yield replace(float_scales, chips=blackwells, converts_to=ue8m0.name, computes=(rounded,), run_on=None)
     yield ue8m0_scales

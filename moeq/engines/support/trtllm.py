@@ -6,6 +6,7 @@ from moeq.engines.chips import BLACKWELL, HOPPER, NVIDIA
 from moeq.engines.engine import Engine
 from moeq.engines.support.shorthand import (
     AS_RELEASED,
+    BEFORE_BLACKWELL,
     CT,
     DEEPSEEK_V3,
     FP8_BLOCK,
@@ -51,7 +52,7 @@ TRTLLM = Engine(
         *rows("mxfp4-a8", "modelopt", BLACKWELL, activations=MXFP8),
         *rows("mxfp4-a8", "modelopt", BLACKWELL, static=STATIC, alignment=(128, 128)),
         *rows("mxfp4-a8", "deepseek-v4", BLACKWELL, activations=MXFP8, **AS_RELEASED),
-        *rows("nvfp4-a16", "modelopt", NVIDIA),
+        *rows("nvfp4-a16", "modelopt", BEFORE_BLACKWELL + BLACKWELL),
         *rows("nvfp4", "modelopt", HOPPER + BLACKWELL, computes=NO_FP4),
         *rows("w4a8-fp8", "w4afp8", HOPPER, static=STATIC, model_types=W4A8_MODELS, experts_only=True),
     ],

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
-from moeq.engines.chips import AMD, AMPERE, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA
+from moeq.engines.chips import ADA, AMD, AMPERE, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA, SM120
 from moeq.engines.engine import Engine, Flag
 from moeq.engines.known_bug import KnownBug
 from moeq.engines.support.shorthand import (
+    BEFORE_BLACKWELL,
     CT,
     EITHER,
     GPT_OSS_ON_AITER,
@@ -73,7 +74,7 @@ VLLM = Engine(
         *rows("mxfp8", "modelopt", BLACKWELL),
         *rows("mxfp4", "mxfp4", NVIDIA + MI300 + CPU, cuts_by_groups=True, **RUN),
         *rows("mxfp4", "mxfp4", MI355, cuts_by_groups=True, computes=(GPT_OSS_ON_AITER,)),
-        *rows("mxfp4", CT, AMPERE + HOPPER, **MARLIN, **RUN),
+        *rows("mxfp4", CT, BEFORE_BLACKWELL, **MARLIN, **RUN),
         *rows("mxfp4", CT, BLACKWELL, converts_to="mxfp4-a4", computes=(Arithmetic(MXFP4),)),
         *rows("mxfp4", "quark", MI355, computes=MXFP4_ON_AITER),
         *rows("mxfp4-a4", "quark", MI355),
@@ -90,7 +91,8 @@ VLLM = Engine(
             computes=ON_HUMMING,
             only_read=True,
         ),
-        *rows("mxfp4-a4", CT, NVIDIA, computes=NO_FP4, **MARLIN, **RUN),
+        # On SM120, what it computes MXFP4 in this format with depends on how its kernels were built.
+        *rows("mxfp4-a4", CT, BEFORE_BLACKWELL + BLACKWELL, computes=NO_FP4, **MARLIN, **RUN),
         *rows("nvfp4-a16", CT, NVIDIA, **MARLIN, **RUN),
         *rows("nvfp4-a16", "modelopt", NVIDIA, **MARLIN, **RUN),
         *rows("nvfp4", CT, NVIDIA, computes=NO_FP4, **MARLIN, **RUN),
@@ -98,7 +100,7 @@ VLLM = Engine(
         *rows("w8a8", CT, NVIDIA + CPU, **RUN),
         *rows("w8a8", "quark", HOPPER + AMD, **RUN),
         *rows("w8a16 w4a16", CT, NVIDIA, group_sizes=GROUP_SIZES, **MARLIN, **RUN),
-        *rows("w8a16 w4a16", CT, AMPERE + BLACKWELL, group_sizes=(WHOLE,), **MARLIN),
+        *rows("w8a16 w4a16", CT, AMPERE + ADA + BLACKWELL + SM120, group_sizes=(WHOLE,), **MARLIN),
         # Hopper's first choice, Humming, stops at an assertion on one scale per row.
         *rows("w8a16 w4a16", CT, HOPPER, group_sizes=(WHOLE,), flags="--moe-backend marlin", **MARLIN, **RUN),
         *rows("w8a16 w4a16", CT, AMD, group_sizes=GROUP_SIZES),

@@ -1,4 +1,4 @@
-"""The targets for NVIDIA's Hopper and Blackwell, with the kernels of Triton, CUTLASS, DeepGEMM and TensorRT-LLM."""
+"""The targets for NVIDIA's GPUs, with the kernels of Triton, CUTLASS, DeepGEMM and TensorRT-LLM."""
 
 from dataclasses import replace
 
@@ -12,10 +12,19 @@ from moeq.formats.targets.base import KernelLayout, MatrixInfo, Target, as_fp32,
 
 UNSHUFFLED = KernelLayout((as_fp32("scales"),))
 ON_EVERY_CARD = {
-    **dict.fromkeys(["bf16", "fp8-tensor", "fp8-channel", "w8a8"], UNSHUFFLED),
+    **dict.fromkeys(["bf16", "w8a8"], UNSHUFFLED),
     "w8a16": replace(UNSHUFFLED, takes_fp16_scales=True),
     "w4a16": KernelLayout((with_layout(codes=FlipBits(0x88)),), groups=(128, 64, 32), takes_fp16_scales=True),
 }
+FROM_ADA_ON = {
+    **ON_EVERY_CARD,
+    **dict.fromkeys(["fp8-tensor", "fp8-channel", "fp8-block", "fp8-block-ue8m0"], UNSHUFFLED),
+}
+PLAIN_FP4 = dict.fromkeys(["mxfp4", "nvfp4-a16"], KernelLayout())
+"""FP4 weights in plain order, which moeq's own Triton kernels decode on any card."""
+
+AMPERE = Target("ampere", "A100, A10, RTX 3090 (SM80, SM86)", ON_EVERY_CARD | PLAIN_FP4)
+ADA = Target("ada", "L40S, L4, RTX 4090 (SM89)", FROM_ADA_ON | PLAIN_FP4)
 
 
 def _w4a8_scale(info: MatrixInfo) -> Layout:
@@ -27,8 +36,7 @@ HOPPER = Target(
     "hopper",
     "H100, H200 (SM90)",
     {
-        **ON_EVERY_CARD,
-        **dict.fromkeys(["fp8-block", "fp8-block-ue8m0"], UNSHUFFLED),
+        **FROM_ADA_ON,
         "w4a8-fp8": KernelLayout((with_layout(scales=_w4a8_scale),)),
         "mxfp4": KernelLayout(
             (
@@ -51,6 +59,7 @@ def _power_of_two_scales(scheme: Scheme, shape: ExpertShape, tp: int) -> Scheme:
 
 SWIZZLE = with_layout(scales=nvidia.NV_SCALE_128X4)
 CUTLASS_MX = KernelLayout((as_fp32("bias"), SWIZZLE), multiples=(128, 128))
+CUTLASS_NVFP4 = dict.fromkeys(["nvfp4", "nvfp4-a16"], KernelLayout((SWIZZLE,), multiples=(32, 32)))
 DEEPGEMM = KernelLayout(
     (with_layout(scales=RepeatRows(128)), with_layout(scales=nvidia.DEEPGEMM_UE8M0)),
     variant=_power_of_two_scales,
@@ -60,15 +69,16 @@ BLACKWELL = Target(
     "blackwell",
     "B200, GB200 (SM100)",
     {
-        **ON_EVERY_CARD,
+        **FROM_ADA_ON,
         **dict.fromkeys(["fp8-block", "fp8-block-ue8m0"], DEEPGEMM),
         **dict.fromkeys(["mxfp8", "mxfp4-a4"], CUTLASS_MX),
         "mxfp4-a8": replace(CUTLASS_MX, variant=mxfp8_activations),
         # CUTLASS has no 16-bit activations here. triton_kernels has, and reads the same tiles in pairs.
         "mxfp4": replace(CUTLASS_MX, edits=(with_layout(scales=Pad(columns=8)), *CUTLASS_MX.edits)),
-        **dict.fromkeys(["nvfp4", "nvfp4-a16"], KernelLayout((SWIZZLE,), multiples=(32, 32))),
+        **CUTLASS_NVFP4,
     },
 )
+SM120 = Target("sm120", "RTX 5090, RTX PRO 6000 (SM120)", FROM_ADA_ON | PLAIN_FP4 | CUTLASS_NVFP4)
 
 
 def _up_first(info: MatrixInfo) -> Layout | None:

@@ -52,10 +52,11 @@ AITER_W4A8 = Recipe((256, 256), (f.QUARK, f.TILE))
 MX = Recipe((256, 256), scales=(e8m0,), bias=())
 DEEPGEMM = (e8m0, lambda scales: scales.repeat(128, axis=0), f.pad(4, 4), f.DEEPGEMM)
 HOPPER_SCALE = (e8m0, f.pad(256, 4), f.HOPPER_SCALE)
-EVERY_CARD = {
-    "bf16 fp8-tensor fp8-channel w8a8 w8a16": Recipe((1, 1)),
-    "w4a16": Recipe((128, 128), (f.PLUS_8,), (bf16,)),
-}
+EVERY_CARD = {"bf16 w8a8 w8a16": Recipe((1, 1)), "w4a16": Recipe((128, 128), (f.PLUS_8,), (bf16,))}
+WITH_FP8 = {**EVERY_CARD, "fp8-tensor fp8-channel": Recipe((1, 1)), "fp8-block fp8-block-ue8m0": Recipe((128, 128))}
+PLAIN_MXFP4 = {"mxfp4": Recipe((32, 32), scales=(e8m0,))}
+PLAIN_NVFP4 = {"nvfp4-a16": Recipe((16, 16), scales=(e4m3,))}
+CUTLASS_NVFP4 = {"nvfp4 nvfp4-a16": Recipe((32, 32), scales=(e4m3, f.pad(128, 4), f.SF128))}
 BY_TARGET = {
     "rocm": {
         "bf16": AITER_BF16,
@@ -76,18 +77,20 @@ BY_TARGET = {
         "w4a16": Recipe((64, 64), (f.W4A16,), (bf16, f.W4A16_SCALE)),
     },
     "rocm-triton": {"bf16": Recipe((1, 1)), "mxfp4 mxfp4-a8 mxfp4-a4": replace(MX, scales=(e8m0, f.MXS))},
+    "ampere": EVERY_CARD | PLAIN_MXFP4 | PLAIN_NVFP4,
+    "ada": WITH_FP8 | PLAIN_MXFP4 | PLAIN_NVFP4,
+    "sm120": WITH_FP8 | PLAIN_MXFP4 | CUTLASS_NVFP4,
     "hopper": {
-        **EVERY_CARD,
-        "fp8-block fp8-block-ue8m0": Recipe((128, 128)),
+        **WITH_FP8,
         "w4a8-fp8": Recipe((128, 128), scales=(bf16, f.w4a8_scale)),
         "mxfp4": Recipe((64, 64), (f.HOPPER_VALUE, f.hopper_bits), HOPPER_SCALE, bias=()),
     },
     "blackwell": {
-        **EVERY_CARD,
+        **WITH_FP8,
         "fp8-block fp8-block-ue8m0": Recipe((128, 128), scales=DEEPGEMM),
         "mxfp8 mxfp4-a8 mxfp4-a4": Recipe((128, 128), scales=(e8m0, f.SF128), bias=()),
         "mxfp4": Recipe((128, 128), scales=(e8m0, f.pad(128, 8), f.SF128), bias=()),
-        "nvfp4 nvfp4-a16": Recipe((32, 32), scales=(e4m3, f.pad(128, 4), f.SF128)),
+        **CUTLASS_NVFP4,
     },
     "blackwell-trtllm": {
         "bf16": Recipe((128, 128), (*TRT, f.BLOCKK), bias=(bf16, *TRT)),

@@ -8,7 +8,7 @@ from moeq.formats.elements import BF16, FP16, FP32, INT4_BALANCED
 from moeq.formats.moe import ExpertShape
 from moeq.formats.naming import NAMINGS
 from moeq.formats.schemes import MXFP8, PLAIN, SCHEMES, WHOLE
-from moeq.formats.targets import TARGETS, target_named
+from moeq.formats.targets import TARGETS
 from tests.support.random_experts import PAIRS, manifest, read, write
 
 SHAPE = ExpertShape(2, 2048, 1024)
@@ -54,15 +54,15 @@ def test_adapting_twice_changes_nothing_and_layers_share_one_codec(target, name)
     [
         ("ascend", "w4a8", 128, WHOLE),
         ("rocm", "w4a8-fp8", 128, WHOLE),
-        ("mi300", "w4a16", 128, 32),
+        ("rocm-mi300", "w4a16", 128, 32),
         ("paddle", "w4a16", 128, WHOLE),
         ("paddle", "w4a8-fp8", WHOLE, 128),
-        ("h100", "w4a8-fp8", 32, 128),
-        ("h100", "w4a16", 32, 32),
+        ("hopper", "w4a8-fp8", 32, 128),
+        ("hopper", "w4a16", 32, 32),
     ],
 )
 def test_a_target_picks_a_group_that_its_kernel_takes(target, name, asked, group):
-    assert target_named(target).adapt(SCHEMES[name].with_group(asked), SHAPE, 1).weights.block == (1, group)
+    assert TARGETS[target].adapt(SCHEMES[name].with_group(asked), SHAPE, 1).weights.block == (1, group)
 
 
 def test_other_variants():
@@ -123,10 +123,3 @@ def test_weights_of_another_variant_are_never_laid_out(target, scheme):
 def test_a_target_without_a_16_bit_kernel_refuses_unquantized_layers():
     target = replace(TARGETS["ascend"], kernels={"w8a8": TARGETS["ascend"].kernels["w8a8"]})
     assert target.unsupported_reason(SCHEMES["bf16"]).endswith("no kernel for bf16; it has w8a8")
-
-
-def test_names_as_users_type_them():
-    typed = ["MI355", "mi300", "cuda", "H100", "blackwell_trtllm"]
-    assert [target_named(name).name for name in typed] == ["rocm", "rocm-mi300", "hopper", "hopper", "blackwell-trtllm"]
-    with pytest.raises(MoeqError, match="Did you mean ascend"):
-        target_named("acsend")
