@@ -6,6 +6,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --strict-skips -n auto --maxprocess
 # The tests that reach moeq/modeling/adapter.py, and so also run with the oldest transformers that moeq accepts.
 ADAPTER_TESTS := tests/modeling tests/integrations tests/calibration/test_observers.py \
 	tests/calibration/test_bit_allocation.py tests/verification/whole_model/test_compare_models.py
+# An environment whose torch sees a GPU lends .venv its packages. Else pip chooses: the newest torch for an NVIDIA GPU.
+GPU_PACKAGES = $(shell $(PYTHON) -c 'import torch; torch.cuda.is_available() and print(torch.__path__[0] + "/..")' 2>/dev/null)
+TORCH ?= $(if $(GPU_PACKAGES)$(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),torch,torch==2.13.0)
 VLLM := vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi
 # What `make interop` installs. Each may be overridden, as with the path of a wheel or of a clone.
 SGLANG ?= sglang==1.0.1
@@ -13,11 +16,10 @@ VLLM_ASCEND ?= vllm-ascend==0.35.0rc1
 ATOM_REPOSITORY ?= https://github.com/ROCm/ATOM.git
 ATOM_COMMIT := ffdf3bb5ddf8a15a64d521a2eeb3bc7438f9ac21
 
-.PHONY: demo test test-oldest test-vllm interop
+.PHONY: demo test test-oldest test-vllm test-lm-eval test-install interop
 
 demo: .venv/product
 	$(BIN)/moeq quantize $(MODEL) --scheme mxfp4 --target rocm -o out --overwrite
-	$(BIN)/moeq verify out --quick
 	$(BIN)/moeq verify out
 
 test: .venv/test
@@ -25,10 +27,17 @@ test: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(PYTEST)
-	$(MAKE) test-oldest test-vllm
+	$(MAKE) test-oldest test-vllm test-lm-eval
 
 test-vllm: .venv/vllm
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv/vllm $(PYTEST) tests/vllm
+
+test-lm-eval: .venv/lm-eval
+	PYTHONPATH=$(CURDIR)/.venv/lm-eval $(PYTEST) tests/lm_eval
+
+# It builds moeq twice, for which pip downloads the build backend.
+test-install: .venv/test
+	$(PYTEST) tests/install
 
 # The other engines' own loaders judge the support table. Each runs in a process of its own, beside vLLM's packages.
 interop: .venv/vllm .venv/sglang .venv/atom .venv/vllm-ascend
@@ -44,7 +53,8 @@ test-oldest: .venv/test .venv/oldest
 
 .venv/product: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	echo '$(GPU_PACKAGES)' > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/gpu-torch.pth"
+	$(BIN)/pip install --quiet $(TORCH) --editable .
 	touch $@
 
 .venv/test: .venv/product
@@ -64,6 +74,12 @@ test-oldest: .venv/test .venv/oldest
 	$(BIN)/pip install --quiet --no-compile --target $@.partial --requirement tests/vllm/requirements.txt
 	$(BIN)/pip install --quiet --no-compile --target $@.partial --upgrade --no-deps $(VLLM)
 	rm -rf $@.partial/numpy*
+	mv $@.partial $@
+
+# lm-evaluation-harness, apart from .venv because it would change the versions of packages there.
+.venv/lm-eval: .venv/test tests/lm_eval/requirements.txt
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-compile --target $@.partial --no-deps --requirement tests/lm_eval/requirements.txt
 	mv $@.partial $@
 
 # The engines' Python code alone. The tests stand in for the compiled packages that it imports.

@@ -3,12 +3,27 @@
 Registering a quantization method is not enough: most outputs name a standard one, for the engines' sake, and
 transformers would misread some of those, so their config makes it raise. Hence `from_pretrained` is wrapped, and
 passes on whatever moeq did not write.
+
+`python -m moeq.hf MODULE ...` runs another program, such as `lm_eval`, with this import made.
 """
 
-from transformers import PreTrainedModel
+import runpy
+import sys
+from importlib.util import find_spec
 
-from moeq.integrations.from_pretrained import from_pretrained as _from_pretrained
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import AutoQuantizationConfig
+
+from moeq.integrations import from_pretrained as _wrappers
 
 __all__: list[str] = []
 
-PreTrainedModel.from_pretrained = classmethod(_from_pretrained)
+PreTrainedModel.from_pretrained = classmethod(_wrappers.from_pretrained)
+PreTrainedConfig.get_config_dict = classmethod(_wrappers.get_config_dict)
+AutoQuantizationConfig.from_dict = classmethod(_wrappers.parse_quantization)
+
+if __name__ == "__main__":
+    sys.argv = sys.argv[1:]
+    if not sys.argv or not find_spec(sys.argv[0].partition(".")[0]):
+        sys.exit("Name an installed module to run, as in `python -m moeq.hf lm_eval --help`.")
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,10 +1,12 @@
+import json
 import shutil
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.quantizers import AutoQuantizationConfig
 
 import moeq
 import moeq.hf
@@ -114,6 +116,30 @@ def test_options_reach_a_models_own_class(quantized, tmp_path):
     assert not info["missing_keys"]
     assert packed(model)
     assert packed(transformers.AutoModel.from_pretrained(quantized))
+
+
+@pytest.mark.parametrize("flags", [{"target": "hopper"}, {"format": "fp8"}], ids=str)
+def test_a_checkpoints_own_quantization_config_may_be_handed_back(flags, granite, tmp_path):
+    out = tmp_path / "out"
+    moeq.quantize(granite, out, scheme="fp8-block", **flags)
+    written = json.loads((out / "config.json").read_text())["quantization_config"]
+    read = AutoConfig.from_pretrained(out).quantization_config
+    assert read == written
+    forms = [written, read, AutoQuantizationConfig.from_dict(read)]
+    if "format" in flags:
+        forms.append(AutoQuantizationConfig.from_dict(written))
+    for form in forms:
+        assert torch.equal(logits(load(out, quantization_config=form)), logits(load(out)))
+    for other in (written | {"bits": 2}, transformers.FineGrainedFP8Config(dequantize=True)):
+        with pytest.raises(moeq.MoeqError, match="already quantized"):
+            load(out, quantization_config=other)
+
+
+def test_the_quantization_config_of_another_tool_is_parsed_as_ever(granite, tmp_path):
+    moeq.quantize(granite, tmp_path / "out", scheme="fp8-block", format="fp8")
+    (tmp_path / "out" / "moeq.json").unlink()
+    parsed = AutoQuantizationConfig.from_dict(AutoConfig.from_pretrained(tmp_path / "out").quantization_config)
+    assert isinstance(parsed, transformers.FineGrainedFP8Config)
 
 
 def test_a_hub_id_loads_from_the_cache(quantized, tmp_path):
