@@ -114,10 +114,11 @@ def _open_if_ours(model: str, options: dict[str, Any]) -> Checkpoint | None:
         return None
     if not Path(model).is_dir():
         subfolder = Path(options.get("subfolder") or "")
-        commit = config.parents[len(subfolder.parts)].name
+        hub = _hub_options(options)
+        hub["revision"] = config.parents[len(subfolder.parts)].name  # the commit
         wanted = [(subfolder / pattern).as_posix() for pattern in ("*.json", "*.safetensors")]
         with hub_errors(model):
-            snapshot_download(model, allow_patterns=wanted, **_hub_options(options) | {"revision": commit})
+            snapshot_download(model, allow_patterns=wanted, **hub)
     checkpoint = Checkpoint.open(config.parent)
     if checkpoint.config.get("quantization_config") or any(layer.scheme.quantized for layer in checkpoint.layers):
         return checkpoint
