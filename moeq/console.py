@@ -6,9 +6,10 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from moeq.errors import MoeqError
 
@@ -20,6 +21,11 @@ log = logging.getLogger("moeq")
 def printable(text: str) -> str:
     """Escape control characters: names come from other people's files, and must not steer the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def show(result: Any, view: Callable[[Any], str], as_json: bool) -> None:
+    """Print a command's result, as JSON or in the words of `view`."""
+    print(json.dumps(result, indent=2) if as_json else printable(view(result)))
 
 
 def started_by_torchrun() -> bool:

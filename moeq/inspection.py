@@ -1,25 +1,25 @@
 """The description that `moeq inspect` gives of a checkpoint, from its headers alone."""
 
-from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
 
 from moeq.checkpoint.reader import CONFIG, Checkpoint
 from moeq.checkpoint.record import read_record
-from moeq.engines import ENGINES, CheckpointTraits, as_made_for, cautions, loaders, serving_flags
-from moeq.formats.checkpoints.base import CheckpointFormat
+from moeq.engines import ENGINES, CheckpointTraits
+from moeq.errors import MoeqError
 from moeq.formats.checkpoints.metadata import CheckpointMetadata
 from moeq.formats.checkpoints.output_manifest import OutputManifest
 from moeq.formats.schemes import SCHEMES
 from moeq.json_types import Json
+from moeq.pipeline.job import make_job
+from moeq.pipeline.plan import tensor_bytes
+from moeq.pipeline.recipe import Recipe
+from moeq.pipeline.summary import describe_experts
 
 
 def describe_checkpoint(checkpoint: Checkpoint) -> Json:
     """Return what a checkpoint holds, who loads it, and how large each scheme would make it."""
     record = read_record(checkpoint.folder)
-    engine, target, tp = made_for(checkpoint)
-    config = checkpoint.documents[CONFIG]
-    experts = describe_experts(config, checkpoint.format, _manifest(checkpoint, engine), target, tp)
-    rest = checkpoint.nbytes - experts["expert_bytes"]
     return {
         "model": checkpoint.location.model,
         "revision": checkpoint.location.revision,
@@ -28,7 +28,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
         "bytes": checkpoint.nbytes,
         "shards": len(checkpoint.shards),
         "tensors": len(checkpoint.tensors),
-        **experts,
+        **describe_stored_experts(checkpoint),
         "other_quantized_modules": len(checkpoint.linears),
         "layers": [
             {
@@ -42,41 +42,24 @@ def describe_checkpoint(checkpoint: Checkpoint) -> Json:
             }
             for layer in checkpoint.layers
         ],
-        "estimated_bytes": {
-            name: rest + round(experts["expert_weights"] * scheme.weights.bits_per_weight / 8)
-            for name, scheme in SCHEMES.items()
-        },
+        "estimated_bytes": _bytes_by_scheme(checkpoint),
         "record": {key: value for key, value in asdict(record).items() if key != "shards"} if record else None,
     }
 
 
-def describe_experts(
-    config: Json, format: CheckpointFormat, manifest: OutputManifest, target: str | None, tp: int
-) -> Json:
-    """Return the experts' schemes and sizes, and the engines that load them, for `inspect` and for a run's summary.
+def describe_stored_experts(checkpoint: Checkpoint) -> Json:
+    """Return the schemes and sizes of a checkpoint's experts, and the engines that load them."""
+    engine, target, tp = made_for(checkpoint)
+    return describe_experts(checkpoint.documents[CONFIG], checkpoint.format, _manifest(checkpoint, engine), target, tp)
 
-    `target` and `tp` are the target and the tensor-parallel size that the checkpoint was made for.
-    """
-    traits = CheckpointTraits.of(str(config.get("model_type")), format.name, manifest)
-    codecs = manifest.layers.values()
-    weights = sum(codec.shape.count * codec.shape.weights_each for codec in codecs)
-    stored = sum(codec.shape.count * codec.expert_bytes for codec in codecs)
-    served = as_made_for(traits, manifest.engine, target)
-    return {
-        "format": format.name,
-        "target": target if format.kernel_ready else None,
-        "tp": max(codec.tp for codec in codecs),
-        "schemes": dict(Counter(str(codec.scheme) for codec in codecs)),
-        "moe_layers": len(codecs),
-        "expert_weights": weights,
-        "expert_bytes": stored,
-        "bits_per_weight": round(8 * stored / weights, 3),
-        "kv_cache": manifest.kv_cache.to_json() if manifest.kv_cache else None,
-        "loads_in": [asdict(loader) | {"tp": list(loader.tp)} for loader in loaders(traits, config, tp)],
-        "convert_with": serving_flags(traits, target) if format.kernel_ready and target else None,
-        "served": served.to_json(traits, tp) if served else None,
-        "cautions": cautions(traits, config, manifest.engine),
-    }
+
+def _bytes_by_scheme(source: Checkpoint) -> dict[str, int]:
+    """Return the size of the tensors that `quantize` writes with no flag but `--scheme`, for each that it accepts."""
+    sizes = {}
+    for scheme in SCHEMES:
+        with suppress(MoeqError):
+            sizes[scheme] = tensor_bytes(make_job(source, Recipe(scheme)))
+    return sizes
 
 
 def traits_of(checkpoint: Checkpoint) -> CheckpointTraits:

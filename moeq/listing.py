@@ -1,4 +1,4 @@
-"""The rows that `moeq list` prints, and the names that shell completion offers.
+"""The rows that `moeq list` prints.
 
 `moeq --help` imports this module, so each table that needs numpy or pydantic is imported only when it is listed.
 """
@@ -11,7 +11,6 @@ from moeq.json_types import Json
 
 
 def _scheme_rows() -> list[Json]:
-
     return [
         {
             "name": name,
@@ -75,22 +74,6 @@ def list_rows(what: str) -> list[Json]:
     """Return the rows of one of `LISTS`, named in the plural or the singular."""
     singulars = {name.removesuffix("s"): name for name in LISTS} | {"family": "families"}
     return look_up("list", what, LISTS, singulars)()
-
-
-def names_in(what: str) -> list[str]:
-    """Return the names of all "targets", "engines", "formats" or "recipes", for shell completion."""
-    from moeq.engines import ENGINES
-    from moeq.formats.checkpoints.registry import FORMATS
-    from moeq.formats.targets import TARGETS
-    from moeq.pipeline.recipe import built_in_recipes
-
-    tables: dict[str, Mapping] = {
-        "targets": TARGETS,
-        "engines": ENGINES,
-        "formats": FORMATS,
-        "recipes": built_in_recipes(),
-    }
-    return list(tables[what])
 
 
 def _aliases_of(name: str, aliases: Mapping[str, str]) -> list[str]:

@@ -14,19 +14,17 @@ from tests.support.command import run_moeq
 from tests.support.tiny import file_bytes
 
 
-def test_a_kernel_ready_run_prints_commands_that_work(tiny, tmp_path, capsys):
+def test_a_run_prints_commands_that_work(tiny, tmp_path, capsys):
     out = tmp_path / "my $out"
-    code, result, progress = run_moeq(capsys, "quantize", tiny, "--scheme", "mxfp4", "--target", "mi355", "-o", out)
-    assert code == 0 and "Loads in" in result and "Loads in" in progress
-    assert "Quantizing: 100%" in progress and "ETA" in progress and "\r" not in progress
-    convert, verify = (
-        shlex.split(line[line.index("moeq ") :])[1:]
-        for line in result.splitlines()
-        if "$out'" in line and " moeq " in line
+    code, result, progress = run_moeq(capsys, "quantize", tiny, "--scheme", "w8a8", "--target", "910b", "-o", out)
+    assert code == 0 and "Quantizing: 100%" in progress and "ETA" in progress and "\r" not in progress
+    verify, convert = (
+        shlex.split(line.partition(" moeq ")[2]) for line in result.splitlines() if " moeq " in line and "$out" in line
     )
-    assert run_moeq(capsys, *convert)[0] == 0
+    code, result, _ = run_moeq(capsys, *convert)
+    assert code == 0 and shlex.split(result.splitlines()[-1])[:3] == ["vllm", "serve", f"{out}-vllm-ascend"]
     code, result, _ = run_moeq(capsys, *verify, "--quick")
-    assert code == 0 and "\nPASSED" in result and "model.layers.1.mlp" in result
+    assert code == 0 and "\nPASSED" in result and ".mlp" in result
 
 
 def test_json_is_all_that_stdout_holds(tiny, tmp_path, capsys):
@@ -82,7 +80,7 @@ def test_shell_completion(typed, offered, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "compare", "tune", "upload"])
 def test_keywords_are_the_flags(name):
-    command, function = (inspect.signature(getattr(module, name)).parameters for module in (cli, moeq))
+    command, function = (inspect.signature(one).parameters for one in (cli.COMMANDS[name][0], getattr(moeq, name)))
     assert command.keys() - {"as_json"} == function.keys()
 
 

@@ -12,9 +12,9 @@ ROOT = Path(moeq.__file__).parents[1]
 ORDER = {
     "moeq": [
         *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats", "families"),
-        *("quantizers", "runtime", "checkpoint", "loading", "engines", "inspection", "modeling", "calibration"),
-        *("pipeline", "verification", "comparison", "tuning", "publish", "listing", "integrations"),
-        *("arguments", "api", "hf", "console", "flags", "cli", "__main__"),
+        *("quantizers", "runtime", "checkpoint", "loading", "engines", "modeling", "calibration"),
+        *("pipeline", "inspection", "verification", "comparison", "tuning", "publish", "listing", "integrations"),
+        *("arguments", "api", "hf", "console", "commands", "cli", "__main__"),
     ],
     "moeq.formats": [
         *("elements", "schemes", "tensor", "casts", "dtypes", "moe", "naming", "layouts", "finite", "fields"),

@@ -1,11 +1,11 @@
 """The results of `inspect`, `quantize` and `convert`, as text."""
 
-import json
-import shlex
 from collections.abc import Mapping
-from itertools import groupby
+from pathlib import Path
 
-from moeq.display.text import Result, counted, labelled_lines, size_text
+from moeq.display.serving import engines_in_brief, engines_in_full, serving_lines
+from moeq.display.shell import verify_command
+from moeq.display.text import Result, counted, labelled_lines, size_text, wrapped
 
 
 def experts_text(result: Result) -> str:
@@ -27,69 +27,23 @@ def kv_cache_text(cache: Result) -> str:
     return f"{cache['name']}; scales in {counted(cache['tensors'], 'tensor')}{operands}"
 
 
-def convert_command(checkpoint: str, name: str, flags: Mapping[str, str]) -> str:
-    """Return the shell command that converts a kernel-ready checkpoint for an engine, into `<name>-<engine>`."""
-    output = _not_an_option(f"{name}-{flags['engine']}")
-    options = (word for flag, value in flags.items() for word in (f"--{flag}", value))
-    return shlex.join(["moeq", "convert", _not_an_option(checkpoint), "-o", output, *options])
-
-
-def command_for(command: str, checkpoint: str) -> str:
-    """Return an engine's command with a checkpoint's path or id for `{model}`, quoted for Python or for the shell."""
-    if '"{model}"' in command:
-        return command.replace('"{model}"', json.dumps(checkpoint, ensure_ascii=False))
-    return command.replace("{model}", shlex.quote(_not_an_option(checkpoint)))
-
-
-def _not_an_option(path: str) -> str:
-    return f"./{path}" if path.startswith("-") else path
-
-
-def loaders_text(result: Result, checkpoint: str) -> str:
-    """Return the engines that load a checkpoint, with their commands, its cautions and any `convert` that it needs."""
-    lines = ["Loads in:", "  moeq.FusedMoE, and transformers after `import moeq.hf`"]
-    for command, loaders in groupby(result["loads_in"], key=lambda loader: loader["command"]):
-        lines += [f"  {_loader_text(loader)}" for loader in loaders]
-        lines.append(f"    {command_for(command, checkpoint)}")
-    if flags := result["convert_with"]:
-        lines.append("For an engine without moeq's plug-in, convert first, which loses nothing:")
-        lines.append("  " + convert_command(checkpoint, checkpoint, flags))
-    elif result["target"] and not result["loads_in"]:
-        lines.append("No serving engine is known to load these weights.")
-    if (served := result["served"]) and served["note"]:
-        lines.append(f"As served: {served['note']}")
-    return "\n".join([*lines, *(f"Caution: {caution}" for caution in result["cautions"])])
-
-
-def _loader_text(loader: Result) -> str:
-    note = f"; {loader['note']}" if loader["note"] else ""
-    sizes = "/".join(map(str, loader["tp"]))
-    return f"{loader['engine']} on {loader['hardware']}, TP {sizes} ({loader['evidence']}{note})"
-
-
-def _serving_lines(result: Result, checkpoint: str) -> list[str]:
-    """Return the line with the command of the engine that a checkpoint was made for, if there is one."""
-    served = result["served"]
-    return [f"Serve it with: {command_for(served['command'], checkpoint)}"] if served else []
-
-
 def inspection_text(result: Result) -> str:
     """Return what `moeq inspect` prints."""
     shapes = [
         "{experts} of {hidden_size} x {intermediate_size} a layer, stored {storage}".format_map(layer)
         for layer in result["layers"]
     ]
+    family = result["family"] or f"model_type {result['model_type']}, which is not listed"
+    size = f"{size_text(result['bytes'])} in {counted(result['shards'], 'shard')}"
     share = result["expert_bytes"] / result["bytes"]
     facts = {
-        "Model": result["model"],
-        "Family": f"{result['family'] or 'not listed'} (model_type {result['model_type']})",
-        "Size": f"{size_text(result['bytes'])} in {counted(result['shards'], 'shard')}; experts are {share:.0%} of it",
+        "Model": f"{result['model']} ({family})",
+        "Files": f"{format_text(result)}; {size}, {share:.0%} of it experts",
         "Experts": "; ".join(dict.fromkeys(shapes)),
         "Scheme": experts_text(result),
-        "Format": format_text(result),
     }
     if others := result["other_quantized_modules"]:
-        facts["Others"] = counted(others, "quantized module")
+        facts["Scheme"] += f"; {counted(others, 'other quantized module')}"
     if cache := result["kv_cache"]:
         facts["KV cache"] = kv_cache_text(cache)
     if record := result["record"]:
@@ -97,8 +51,9 @@ def inspection_text(result: Result) -> str:
         facts["Source"] = f"{source}, by {record['method']}, moeq {record['moeq_version']}"
     if result["format"] == "plain":
         return f"{labelled_lines(facts)}\n{_sizes_text(result['estimated_bytes'])}"
-    model = result["model"]
-    return "\n".join([labelled_lines(facts), loaders_text(result, model), *_serving_lines(result, model)])
+    facts["Loads in"] = engines_in_full(result)
+    cautions = [wrapped(f"Caution: {caution}") for caution in result["cautions"]]
+    return "\n".join([labelled_lines(facts), *cautions, *serving_lines(result, result["model"])])
 
 
 def _sizes_text(estimated_bytes: Mapping[str, int]) -> str:
@@ -111,11 +66,24 @@ def _sizes_text(estimated_bytes: Mapping[str, int]) -> str:
 
 
 def summary_text(result: Result) -> str:
-    """Return what `moeq quantize` and `moeq convert` print at their end."""
-    before, after, output = result["source_bytes"], result["output_bytes"], result["output"]
+    """Return what `moeq quantize` and `moeq convert` print at their end, the last of which is how to serve it."""
+    output = _from_here(Path(result["output"]))
+    check = [f"Check it: {verify_command(output)}"]
+    if result["up_to_date"]:
+        outcome = f"{output} is up to date"
+    elif result["dry_run"]:
+        outcome, check = f"Would write {output}", []
+    else:
+        outcome = f"Wrote {output} in {result['seconds']:.1f} s, on {result['device']}"
+    return "\n".join([outcome, labelled_lines(_summary_facts(result)), *check, *serving_lines(result, output)])
+
+
+def _summary_facts(result: Result) -> dict[str, str]:
+    before, after = result["source_bytes"], result["output_tensor_bytes"]
     shards = counted(result["shards"], "shard")
     facts = {
         "Experts": experts_text(result),
+        "Others": ", ".join(f"{scheme} in {counted(count, 'module')}" for scheme, count in result["linears"].items()),
         "Format": format_text(result),
         "Size": f"{size_text(before)} to {size_text(after)} ({after / before:.0%}) in {shards}",
     }
@@ -128,12 +96,18 @@ def summary_text(result: Result) -> str:
     if widened := result["widened_modules"]:
         facts["Widened"] = f"{counted(widened, 'quantized module')}, to bf16"
     if coverage := result.get("coverage"):
-        facts["Coverage"] = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in coverage.items())
-    if (seconds := result.get("seconds")) and not result["up_to_date"]:
-        facts["Time"] = f"{seconds:.1f} s ({size_text(before / seconds)}/s) on {result['device']}"
-    body = f"{labelled_lines(facts)}\n{loaders_text(result, output)}"
-    if result["dry_run"] and not result["up_to_date"]:
-        return f"Would write {output}\n{body}"
-    outcome = f"{output} is up to date" if result["up_to_date"] else f"Wrote {output}"
-    check = f"Check it with: {shlex.join(['moeq', 'verify', _not_an_option(output)])}"
-    return "\n".join([outcome, body, check, *_serving_lines(result, output)])
+        facts["Text"] = _coverage_text(coverage)
+    return facts | {"Loads in": engines_in_brief(result)}
+
+
+def _coverage_text(coverage: Result) -> str:
+    """Return how many tokens calibration ran, and how many of them the experts saw."""
+    text = counted(coverage["tokens"], "token")
+    if "experts" in coverage:
+        text += f"; the median expert saw {coverage['median_tokens_each']:,}, the rarest {coverage['fewest_tokens']:,}"
+    return text
+
+
+def _from_here(path: Path) -> str:
+    """Return a path from the current folder if it lies there, and otherwise whole."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,27 +1,42 @@
 """The result of `compare`, as text."""
 
-from moeq.display.text import Result, size_text, table
+from moeq.display.text import Result, labelled_lines, size_text, table
 from moeq.display.verification import arithmetic_text, difference_text, figure, messages_text, one_line
 
-LAYERS_SHOWN = 5
+LAYERS_SHOWN = 3
+ONLY_IN_THE_REPORT = ("p99", "worst window", "perplexity", "sinks lost")
+"""The columns of a ranking for which a terminal has no room."""
 
 
 def comparison_text(result: Result) -> str:
     """Return what `moeq compare` prints: what was computed, then for each text the ranking and the layers."""
-    checkpoints = [
-        {
-            "checkpoint": one_line(one["name"]),
-            "source": one_line(one["source"]),
-            "computed": arithmetic_text(one["arithmetic"], one["engine"], one["hardware"]),
-        }
-        for one in result["checkpoints"]
-    ]
-    parts = [table(checkpoints)]
+    checkpoints = result["checkpoints"]
+    computed = {one["name"]: arithmetic_text(one["arithmetic"], one["engine"], one["hardware"]) for one in checkpoints}
+    facts = {
+        "Source": _by_checkpoint({one["name"]: one["source"] for one in checkpoints}),
+        "Computed": _by_checkpoint(computed),
+        "Sinks": "\n".join(
+            f"{one_line(one['name'])} loses {_sinks_lost(one['first_tokens'])}"
+            for one in checkpoints
+            if one["first_tokens"]["lost"]
+        ),
+    }
+    lines = [labelled_lines(facts)]
     for text in result["texts"]:
+        ranking = [
+            {column: cell for column, cell in row.items() if column not in ONLY_IN_THE_REPORT}
+            for row in ranking_rows(result, text)
+        ]
         heading = f"On {text['ranking'][0]['tokens']:,} tokens of {one_line(text['text'])}, the lowest KL first:"
-        parts.append(f"{heading}\n{table(ranking_rows(result, text))}")
-        parts.append(f"The layers whose errors differ most:\n{table(layer_rows(text))}")
-    return "\n\n".join(filter(None, [*parts, "\n".join(messages_text("Note", result["notes"]))]))
+        lines += [heading, table(ranking), "The layers whose errors differ most:", table(layer_rows(text))]
+    return "\n".join([*lines, *messages_text("Note", result["notes"])])
+
+
+def _by_checkpoint(values: dict[str, str]) -> str:
+    """Return the value that all checkpoints share, or else a line for each."""
+    if len(set(values.values())) == 1:
+        return one_line(next(iter(values.values())))
+    return "\n".join(one_line(f"{name}: {value}") for name, value in values.items())
 
 
 def ranking_rows(result: Result, text: Result) -> list[Result]:

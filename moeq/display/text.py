@@ -1,6 +1,8 @@
 """Tables, labelled lines, sizes and counts as plain text."""
 
 import io
+import shutil
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,8 @@ Result = Mapping[str, Any]
 
 UNWRAPPED = 10_000
 """A console width at which no cell of a table is wrapped."""
+WIDTHS = (80, 100)
+"""The fewest and the most columns that sentences are wrapped at. A file or a pipe gets the most."""
 
 
 def table(rows: Sequence[Result]) -> str:
@@ -32,8 +36,21 @@ def _cell(value: Any) -> str:
 
 
 def labelled_lines(values: Mapping[str, str | None]) -> str:
-    """Return a line for each value that is not empty, with its label in a column of its own."""
-    return "\n".join(f"{label:<9} {value}" for label, value in values.items() if value)
+    """Return the lines of each value that is not empty, with its label in a column of its own."""
+    lines = []
+    for label, value in values.items():
+        margin = f"{label:<9} "
+        for line in value.split("\n") if value else ():
+            lines.append(wrapped(margin + line, indent=len(margin) + 2))
+            margin = " " * len(margin)
+    return "\n".join(lines)
+
+
+def wrapped(text: str, indent: int = 2) -> str:
+    """Return a line that is broken between words to fit the terminal, with `indent` spaces before each later part."""
+    narrowest, widest = WIDTHS
+    width = min(max(shutil.get_terminal_size((widest, 0)).columns, narrowest), widest)
+    return textwrap.fill(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
 
 
 def size_text(nbytes: float) -> str:

@@ -1,20 +1,27 @@
 """The result of `verify`, as text."""
 
+from collections.abc import Iterator
+
 from moeq.display.text import Result, labelled_lines, table
 
 MESSAGES_SHOWN = 20
 
 
 def verification_text(result: Result) -> str:
-    """Return what `moeq verify` prints: the layers' table, the figures, the messages and, last, the verdict."""
-    facts = {key.capitalize(): one_line(result[key] or "") for key in ("source", "scheme", "backend")}
-    if result["arithmetic"]:
-        facts["Computed"] = one_line(arithmetic_text(result["arithmetic"], result["engine"], result["hardware"]))
+    """Return what `moeq verify` prints: the figures, the messages and, last, the verdict.
+
+    A failure also gets a table of all layers.
+    """
     verdict = {key: one_line(text) for key, text in result["verdict"].items()}
+    facts = {"Source": one_line(result["source"] or ""), "Layers": _layers_text(result)}
+    if result["arithmetic"]:
+        computed = one_line(arithmetic_text(result["arithmetic"], result["engine"], result["hardware"]))
+        facts["Computed"] = "" if computed in verdict["loss"] else computed
+    shows_table = result["layers"] and not result["passed"]
     lines = [
-        table([_layer_row(layer) for layer in result["layers"]]) if result["layers"] else "",
+        table([_layer_row(layer) for layer in result["layers"]]) if shows_table else "",
         labelled_lines(facts),
-        *_figures(result),
+        *map(labelled_lines, _figures(result)),
         *messages_text("Note", result["notes"]),
         *messages_text("Warning", result["warnings"]),
         *messages_text("Problem", result["problems"]),
@@ -53,30 +60,40 @@ def _layer_row(layer: Result) -> Result:
     return row
 
 
-def _figures(result: Result) -> list[str]:
-    """Return the lines of each text's figures, and of the first tokens'."""
-    texts, lines = result.get("texts", []), []
+def _layers_text(result: Result) -> str:
+    """Return the layers' schemes, the backend that ran them and, if all passed, their largest error."""
+    text = result["scheme"] or ""
+    if result["backend"]:
+        text += f" (backend {result['backend']})"
+    if result["layers"] and result["passed"]:
+        worst = max(result["layers"], key=lambda layer: layer["relative_error"] or 0)
+        text += f"; largest error {figure(worst['relative_error'])}, in {worst['name']}"
+    return one_line(text)
+
+
+def _figures(result: Result) -> Iterator[dict[str, str]]:
+    """Yield the figures of each text, and of the first tokens, by their labels."""
+    texts = result.get("texts", [])
     if texts and result["weights_only"]:
-        lines.append("On text   the stored weights alone, with activations left unquantized")
+        yield {"On text": "the stored weights alone, with activations left unquantized"}
     for text in texts:
-        lines += [f"Text      {one_line(text['text'])}" if texts[1:] else "", *_text_figures(text)]
+        yield {"Text": one_line(text["text"]) if texts[1:] else "", **_text_figures(text)}
     if (first := result.get("first_tokens")) and first["sinks"]:
-        lines.append(f"Sinks     {sinks_text(first)}")
-    return lines
+        yield {"Sinks": sinks_text(first)}
 
 
-def _text_figures(text: Result) -> list[str]:
+def _text_figures(text: Result) -> dict[str, str]:
     ours, theirs = figure(text["perplexity"], ".2f"), figure(text["source_perplexity"], ".2f")
     if text["kl"] is None:
-        return [f"PPL       {ours} over {text['tokens']:,} tokens"] if text["perplexity"] else []
+        return {"PPL": f"{ours} over {text['tokens']:,} tokens" if text["perplexity"] else ""}
     error, tail = figure(text["kl_standard_error"]), figure(text["kl_p99"], ".3f")
-    return [
-        f"KL        {text['kl']:.4f} +/- {error} nats a token over {text['tokens']:,}; 99th percentile {tail}; "
+    return {
+        "KL": f"{text['kl']:.4f} +/- {error} over {text['tokens']:,} tokens; p99 {tail}; "
         f"worst window {figure(text['kl_worst_window'])}",
-        f"Top-1     {text['top1_agreement']:.1%} agree; {text['routing_changed']:.1%} of routings changed",
-        f"PPL       {ours}; the source's is {theirs}",
-        f"Baseline  {difference_text(text['baseline'])}" if text["baseline"] else "",
-    ]
+        "Top-1": f"{text['top1_agreement']:.1%} agree; {text['routing_changed']:.1%} of routings changed",
+        "PPL": f"{ours}; the source's is {theirs}",
+        "Baseline": difference_text(text["baseline"]) if text["baseline"] else "",
+    }
 
 
 def difference_text(difference: Result) -> str:

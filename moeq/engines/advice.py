@@ -134,7 +134,7 @@ def _scheme_suggestions(request: FormatRequest) -> Iterator[str]:
     others = [scheme for scheme in SCHEMES.values() if scheme.name != asked.name]
     if not request.format:
         others = [scheme for scheme in others if scheme.quantized]
-    others.sort(key=lambda scheme: _distance(scheme, asked))
+    others.sort(key=lambda scheme: distance(scheme, asked))
     if names := [scheme.name for scheme in others if _works_with(request, scheme)]:
         yield f"--scheme {' or '.join(names[:MAX_SUGGESTED_SCHEMES])}"
 
@@ -149,7 +149,7 @@ def _dense_suggestions(request: FormatRequest) -> Iterator[str]:
     asked, _ = next(iter(request.dense.values()))
     if asked.activations and asked.activations.per_tensor and works(asked.with_static_activations()):
         yield "--static-activations"
-    others = sorted((scheme for scheme in SCHEMES.values() if scheme.quantized), key=lambda one: _distance(one, asked))
+    others = sorted((scheme for scheme in SCHEMES.values() if scheme.quantized), key=lambda one: distance(one, asked))
     if names := [scheme.name for scheme in others if works(scheme)]:
         yield f"--dense {' or '.join(names[:MAX_SUGGESTED_SCHEMES])}"
     yield "no --dense, and fewer `modules`"
@@ -172,7 +172,7 @@ def _works_with(request: FormatRequest, scheme: Scheme) -> bool:
     return has_usual_weights or changed.keeps_weights(choice.schemes)
 
 
-def _distance(scheme: Scheme, asked: Scheme) -> tuple[bool, ...]:
+def distance(scheme: Scheme, asked: Scheme) -> tuple[bool, ...]:
     """Return a sort key that puts the schemes most like `asked` first."""
     return (
         scheme.weights.element.bits != asked.weights.element.bits,

@@ -1,11 +1,15 @@
 """The command that serves a checkpoint in one engine, on one chip, at one tensor-parallel size."""
 
-from moeq.display.checkpoint import command_for
-from moeq.engines.chips import CHIPS
-from moeq.engines.loaders import loader_on_chip
-from moeq.engines.support import ENGINES
+from dataclasses import replace
+from itertools import product
+
+from moeq.display.shell import command_for
+from moeq.engines.chips import CHIPS, USUAL_FIRST, chips_named
+from moeq.engines.loaders import Loader, loader_on_chip
+from moeq.engines.support import ENGINES, SERVING_ENGINES
 from moeq.engines.traits import CheckpointTraits
 from moeq.errors import MoeqError
+from moeq.json_types import Json
 
 CONTEXT_OPTIONS = {
     "vllm": "--max-model-len",
@@ -33,3 +37,23 @@ def serve_command(
     if context and engine in CONTEXT_OPTIONS:
         command += f" {CONTEXT_OPTIONS[engine]} {context}"
     return command
+
+
+def usual_loader(
+    traits: CheckpointTraits, config: Json, engine: str | None, target: str | None, tp: int
+) -> Loader | None:
+    """Return how to serve a checkpoint with the engine, target and TP size that it was made for, if that can be done.
+
+    What was left open becomes the most usual chip that will do, and the first serving engine there.
+    """
+    try:
+        chips = chips_named(target) if target else USUAL_FIRST
+    except MoeqError:  # a later release may have written a target that this one lacks
+        return None
+    engines = [ENGINES[engine]] if engine else SERVING_ENGINES
+    engines = [one for one in engines if not one.edit_config or one.edit_config(config) == config]
+    for chip, candidate in product(sorted(chips, key=USUAL_FIRST.index), engines):
+        loader = loader_on_chip(candidate, traits, chip, tp)
+        if loader and tp in loader.tp:
+            return replace(loader, hardware=CHIPS[chip])
+    return None

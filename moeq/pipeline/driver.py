@@ -7,8 +7,6 @@ from pathlib import Path
 
 from moeq.checkpoint.record import RECIPE, RECORD, Record, crc32_of
 from moeq.device import choose_device, cpu_threads
-from moeq.display.checkpoint import experts_text, format_text, loaders_text
-from moeq.display.text import size_text
 from moeq.errors import MoeqError
 from moeq.json_types import Json
 from moeq.pipeline.disk import copy_durably, disk_errors, write_durably
@@ -24,6 +22,7 @@ from moeq.pipeline.provenance import make_record
 from moeq.pipeline.ranks import Ranks, join_ranks
 from moeq.pipeline.recipe import recipe_yaml
 from moeq.pipeline.summary import summarize
+from moeq.pipeline.surprises import warn_of_surprises
 from moeq.pipeline.work_folder import WorkFolder
 from moeq.pipeline.writer import create_shards, shard_checksums
 
@@ -46,6 +45,7 @@ def write_checkpoint(
     output = checked_output_path(output, job.source)
     device = choose_device(device, worth_a_gpu=_is_worth_a_gpu(job))
     check_job(job)
+    warn_of_surprises(draft)
     for reason, modules in job.skipped_modules.items():
         others = f", like {len(modules) - 1:,} more" if len(modules) > 1 else ""
         log.warning(f"{modules[0]} stays as it is{others}: {reason}.")
@@ -113,9 +113,6 @@ def _plan_mixed_precision(draft: Plan, work: WorkFolder, ranks: Ranks, device: s
 def _execute(plan: Plan, work: WorkFolder, ranks: Ranks, device: str) -> None:
     """Build all of a plan's files in the work folder, and save the summary in its state."""
     record, summary = make_record(plan.job), summarize(plan, work.output)
-    log.info(f"Writing {size_text(summary['output_bytes'])} as {format_text(summary)}: {experts_text(summary)}.")
-    log.info(loaders_text(summary, str(work.output)))
-
     ranks.run_on_rank0(lambda: work.announce(plan.files))
     ranks.run_on_rank0(lambda: create_shards(plan, work))
     finished = ranks.run_on_rank0(lambda: set(read_journals(work.path)))

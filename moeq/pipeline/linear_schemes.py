@@ -1,6 +1,5 @@
 """How the linear modules outside the routed experts are written: as asked, as the source has them, or widened."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,8 +15,6 @@ from moeq.formats.checkpoints.base import CheckpointFormat
 from moeq.formats.elements import BF16, E8M0, FP16, ElementType
 from moeq.formats.fields import linear_codec, plain_weight
 from moeq.formats.schemes import PLAIN, Scheme
-
-log = logging.getLogger("moeq")
 
 
 @dataclass(frozen=True)
@@ -81,8 +78,6 @@ def shared_as_routed(
                 f"Format {choice.format.name} cannot hold {group.modules[0]} as {scheme}. Leave out {flag}."
             )
         schemes[group] = scheme
-    if not schemes:
-        log.warning("--shared-experts changes nothing: no quantized layer of this model has shared experts.")
     return schemes
 
 

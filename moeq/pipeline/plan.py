@@ -1,5 +1,6 @@
 """The plan: from headers alone, every output tensor's shard and offset, and the tasks that fill them."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -94,6 +95,15 @@ def make_plan(job: Job) -> Plan:
     transforms = stored_types(layer for layer in job.source.layers if layer.name in smoothed)
     smoothing_file, offsets = _lay_out(SMOOTHING, transforms) if smoothed else (None, {})
     return Plan(job, manifest, tasks, shards, places, placements, documents, smoothed, smoothing_file, offsets)
+
+
+def tensor_bytes(job: Job) -> int:
+    """Return the size of all the tensors in a job's plan. Alike layers are laid out once, so this is quick."""
+    outside_experts = _manifest(job, {}, _copied_tensors(job)).tensors
+    total = sum(tensor.nbytes for tensor in outside_experts.values())
+    for codec, layers in Counter(_expert_codecs(job).values()).items():
+        total += layers * sum(tensor.nbytes for tensor in codec.tensors("").values())
+    return total
 
 
 def _expert_codecs(job: Job) -> dict[str, ExpertCodec]:

@@ -49,6 +49,8 @@ def check_job(job: Job) -> None:
         from moeq.modeling.text.tokenizer import load_tokenizer
 
         load_tokenizer(job.source)
+    if job.recipe.shared_experts and not job.shared_as_routed:
+        log.warning("--shared-experts changes nothing: no quantized layer of this model has shared experts.")
     _warn_of_source(job.source)
     _warn_of_changes_since_saved(job)
 

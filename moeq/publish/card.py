@@ -12,12 +12,13 @@ from moeq.checkpoint.accuracy import Accuracy, Measurement
 from moeq.checkpoint.module_groups import module_groups
 from moeq.checkpoint.reader import Checkpoint
 from moeq.checkpoint.record import RECIPE, Record
-from moeq.display.checkpoint import command_for, convert_command, experts_text, format_text, kv_cache_text
+from moeq.display.checkpoint import experts_text, format_text, kv_cache_text
+from moeq.display.shell import command_for, convert_command
 from moeq.display.text import counted
 from moeq.display.verification import arithmetic_text
 from moeq.families.roles import Role
 from moeq.formats.schemes import SCHEMES
-from moeq.inspection import describe_checkpoint
+from moeq.inspection import describe_stored_experts
 from moeq.json_types import Json
 from moeq.pipeline.recipe import recipe_yaml, saved_recipe
 from moeq.publish.own_card import OwnCard
@@ -75,7 +76,7 @@ def _sections(address: Address, record: Record, checkpoint: Checkpoint, inherite
 
     A bare Hub id means main, and engines differ in how they take a revision. So another branch is downloaded first.
     """
-    description = describe_checkpoint(checkpoint)
+    description = describe_stored_experts(checkpoint)
     model, name, download = address.repo, address.repo.partition("/")[2], None
     if address.branch != MAIN:
         name += f"-{address.branch.replace('/', '-')}"
@@ -95,7 +96,7 @@ def _sections(address: Address, record: Record, checkpoint: Checkpoint, inherite
         commands=_loaders_by_command(model, description["loads_in"]),
         kernel_ready=bool(description["target"]),
         served=description["served"],
-        cautions=description.get("cautions", []),
+        cautions=description["cautions"],
         convert=convert_command(model, name, flags) if flags else None,
         failures=accuracy.failures,
         measurement=accuracy.measurement,

@@ -1,6 +1,5 @@
 """The checks that run the whole model on text, and the gates on what they measure."""
 
-import logging
 import math
 
 from moeq.checkpoint.reader import Checkpoint
@@ -17,8 +16,6 @@ from moeq.verification.result import LayerResult
 from moeq.verification.whole_model.calibration_overlap import repeats_calibration
 from moeq.verification.whole_model.compare_models import ModelComparison, OnText, compare_models
 
-log = logging.getLogger("moeq")
-
 NAMED_TOKENS = 5
 
 
@@ -30,7 +27,6 @@ def check_on_text(findings: Findings, checkpoint: Checkpoint, device: str) -> No
     candidates = [
         Candidate(checkpoint, source, findings.arithmetic_on_text, findings.transforms, findings.changed_tensors)
     ]
-    log.info("Running on the text, one layer at a time.")
     try:
         if source and baseline and baseline.source:
             candidates.append(prepare(baseline.checkpoint, baseline.source, options, device))

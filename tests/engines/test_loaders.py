@@ -7,7 +7,8 @@ import shlex
 import pytest
 
 import moeq
-from moeq.display.checkpoint import command_for, inspection_text, summary_text
+from moeq.display.checkpoint import inspection_text, summary_text
+from moeq.display.shell import command_for
 from moeq.engines import ENGINES
 from tests.support.engine_cases import Sources
 from tests.support.interop import assert_same_weights, our_weights, write
@@ -34,7 +35,7 @@ def test_a_path_is_not_taken_for_an_option():
 def test_a_kernel_ready_summary_ends_with_the_command_that_serves_it(tiny, tmp_path):
     output = tmp_path / "my out"
     summary = moeq.quantize(tiny, output, scheme="mxfp4", target="rocm", tp=2)
-    last_line = f"Serve it with: vllm serve '{output}' --tensor-parallel-size 2"
+    last_line = f"\n  vllm serve '{output}' --tensor-parallel-size 2"
     assert summary_text(summary).endswith(last_line) and inspection_text(moeq.inspect(output)).endswith(last_line)
 
 

@@ -67,5 +67,5 @@ def test_quantize_convert_and_inspect_say_it(tiny, tmp_path):
     for summary, served in ((written, "mxfp4-a8"), (converted, "mxfp4-a4")):
         assert summary["served"]["schemes"] == {"mxfp4": served}
         assert summary["served"] == moeq.inspect(summary["output"])["served"]
-        assert summary["served"]["note"] in summary_text(summary)
+        assert summary["served"]["note"].rpartition(" with ")[2].rstrip(".") in summary_text(summary)
     assert moeq.quantize(tiny, tmp_path / "any", scheme="mxfp4", dry_run=True)["served"] is None

@@ -98,7 +98,6 @@ def test_a_dry_run_writes_nothing_and_foretells_the_result(tiny, tmp_path):
     assert not any(tmp_path.iterdir())
     done = moeq.quantize(tiny, tmp_path / "out", scheme="mxfp4")
     assert foretold.pop("dry_run") and foretold.items() <= done.items()
-    assert moeq.inspect(tiny)["estimated_bytes"]["mxfp4"] == moeq.inspect(tmp_path / "out")["bytes"]
 
 
 def test_the_default_output_has_ordinary_permissions_and_nothing_beside_it(tiny, tmp_path, monkeypatch):

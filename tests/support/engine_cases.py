@@ -11,7 +11,7 @@ import torch
 from transformers.models.auto import modeling_auto
 
 import moeq
-from moeq.display.checkpoint import command_for
+from moeq.display.shell import command_for
 from moeq.engines import ENGINES
 from moeq.engines.serve_command import CONTEXT_OPTIONS
 from moeq.families.table import BY_MODEL_TYPE

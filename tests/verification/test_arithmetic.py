@@ -98,7 +98,7 @@ def test_every_output_names_the_engine_the_chip_and_the_arithmetic(source, tmp_p
     flags = ["--engine", "atom", "--target", "rocm", "--tokens", "64", "--report", tmp_path / "report.html"]
     status, printed, _ = run_moeq(capsys, "verify", out, *flags)
     words = "mxfp4 with MXFP4 activations, as atom serves it on MI355"
-    assert status == 0 and f"Computed  {words}\n" in printed and f"That is for {words}." in printed
+    assert status == 0 and f"That is for {words}." in " ".join(printed.split())
     assert f"<dd>{words}</dd>" in (tmp_path / "report.html").read_text("utf-8")
 
     def recorded():
@@ -106,6 +106,7 @@ def test_every_output_names_the_engine_the_chip_and_the_arithmetic(source, tmp_p
 
     assert recorded() == ["atom", "MI355", "mxfp4 with MXFP4 activations"]
     _, printed, _ = run_moeq(capsys, "verify", out, *flags, "--weights-only")
+    printed = " ".join(printed.split())
     assert "That is for the stored weights alone" in printed and f"That is for {words}" not in printed
     assert recorded() == [None, None, "mxfp4 with 16-bit activations"]
 

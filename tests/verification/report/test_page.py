@@ -156,7 +156,8 @@ def test_a_real_report_has_the_terminal_s_verdict_and_no_local_path(tmp_path, da
     page = Page(result)
     assert (tmp_path / "report.html").read_text("utf-8") == page.html
     assert "acme" not in page.text and str(tmp_path) not in page.html and sys.prefix not in page.html
-    assert all(line in page.text and line in verification_text(result) for line in result["verdict"].values())
+    printed = " ".join(verification_text(result).split())
+    assert all(line in page.text and line in printed for line in result["verdict"].values())
 
 
 def test_users_text_stays_text_and_nothing_is_fetched():
