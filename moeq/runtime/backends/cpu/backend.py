@@ -1,7 +1,11 @@
 """The CPU kernels behind the `Backend` interface. They read the torch backend's own tensors."""
 
 import math
+import weakref
+from array import array
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +17,22 @@ from moeq.runtime.activations import activate
 from moeq.runtime.backends import reference
 from moeq.runtime.backends.base import PackedWeights
 from moeq.runtime.backends.cpu.decode_weights import WORD_BITS
-from moeq.runtime.backends.cpu.kernel import Matmul
-from moeq.runtime.backends.cpu.launch import Rows, cut_into_tiles, grouped_matmul
+from moeq.runtime.backends.cpu.kernel import ARRAYS, Matmul
+from moeq.runtime.backends.cpu.launch import Kernel, Rows, compiled, cut_into_tiles
 from moeq.runtime.backends.cpu.processor import host
 from moeq.runtime.backends.matmul_inputs import Slots, w2_input, w13_input
 from moeq.runtime.expert_stack import ExpertStack
 from moeq.runtime.tokens import Tokens
+
+
+class _Projection(NamedTuple):
+    kernel: Kernel
+    keys: dict[str, str]
+    """The key in `PackedWeights.tensors` of each part that the kernel reads."""
+
+
+_PROJECTIONS: dict[int, dict[str, _Projection]] = {}
+"""Each live layer's projections, by the id of its template. Held in the layer, they would keep it from being copied."""
 
 
 def supports(experts: ExpertStack) -> tuple[bool, str]:
@@ -58,7 +72,7 @@ def fused_experts(
             x, packed, topk_ids, topk_weights, expert_map=expert_map, weight_on_input=weight_on_input
         )
     run = torch.compiler.disable(_run_experts) if torch.compiler.is_compiling() else _run_experts
-    return run(x.detach(), packed, topk_ids, topk_weights.detach(), expert_map, weight_on_input)
+    return run(x.detach(), packed, topk_ids, topk_weights, expert_map, weight_on_input)
 
 
 def _run_experts(
@@ -70,37 +84,66 @@ def _run_experts(
     weight_on_input: bool,
 ) -> Tensor:
     experts = packed.template
-    matrices = experts.weights.projections
+    projections = _projections(experts)
     ids, slots = _sort_by_expert(topk_ids, expert_map, experts.num_experts)
-    tokens, weights = slots // max(topk_ids.shape[1], 1), topk_weights.float().numpy().ravel()[slots]
-    tiles, own_rows, ones = cut_into_tiles(ids, host().tile[0]), np.arange(len(ids)), np.ones_like(weights)
-    sorted_slots = Slots(*map(torch.from_numpy, (tokens, ids, weights[:, None])))
+    top_k, all_weights = topk_ids.shape[1], _flat_list(topk_weights)
+    tokens, weights = [slot // top_k for slot in slots], [all_weights[slot] for slot in slots]
+    sorted_slots = Slots(_tensor(tokens, np.int64), _tensor(ids, np.int64), _tensor(weights, np.float32)[:, None])
+    tiles, own_rows, ones = cut_into_tiles(ids, host().tile[0]), array("q", range(len(ids))), array("f", [1]) * len(ids)
 
-    def project(name: str, inputs: Tensor, rows: Rows, num_outputs: int) -> Tensor:
-        parts = {part: packed.tensors[f"{name}.{part}"] for part in matrices[name].parts if part != "input_scale"}
-        return grouped_matmul(_matmul(matrices[name]), parts, inputs, rows, num_outputs)
+    def project(names: Sequence[str], inputs: Tensor, rows: Rows, num_outputs: int) -> dict[str, Tensor]:
+        """Multiply the same inputs by each of the named matrices that the experts have."""
+        outputs, reordered = {}, {}
+        for name in filter(projections.__contains__, names):
+            kernel, keys = projections[name]
+            if kernel.steps not in reordered:
+                reordered[kernel.steps] = kernel.reordered(inputs)
+            parts = {part: packed.tensors[key] for part, key in keys.items()}
+            outputs[name] = kernel(parts, reordered[kernel.steps], rows, num_outputs)
+        return outputs
 
     inputs, input_rows = w13_input(x, packed, topk_ids, sorted_slots, weight_on_input)
-    into = Rows(tiles, input_rows.numpy(), own_rows, ones)
-    gate = project("gate", inputs, into, len(ids)) if "gate" in matrices else None
-    activated = activate(gate, project("up", inputs, into, len(ids)), experts.activation)
-    out_of = Rows(tiles, own_rows, tokens, ones if weight_on_input else weights)
-    return project("down", w2_input(activated, packed, sorted_slots, x.dtype), out_of, len(x)).to(x.dtype)
+    w13 = project(("gate", "up"), inputs, Rows(tiles, array("q", input_rows.tolist()), own_rows, ones), len(ids))
+    intermediate = w2_input(activate(w13.get("gate"), w13["up"], experts.activation), packed, sorted_slots, x.dtype)
+    out_of = Rows(tiles, own_rows, array("q", tokens), ones if weight_on_input else array("f", weights))
+    return project(("down",), intermediate, out_of, x.shape[0])["down"].to(x.dtype)
 
 
-def _sort_by_expert(topk_ids: Tensor, expert_map: Tensor | None, num_experts: int) -> tuple[np.ndarray, np.ndarray]:
+def _projections(template: ExpertStack) -> dict[str, _Projection]:
+    """Return how to run each matrix of a layer, which is worked out once for as long as the layer lives."""
+    if id(template) not in _PROJECTIONS:
+        _PROJECTIONS[id(template)] = {
+            name: _Projection(
+                compiled(_matmul(matrix)), {part: f"{name}.{part}" for part in matrix.parts if part in ARRAYS}
+            )
+            for name, matrix in template.weights.projections.items()
+        }
+        weakref.finalize(template, _PROJECTIONS.pop, id(template), None)
+    return _PROJECTIONS[id(template)]
+
+
+def _sort_by_expert(topk_ids: Tensor, expert_map: Tensor | None, num_experts: int) -> tuple[list[int], list[int]]:
     """Return the local experts [R] of the slots that have one, in rising order, and those slots [R]."""
-    ids = _checked(topk_ids.numpy().ravel(), num_experts if expert_map is None else len(expert_map))
+    ids = _checked(_flat_list(topk_ids), num_experts if expert_map is None else len(expert_map))
     if expert_map is not None:
-        ids = _checked(np.where(ids < 0, -1, expert_map.numpy()[ids]), num_experts)
-    slots = ids.argsort(kind="stable")[np.count_nonzero(ids < 0) :]
-    return ids[slots], slots
+        local_ids = [*expert_map.tolist(), -1]  # so that -1 stays -1
+        ids = _checked([local_ids[expert] for expert in ids], num_experts)
+    slots = sorted((slot for slot, expert in enumerate(ids) if expert >= 0), key=ids.__getitem__)
+    return [ids[slot] for slot in slots], slots
 
 
-def _checked(ids: np.ndarray, count: int) -> np.ndarray:
-    if ((ids < -1) | (ids >= count)).any():
+def _checked(ids: list[int], count: int) -> list[int]:
+    if ids and (min(ids) < -1 or max(ids) >= count):
         raise MoeqError(f"Expert ids must be from 0 to {count - 1}, or -1 for none.")
     return ids
+
+
+def _flat_list(matrix: Tensor) -> list[Any]:
+    return [value for row in matrix.tolist() for value in row]
+
+
+def _tensor(values: Sequence[float], dtype: type) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype))
 
 
 BACKEND = replace(reference.BACKEND, name="cpu", supports=supports, fused_experts=fused_experts)

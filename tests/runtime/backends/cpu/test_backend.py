@@ -1,5 +1,7 @@
 """The cpu backend against the torch one."""
 
+import copy
+import gc
 from dataclasses import replace
 
 import pytest
@@ -103,6 +105,17 @@ def test_the_number_of_threads_changes_no_bit():
         results.append(moe.run_experts(x.T.contiguous().T, ids, weights))
     torch.set_num_threads(before)
     assert torch.equal(*results)
+
+
+def test_a_layer_that_has_run_can_be_copied_and_leaves_nothing_behind():
+    gc.collect()
+    before, inputs = len(backend._PROJECTIONS), [tensor.cpu() for tensor in inputs_of(EVEN, 3)]
+    moe = FusedMoE(on_cpu(experts_of(EVEN, "mxfp4")), backend="cpu")
+    expected = moe.run_experts(*inputs)
+    assert torch.equal(copy.deepcopy(moe).run_experts(*inputs), expected)
+    del moe
+    gc.collect()
+    assert len(backend._PROJECTIONS) == before
 
 
 def test_gradients_are_the_torch_backend_s():

@@ -1,6 +1,7 @@
 """The kernel alone, and on processors other than this one."""
 
 import re
+from array import array
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -11,7 +12,7 @@ import torch
 from moeq.formats.elements import E2M1, E4M3, FP32, INT4, INT8
 from moeq.formats.schemes import SCHEMES, QuantSpec
 from moeq.runtime.backends.cpu.kernel import Matmul, build_kernel
-from moeq.runtime.backends.cpu.launch import Rows, cut_into_tiles, grouped_matmul
+from moeq.runtime.backends.cpu.launch import Kernel, Rows, cut_into_tiles
 from moeq.runtime.backends.cpu.processor import Processor, host
 
 WITHOUT_AVX512 = replace(host(), features=frozenset(name for name in host().features if "avx512" not in name))
@@ -26,16 +27,16 @@ def test_every_code_has_its_table_s_value_in_every_column(element, processor):
     parts = {"codes": torch.from_numpy(element.pack(codes, np.stack)), "scales": scales}
     matmul = Matmul(QuantSpec(element, (1, 16), FP32), *codes.shape, has_bias=False, processor=processor)
     expected = torch.tensor(element.values)[codes.astype(int)] * scales.repeat_interleave(16, 1)
-    rows = np.arange(128)
+    rows, kernel = array("q", range(128)), Kernel(matmul)
     for height in (1, processor.tile[0]):
-        tiles = cut_into_tiles(np.zeros(128, int), height)
-        found = grouped_matmul(matmul, parts, torch.eye(128), Rows(tiles, rows, rows, np.ones(128, np.float32)), 128)
+        tiles = cut_into_tiles([0] * 128, height)
+        found = kernel(parts, kernel.reordered(torch.eye(128)), Rows(tiles, rows, rows, array("f", [1] * 128)), 128)
         assert torch.equal(found.T, expected)
 
 
 def test_tiles_end_where_an_expert_s_rows_do():
-    tiles = cut_into_tiles(np.array([0, 2, 2, 2, 2, 2, 2, 5, 5], np.int32), height=4)
-    assert tiles.tolist() == [[0, 0, 0], [2, 1, 4], [2, 5, 6], [5, 7, 8]]
+    tiles = cut_into_tiles([0, 2, 2, 2, 2, 2, 2, 5, 5], height=4)
+    assert np.reshape(tiles, (-1, 3)).tolist() == [[0, 0, 0], [2, 1, 4], [2, 5, 6], [5, 7, 8]]
 
 
 @pytest.mark.parametrize(
