@@ -30,11 +30,14 @@ class _OptionalCache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
-def cpu_kernel(signature: Any = None) -> Callable[[Callable[..., Any]], Any]:
-    """Return a decorator that compiles a function to run without the GIL: for `signature` alone, if one is given."""
+def cpu_kernel(signature: Any = None, any_order: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator that compiles a function to run without the GIL: for `signature` alone, if one is given.
+
+    With `any_order`, sums of floats may be taken in any order, which lets them use vector instructions.
+    """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        kernel = numba.njit(nogil=True, error_model="numpy")(function)
+        kernel = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"} if any_order else False)(function)
         with suppress(RuntimeError):  # numba found no folder that it can write in
             kernel._cache = _OptionalCache(function)
         if signature is not None:

@@ -1,5 +1,8 @@
 """Floats to codes and back, in plain torch. Every fused kernel that does so is tested against these functions."""
 
+from functools import cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,13 +66,20 @@ def decode(codes: Tensor, element: ElementType) -> Tensor:
     if element.bytes_per_pack > 1 or element.codes_per_pack > 2:
         return _look_up(codes, element)
     # One look-up per byte is several times faster on a CPU than torch's FP8 cast, or than unpacking the codes.
-    every_byte = torch.arange(256, dtype=torch.uint8, device=codes.device)[:, None]
-    values_by_byte = (
-        every_byte.view(TORCH_DTYPES[element]).float() if element in TORCH_DTYPES else _look_up(every_byte, element)
-    )
-    table = values_by_byte.view(torch.int64 if element.is_packed else torch.int32).flatten()  # one entry for a byte
+    if element in TORCH_DTYPES:
+        by_byte = torch.arange(256, dtype=torch.uint8, device=codes.device).view(TORCH_DTYPES[element]).float()
+    else:
+        by_byte = torch.as_tensor(values_by_byte(element), device=codes.device)
+    table = by_byte.view(torch.int64 if element.is_packed else torch.int32).flatten()  # one entry for a byte
     values = table.index_select(0, codes.int().flatten()).view(torch.float32)
     return values.view(*codes.shape[:-1], element.code_count(codes.shape[-1]))
+
+
+@cache
+def values_by_byte(element: ElementType) -> np.ndarray:
+    """Return the values, float32 [256, codes in a byte], that each byte stands for."""
+    every_byte = np.arange(256, dtype=np.uint8)[:, None]
+    return np.array(element.values, np.float32)[element.unpack(every_byte, np.stack)]
 
 
 def _look_up(codes: Tensor, element: ElementType) -> Tensor:

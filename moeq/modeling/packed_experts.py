@@ -16,7 +16,6 @@ from moeq.formats.moe import Routing
 from moeq.formats.schemes import Scheme
 from moeq.formats.tensor import Expert
 from moeq.loading.fused_moe import FusedMoE
-from moeq.modeling.failures import UnsupportedModel as UnsupportedModel
 from moeq.quantizers.hadamard import rotate
 from moeq.runtime.backends.registry import BackendRequest
 from moeq.runtime.expert_stack import ExpertStack

@@ -11,7 +11,6 @@ from typing import SupportsFloat
 import torch
 from torch import Tensor
 
-from moeq.formats.casts import to_blocks
 from moeq.formats.schemes import SMALLEST_SCALE, QuantSpec
 
 CALIBRATED_ALLOWANCE = 1.4
@@ -82,26 +81,19 @@ def absolute_step(spec: QuantSpec) -> float:
     return half_step / least_scaled_absmax
 
 
-def block_energies(x: Tensor, spec: QuantSpec) -> Tensor:
-    """Return the sum of squares of each block of x [N, K]."""
-    return to_blocks(x, spec).square().sum(-1).sum(-2)
-
-
-def worst_block_energies(source: Tensor, spec: QuantSpec, absmax: float) -> Tensor:
-    """Return the largest sum of squared errors that RTN can give each block of float32 [N, K].
+def worst_block_energies(energies: Tensor, absmaxes: Tensor, spec: QuantSpec, block_size: int, absmax: float) -> Tensor:
+    """Return the largest sum of squared errors that RTN can give each block, from the blocks' energies and absmaxes.
 
     `absmax` is that of all the matrices that share a global or per-tensor scale with this one.
     """
-    blocks = to_blocks(source, spec)
-    block_absmax = source.new_full((1, 1), absmax) if spec.per_tensor else blocks.abs().amax(-1).amax(-2)
+    block_absmax = absmaxes.new_full((1, 1), absmax) if spec.per_tensor else absmaxes
     absolute_error = block_absmax * absolute_step(spec) + SMALLEST_SCALE
     if spec.has_global_scale:
         # The block scales have a smallest step too, under a global scale of up to twice the exact one.
         assert spec.scale is not None and spec.scale.mantissa_bits is not None
         smallest_block_scale = 2.0 ** (spec.scale.min_exponent - spec.scale.mantissa_bits)
         absolute_error += absmax * smallest_block_scale / spec.scale.max
-    block_size = blocks.shape[-3] * blocks.shape[-1]
-    return relative_step(spec) ** 2 * block_energies(source, spec) + block_size * absolute_error.square()
+    return relative_step(spec) ** 2 * energies + block_size * absolute_error.square()
 
 
 def activation_bound(spec: QuantSpec | None, columns: int, dtype: torch.dtype) -> float:

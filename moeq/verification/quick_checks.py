@@ -30,7 +30,8 @@ from moeq.verification.transforms.recorded import with_recorded_smoothing
 def check_files(findings: Findings, checkpoint: Checkpoint, device: torch.device) -> None:
     """Make the quick checks. The checksums' problems come last, since the others say more of what is wrong."""
     record, source = findings.record, findings.source
-    stored_values = StoredValueCheck(checkpoint, written_by_moeq=record is not None)
+    finds_oddities = source.model is None or source.is_quantized  # such a source may have the same damage
+    stored_values = StoredValueCheck(checkpoint, written_by_moeq=record is not None, finds_oddities=finds_oddities)
     differences = []
     if source.model is not None:
         differences = _compare_with_source(findings, stored_values, source.model, device)
@@ -41,7 +42,7 @@ def check_files(findings: Findings, checkpoint: Checkpoint, device: torch.device
         findings.warnings += source.changes
     findings.fail(stored_values.problems(), ANY_VERIFY)
     findings.fail(differences, findings.quick_checks())
-    if source.model is None or source.is_quantized:  # such a source may have the same damage
+    if finds_oddities:
         oddities = list(stored_values.oddities())
         findings.fail((oddity.message for oddity in oddities if oddity.is_damage), ANY_VERIFY)
         findings.warnings += [oddity.message for oddity in oddities if not oddity.is_damage]

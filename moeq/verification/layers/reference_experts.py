@@ -31,6 +31,7 @@ from moeq.verification.bounds import (
     output_bound,
     relative_error,
 )
+from moeq.verification.layers.matrix_values import matrix_values
 from moeq.verification.layers.rounding_noise import rounding_noise
 from moeq.verification.layers.weight_deviation import projection_deviations
 from moeq.verification.served_weights import served_weights
@@ -181,7 +182,7 @@ def _in_float32(matrix: QuantizedTensor[Tensor]) -> QuantizedTensor[Tensor]:
 
 
 def _dequantized(expert: Expert[Tensor]) -> dict[str, Tensor]:
-    return {name: dequantize(matrix) for name, matrix in expert.projections.items()}
+    return {name: matrix_values(matrix) for name, matrix in expert.projections.items()}
 
 
 def _changed_biases(found: Expert[Tensor], expected: Expert[Tensor]) -> list[str]:

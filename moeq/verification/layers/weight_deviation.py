@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from moeq.formats.schemes import QuantSpec
-from moeq.verification.bounds import CALIBRATED_ALLOWANCE, block_energies, worst_block_energies
+from moeq.verification.bounds import CALIBRATED_ALLOWANCE, worst_block_energies
+from moeq.verification.layers.block_sums import BlockSums, block_sums
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,11 @@ def projection_deviations(
     found: Mapping[str, Tensor], source: Mapping[str, Tensor], specs: Mapping[str, QuantSpec], is_rtn: bool
 ) -> dict[str, WeightDeviation]:
     """Return the error of each float32 matrix of one expert. Gate and up share any per-tensor or global scale."""
-    w13_absmax = max(absmax_of(source[name]) for name in ("gate", "up") if name in source)
-    errors = {}
-    for name, weight in source.items():
-        absmax = None if name == "down" else w13_absmax
-        errors[name] = weight_deviation(found[name], weight, specs[name], is_rtn, absmax)
-    return errors
+    sums = {name: _sums_in_range(found[name], weight, specs[name]) for name, weight in source.items()}
+    absmaxes = {name: float(one.source_absmax.max()) for name, one in sums.items()}
+    w13 = [name for name in source if name != "down"]
+    absmaxes |= dict.fromkeys(w13, max(absmaxes[name] for name in w13))
+    return {name: _deviation(sums[name], specs[name], source[name].shape, is_rtn, absmaxes[name]) for name in source}
 
 
 def weight_deviation(
@@ -50,13 +50,25 @@ def weight_deviation(
 
     `absmax` stands in for the matrix's own where it shares a scale with another.
     """
-    if absmax is None:
-        absmax = absmax_of(source)
-    if not 2.0**-30 < absmax < 2.0**30:  # squares would leave float32's range
-        found, source = found.double(), source.double()
-    errors = block_energies(found - source, spec)
-    worst = worst_block_energies(source, spec, absmax)
-    norm = float(torch.linalg.vector_norm(source)) or 1.0
+    sums = _sums_in_range(found, source, spec)
+    return _deviation(sums, spec, source.shape, is_rtn, float(sums.source_absmax.max()) if absmax is None else absmax)
+
+
+def _sums_in_range(found: Tensor, source: Tensor, spec: QuantSpec) -> BlockSums:
+    """Return the blocks' sums, in float64 where squares would leave float32's range."""
+    sums = block_sums(found, source, spec)
+    return sums if _squares_fit(float(sums.source_absmax.max())) else block_sums(found.double(), source.double(), spec)
+
+
+def _squares_fit(absmax: float) -> bool:
+    return 2.0**-30 < absmax < 2.0**30
+
+
+def _deviation(sums: BlockSums, spec: QuantSpec, shape: torch.Size, is_rtn: bool, absmax: float) -> WeightDeviation:
+    errors, energies, absmaxes = sums if _squares_fit(absmax) else map(Tensor.double, sums)
+    height, width = spec.block_shape(*shape)
+    worst = worst_block_energies(energies, absmaxes, spec, height * width, absmax)
+    norm = math.sqrt(energies.sum()) or 1.0
     error, bound = math.sqrt(errors.sum()) / norm, math.sqrt(worst.sum()) / norm
     if not is_rtn:
         return WeightDeviation(error, bound * CALIBRATED_ALLOWANCE, None)
@@ -64,7 +76,6 @@ def weight_deviation(
     if not len(bad_blocks):
         return WeightDeviation(error, bound, None)
     row, column = bad_blocks[0].tolist()
-    height, width = spec.block_shape(*source.shape)
     return WeightDeviation(error, bound, (row * height, column * width))
 
 

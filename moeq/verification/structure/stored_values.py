@@ -1,12 +1,14 @@
 """The checks of stored values that need no source: finite codes and scales, exact padding, sane input scales."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from moeq.checkpoint.layers import Layer
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
+from moeq.formats.codec import Read
 from moeq.formats.finite import is_finite
 from moeq.formats.tensor import Expert, QuantizedTensor
 from moeq.verification.structure.input_scales import input_scale_problems
@@ -19,22 +21,23 @@ class StoredValueCheck:
     An expert is checked as it is read, so that this and the comparison with the source share one read.
     """
 
-    def __init__(self, checkpoint: Checkpoint, written_by_moeq: bool) -> None:
-        self.checkpoint, self.written_by_moeq = checkpoint, written_by_moeq
+    def __init__(self, checkpoint: Checkpoint, written_by_moeq: bool, finds_oddities: bool) -> None:
+        self.checkpoint, self.written_by_moeq, self.finds_oddities = checkpoint, written_by_moeq, finds_oddities
         self._problems: dict[tuple[str, int], list[str]] = {}
         self._input_scales: dict[tuple[str, int], dict[str, float]] = {}
         self._sizes: dict[tuple[str, int], dict[str, MatrixSize]] = {}
 
     def read_expert(self, layer: Layer, index: int) -> Expert[np.ndarray]:
         """Read an expert, and note its problems for `problems`. Many threads may call this."""
-        expert = self.checkpoint.read_expert(layer, index)
-        self._problems[layer.name, index] = list(self._expert_problems(layer, index, expert))
+        read = cache(self.checkpoint.read)
+        expert = layer.codec.decode(layer.name, index, read)
+        self._problems[layer.name, index] = list(self._expert_problems(layer, index, expert, read))
         self._input_scales[layer.name, index] = {
             name: matrix.input_scale.item()
             for name, matrix in expert.projections.items()
             if matrix.input_scale is not None
         }
-        if layer.is_quantized and not self._problems[layer.name, index]:
+        if self.finds_oddities and layer.is_quantized and not self._problems[layer.name, index]:
             self._sizes[layer.name, index] = {name: MatrixSize.of(one) for name, one in expert.projections.items()}
         return expert
 
@@ -60,7 +63,7 @@ class StoredValueCheck:
             if problem := _value_problem(self.checkpoint.read_linear(module)):
                 yield f"Module {module} {problem}."
 
-    def _expert_problems(self, layer: Layer, index: int, expert: Expert[np.ndarray]) -> Iterator[str]:
+    def _expert_problems(self, layer: Layer, index: int, expert: Expert[np.ndarray], read: Read) -> Iterator[str]:
         for name, matrix in expert.projections.items():
             if problem := _value_problem(matrix):
                 yield f"{layer.describe(index, name)} {problem}."
@@ -69,7 +72,7 @@ class StoredValueCheck:
             return
         try:  # decoding skips padding and derived tensors, so the expert is encoded again and compared
             for name, offset, data in layer.codec.encode(layer.name, index, expert):
-                if not np.array_equal(data, self.checkpoint.read(name, offset, len(data))):
+                if not np.array_equal(data, read(name, offset, len(data))):
                     yield f"Tensor {name} has padding or derived values that do not follow from expert {index}."
         except MoeqError as error:
             yield f"Expert {index} of {layer.name} could not have been written by moeq: {error}"
