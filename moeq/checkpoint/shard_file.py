@@ -1,5 +1,6 @@
 """Reading from one safetensors file, with a check that it is still the file whose header was read."""
 
+import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +54,7 @@ class ShardFile:
             self._adopt_download()
         done = 0
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with io.FileIO(self.path) as file:
                 while done < len(data):
                     count = os.preadv(file.fileno(), [data[done:].data], offset + done)
                     if count == 0:
