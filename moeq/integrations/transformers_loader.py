@@ -20,6 +20,7 @@ from moeq.modeling.experts_check import check_experts, first_of_second_bank
 from moeq.modeling.meta_model import check_loaded
 from moeq.modeling.packed_experts import load_packed_experts
 from moeq.modeling.replace_experts import RoutedExperts, replace_experts, stored_bytes
+from moeq.runtime.layer import MoELayer
 
 QUANT_METHOD = "moeq"
 """The `quant_method` under which transformers finds moeq's quantizer."""
@@ -121,6 +122,10 @@ class _MoeqQuantizer(HfQuantizer):
             experts.run = load_packed_experts(
                 config.checkpoint, experts.layer, device, weight_on_input=experts.weight_on_input, backend="auto"
             )
+        if any(isinstance(module, MoELayer) and module.backend == "cpu" for module in model.modules()):
+            from moeq.runtime.backends.cpu.linear import speed_up_linears
+
+            speed_up_linears(model)
         checkpoint = config.checkpoint
         rounding = DenseRounding(checkpoint, model)
         rounding.round_inputs({linear.scheme: linear.scheme for linear in checkpoint.linears.values()})

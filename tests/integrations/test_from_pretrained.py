@@ -109,6 +109,19 @@ def test_it_generates_with_the_checkpoints_settings_and_stays_packed(granite, qu
         model.save_pretrained(quantized / "saved")
 
 
+@torch.no_grad()
+def test_one_token_in_bf16_takes_the_cpu_kernel_in_the_other_linears_too(granite, quantized, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(quantized)
+    expected = decoded_twin(granite, quantized)(IDS[:1, :1]).logits
+    shapes, linear = [], torch.nn.functional.linear
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda x, w, *bias: shapes.append(w.shape) or linear(x, w, *bias)
+    )
+    found = model(IDS[:1, :1]).logits
+    assert set(shapes) <= {(4, 128)}  # the routers' weights are bare parameters
+    assert (found - expected).abs().median() < 2**-5 * expected.abs().median()  # a dozen roundings to bf16
+
+
 def test_options_reach_a_models_own_class(quantized, tmp_path):
     options = {"subfolder": "quantized", "attn_implementation": "eager", "logits_scaling": 2.0}
     model, info = transformers.GraniteMoeForCausalLM.from_pretrained(tmp_path, output_loading_info=True, **options)
