@@ -6,7 +6,7 @@ The names below and `moeq.hf` are the whole public interface. Every other module
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from moeq.api import compare, convert, inspect, quantize, selftest, tune, upload, verify
+from moeq.api import compare, convert, inspect, plan, quantize, selftest, tune, upload, verify
 from moeq.errors import MoeqError
 from moeq.version import __version__ as __version__
 
@@ -21,6 +21,7 @@ __all__ = [
     "compare",
     "convert",
     "inspect",
+    "plan",
     "quantize",
     "selftest",
     "tune",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moeq.arguments import checked
+from moeq.planning.result import PlanResult
 
 Texts = str | Path | Sequence[str | Path | Sequence[str]]
 """A text's path or Hub address, a list of those, or a list of strings that are the text itself."""
@@ -21,6 +22,27 @@ def inspect(model: str | Path, *, revision: str | None = None) -> dict[str, Any]
     from moeq.inspection import describe_checkpoint
 
     return describe_checkpoint(Checkpoint.open(model, revision, weights=False))
+
+
+@checked
+def plan(
+    model: str | Path,
+    *,
+    gpu: str | Sequence[str],
+    gpus: int = 1,
+    engine: str | None = None,
+    context: int | None = None,
+    revision: str | None = None,
+) -> PlanResult:
+    """Return what to run for `model` on `gpus` GPUs of the kind `gpu`, from its headers alone.
+
+    `choices` has the checkpoints that would load there, best first, each with its sizes, its loss and its commands.
+    Given several kinds of GPU, each choice is one checkpoint that serves on all. `context` is the number of tokens that
+    the KV cache must hold.
+    """
+    from moeq.planning.planner import plan_serving
+
+    return plan_serving(model, revision, [gpu] if isinstance(gpu, str) else gpu, gpus, engine, context)
 
 
 @checked

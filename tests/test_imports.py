@@ -13,8 +13,8 @@ ORDER = {
     "moeq": [
         *("version", "errors", "json_types", "device", "jit", "progress", "display", "formats", "families"),
         *("quantizers", "runtime", "checkpoint", "loading", "engines", "modeling", "calibration"),
-        *("pipeline", "inspection", "verification", "comparison", "tuning", "publish", "listing", "integrations"),
-        *("arguments", "api", "hf", "console", "commands", "cli", "__main__"),
+        *("pipeline", "inspection", "planning", "verification", "comparison", "tuning", "publish", "listing"),
+        *("integrations", "arguments", "api", "hf", "console", "commands", "cli", "__main__"),
     ],
     "moeq.formats": [
         *("elements", "schemes", "tensor", "casts", "dtypes", "moe", "naming", "layouts", "finite", "fields"),

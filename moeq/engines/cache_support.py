@@ -21,13 +21,18 @@ class CacheSupport:
     """Those of `scales_in` in which it finds the scales of MLA's latent cache."""
     discards_scales: bool = False
     """Whether the engine is known to load no scales, in any format."""
+    frees_windows: bool = False
+    """Whether the engine is known to keep no more than its window for a sliding-window layer."""
+
+    def quantizes(self, cache: KVCache | None) -> bool:
+        """Return whether the engine keeps a checkpoint's cache in 8 bits, given the option of `flag_for`."""
+        return cache is not None and (self._is_automatic(cache) or bool(self.flag_for(cache)))
 
     def flag_for(self, cache: KVCache | None) -> str:
         """Return the option without which the engine would keep a 16-bit cache, or "" if it needs or has none."""
         if cache is None or cache.spec.element != "fp8":
             return ""
-        is_automatic = cache.format in self.automatic_in and LATENT not in cache.needs()
-        if is_automatic and cache.fully_declared:
+        if self._is_automatic(cache):
             return ""
         if self.note(cache) and not self.discards_scales:
             return ""  # it would round keys and values with scales of 1, which the checkpoint did not ask for
@@ -45,3 +50,6 @@ class CacheSupport:
         if LATENT in cache.needs():
             formats = self.latent_in
         return "" if cache.format in formats else "is not known to load the KV cache's scales"
+
+    def _is_automatic(self, cache: KVCache) -> bool:
+        return cache.format in self.automatic_in and LATENT not in cache.needs() and cache.fully_declared

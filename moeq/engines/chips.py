@@ -2,6 +2,7 @@
 
 from moeq.engines.gpus import GPUS, Gpu, find_gpu, squeezed, with_memory_of
 from moeq.errors import InvalidArgument, MoeqError, suggestion
+from moeq.formats.elements import E2M1, E4M3, INT8, ElementType
 from moeq.formats.targets import ALIASES, TARGETS, Target
 
 CHIPS = {
@@ -39,6 +40,13 @@ VENDORS = (NVIDIA, AMD, ASCEND + ASCEND_950, CPU)
 """Each vendor's chips, in the order in which they are tried when `--engine` comes without `--target`."""
 USUAL_FIRST = HOPPER + BLACKWELL + AMPERE + ADA + SM120 + MI355 + MI300 + ASCEND + ASCEND_950 + CPU
 """Every chip, in the order in which one is picked to speak of when the user names none."""
+
+MULTIPLIED_TYPES: dict[str, tuple[ElementType, ...]] = {
+    **dict.fromkeys(AMPERE + ASCEND + CPU, (INT8,)),
+    **dict.fromkeys(ADA + HOPPER + MI300, (INT8, E4M3)),
+    **dict.fromkeys(BLACKWELL + SM120 + MI355 + ASCEND_950, (INT8, E4M3, E2M1)),
+}
+"""The types of under 16 bits that each chip's matrix units multiply in the engines' kernels."""
 
 CHIPS_OF_TARGET: dict[str, tuple[str, ...]] = {
     "rocm": MI355,

@@ -39,6 +39,16 @@ class Flag:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """The multiples to which an engine pads the hidden size and a rank's intermediate size as it loads a scheme."""
+
+    scheme: str
+    format: str
+    chips: tuple[str, ...]
+    multiples: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class Match:
     """The answer to whether an engine loads a checkpoint."""
 
@@ -92,6 +102,10 @@ class Engine:
     """What to say of a scheme, by its name, where a request has no row although the engine can compute it."""
     tp_sizes: tuple[int, ...] | None = None
     """The tensor-parallel sizes that the engine takes. None stands for all that divide the experts."""
+    paddings: tuple[Padding, ...] = ()
+    """Where the engine pads experts otherwise than the chip's target does."""
+    widens_weights: bool = False
+    """Whether the engine holds the weights in 16 bits wherever it computes in 16 bits, and the KV cache always."""
     write_options: WriteOptions = field(default_factory=WriteOptions)
     """What the engine asks of the config of a checkpoint that is written for it."""
     edit_config: Callable[[Json], Json] | None = None
@@ -155,6 +169,11 @@ class Engine:
         if reason := self._unsupported_model_reason(traits, chip, tp):
             return Match(reason=reason)
         return Match(tuple(matched))
+
+    def padding_for(self, format: str, scheme: Scheme, chip: str) -> tuple[int, int] | None:
+        """Return the multiples of the engine's own padding of a scheme, if it has one on `chip`."""
+        alike = (one for one in self.paddings if (one.format, one.scheme) == (format, scheme.name))
+        return next((one.multiples for one in alike if chip in one.chips), None)
 
     def safety_flags(self, traits: CheckpointTraits, chip: str) -> list[str]:
         """Return the options without which the engine would compute a checkpoint wrongly."""

@@ -48,6 +48,8 @@ class Support:
     flags: str = ""
     """The options that the engine's command needs, and its environment variables as NAME=VALUE."""
     note: str = ""
+    needs_more: bool = False
+    """Whether the engine's release is not enough, since it needs another package or a rebuild, as `note` says."""
     run_on: str | None = None
     """The chip on which the tests compared the engine's values with moeq's."""
     only_read: bool = False

@@ -51,7 +51,7 @@ def as_served(traits: CheckpointTraits, engine: str, target: str | None = None) 
     matches = {chip: known.match(traits, chip, traits.cut_for or 1) for chip in USUAL_FIRST if chip in chips}
     for chip, match in matches.items():
         if match.loads:
-            return _served_on(traits, known, chip)
+            return served_on(traits, known, chip)
     where = f" on {' or '.join(CHIPS[chip] for chip in chips)}" if target else ""
     no_row = f"it has no loader for {' with '.join(map(str, traits.schemes))} in format {traits.format}"
     reason = next((match.reason for match in matches.values() if match.reason), no_row)
@@ -71,7 +71,8 @@ def as_made_for(traits: CheckpointTraits, engine: str | None, target: str | None
         return None
 
 
-def _served_on(traits: CheckpointTraits, engine: Engine, chip: str) -> Served:
+def served_on(traits: CheckpointTraits, engine: Engine, chip: str) -> Served:
+    """Return what an engine computes a checkpoint with on a chip where it loads it."""
     schemes, clauses = {}, []
     for stored in traits.schemes:
         row = engine.row_for(traits, chip, stored)

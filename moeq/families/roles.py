@@ -37,7 +37,8 @@ ABSORBED = ("kv_b_proj", "wkv_b")
 """MLA's up-projection of the latent vector, which engines widen and fold into its neighbours, head by head."""
 OUTPUTS = ("o_proj", "out_proj", "dense", "wo", "wo_b", "down_proj", "w2", "output_linear")
 """The modules that tensor-parallel ranks split by their inputs."""
-REPLICATED = ("k_proj", "v_proj", "wk", "wv", "q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv", "wkv_a_with_mqa")
+KV_PROJECTIONS = ("k_proj", "v_proj", "wk", "wv")
+REPLICATED = (*KV_PROJECTIONS, "q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv", "wkv_a_with_mqa")
 """The modules that ranks hold whole, or in whole heads that several ranks may share."""
 
 PROJECTIONS = {

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from moeq.checkpoint.attention import cached_attentions
@@ -97,11 +97,18 @@ def make_plan(job: Job) -> Plan:
     return Plan(job, manifest, tasks, shards, places, placements, documents, smoothed, smoothing_file, offsets)
 
 
+def outline(job: Job) -> OutputManifest:
+    """Return a job's manifest without the tensors of the routed experts, of which a large model has 100,000."""
+    return replace(_manifest(job, {}, _copied_tensors(job)), layers=_expert_codecs(job))
+
+
 def tensor_bytes(job: Job) -> int:
     """Return the size of all the tensors in a job's plan. Alike layers are laid out once, so this is quick."""
-    outside_experts = _manifest(job, {}, _copied_tensors(job)).tensors
-    total = sum(tensor.nbytes for tensor in outside_experts.values())
-    for codec, layers in Counter(_expert_codecs(job).values()).items():
+    if job.format.cuts_ranks:  # each rank's folder has copies of some tensors
+        return sum(shard.size - len(shard.header) for shard in make_plan(job).shards)
+    manifest = outline(job)
+    total = sum(tensor.nbytes for tensor in manifest.tensors.values())
+    for codec, layers in Counter(manifest.layers.values()).items():
         total += layers * sum(tensor.nbytes for tensor in codec.tensors("").values())
     return total
 

@@ -48,6 +48,7 @@ W4AFP8_SHAPES = (
     "its kernel is built only for H 7168 and I 3584 with 6 or 7 experts a rank under expert parallelism; for others, "
     + REBUILD
 )
+NOT_BUILT = f"no such kernel is built: {REBUILD}"
 AT_LOAD = "serve the bf16 checkpoint with `--quantization {}`, and it rounds the weights as it loads them"
 ERNIE_ONLY = f"its loader of that scheme takes only ernie4_5_moe models{{}}. For any other, {AT_LOAD.format('wint4')}"
 
@@ -59,8 +60,8 @@ FASTDEPLOY = Engine(
         *rows("bf16", "plain", AMPERE + HOPPER),
         *rows("fp8-block fp8-block-ue8m0", "fp8", HOPPER, alignment=FP8_BLOCK),
         *rows("w4a8", "fastdeploy", AMPERE + HOPPER, **PER_ROW, **OWN_FORMAT),
-        *rows("w4a8-fp8", "fastdeploy", HOPPER, note=W4AFP8_SHAPES, **OWN_FORMAT),
-        *rows("w4a8-fp8", "fastdeploy", HOPPER, note=f"no such kernel is built: {REBUILD}", **PER_ROW, **OWN_FORMAT),
+        *rows("w4a8-fp8", "fastdeploy", HOPPER, note=W4AFP8_SHAPES, needs_more=True, **OWN_FORMAT),
+        *rows("w4a8-fp8", "fastdeploy", HOPPER, note=NOT_BUILT, needs_more=True, **PER_ROW, **OWN_FORMAT),
     ],
     model_types=(*RENAMES, "gpt_oss"),
     formats_by_model_type={"gpt_oss": ("plain",)},

@@ -81,7 +81,7 @@ TRANSFORMERS = Engine(
     name="transformers",
     version="5.27.1",
     command='AutoModelForCausalLM.from_pretrained("{model}")',
-    kv_cache=CacheSupport(automatic_in=(CT,), scales_in=(CT,), per_head_in=(CT,), latent_in=(CT,)),
+    kv_cache=CacheSupport(automatic_in=(CT,), scales_in=(CT,), per_head_in=(CT,), latent_in=(CT,), frees_windows=True),
     rows=[
         *rows("bf16", "plain", ANYWHERE, run_on="cpu"),
         *rows("fp8-tensor fp8-channel mxfp4-a8", CT, ANYWHERE, static=EITHER, **WIDENED),
@@ -133,4 +133,5 @@ TRANSFORMERS = Engine(
     parses_linears=True,
     remedy="put `import moeq.hf` before `from_pretrained`",
     tp_sizes=(1,),
+    widens_weights=True,
 )

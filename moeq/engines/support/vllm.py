@@ -5,7 +5,7 @@ from dataclasses import replace
 from moeq.engines.arithmetic import Arithmetic
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.chips import ADA, AMD, AMPERE, BLACKWELL, CPU, HOPPER, MI300, MI355, NVIDIA, SM120
-from moeq.engines.engine import Engine, Flag
+from moeq.engines.engine import Engine, Flag, Padding
 from moeq.engines.known_bug import KnownBug
 from moeq.engines.support.shorthand import (
     BEFORE_BLACKWELL,
@@ -39,6 +39,7 @@ ON_HUMMING = (Arithmetic(SCHEMES["fp8-block"].activations, chips=HOPPER),)
 MXFP4_ON_AITER = (Arithmetic(MXFP4, model_types=("kimi_k3",)), Arithmetic(MXFP8))
 """The arithmetic of weight-only MXFP4 on MI355, for which AITER has next to no kernel with 16-bit activations."""
 EMULATED = "emulated, by the package amd-quark"
+BY_QUARK = {"note": EMULATED, "needs_more": True}
 
 
 def _self_joined_module_differs(traits: CheckpointTraits) -> bool:
@@ -57,6 +58,7 @@ VLLM = Engine(
         scales_in=(CT, "fp8", "modelopt", "quark", "moeq"),
         per_head_in=(CT,),
         latent_in=("moeq",),
+        frees_windows=True,
     ),
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU, **RUN),
@@ -78,10 +80,10 @@ VLLM = Engine(
         *rows("mxfp4", CT, BLACKWELL, converts_to="mxfp4-a4", computes=(Arithmetic(MXFP4),)),
         *rows("mxfp4", "quark", MI355, computes=MXFP4_ON_AITER),
         *rows("mxfp4-a4", "quark", MI355),
-        *rows("mxfp4", "quark", MI300, note=f"with some routers {EMULATED}"),
-        *rows("mxfp4-a4", "quark", MI300, note=EMULATED),
+        *rows("mxfp4", "quark", MI300, note=f"with some routers {EMULATED}", needs_more=True),
+        *rows("mxfp4-a4", "quark", MI300, **BY_QUARK),
         *rows("mxfp4-a8", CT, HOPPER, **MARLIN, **RUN),
-        *rows("mxfp4-a8", "quark", MI355, static=STATIC, note=EMULATED),
+        *rows("mxfp4-a8", "quark", MI355, static=STATIC, **BY_QUARK),
         *rows("mxfp4-a8", QUARK_GPT_OSS, MI355, static=STATIC, cuts_by_groups=True, note="no expert parallelism"),
         *rows(
             "mxfp4-a8",
@@ -121,6 +123,10 @@ VLLM = Engine(
     model_types=(*IN_VLLM_AND_SGLANG, "flex_olmo", "aria", "hy_v4_vl"),
     unlisted_formats=("plain", CT, "fp8", "modelopt", "quark", "w4afp8"),
     chip_flags=(Flag("VLLM_ROCM_USE_AITER=1", AMD, reason="it leaves AITER's kernels unused"),),
+    paddings=(
+        Padding("mxfp4", "mxfp4", AMPERE + ADA + BLACKWELL + SM120, (256, 128)),
+        Padding("mxfp4-a4", "quark", MI355, (256, 128)),
+    ),
     mixed_formats=(CT, "modelopt", "quark", "moeq"),
     partial_formats=(CT, "fp8", "deepseek-v4", "modelopt", "quark", "w4afp8"),
     formats_by_model_type={
