@@ -22,9 +22,11 @@ from moeq.pipeline.summary import describe_planned_experts
 log = logging.getLogger("moeq")
 
 NOTABLE_PADDING = 1.2
-"""The growth by padding that is worth a warning. gpt-oss grows by up to 1.14 for most kernels, whatever the flags."""
+"""The growth by padding that is worth a warning. That of gpt-oss, from 2880 to 3072 on both axes, is less."""
 NOTABLE_GROWTH = 1.05
 """The growth of a whole checkpoint that is more than wider scales account for."""
+AFFORDABLE_GROWTH = 1.2
+"""The most that a suggested flag may grow the output by, as smaller groups do."""
 
 
 def warn_of_surprises(plan: Plan) -> None:
@@ -66,11 +68,9 @@ def _swelling(codec: ExpertCodec, format: str) -> str | None:
 
 def _other_group_size(job: Job) -> str | None:
     """Return that the kernel's group size has taken the place of the one that was asked for, if it has."""
-    if job.recipe.group_size is None:
-        return None
     for layer in job.source.layers:
         asked, given = job.recipe.scheme_of(layer.index).weights.block, job.schemes[layer.name].weights.block
-        if given != asked:
+        if asked == (1, job.recipe.group_size) and given != asked:
             groups = "one scale per row" if given[1] == WHOLE else f"groups of {given[1]}"
             return f"This output cannot have --group-size {job.recipe.group_size}, and gets {groups}."
     return None
@@ -97,7 +97,7 @@ def _no_server(job: Job, experts: Json) -> str | None:
 
 def _better_flags(job: Job) -> Iterator[str]:
     """Yield each flag with the first of its values that is accepted, has no surprise, and costs little more room."""
-    most_bytes = NOTABLE_PADDING * tensor_bytes(job)
+    most_bytes = AFFORDABLE_GROWTH * tensor_bytes(job)
     for key, values in _values_to_try(job).items():
         for value in values:
             other = _plan_with(job, {key: value})

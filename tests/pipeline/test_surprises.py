@@ -64,6 +64,12 @@ def test_python_callers_are_warned_by_the_logger(root, tmp_path, caplog):
     assert (record.name, record.levelname) == ("moeq", "WARNING") and "in a byte" in record.message
 
 
+def test_a_layer_in_another_scheme_was_not_asked_for_the_group_size(tiny, tmp_path, caplog):
+    recipe = {"scheme": "w4a16", "group_size": 32, "layers": {0: "w8a16"}}
+    summary = moeq.quantize(tiny, tmp_path, recipe=recipe, engine="vllm", target="mi300", dry_run=True)
+    assert len(summary["schemes"]) == 2 and not caplog.records
+
+
 def test_nothing_is_offered_where_no_flag_would_help(tmp_path, caplog):
     narrow = tiny_checkpoint(tmp_path / "in", layers=1, hidden=64, intermediate=64)
     moeq.quantize(narrow, tmp_path / "out", scheme="w4a8", target="ascend", recipe={"format": "moeq"}, dry_run=True)
