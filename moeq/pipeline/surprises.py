@@ -68,6 +68,8 @@ def _swelling(codec: ExpertCodec, format: str) -> str | None:
 
 def _other_group_size(job: Job) -> str | None:
     """Return that the kernel's group size has taken the place of the one that was asked for, if it has."""
+    if job.recipe.group_size is None:
+        return None
     for layer in job.source.layers:
         asked, given = job.recipe.scheme_of(layer.index).weights.block, job.schemes[layer.name].weights.block
         if asked == (1, job.recipe.group_size) and given != asked:
