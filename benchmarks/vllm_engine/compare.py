@@ -1,7 +1,6 @@
-"""Whole vLLM engines on one GPU: the plug-in on a kernel-ready checkpoint, and vLLM's kernels on its conversion.
+"""The errors of whole vLLM engines: the plug-in on a kernel-ready checkpoint, and vLLM's kernels on its conversion.
 
-    python -m benchmarks.vllm_engine.compare --layers 2
-    python -m benchmarks.vllm_engine.compare --layers 16 --modes compiled --no-planted
+    python -m benchmarks.vllm_engine.compare [--layers 2] [--modes eager graphs compiled]
 
 An engine's error is the norm of its logits' distance from a float32 decode, over that decode's, on a prompt and on the
 tokens that it then generates. The run fails if the plug-in's is over 1.5 times vLLM's own, if a planted wrong scale
@@ -16,21 +15,9 @@ from pathlib import Path
 
 import torch
 
-import moeq
-from benchmarks.vllm_engine.model import float32_decode, random_model, with_wrong_scale
+from benchmarks.vllm_engine.model import TARGETS, float32_decode, random_model, with_wrong_scale, write_checkpoints
 
-TARGETS = {"mxfp4": "rocm", "fp8-block": "hopper"}
 MOST_ERROR_RATIO = 1.5
-
-
-def checkpoints(work, scheme, planted):
-    """Return each checkpoint to serve, by what runs its experts."""
-    folders = {"vllm": work / f"{scheme}-standard", "moeq": work / scheme}
-    moeq.quantize(work / "source", folders["moeq"], scheme=scheme, target=TARGETS[scheme])
-    moeq.convert(folders["moeq"], output=folders["vllm"], engine="vllm", target="hopper")
-    if planted:
-        folders["planted"] = with_wrong_scale(folders["moeq"], work / f"{scheme}-planted")
-    return folders
 
 
 def run_engines(work, cases):
@@ -38,7 +25,7 @@ def run_engines(work, cases):
     workers = {}
     for case, folder in cases.items():
         result = work / f"{'-'.join(case)}.pt"
-        command = [sys.executable, "-m", "benchmarks.vllm_engine.worker", folder, case[1], result, str(len(cases))]
+        command = [sys.executable, "-m", "benchmarks.vllm_engine.worker", folder, case[1], result]
         with result.with_suffix(".log").open("w") as log:
             workers[case] = result, subprocess.Popen(command, stdout=log, stderr=log)
     for result, worker in workers.values():
@@ -58,9 +45,9 @@ def report(work, scheme, results):
     errors = {case: logit_error(model, result) for case, result in results.items() if case[0] == scheme}
     for (_, mode, kernels), error in errors.items():
         result, ratio = results[scheme, mode, kernels], error / errors.get((scheme, mode, "vllm"), torch.nan)
-        (warmed_up, late), speeds = result["kernels"], result["speeds"]
+        warmed_up, late = result["kernels"]
         passed &= (ratio > MOST_ERROR_RATIO if kernels == "planted" else ratio <= MOST_ERROR_RATIO) and not late
-        cells = scheme, mode, kernels, f"{error:.4f}", f"{ratio:.2f}", f"{speeds[1]:.0f}", f"{speeds[16]:.0f}"
+        cells = scheme, mode, kernels, f"{error:.4f}", f"{ratio:.2f}"
         print("|", " | ".join(cells), f"| {warmed_up} + {late} |")
     return passed
 
@@ -69,19 +56,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--modes", nargs="+", default=["eager", "graphs", "compiled"])
-    parser.add_argument("--planted", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work, cases = Path(folder), {}
         random_model(work / "source", arguments.layers)
         for scheme in TARGETS:
-            for kernels, checkpoint in checkpoints(work, scheme, arguments.planted).items():
+            folders = write_checkpoints(work, scheme)
+            folders["planted"] = with_wrong_scale(folders["moeq"], work / f"{scheme}-planted")
+            for kernels, checkpoint in folders.items():
                 modes = arguments.modes[:1] if kernels == "planted" else arguments.modes
                 cases |= {(scheme, mode, kernels): checkpoint for mode in modes}
         torch.cuda.empty_cache()
         results = run_engines(work, cases)
         print(f"{torch.cuda.get_device_name()}, {arguments.layers} layers")
-        print("| Scheme | Mode | Kernels | Error | Ratio | Tokens/s, batch 1 | Batch 16 | Compiled at load + later |")
+        print("| Scheme | Mode | Kernels | Error | Ratio | Compiled at load + later |")
         passed = [report(work, scheme, results) for scheme in TARGETS]
     sys.exit(not all(passed) or len(results) < len(cases))
 
