@@ -42,10 +42,12 @@ def w2_input(activated: Tensor, packed: PackedWeights, slots: Slots, dtype: torc
 
 def _prepared(rows: Tensor, packed: PackedWeights, projection: str, slots: Slots, rotation: int = 0) -> Tensor:
     """Return rows as a projection reads them. Where it has scales for each expert, there is a row for each slot."""
-    rows, spec = rows.float(), packed.template.scheme.activations
+    rows, dtype, spec = rows.float(), rows.dtype, packed.template.scheme.activations
     if (smooth_scales := _floats(packed, f"{projection}.smooth_scale")) is not None:
         rows = rows * smooth_scales[slots.experts]
     rows = rotate(rows, rotation)
+    if spec is None:  # smoothed or rotated, they still reach the matmul in the model's type
+        return rows.to(dtype).float()
     input_scales = _floats(packed, f"{projection}.input_scale")
     if input_scales is None:
         return round_activations(rows, spec)
