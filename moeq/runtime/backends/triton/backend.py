@@ -67,9 +67,10 @@ def pack(stack: ExpertStack | LazyStack) -> PackedWeights:
         portable=portable_is_asked_for(),
     )
     typed = layer.kernel_tensors
-    tensors = layer.remainders | {name: torch.atleast_1d(part).view(torch.uint8) for name, part in typed.items()}
+    as_bytes = {name: as_recorded(torch.atleast_1d(part)).view(torch.uint8) for name, part in typed.items()}
     dtypes = {name: str(part.dtype).removeprefix("torch.") for name, part in typed.items()}
-    return PackedWeights(experts.on_meta(), tensors, json.dumps({"info": asdict(info), "dtypes": dtypes}))
+    metadata = json.dumps({"info": asdict(info), "dtypes": dtypes})
+    return PackedWeights(experts.on_meta(), layer.remainders | as_bytes, metadata)
 
 
 def unpack(packed: PackedWeights) -> ExpertStack:
@@ -164,13 +165,12 @@ def _run_experts(
     if caps.fp8_is_fnuz and x.dtype == torch.float8_e4m3fn:
         x = as_fnuz(x)  # the matmul makes up for the halving
     settings = _Settings(metadata, _config(info, caps, topk_ids, expert_map), caps, weight_on_input, out_dtype)
-    given = x_scale, x, topk_ids, topk_weights, expert_map, *buffers
-    arguments = [None if one is None else as_recorded(one) for one in given]
+    inputs = [None if one is None else as_recorded(one) for one in (x_scale, x, topk_ids, topk_weights, expert_map)]
     with torch.cuda.device_of(x):
         if INTERPRETED:
-            return _launch(settings, arguments, Queue())
-        signature = tuple([None if one is None else (one.shape, one.dtype, one.device) for one in arguments])
-        return _replay_for(settings, signature)([one for one in arguments if one is not None])
+            return _launch(settings, inputs + buffers, Queue())
+        signature = tuple([None if one is None else (one.shape, one.dtype, one.device) for one in inputs + buffers])
+        return _replay_for(settings, signature)([one for one in inputs + buffers if one is not None])
 
 
 _run_experts_op = torch.library.custom_op("moeq::run_experts", _run_experts, mutates_args=())

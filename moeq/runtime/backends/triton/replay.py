@@ -7,6 +7,7 @@ on any stream, in a CUDA graph, and after the weights have moved.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ POINTER_ALIGNMENT = 16
 """The alignment in bytes that Triton assumes of a pointer if the one that it compiled for had it, as meta ones do."""
 BUFFER_ALIGNMENT = 512
 """The alignment in bytes of each buffer in a workspace, which is that of torch's own allocator."""
+NO_LAUNCH_HOOKS = None, None, None
+"""The metadata, the entry hook and the exit hook that Triton's launcher takes before a kernel's own arguments."""
 
 Binder = Callable[[list[int]], Any]
 """A function that makes a kernel's argument from the addresses of a call's buffers."""
@@ -83,8 +86,12 @@ class Replay:
 
         self.launches = []
         for launch in recording.launches:
-            arguments = tuple(launch.arguments[name] for name in launch.kernel.arg_names)
-            self.launches.append((launch.compile()[(*launch.grid, 1, 1)[:3]], _binder(arguments, layout)))
+            kernel = launch.compile()
+            # `kernel[grid]` would also call Triton's launch hooks, which takes as long as the launch.
+            run = partial(kernel.run, *(*launch.grid, 1, 1)[:3])
+            handles = kernel.function, kernel.packed_metadata, *NO_LAUNCH_HOOKS
+            arguments = (launch.arguments[name] for name in launch.kernel.arg_names)
+            self.launches.append((run, _binder((*handles, *arguments), layout)))
         self.places, self.workspace_bytes = layout.places, layout.workspace_bytes
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -98,7 +105,7 @@ class Replay:
         addresses = [bases[base] + offset for base, offset in self.places]
         stream = driver.get_current_stream(device.index)
         for run, bind in self.launches:
-            run(*bind(addresses), stream=stream)
+            run(stream, *bind(addresses))
         return out
 
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import starmap
 from types import SimpleNamespace
 
 import pytest
@@ -49,8 +50,10 @@ class InterpretedKernel:
     def __init__(self, launch):
         self.kernel, self.recorded = launch.kernel, [launch.arguments[name] for name in launch.kernel.arg_names]
 
-    def __getitem__(self, grid):
-        return lambda *given, stream: self.kernel[grid](*map(at_address, self.recorded, given))
+    function = packed_metadata = None
+
+    def run(self, x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *given):
+        self.kernel[x, y, z](*starmap(at_address, zip(self.recorded, given, strict=True)))
 
 
 @pytest.fixture
