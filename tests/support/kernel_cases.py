@@ -161,11 +161,13 @@ def assert_close(result, expected, unrounded=None, bound=BOUND):
     """Bound each token's error, and their mean. `unrounded` is what is expected if activations are not quantized.
 
     The backends also differ by up to four roundings to x's type, which at random come to less than one step of it.
+    Two valid roundings of a token can lie on opposite sides of `unrounded`, so a token need be near only one of the two.
     """
     step = torch.finfo(expected.dtype).eps
     noise = torch.zeros(1) if unrounded is None else errors(unrounded, expected)
     found = errors(result, expected)
-    assert found.max().item() <= step + noise.max().item(), f"token {found.argmax().item()}: {found.max().item()}"
+    nearer = found if unrounded is None else found.minimum(errors(result, unrounded))
+    assert nearer.max().item() <= step + noise.max().item(), f"token {nearer.argmax().item()}: {nearer.max().item()}"
     mean, limit = root_mean_square(found), math.hypot(step, bound.share * root_mean_square(noise))
     assert mean <= limit, f"{mean} on average, against {limit}"
 
