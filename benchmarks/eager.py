@@ -169,7 +169,8 @@ class Worker:
     def host_times(self):
         run = self.moe.run_experts
         cells = {f"T = {tokens}, µs": self.host_us(run, *self.inputs(tokens)) for tokens in self.case.tokens}
-        return cells | {"T = 1 with the router, µs": self.host_us(self.moe, self.inputs(1)[0])}
+        x = self.inputs(1)[0]
+        return cells | {"T = 1 with the router, µs": self.host_us(self.moe, x), "x + x, µs": self.host_us(x.add, x)}
 
     def host_us(self, function, *arguments):
         """Return the median, over rounds, of the time in which a call returns. No call waits for the GPU."""
