@@ -33,6 +33,7 @@ FEW_ROWS = [  # BLOCK_N, BLOCK_K, num_warps, num_stages
     (128, 128, 8, 5),
     (128, 256, 4, 3),
     (128, 256, 8, 4),
+    (256, 64, 4, 4),
 ]
 MANY_ROWS = [  # BLOCK_M, BLOCK_N, num_warps, num_stages, SWAP_AB, maxnreg
     (64, 128, 4, 4, True, None),

@@ -28,7 +28,7 @@ from moeq.runtime.backends.triton.kernels.quantize import ActivationBuffer
 from moeq.runtime.backends.triton.kernels.sort_by_expert import count_slots, max_m_tiles, sort_by_expert, sort_slots
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo, operand_dtype
 from moeq.runtime.backends.triton.replay import Queue
-from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig
+from moeq.runtime.backends.triton.tiles import KernelConfig, TileConfig, format_for
 from moeq.runtime.backends.triton.weight_format import PAD_MULTIPLE, MatmulWeights
 from moeq.runtime.device_caps import DeviceCaps
 
@@ -282,7 +282,7 @@ class FusedExpertsCall:
             N=matmul.N,
             K=matmul.K,
             num_channel_scales=0 if weights.channel_scales is None else weights.channel_scales.shape[1],
-            FORMAT=as_constexpr(matmul.format),
+            FORMAT=as_constexpr(format_for(tile, matmul)),
             TILE=as_constexpr(_specialised(tile)),
             MAINLOOP=as_constexpr(Mainloop(gather_tokens=is_w13, x_group_size=matmul.x_group_size, ragged_k=ragged_k)),
             EPILOGUE=as_constexpr(epilogue),

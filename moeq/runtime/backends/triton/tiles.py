@@ -7,6 +7,7 @@ from typing import Any
 import triton
 
 from moeq.runtime.backends.triton.layer_info import LayerInfo, MatmulInfo
+from moeq.runtime.backends.triton.weight_format import WeightFormat
 from moeq.runtime.device_caps import DeviceCaps
 
 OTHER_SHARED_BYTES = 1024
@@ -103,6 +104,13 @@ def fit_tile(tile: TileConfig, matmul: MatmulInfo, caps: DeviceCaps) -> TileConf
     k_steps = triton.cdiv(matmul.K, tile.BLOCK_K)
     steps_per_split = triton.cdiv(k_steps, tile.SPLIT_K)
     return replace(tile, SPLIT_K=triton.cdiv(k_steps, steps_per_split))  # so that no split is empty
+
+
+def format_for(tile: TileConfig, matmul: MatmulInfo) -> WeightFormat:
+    """Return the weights' format as a tile reads it. With few rows, scaling its sums costs less than scaling INT4."""
+    format = matmul.format
+    scales_sums = format.word_layout == "int4-bf16" and tile.BLOCK_M == 16 and format.group_size >= tile.BLOCK_K
+    return replace(format, folded=False) if scales_sums else format
 
 
 def shared_bytes(tile: TileConfig, matmul: MatmulInfo) -> int:

@@ -38,8 +38,10 @@ def test_it_mostly_takes_the_sizes_that_the_search_found():
     ("name", "tokens", "faster"),
     [
         ("granite/fp8-block", 1024, {"N_TILES_PER_CTA": 1}),
-        ("Qwen3-Next/w4a16", 1024, {"BLOCK_N": 128, "BLOCK_K": 128}),
-        ("DeepSeek-V3-EP8/w4a16", 1024, {"BLOCK_M": 64, "BLOCK_N": 256, "num_stages": 4, "TAIL_BLOCK_M": 16}),
+        ("Qwen3-Next/w4a16", 1024, {"BLOCK_M": 32, "BLOCK_N": 256, "BLOCK_K": 64}),
+        ("DeepSeek-V3-EP8/w4a16", 1024, {"BLOCK_M": 64, "BLOCK_N": 256, "num_stages": 4}),
+        ("Qwen3-Next/mxfp4", 512, {"BLOCK_M": 16}),
+        ("Qwen3-235B-TP4/mxfp4", 2880, {"BLOCK_M": 128, "TAIL_BLOCK_M": 64, "N_TILES_PER_CTA": 1}),
         ("Qwen3-235B-TP4/w4a16", 64, {"BLOCK_N": 128}),
     ],
 )

@@ -29,6 +29,16 @@ def logistic_exp2(x, CAPS: tl.constexpr):
 
 
 @triton.jit
+def scale_ratio(a, b, CAPS: tl.constexpr):
+    """Return a / b for normal float32 scales below 2^126, without the care for others that costs nine instructions."""
+    if CAPS.has_ptx and not INTERPRETED:
+        ratio = tl.inline_asm_elementwise("div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    else:
+        ratio = a / b
+    return ratio
+
+
+@triton.jit
 def fma_pairs(a, b, c, DTYPE: tl.constexpr, CAPS: tl.constexpr):
     """Return a * b + c for int32 words that each hold two values of the 16-bit DTYPE."""
     if CAPS.has_ptx and not INTERPRETED:

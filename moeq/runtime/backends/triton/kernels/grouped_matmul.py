@@ -104,8 +104,8 @@ def grouped_matmul(
     else:
         k_start = 0
         k_stop = K
-    k_steps = tl.cdiv(k_stop - k_start, TILE.BLOCK_K)
-    tl.assume(k_steps > 0)
+    # Unless the compiler sees that the loop runs, it may serialise the tensor cores' work (ptxas C7515).
+    k_steps = tl.maximum(tl.cdiv(k_stop - k_start, TILE.BLOCK_K), 1)
     n_start = pid_n * TILE.BLOCK_N * n_tiles
     if prefetch_k is not None and expert >= 0:
         prefetch_stop = tl.minimum(k_start + prefetch_k, k_stop)

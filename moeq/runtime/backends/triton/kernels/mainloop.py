@@ -9,6 +9,7 @@ from moeq.formats.schemes import SMALLEST_SCALE
 from moeq.runtime.backends.triton import weight_format
 from moeq.runtime.backends.triton.arch.float_bits import FNUZ_FACTOR
 from moeq.runtime.backends.triton.arch.hopper import wait_for_dots
+from moeq.runtime.backends.triton.arch.intrinsics import scale_ratio
 from moeq.runtime.backends.triton.arch.numerics import as_fnuz, dot, to_16_bits
 from moeq.runtime.backends.triton.kernels.decode_weights import decode_scales, expand_to_channels
 from moeq.runtime.backends.triton.kernels.load_weights import load_scale_words, load_weight_tile
@@ -61,6 +62,9 @@ def accumulate(
     SCALES_IN_LOOP: tl.constexpr = _has_unfolded_scales(FORMAT) or MAINLOOP.x_group_size > 0
     DOT_TYPE: tl.constexpr = tl.int32 if x.data.dtype.element_ty == tl.int8 else tl.float32
     FNUZ: tl.constexpr = CAPS.fp8_is_fnuz and x.data.dtype.element_ty.is_fp8()
+    DECODES: tl.constexpr = FORMAT.word_layout != "plain"
+    # The wait for one step's products can come after the next loads are issued, unless the loop touches the sums.
+    WAITS_LATE: tl.constexpr = DECODES and not SCALES_IN_LOOP and TILE.N_TILES_PER_CTA == 1
     ACC_SHAPE: tl.constexpr = (TILE.BLOCK_N, BLOCK_M) if TILE.SWAP_AB else (BLOCK_M, TILE.BLOCK_N)
     acc = tl.zeros(ACC_SHAPE, tl.float32 if SCALES_IN_LOOP else DOT_TYPE)
     x_pointers = x.data + x_row[:, None].to(tl.int64) * x.width
@@ -78,6 +82,8 @@ def accumulate(
             x_tile = tl.load(x_pointers + column, mask, 0.0)
         else:
             x_tile = x_tma.load([work.first_row, k])
+        if WAITS_LATE:
+            wait_for_dots(CAPS)
         w_tile = load_weight_tile(
             w, w_tma, work.expert, n, k, size, x_tile.dtype, FORMAT, TILE, MAINLOOP.ragged_k, CAPS
         )
@@ -90,7 +96,7 @@ def accumulate(
 
         if not SCALES_IN_LOOP:
             acc = dot(a, b, acc)
-            if CONVERT_WEIGHTS or FORMAT.word_layout != "plain":
+            if (CONVERT_WEIGHTS or DECODES) and not WAITS_LATE:
                 wait_for_dots(CAPS)
         elif not TILE.RESCALE_ACC:
             x_scale = _x_group_scale(x, x_row, row_mask, k, MAINLOOP)
@@ -104,10 +110,10 @@ def accumulate(
             w_scale = _w_group_scale(w, work.expert, n, next_k, size, FORMAT, TILE)
             x_top_scale = tl.maximum(x_top_scale, x_scale)
             x_scale = tl.maximum(x_scale, x_top_scale / SCALE_RANGE)
-            x_ratio, w_ratio = x_unit / x_scale, w_unit / w_scale
+            x_ratio, w_ratio = scale_ratio(x_unit, x_scale, CAPS), scale_ratio(w_unit, w_scale, CAPS)
             x_unit, w_unit = x_scale, w_scale
             # Under an `if`, the wait for the tensor cores comes last, and the rest of the step runs beside them.
-            if FORMAT.word_layout != "plain" or TILE.N_TILES_PER_CTA > 1 or step + 1 < work.k_steps:
+            if DECODES or TILE.N_TILES_PER_CTA > 1 or step + 1 < work.k_steps:
                 acc *= _scale_tile(x_ratio, w_ratio, FORMAT, TILE, MAINLOOP)
 
     if SCALES_IN_LOOP and TILE.RESCALE_ACC:
