@@ -13,6 +13,10 @@ from moeq.errors import MoeqError, OutOfMemory, RunError, is_out_of_memory
 from moeq.version import __version__
 
 COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "plan": (
+        look.plan,
+        ["Qwen/Qwen3-30B-A3B --gpu h100", "Qwen/Qwen3-30B-A3B --gpu a100 --gpu mi300x --gpus 2 --context 8192"],
+    ),
     "inspect": (look.inspect, ["Qwen/Qwen3-30B-A3B"]),
     "quantize": (
         write.quantize,

@@ -78,7 +78,7 @@ def test_shell_completion(typed, offered, capsys, monkeypatch):
     assert offered in run_moeq(capsys)[1].split()
 
 
-@pytest.mark.parametrize("name", ["inspect", "quantize", "convert", "verify", "compare", "tune", "upload"])
+@pytest.mark.parametrize("name", ["plan", "inspect", "quantize", "convert", "verify", "compare", "tune", "upload"])
 def test_keywords_are_the_flags(name):
     command, function = (inspect.signature(one).parameters for one in (cli.COMMANDS[name][0], getattr(moeq, name)))
     assert command.keys() - {"as_json"} == function.keys()

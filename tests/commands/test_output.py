@@ -1,5 +1,7 @@
 """An ordinary run prints at most 16 lines that fit a terminal, and says each thing once."""
 
+import shlex
+
 import pytest
 
 import moeq
@@ -71,6 +73,16 @@ def test_a_run_ends_with_the_command_that_serves_its_output(printed_by, command,
 )
 def test_the_other_commands_are_as_short(printed_by, command):
     assert printed_by(command)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "rtx4090", "mi300x"])
+def test_plan_and_quantize_print_one_serve_command(root, gpu, capsys, monkeypatch):
+    monkeypatch.chdir(root)
+    lines = run_moeq(capsys, "plan", "model", "--gpu", gpu, "--gpus", 2, "--context", 256)[1].splitlines()
+    at = next(number for number, line in enumerate(lines) if "moeq quantize" in line)
+    code, printed, errors = run_moeq(capsys, *shlex.split(lines[at])[2:], "--dry-run")
+    assert code == 0 and not errors
+    assert shlex.split(lines[at + 1], comments=True) == [*printed.splitlines()[-1].split(), "--max-model-len", "256"]
 
 
 def test_inspect_names_the_flag_without_which_an_engine_is_wrong(tmp_path, capsys):
