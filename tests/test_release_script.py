@@ -1,7 +1,6 @@
 """The manual's release script, run by sh against the stand-in Hub."""
 
 import json
-import re
 import shlex
 import shutil
 import subprocess
@@ -11,10 +10,11 @@ import pytest
 import torch
 
 from tests.support.command import run_moeq
+from tests.support.manual import code_blocks
 from tests.support.models import tiny_model
 from tests.support.stand_in_hub import stand_in_hub
 
-SCRIPT = re.search(r"```sh\n(.*?)```", (Path(__file__).parents[1] / "docs/release.md").read_text("utf-8"), re.DOTALL)[1]
+SCRIPT = next(block for block in code_blocks("docs/release.md", "sh") if block.startswith("#!"))
 ASK_THE_TEST = 'moeq() { printf "\'%s\' " "$@"; echo; read -r status; return "$status"; }\n'
 """Each command is run in the test's own process, which has torch loaded, and its exit status goes back to the shell."""
 REPO = "team/quantized"

@@ -55,9 +55,24 @@ class FusedMoE(MoELayer):
     ) -> "FusedMoE":
         """Load one MoE layer from a folder or a Hub id, in any format and layout. Only that layer's bytes are read.
 
-        The device defaults to the GPU, if there is one. With a `scheme`, 16-bit routed experts are quantized by RTN as
-        they are read. `routed_only` is for an engine that has its own router and shared experts. The keywords from `tp`
-        on share the layer out among ranks, as docs/parallel.md describes.
+        layer             the decoder layer, counted from 0
+        device            by default the current GPU, if there is one
+        backend           "auto", "torch", "triton", "cpu" or "aiter"
+        revision          a branch, tag or commit on the Hub
+        scheme            quantizes 16-bit routed experts by nearest rounding as they are read
+        group_size        with `scheme`, as in `from_tensors`
+        input_scales      with `scheme`, as in `from_tensors`
+        count_tokens      keeps each expert's number of tokens in `expert_counts`
+        routing_function  maps (x, logits) to (ids, weights), in place of the router's choice
+        routed_only       loads no router and no shared expert, for an engine that has its own
+        tp, ep            the tensor-parallel and expert-parallel sizes, whose product is the number of ranks
+        dispatch          how tokens move: "all-reduce" (the default), "all-gather", "all-to-all" or "masked"
+        capacity          for "masked", the most tokens that one rank sends to another
+        placement         the experts of each expert-parallel rank, such as `moeq.balance` gives
+        group             the process group, if not the default one
+        reduce_results    if False, each rank returns its own part of the output, for the caller to add up
+        rank              with `reduce_results=False`, this rank's number, in place of a process group
+        cut_shared        cuts the shared expert's channels among all ranks
         """
         checkpoint = _opened(path, revision)
         if checkpoint.family and checkpoint.family.output_norm:
@@ -131,7 +146,13 @@ class FusedMoE(MoELayer):
     ) -> "FusedMoE":
         """Build a layer from float weights, on their device: gate and up [E, I, H], and down [E, H, I].
 
-        They are quantized by RTN if a `scheme` is named. `options` are the fields of `LayerOptions`.
+        gate           None for experts with no gate, whose activation is applied to up
+        biases         of gate, up and down
+        scheme         quantizes the weights by nearest rounding; without it they stay as they are
+        group_size     the weights in a row that share a scale, or 0 for the whole row
+        input_scales   static scales of x and of down's input: two numbers, or two tensors [E] of each expert's own
+        smooth_scales  factors on each expert's x [E, H] and on its down's input [E, I], or None for either
+        options        the fields of `LayerOptions`: the activation, router, shared expert and backend
         """
         layer = LayerOptions(**options)
         chosen = chosen_scheme(scheme, group_size, input_scales)
@@ -156,7 +177,13 @@ class FusedMoE(MoELayer):
     ) -> "FusedMoE":
         """Build a layer from codes and scales in plain order, on their device: w13 [E, 2I, H] and w2 [E, H, I].
 
-        The gate's rows come first, and nothing is rounded. `options` are the fields of `LayerOptions`.
+        Nothing is rounded. The other keywords are those of `from_tensors`.
+
+        w13, w2              codes in their own dtype or uint8, gate's rows first; the first of two is the low nibble
+        w13_scale, w2_scale  [E, row blocks, column blocks], as floats, or as uint8 for E8M0 and E4M3
+        global_scales        for NVFP4: w13's [E] or [E, 2], and w2's [E]
+        biases               w13's [E, 2I] and w2's [E, H]
+        smooth_scales        as in `from_tensors`, for weights that are already divided by them
         """
         layer = LayerOptions(**options)
         chosen = chosen_scheme(scheme, group_size, input_scales)

@@ -16,7 +16,24 @@ from moeq.runtime.router import Router
 
 @dataclass(frozen=True, kw_only=True)
 class LayerOptions:
-    """A layer's activation, router, shared expert and backend. docs/fused-moe.md describes each field."""
+    """The keywords of `from_tensors` and `from_quantized` for the activation, router, shared expert and backend.
+
+    activation                  "silu", "gelu", "gelu_tanh", "relu", "relu2" or "situ"
+    alpha, limit, up_offset     clamped SwiGLU; gpt-oss has 1.702, 7 and 1
+    top_k                       the experts for each token; without it the layer has no router
+    router_weight, router_bias  [E, H] and [E]; without a weight, pass the logits to each call
+    correction_bias             [E], added to the scores only to choose the experts
+    scoring                     "softmax", "sigmoid" or "sqrtsoftplus"
+    renormalize, routed_scale   whether the chosen weights are made to add up to 1, and a factor on them
+    groups, top_groups          grouped top-k; a group ranks by its best expert, or with `correction_bias` its best two
+    weight_on_input             weights each expert's input and not its output, as Llama-4 does
+    routing_function            maps (x, logits) to (ids, weights), in place of the router's choice
+    shared, shared_gate         a shared expert's gate, up and down, and a sigmoid gate [1, H] on its output
+    quantize_shared             gives the shared expert the routed ones' scheme
+    expert_map                  each expert's place in these tensors, or -1 where it is absent
+    count_tokens                keeps each expert's number of tokens in `expert_counts`
+    backend                     "auto", "torch", "triton", "cpu" or "aiter"
+    """
 
     activation: str = "silu"
     alpha: float = 1.0

@@ -1,4 +1,4 @@
-"""The real granite, made and served as the README's first example does it."""
+"""The real granite in vLLM: kernel-ready, and as the README makes it."""
 
 import json
 import os
@@ -18,10 +18,14 @@ from moeq.checkpoint.reader import Checkpoint
 from moeq.modeling.text.files import VERIFY_TEXT
 from moeq.modeling.text.tokenizer import load_tokenizer
 from moeq.modeling.text.windows import token_windows
+from tests.support.command import run_moeq
+from tests.support.manual import code_blocks, commands
 from tests.support.vllm_cpu import SMALL, SMALL_CACHE, engine
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 384
+README = {words[1]: words for words in commands("README.md")}
+"""Each command by its second word."""
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +47,26 @@ def test_its_kl_in_vllm_is_what_verify_finds(out):
     assert served == pytest.approx(verified, rel=0.1)
 
 
+def test_the_readme_shows_what_plan_prints(capsys):
+    _, printed, _ = run_moeq(capsys, *README["plan"][1:])
+    (table,) = code_blocks("README.md", "text")
+    for row in table.splitlines():
+        assert row[: table.index("disk")] in printed  # that column depends on what is cached
+    assert " ".join(README["quantize"][:-1]) in printed and " ".join(README["serve"][3:]) in printed
+
+
+@pytest.fixture(params=["kernel-ready", "readme"])
+def served(request, tmp_path, monkeypatch, capsys):
+    """A checkpoint and its flags. vLLM's own FP8 kernels are compiled, so moeq's stand in for them."""
+    if request.param == "kernel-ready":
+        return [request.getfixturevalue("out")]
+    monkeypatch.chdir(tmp_path)
+    assert run_moeq(capsys, *README["quantize"][1:])[0] == 0
+    return [tmp_path / README["serve"][2], "--quantization", "moeq"]
+
+
 @pytest.fixture
-def server(out, tmp_path):
+def server(served, tmp_path):
     """The address of `vllm serve`, whose processes find the stand-ins for compiled ops as one more plug-in."""
     (tmp_path / "stand_ins-0.dist-info").mkdir()
     entry_point = "[vllm.general_plugins]\nstand_ins = tests.support.vllm_cpu:install"
@@ -54,7 +76,7 @@ def server(out, tmp_path):
         port = free.getsockname()[1]
     options = SMALL | SMALL_CACHE | {"host": "127.0.0.1", "port": port, "served_model_name": "out"}
     (tmp_path / "small.yaml").write_text(json.dumps(options))
-    serve = ["vllm.entrypoints.cli.main", "serve", out, "--enforce-eager", "--config", tmp_path / "small.yaml"]
+    serve = ["vllm.entrypoints.cli.main", "serve", *served, "--enforce-eager", "--config", tmp_path / "small.yaml"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     with (tmp_path / "log").open("w") as log:
