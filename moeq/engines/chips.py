@@ -1,5 +1,7 @@
 """The generations of chips that the support table tells apart, and the names that lead to them."""
 
+from dataclasses import replace
+
 from moeq.engines.gpus import GPUS, Gpu, find_gpu, squeezed, with_memory_of
 from moeq.errors import InvalidArgument, MoeqError, suggestion
 from moeq.formats.elements import E2M1, E4M3, INT8, ElementType
@@ -92,13 +94,17 @@ def kernel_target_named(name: str) -> Target:
 
 
 def gpu_named(name: str) -> Gpu:
-    """Return the GPU that a user's text names. A generation or a target stands for its most usual GPU."""
+    """Return the GPU that a user's text names.
+
+    A generation or a target stands for its most usual GPU, or with a memory size for a card that is not listed.
+    """
     if gpu := find_gpu(name):
         return gpu
     chips = _find_chips(name)
     for gpu in GPUS.values():
         if gpu.chip in chips:
-            return with_memory_of(name, gpu)
+            sized = with_memory_of(name, gpu)
+            return gpu if sized is gpu else replace(sized, label=CHIPS[gpu.chip])
     raise _unknown("GPU", name, list(GPUS))
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import mode
 from typing import Self
 
@@ -61,9 +62,10 @@ class Output:
         return READ_FORMATS[self.traits.format].kernel_ready
 
     def folder(self, source: Checkpoint) -> str:
-        """Return the name of the folder that the command writes."""
+        """Return the folder that the command writes: one here, or beside the source if here is inside it."""
         suffix = self.scheme.name if "scheme" in self.flags else self.flags.get("engine", self.flags["target"])
-        return f"{source.location.name}-{suffix}".lstrip("-")
+        name = f"{source.location.name}-{suffix}".lstrip("-")
+        return str(source.folder.parent / name) if Path.cwd().is_relative_to(source.folder) else name
 
     def command(self, source: Checkpoint, model: str, revision: str | None) -> str | None:
         """Return the shell command that writes the checkpoint from `model`, or None for the source itself."""

@@ -50,7 +50,7 @@ class ModelWeights:
         self.config = attention_config(source.config)
         self._stack = source.layers[0].decoder_prefix.rstrip(".0123456789")
         self.top_k = {
-            layer.name: layer_config(source.config, layer.index).get("num_experts_per_tok") or layer.shape.count
+            layer.name: layer_config(source.config, layer.index).integer("num_experts_per_tok", layer.shape.count)
             for layer in source.layers
             if self._is_loaded(layer.name)
         }

@@ -21,7 +21,7 @@ from moeq.formats.targets import TARGETS
         ("NVIDIA GeForce RTX 4090", "RTX 4090 24 GB", "ada"),
         ("4090 48 GB", "RTX 4090 48 GB", "ada"),
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada 48 GB", "ada"),
-        ("sm_89-20gb", "L40S 20 GB", "ada"),
+        ("sm_89-20gb", "Ada 20 GB", "ada"),
         ("NVIDIA H100 80GB HBM3", "H100 80 GB", "hopper"),
         ("H100-NVL", "H100 NVL 94 GB", "hopper"),
         ("h200", "H200 141 GB", "hopper"),

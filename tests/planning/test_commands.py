@@ -49,7 +49,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def summary_of(capsys, choice, *more):
     status, out, err = run_moeq(capsys, *shlex.split(choice["command"])[1:], "--json", *more)
     assert status == 0, (choice["command"], out, err)
-    return json.loads(out)
+    return json.loads(out) | {"warnings": err}
 
 
 def assert_as_planned(choice, summary):
@@ -65,7 +65,8 @@ def assert_as_planned(choice, summary):
 def dry_run_all(capsys, result):
     for choice in result["choices"]:
         if choice["command"]:
-            assert_as_planned(choice, summary_of(capsys, choice, "--dry-run"))
+            assert_as_planned(choice, summary := summary_of(capsys, choice, "--dry-run"))
+            assert "Better:" not in summary["warnings"] or choice is not result["choices"][0]
 
 
 @pytest.fixture
@@ -95,6 +96,12 @@ def test_so_are_the_commands_that_quantize_more_than_the_experts(headers_of, cap
     result = moeq.plan(source, **small)
     assert max(len(choice["extras"]) for choice in result["choices"]) == extras
     dry_run_all(capsys, result)
+
+
+def test_the_output_is_never_inside_the_source(tiny, capsys, monkeypatch):
+    monkeypatch.chdir(tiny)
+    choice = moeq.plan(".", gpu="sm89-20gb")["choices"][0]
+    assert summary_of(capsys, choice, "--dry-run")["output"] == f"{tiny}-{choice['scheme']}"
 
 
 def test_the_files_that_are_written_have_that_size_and_verify(tmp_path, capsys):

@@ -89,6 +89,13 @@ def test_memory_is_not_the_disk_where_an_engine_widens(headers_of):
     assert choice["weight_bytes"] == unquantized(source)["weight_bytes"] > choice["checkpoint_bytes"]
 
 
+def test_codes_that_are_stored_in_bytes_count_as_packed(tiny, tmp_path):
+    summary = moeq.quantize(tiny, tmp_path / "out", scheme="w4a8", group_size=0, format="compressed-tensors")
+    choice = by_scheme(tmp_path / "out", gpu="910b")["w4a8"]
+    assert choice["command"] is None
+    assert choice["checkpoint_bytes"] - choice["weight_bytes"] == pytest.approx(summary["expert_weights"] / 2, 0.03)
+
+
 def test_the_longest_context_fits_and_one_more_token_does_not(headers_of):
     source = headers_of("qwen3", layers=2, experts=8)
     most = unquantized(source, gpu="l4")["max_context"]

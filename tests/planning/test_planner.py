@@ -11,6 +11,7 @@ from moeq.display.plan import plan_text
 from moeq.engines.gpus import GPUS
 from moeq.formats.schemes import SCHEMES
 from moeq.planning.loss import EXTRA_KL, GPTQ_KL, NEAREST_KL
+from tests.support.large_models import qwen3, write_headers
 from tests.support.models import MODEL_TYPES, tiny_model
 from tests.support.stand_in_hub import stand_in_hub
 
@@ -142,6 +143,13 @@ def test_the_served_context_is_within_the_model_s_limit(small):
 def test_bad_flags_are_refused(small, flags, words):
     with pytest.raises(moeq.MoeqError, match=words):
         moeq.plan(small, **flags)
+
+
+@pytest.mark.parametrize("top_k", ["2", 1.5, {}])
+def test_a_damaged_config_is_refused(tmp_path, top_k):
+    config, shapes = qwen3(layers=1, experts=8)
+    with pytest.raises(moeq.MoeqError, match="num_experts_per_tok"):
+        moeq.plan(write_headers(tmp_path, config | {"num_experts_per_tok": top_k}, shapes), gpu="h100")
 
 
 def test_the_losses_are_those_that_were_measured():
