@@ -27,11 +27,12 @@ def _shown(result: Result) -> list[Result]:
 
 
 def _heading(result: Result) -> str:
-    hardware = " or ".join(f"{result['gpus']} x {one['gpu']} with {one['engine']}" for one in result["hardware"])
+    first, *others = (f"{result['gpus']} x {one['gpu']} with {one['engine']}" for one in result["hardware"])
     room = " and ".join(size_text(one["room_bytes"]) for one in result["hardware"])
     return "\n".join(
         [
-            wrapped(f"{result['model']} ({size_text(result['source_bytes'])}) on {hardware}"),
+            wrapped(f"{result['model']} ({size_text(result['source_bytes'])}) on {first}"),
+            *(f"  and on {other}" for other in others),
             wrapped(f"Each GPU has {room} for weights and a KV cache of {result['context']:,} tokens."),
         ]
     )

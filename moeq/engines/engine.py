@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 
 from moeq.engines.cache_support import CacheSupport
 from moeq.engines.known_bug import KnownBug
@@ -111,7 +112,7 @@ class Engine:
     edit_config: Callable[[Json], Json] | None = None
     """The change to config.json without which the engine does not load a checkpoint. It is idempotent."""
 
-    @property
+    @cached_property
     def formats(self) -> list[str]:
         """The standard formats that the engine has a row for, in the order of its rows."""
         return list(dict.fromkeys(row.format for row in self.rows if not FORMATS[row.format].kernel_ready))
@@ -140,7 +141,7 @@ class Engine:
 
     def row_for(self, traits: CheckpointTraits, chip: str, scheme: Scheme) -> Support | None:
         """Return the row by which the engine loads a checkpoint's layers of `scheme` as they are, if it has one."""
-        return next((row for row in self.rows_for(traits, chip) if row.variant(scheme) == scheme), None)
+        return _row_taking(scheme, self.rows_for(traits, chip))
 
     def linear_row_for(
         self, traits: CheckpointTraits, chip: str, scheme: Scheme, role: Role | None = None
@@ -158,7 +159,7 @@ class Engine:
         for scheme, shape in traits.layers:
             if not scheme.quantized and traits.format in self.partial_formats:
                 continue
-            row = self.row_for(traits, chip, scheme)
+            row = _row_taking(scheme, rows)
             if row is None and rows and not scheme.quantized:
                 return Match(reason=f"no layer can stay unquantized in format {traits.format}")
             if row is None:
@@ -226,3 +227,7 @@ class Engine:
             if size and size % (tp * scheme.weights.block[0]):
                 return f"each rank would have {size / tp:g} of the {size} channels of {module}, which splits a block"
         return None
+
+
+def _row_taking(scheme: Scheme, rows: Iterable[Support]) -> Support | None:
+    return next((row for row in rows if row.variant(scheme) == scheme), None)
