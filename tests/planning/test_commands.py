@@ -104,6 +104,13 @@ def test_the_output_is_never_inside_the_source(tiny, capsys, monkeypatch):
     assert summary_of(capsys, choice, "--dry-run")["output"] == f"{tiny}-{choice['scheme']}"
 
 
+def test_a_calibrated_command_runs(tmp_path, capsys):
+    tiny_model("qwen3_moe", "model", hidden=256, intermediate=256, experts=4, layers=1, tokenizer=True)
+    choice = next(choice for choice in moeq.plan("model", gpu="b200")["choices"] if choice["scheme"] == "nvfp4")
+    summary = summary_of(capsys, choice, "--calibration-tokens", "1024")
+    assert summary["method"] == "gptq" and moeq.verify(summary["output"], quick=True)["passed"]
+
+
 def test_the_files_that_are_written_have_that_size_and_verify(tmp_path, capsys):
     tiny_model("qwen3_moe", tmp_path / "it's a model", hidden=256, intermediate=512, experts=4, layers=1)
     choices = {choice["scheme"]: choice for choice in moeq.plan("it's a model", gpu="mi355x")["choices"]}
