@@ -89,7 +89,6 @@ SGLANG = Engine(
         flag="--kv-cache-dtype fp8_e4m3",
         scales_in=(CT, "fp8", "modelopt", "quark"),
         latent_in=("modelopt",),
-        frees_windows=True,
     ),
     rows=[
         *rows("bf16", "plain", NVIDIA + AMD + CPU),
