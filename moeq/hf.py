@@ -11,7 +11,7 @@ import runpy
 import sys
 from importlib.util import find_spec
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
 
 from moeq.integrations import from_pretrained as _wrappers
@@ -19,7 +19,7 @@ from moeq.integrations import from_pretrained as _wrappers
 __all__: list[str] = []
 
 PreTrainedModel.from_pretrained = classmethod(_wrappers.from_pretrained)
-PreTrainedConfig.get_config_dict = classmethod(_wrappers.get_config_dict)
+AutoConfig.from_pretrained = classmethod(_wrappers.auto_config)
 AutoQuantizationConfig.from_dict = classmethod(_wrappers.parse_quantization)
 
 if __name__ == "__main__":

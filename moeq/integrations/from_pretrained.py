@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.quantizers import AutoQuantizationConfig
 
 from moeq.checkpoint.documents import read_json
@@ -23,7 +23,7 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "t
 LOADER_OPTIONS = ("dtype", "torch_dtype", "trust_remote_code", "attn_implementation")
 """The options of `from_pretrained` that the model's loader needs, even if the config takes them too."""
 
-_stock_get_config_dict = PreTrainedConfig.get_config_dict.__func__
+_stock_auto_config = AutoConfig.from_pretrained.__func__
 _stock_parse_quantization = AutoQuantizationConfig.from_dict.__func__
 
 
@@ -35,14 +35,15 @@ class _OwnQuantization(dict[str, Any]):
     """
 
 
-@functools.wraps(_stock_get_config_dict)
-def get_config_dict(cls: Any, pretrained_model_name_or_path: Any, **options: Any) -> tuple[Json, Json]:
-    """Read a config.json as transformers does, and mark its `quantization_config` if moeq wrote it."""
-    config, unused = _stock_get_config_dict(cls, pretrained_model_name_or_path, **options)
-    quantization = config.get("quantization_config")
+@functools.wraps(_stock_auto_config)
+def auto_config(cls: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    """Read a config as `AutoConfig` does, and mark its `quantization_config` if moeq wrote it."""
+    found = _stock_auto_config(cls, pretrained_model_name_or_path, **options)
+    config = found[0] if isinstance(found, tuple) else found
+    quantization = getattr(config, "quantization_config", None)
     if isinstance(quantization, dict) and _config_if_ours(os.fspath(pretrained_model_name_or_path), options):
-        config["quantization_config"] = _OwnQuantization(quantization)
-    return config, unused
+        config.quantization_config = _OwnQuantization(quantization)
+    return found
 
 
 @functools.wraps(_stock_parse_quantization)
@@ -60,12 +61,13 @@ def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **
     checkpoint = None if name is None else _open_if_ours(os.fspath(name), options)
     if checkpoint is None:
         return stock_from_pretrained(cls, name, *args, **options)
-    asked = options.pop("quantization_config", None)
-    if asked is not None and not _says_the_same(asked, checkpoint.config.get("quantization_config") or {}):
-        raise MoeqError(f"{name} is already quantized, and not as this quantization_config says. Leave it out.")
-    config = options.pop("config", None)
+    asked, config = options.pop("quantization_config", None), options.pop("config", None)
     if not isinstance(config, PreTrainedConfig):
         config, options = _read_config(cls, config or checkpoint.folder, options)
+    # A config class may add keys to what config.json has.
+    own = checkpoint.config.get("quantization_config"), getattr(config, "quantization_config", None)
+    if asked is not None and not any(_says_the_same(asked, one) for one in own if isinstance(one, dict)):
+        raise MoeqError(f"{name} is already quantized, and not as this quantization_config says. Leave it out.")
     loaded = load_pretrained(cls, checkpoint, config, *args, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = os.fspath(name)
@@ -78,7 +80,7 @@ def _says_the_same(asked: Any, declared: Json) -> bool:
         return asked == declared
     if asked.quant_method != declared.get("quant_method"):
         return False
-    return asked.to_dict() == AutoQuantizationConfig.from_dict(declared).to_dict()
+    return asked.to_dict() == _stock_parse_quantization(AutoQuantizationConfig, declared).to_dict()
 
 
 def _read_config(cls: Any, path: str | Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moeq
 import moeq.hf
+from moeq.checkpoint.reader import Checkpoint
+from moeq.formats.checkpoints.registry import FORMATS
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.interop
@@ -22,6 +24,22 @@ QUESTIONS = [  # model-written
     {"question": "Ice melts into", "choices": ["sand", "water"], "answer": 1},
     {"question": "A router sends each token to", "choices": ["a few experts", "the post office"], "answer": 0},
 ]
+CALIBRATED = {"calibration": "default", "calibration_tokens": 256, "method": "nearest"}
+OUTPUTS = {
+    "compressed-tensors": ("qwen3_5_moe", {"scheme": "w4a16"}),
+    "deepseek-v4": ("deepseek_v4", {"scheme": "mxfp4-a8"}),
+    "fastdeploy": ("ernie4_5_moe", {"scheme": "w4a8-fp8", "tp": 2}),
+    "fp8": ("qwen3_moe", {"scheme": "fp8-block", "dense": "fp8-block"}),
+    "modelopt": ("qwen3_moe", {"scheme": "nvfp4", "kv_cache": "fp8", **CALIBRATED}),
+    "modelslim": ("qwen3_moe", {"scheme": "w8a8"}),
+    "moeq": ("granitemoe", {"scheme": "bf16", "target": "rocm", "format": None}),
+    "mxfp4": ("gpt_oss", {"scheme": "mxfp4"}),
+    "plain": ("granitemoe", {"scheme": "bf16", "format": None}),
+    "quark": ("qwen3_moe", {"scheme": "mxfp4"}),
+    "quark-gpt-oss": ("gpt_oss", {"scheme": "mxfp4-a8", "static_activations": True, **CALIBRATED}),
+    "w4afp8": ("qwen3_moe", {"scheme": "w4a8-fp8", **CALIBRATED}),
+}
+"""A model type and flags for each format."""
 FLOAT32 = 1e-4  # of a log-likelihood, from sums in another order
 
 
@@ -99,18 +117,11 @@ def test_the_documented_command_scores_the_decoded_weights(source, tasks, tmp_pa
     assert found != pytest.approx(log_likelihoods(source), abs=100 * FLOAT32)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "format"),
-    [
-        ("w4a16", "compressed-tensors"),
-        ("fp8-block", "fp8"),
-        ("nvfp4", "modelopt"),
-        ("mxfp4", "quark"),
-        ("w8a8", "modelslim"),
-        ("w4a8-fp8", "w4afp8"),
-    ],
-)
-def test_it_scores_an_engines_format_as_a_plain_forward_does(scheme, format, source, tasks, tmp_path):
-    calibration = {"calibration": "default", "calibration_tokens": 256} if scheme in ("nvfp4", "w4a8-fp8") else {}
-    moeq.quantize(source, tmp_path / "out", scheme=scheme, format=format, **calibration)
-    assert harness_scores(tmp_path / "out", tasks) == pytest.approx(log_likelihoods(tmp_path / "out"), abs=FLOAT32)
+@pytest.mark.parametrize("format", FORMATS)
+def test_it_scores_every_format_as_a_plain_forward_does(format, tasks, tmp_path):
+    model_type, flags = OUTPUTS[format]
+    source, out = tmp_path / "source", tmp_path / "out"
+    tiny_model(model_type, source, hidden=128, intermediate=256, experts=4, tokenizer=True)
+    moeq.quantize(source, out, **{"format": format} | flags)
+    assert Checkpoint.open(out).format.name == format
+    assert harness_scores(out, tasks) == pytest.approx(log_likelihoods(out), abs=FLOAT32)
