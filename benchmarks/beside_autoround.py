@@ -84,10 +84,11 @@ def main():
         "moeq, GPTQ": lambda index: load_experts(calibrated, calibrated.layer(index)),
         "AutoRound": lambda index: peers_experts(theirs, index),
     }
-    print("\n| Method | KL |\n|---|--:|")
+    print("\n| Method | KL | In each window |\n|---|--:|---|")
     for name, experts_of in methods.items():
         kl = kl_with(source, {index: experts_of(index) for index in layers}, windows, expected)
-        print(f"| {name} | {kl.mean():.5f} ± {standard_error(kl):.5f} |", flush=True)
+        by_window = " ".join(f"{one:.4f}" for one in kl.view(len(windows), -1).mean(1))
+        print(f"| {name} | {kl.mean():.5f} ± {standard_error(kl):.5f} | {by_window} |", flush=True)
 
 
 if __name__ == "__main__":
