@@ -161,7 +161,7 @@ def assert_close(result, expected, unrounded=None, bound=BOUND):
     """Bound each token's error, and their mean. `unrounded` is what is expected if activations are not quantized.
 
     The backends also differ by up to four roundings to x's type, which at random come to less than one step of it.
-    Two valid roundings of a token can lie on opposite sides of `unrounded`, so a token need be near only one of the two.
+    Two valid roundings of a token can lie on opposite sides of `unrounded`, so it need be near only one of the two.
     """
     step = torch.finfo(expected.dtype).eps
     noise = torch.zeros(1) if unrounded is None else errors(unrounded, expected)

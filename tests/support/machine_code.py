@@ -43,6 +43,11 @@ def overwritten_operands(listing):
     return sorted(found)
 
 
+def is_serialised(listing):
+    """Return whether the warps wait for every one of Hopper's matrix products before they start the next."""
+    return "GMMAGMMA" not in "".join(re.findall(r"GMMA|gsb0, 0x0", listing))
+
+
 def compile_without_launching(current_target):
     """Make every launch in this process only compile its kernel, and return the list that the kernels will go to.
 
@@ -111,6 +116,7 @@ def main(capability, layers):
         listings = [subprocess.check_output([disassembler, "-c", cubin], text=True) for cubin in cubins]
         found = {
             "multiplies": [sorted(set(re.findall(r"\b[HQI]G?MMA\b", listing))) for listing in listings],
+            "serialised": [is_serialised(listing) for listing in listings if "GMMA" in listing],
             "races": [overwritten_operands(listing) for listing in listings],
             "shared_kibibytes": max(kernel.metadata.shared for kernel in matmuls) / 1024,
         }

@@ -32,7 +32,7 @@ def layer_info(word_layout, weight_bits, scale_type, operand, num_experts, w13_n
     return LayerInfo(w13, w2, num_experts, Activation(), gated=True, quant=None, hadamard_size=0)
 
 
-@pytest.mark.parametrize("scheme", ["bf16", "fp8-block", "w4a8-fp8"])
+@pytest.mark.parametrize("scheme", ["bf16", "fp8-block", "w4a8-fp8", "w4a16"])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_option(option, scheme, monkeypatch):
     tile, others, tokens = OPTIONS[option]

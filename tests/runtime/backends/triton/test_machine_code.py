@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from tests.support.machine_code import overwritten_operands
+from tests.support.machine_code import is_serialised, overwritten_operands
 
 LAYERS = {  # scheme: tokens, and the instruction that must multiply
     90: {
         "mxfp4": (4096, "HGMMA"),
+        "w4a16": (16384, "HGMMA"),
         "w4a8-fp8": (1, "QGMMA"),
         "w8a8": (1, "IGMMA"),
         "fp8-static+codes": (1, "QGMMA"),
@@ -35,6 +36,7 @@ def test_compiled_matmuls(capability, pytestconfig):
     for (_, multiply), found in zip(layers.values(), compiled(pytestconfig.rootpath, capability, jobs), strict=True):
         assert found["multiplies"] == [[multiply], [multiply]]
         assert found["races"] == [[], []]
+        assert not any(found["serialised"])
         assert found["shared_kibibytes"] <= room
 
 
@@ -47,7 +49,7 @@ def test_tiles_are_cut_to_the_shared_memory_that_the_compiler_counts(pytestconfi
 
 
 @pytest.mark.parametrize(("pending", "found"), [(0, []), (1, ["HMUL2.BF16_V2 R9, R20, R21"])])
-def test_a_planted_race_is_found(pending, found):
+def test_a_planted_race_or_wait_is_found(pending, found):
     loop = f"""
 .L_x_0:
     /*0000*/ HMUL2.BF16_V2 R9, R20, R21 ;
@@ -57,3 +59,4 @@ def test_a_planted_race_is_found(pending, found):
     /*0040*/ EXIT ;
 """
     assert overwritten_operands(loop) == found
+    assert is_serialised(2 * loop) == (pending == 0)
