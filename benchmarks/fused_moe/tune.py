@@ -1,4 +1,4 @@
-"""Search for the configs in moeq/runtime/backends/triton/configs/h100.json, on an H100, as `moeq tune` does.
+"""Search for the configs in moeq/runtime/backends/triton/configs/hopper.json, on a Hopper GPU, as `moeq tune` does.
 
     python -m benchmarks.fused_moe.tune OUT.json [--seconds 600] [--only REGEX]
 

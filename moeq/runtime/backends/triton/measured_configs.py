@@ -21,7 +21,7 @@ from moeq.version import __version__
 
 log = logging.getLogger("moeq")
 
-SHIPPED_FILES = {"sm_90": Path(__file__).parent / "configs" / "h100.json"}
+SHIPPED_FILES = {"sm_90": Path(__file__).parent / "configs" / "hopper.json"}
 """The package's file for each architecture, which benchmarks/fused_moe/tune.py writes."""
 SHIPPED_FROM, SHIPPED_UP_TO = 0.7, 1.2
 """The range in which one of its configs is used, in multiples of the number of slots that it was measured at."""
