@@ -28,11 +28,17 @@ WINDOW_TOKENS = 256
 
 
 def allocate_bits(
-    source: Checkpoint, candidates: Mapping[Scheme, Scheme], bits: float, texts: CalibrationSet, device: str
+    source: Checkpoint,
+    candidates: Mapping[Scheme, Scheme],
+    bits: float,
+    method: str,
+    texts: CalibrationSet,
+    device: str,
 ) -> dict[int, Scheme]:
     """Return a scheme for each MoE layer, by its index, with a mean of at most `bits` per weight, scales included.
 
-    `candidates` go from narrow to wide, and each has the scheme that it would be served in.
+    `candidates` go from narrow to wide, and each has the scheme that it would be served in. Costs are measured by
+    RTN. For GPTQ they leave out the errors at first tokens: sinks are so alike that it cancels nearly all of those.
     """
     stored = list(candidates)
     sizes = {layer.index: [layer_bits(layer, scheme) for scheme in stored] for layer in source.layers}
@@ -50,7 +56,7 @@ def allocate_bits(
     costs = {}
     with progress_bar("Measuring", sum(map(stored_bytes, source.layers))) as progress:
         through_sinks = sink_costs(model, first_tokens(tokenizer, FIRST_TOKENS, model.vocabulary), quantized)
-        for index, on_text in sensitivities(model, windows, quantized):
+        for index, on_text in sensitivities(model, windows, quantized, first_tokens=method != "gptq"):
             costs[index] = np.add(on_text, through_sinks.get(index, 0.0)).tolist() + exact
             log.debug(f"Layer {index} adds a KL of {on_text} on the text, and {through_sinks.get(index)} by sinks.")
             progress.update(stored_bytes(source.layer(index)))

@@ -30,11 +30,12 @@ class Flow(NamedTuple):
 
 
 def sensitivities(
-    model: LayerwiseModel, windows: Tensor, schemes: Sequence[Scheme]
+    model: LayerwiseModel, windows: Tensor, schemes: Sequence[Scheme], first_tokens: bool = True
 ) -> Iterator[tuple[int, list[float]]]:
     """Yield each MoE layer's index, last first, and the KL per token that RTN to each of `schemes` would add there.
 
-    The backward pass runs each layer again from its saved input, so that only one layer's graph is ever held.
+    Without `first_tokens`, the errors at each window's first token are left out. The backward pass runs each layer
+    again from its saved input, so that only one layer's graph is ever held.
     """
     source, visited = model.checkpoint, []
     with model.start(windows) as forward:
@@ -59,7 +60,9 @@ def sensitivities(
         assert output.grad is not None
         costs, input_flows = _through_experts(source, activations, output.grad, schemes)
         _backward(source, [*flows, *input_flows], _floats(hidden_states))
-        yield activations.layer.index, (costs / (2 * windows.numel())).tolist()
+        by_position = costs.view(len(schemes), *windows.shape, -1).sum((1, 3))
+        counted = by_position if first_tokens else by_position[:, 1:]
+        yield activations.layer.index, (counted.sum(1) / (2 * windows.numel())).tolist()
         later = hidden_states
 
 
@@ -99,7 +102,7 @@ def _probe_logits(model: LayerwiseModel, windows: Tensor, last: HiddenStates) ->
 def _through_experts(
     source: Checkpoint, activations: LayerActivations, gradient: Tensor, schemes: Sequence[Scheme]
 ) -> tuple[Tensor, list[Flow]]:
-    """Return each scheme's sum of (g · e)² over a layer's experts, and the gradients of the experts' inputs.
+    """Return the sums [schemes, T] of (g · e)² over a layer's experts, and the gradients of the experts' inputs.
 
     `gradient` [T, H] is g, at the experts' output. A thread holds only one expert's graph at a time.
     """
@@ -119,14 +122,14 @@ def _through_experts(
         rows, output = rows.detach(), output.detach()
         output_grad = gradient[routed.tokens] * output_weights.detach()
         effects = [((rounded_output(mlp, rows, scheme) - output) * output_grad).sum(1) for scheme in schemes]
-        return torch.stack(effects).double().square().sum(1), x_grad, weights_grad
+        return torch.stack(effects).double().square(), x_grad, weights_grad
 
-    costs = gradient.new_zeros(len(schemes), dtype=torch.float64)
+    costs = gradient.new_zeros(len(schemes), len(gradient), dtype=torch.float64)
     x_grads, weights_grads = torch.zeros_like(activations.x), torch.zeros_like(activations.topk_weights)
     results = map_experts(activations.layer, gradient.device, run, range(len(routed_by_expert)))
     with source.prefetch(source.expert_ranges(activations.layer)):
         for routed, (cost, x_grad, weights_grad) in zip(routed_by_expert, results, strict=True):
-            costs += cost
+            costs.index_add_(1, routed.tokens, cost)
             x_grads.index_add_(0, routed.tokens, x_grad)
             weights_grads[routed] = weights_grad[:, 0]
     return costs, [Flow(activations.x, x_grads), Flow(activations.topk_weights, weights_grads)]

@@ -64,5 +64,5 @@ def _widened_layers(draft: Plan, device: str) -> dict[str, str]:
     assert recipe.bits is not None
     log.info(f"Measuring each layer's sensitivity, to spend {recipe.bits:g} bits per weight.")
     candidates = served_schemes(job, draft.manifest, candidate_schemes(source, recipe))
-    chosen = allocate_bits(source, candidates, recipe.bits, job.calibration_set, device)
+    chosen = allocate_bits(source, candidates, recipe.bits, recipe.chosen_method, job.calibration_set, device)
     return {str(index): scheme.name for index, scheme in chosen.items() if scheme.name != recipe.scheme}

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 import moeq
+from moeq.calibration import bit_allocation
 from moeq.calibration.bit_allocation import allocate_bits, spend
 from moeq.checkpoint.reader import Checkpoint
 from moeq.errors import MoeqError
@@ -44,9 +45,19 @@ def test_the_bits_go_to_the_sensitive_layer_and_into_the_recipe(lopsided, tmp_pa
     assert moeq.inspect(tmp_path / "out")["record"]["recipe"]["layers"] == {"1": "w8a16"}
 
 
+@pytest.mark.parametrize(("method", "widened"), [("nearest", 0), ("gptq", 2)])
+def test_gptq_spends_no_bits_on_an_error_in_first_tokens(method, widened, lopsided, monkeypatch):
+    def sensitivities(model, windows, schemes, first_tokens):
+        return {0: [9.0 if first_tokens else 1.0, 0.0], 1: [2.0, 0.0], 2: [3.0, 0.0]}.items()
+
+    monkeypatch.setattr(bit_allocation, "sensitivities", sensitivities)
+    chosen = allocate_bits(Checkpoint.open(lopsided), CANDIDATES, 6, method, CalibrationSet(tokens=16), "cpu")
+    assert [index for index, scheme in chosen.items() if scheme.name == "w8a16"] == [widened]
+
+
 def test_scales_count_towards_the_bits(lopsided):
     def allocate(bits):
-        return allocate_bits(Checkpoint.open(lopsided), CANDIDATES, bits, CalibrationSet(tokens=16), "cpu")
+        return allocate_bits(Checkpoint.open(lopsided), CANDIDATES, bits, "nearest", CalibrationSet(tokens=16), "cpu")
 
     assert set(allocate(4.25).values()) == {SCHEMES["mxfp4"]}
     assert set(allocate(16).values()) == {SCHEMES["bf16"]}

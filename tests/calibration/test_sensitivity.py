@@ -31,6 +31,21 @@ def test_estimates_equal_the_kl_of_rounding_one_layer_in_transformers(device, tm
         assert estimate == pytest.approx(float((source.exp() * (source - found)).sum(2).mean()), rel=0.15)
 
 
+@torch.no_grad()
+def test_first_tokens_can_be_left_out(tmp_path):
+    # An error in the last layer reaches only its own token's logits.
+    model = tiny_model("qwen3_moe", tmp_path, experts=4, top_k=4, layers=1, dtype=torch.float32)
+    windows, scheme = WINDOWS.view(-1, 4), SCHEMES["w8a16"]
+    experts = model.model.layers[0].mlp.experts.named_parameters("model.layers.0.mlp.experts")
+    changed = {name: dequantize(quantize(weight, scheme.weights)) for name, weight in experts}
+    source = model(windows).logits.double().log_softmax(2)
+    found = torch.func.functional_call(model, changed, windows).logits.double().log_softmax(2)
+    by_position = ((source.exp() * (source - found)).sum((0, 2)) / windows.numel()).tolist()
+    for first_tokens, expected in {True: sum(by_position), False: sum(by_position[1:])}.items():
+        ((_, (estimate,)),) = sensitivities(LayerwiseModel(Checkpoint.open(tmp_path)), windows, [scheme], first_tokens)
+        assert estimate == pytest.approx(expected, rel=0.15)
+
+
 @pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "deepseek_v4", "qwen3_next", "longcat_flash"])
 def test_gradients_reach_every_layer_of_unusual_families(model_type, tmp_path):
     tiny_model(model_type, tmp_path, experts=4)
