@@ -53,8 +53,9 @@ def signature(function: Callable[..., Any]) -> str:
 
 def fields(options: type) -> str:
     """Return a dataclass's fields with their types and defaults."""
-    body = ast.parse(inspect.getsource(options)).body[0].body
-    return "\n".join(ast.unparse(node) for node in body if isinstance(node, ast.AnnAssign))
+    source = inspect.getsource(options)
+    body = ast.parse(source).body[0].body
+    return "\n".join(ast.get_source_segment(source, node) for node in body if isinstance(node, ast.AnnAssign))
 
 
 def methods(layer: type) -> Iterator[tuple[str, Callable[..., Any]]]:
