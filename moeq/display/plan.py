@@ -46,11 +46,12 @@ def _row(number: int, choice: Result, gpus: int) -> Result:
         "": number,
         "scheme": scheme + "".join(f" +{flag.split()[0].removeprefix('--')}" for flag in choice["extras"]),
         "fits": "no" if not choice["fits"] else "yes" if choice["tp"] == gpus else f"on {choice['tp']}",
+        "size": size_text(choice["checkpoint_bytes"]),
         "per GPU": size_text(choice["bytes_per_gpu"]),
         "read/token": size_text(choice["bytes_per_token"]),
         "arithmetic": " / ".join(dict.fromkeys(arithmetic)),
         "KL": f"{max(one['kl'] for one in servings):.3f}",
-        "disk": size_text(choice["disk_bytes"]) if choice["disk_bytes"] else "none",
+        "disk needed": size_text(choice["disk_bytes"]) if choice["disk_bytes"] else "none",
     }
 
 
@@ -78,7 +79,7 @@ def _way_out(result: Result, smallest: Result) -> str:
 
 def _footnotes(result: Result, choices: list[Result]) -> Iterator[str]:
     if any(choice["kl"] for choice in choices):
-        yield f"KL is what {result['kl_measured_on']} lost that way. `moeq verify` measures yours."
+        yield f"KL is what {result['kl_measured_on']} lost that way on wikitext. `moeq verify` measures yours."
     for choice in choices:
         if choice["kl_is_guessed"]:
             yield f"The KL of {choice['scheme']} is a guess: {choice['kl_basis']}."

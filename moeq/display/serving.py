@@ -8,6 +8,13 @@ from moeq.display.text import Result, wrapped
 
 ONLY_MOEQ = "moeq.FusedMoE, and transformers after `import moeq.hf`"
 """What loads every checkpoint that moeq reads."""
+BEST_KNOWN_CARDS = {
+    "Ampere": "Ampere, such as an A100",
+    "Ada": "Ada, such as an RTX 4090 or L40S",
+    "Hopper": "Hopper, such as an H100",
+    "Blackwell": "Blackwell, such as a B200",
+    "SM120": "SM120, such as an RTX 5090",
+}
 NEEDS = re.compile(r"needs -.*")
 """Matches the end of a loader's note, if that names the options without which the engine computes wrongly."""
 
@@ -15,8 +22,9 @@ NEEDS = re.compile(r"needs -.*")
 def serving_lines(result: Result, checkpoint: str) -> list[str]:
     """Return a heading and the command that serves a checkpoint, or else the `convert` that must come first."""
     if loader := result["serve_with"]:
+        where = BEST_KNOWN_CARDS.get(loader["hardware"], loader["hardware"])
         note = f" ({loader['note']})" if loader["note"] else ""
-        return [wrapped(f"Serve it on {loader['hardware']}{note}:"), f"  {command_for(loader['command'], checkpoint)}"]
+        return [wrapped(f"Serve it on {where}{note}:"), f"  {command_for(loader['command'], checkpoint)}"]
     if flags := result["convert_with"]:
         command = convert_command(checkpoint, checkpoint, flags)
         return [f"Convert it for {flags['engine']}, which loses nothing:", f"  {command}"]

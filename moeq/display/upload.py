@@ -9,7 +9,7 @@ from moeq.display.text import Result, counted, size_text
 def upload_text(result: Result) -> str:
     """Return what `moeq upload` prints: what was sent, what was not, and who can see it.
 
-    A dry run also shows each file and the card.
+    A dry run also shows each file, and before all else the card, which is long.
     """
     dry_run = result["dry_run"]
     total = f"{counted(len(result['files']), 'file')}, {size_text(result['bytes'])}"
@@ -25,7 +25,7 @@ def upload_text(result: Result) -> str:
     lines += _section("Stale files to remove" if dry_run else "Stale files removed", result["deleted"])
     lines += _section("Others' files to overwrite" if dry_run else "Others' files overwritten", result["overwritten"])
     if dry_run:
-        lines += ["", result["card"]]
+        lines = [result["card"], *lines]
     return "\n".join(lines)
 
 

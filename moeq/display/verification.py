@@ -33,7 +33,8 @@ def verification_text(result: Result) -> str:
 
 def arithmetic_text(operands: str, engine: str | None, hardware: str | None) -> str:
     """Return what a figure was computed with, and whose arithmetic that is."""
-    return f"{operands}, as {engine} serves it on {hardware}" if engine else f"{operands}, the scheme's own arithmetic"
+    whose = f"simulating {engine} on {hardware}" if engine else "the scheme's own arithmetic"
+    return f"{operands}, {whose}"
 
 
 def one_line(text: str) -> str:
@@ -61,13 +62,13 @@ def _layer_row(layer: Result) -> Result:
 
 
 def _layers_text(result: Result) -> str:
-    """Return the layers' schemes, the backend that ran them and, if all passed, their largest error."""
+    """Return the layers' schemes, the backend that ran them and, if all passed, their largest relative error."""
     text = result["scheme"] or ""
     if result["backend"]:
         text += f" (backend {result['backend']})"
     if result["layers"] and result["passed"]:
         worst = max(result["layers"], key=lambda layer: layer["relative_error"] or 0)
-        text += f"; largest error {figure(worst['relative_error'])}, in {worst['name']}"
+        text += f"; all within bounds, and at most {figure(worst['relative_error'], '.1%')} off the source"
     return one_line(text)
 
 
@@ -106,9 +107,8 @@ def difference_text(difference: Result) -> str:
 
 def sinks_text(first: Result) -> str:
     """Return how many of the source's attention sinks a checkpoint keeps."""
-    return (
-        f"{first['sinks'] - len(first['lost'])} of the source's {first['sinks']} kept, of {first['tried']} first tokens"
-    )
+    kept = first["sinks"] - len(first["lost"])
+    return f"{kept} of {first['sinks']} sampled first tokens still become attention sinks, as in the source"
 
 
 def messages_text(label: str, messages: list[str]) -> list[str]:

@@ -63,8 +63,8 @@ class Output:
 
     def folder(self, source: Checkpoint) -> str:
         """Return the folder that the command writes: one here, or beside the source if here is inside it."""
-        suffix = self.scheme.name if "scheme" in self.flags else self.flags.get("engine", self.flags["target"])
-        name = f"{source.location.name}-{suffix}".lstrip("-")
+        made = self.scheme.name if "scheme" in self.flags else self.flags.get("engine")
+        name = "-".join(filter(None, [source.location.name, made, self.flags.get("target")])).lstrip("-")
         return str(source.folder.parent / name) if Path.cwd().is_relative_to(source.folder) else name
 
     def command(self, source: Checkpoint, model: str, revision: str | None) -> str | None:

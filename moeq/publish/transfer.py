@@ -45,7 +45,9 @@ def store_files(address: Address, ref: str, paths: Mapping[str, Path]) -> dict[s
     repo, create_pr = address.repo, _opens_pull_request(address, ref)
     stored: dict[str, CommitOperationAdd] = {}
     for batch in _batches(paths):
-        log.info("Sending files %d to %d of %d.", len(stored) + 1, len(stored) + len(batch), len(paths))
+        log.info(
+            "Sending the checkpoint's files %d to %d of %d.", len(stored) + 1, len(stored) + len(batch), len(paths)
+        )
         with hub_call(f"send {batch[0]} to {repo}", transferring=True):
             additions = {name: CommitOperationAdd(name, paths[name]) for name in batch}
             HfApi().preupload_lfs_files(repo, additions.values(), revision=ref, create_pr=create_pr, free_memory=False)

@@ -67,14 +67,13 @@ def _files_verdict(findings: Findings) -> str:
 def _measured_loss(findings: Findings) -> str:
     """Return the loss that the whole-model pass measured, in words and figures, or why there is none."""
     figures = findings.worst_text.figures if findings.texts else {}
-    kl, agreement, perplexity = figures.get("kl"), figures.get("top1_agreement"), figures.get("perplexity")
-    if kl is None or agreement is None:
+    kl, perplexity = figures.get("kl"), figures.get("perplexity")
+    if kl is None:
         alone = f" Its own perplexity is {perplexity:.2f}." if perplexity and "kl" not in figures else ""
         return f"Not measured, since {findings.why_unmeasured}.{alone}"
     word = next((word for limit, word in LOSS_WORDS.items() if kl < limit), "Severe")
-    text = f"{word}: KL is {kl:.4f} nats a token, and the likeliest token changes {1 - agreement:.1%} of the time."
-    if len(findings.texts) > 1:
-        text += f" The text is {findings.worst_text.name}, the worst of {len(findings.texts)}."
+    worst_of = f", the worst of {len(findings.texts)} texts" if findings.texts[1:] else ""
+    text = f"{word}: KL is {kl:.4f} on {findings.worst_text.name}{worst_of}."
     arithmetic = findings.arithmetic
     if findings.options.weights_only:
         text += " That is for the stored weights alone, and leaves out the rounding of activations."
@@ -100,4 +99,4 @@ def _usual_loss(findings: Findings) -> str:
         return ""
     dense = findings.arithmetic.dense
     reach = ", with only the experts quantized" if dense.schemes or dense.cache else ""
-    return f"On granite-3.1-1b and wikitext, KL is {' and '.join(costs)}{reach}."
+    return f"KL depends on the text. On wikitext, granite-3.1-1b has {' and '.join(costs)}{reach}."

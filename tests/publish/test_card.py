@@ -156,8 +156,8 @@ def test_a_kernel_ready_card_says_how_to_serve_it(hub, source, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "said", "is_as_made_for"),
     [
-        ({}, "for mxfp4 with MXFP8 activations, as vllm serves it on MI355.", True),
-        ({"engine": "atom"}, "for mxfp4 with MXFP4 activations, as atom serves it on MI355.", False),
+        ({}, "for mxfp4 with MXFP8 activations, simulating vllm on MI355.", True),
+        ({"engine": "atom"}, "for mxfp4 with MXFP4 activations, simulating atom on MI355.", False),
         ({"weights_only": True}, "the error of the weights alone.", False),
     ],
 )

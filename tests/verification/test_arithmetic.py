@@ -97,7 +97,7 @@ def test_every_output_names_the_engine_the_chip_and_the_arithmetic(source, tmp_p
     moeq.quantize(source, out := tmp_path / "out", scheme="mxfp4", **QUARK)
     flags = ["--engine", "atom", "--target", "rocm", "--tokens", "64", "--report", tmp_path / "report.html"]
     status, printed, _ = run_moeq(capsys, "verify", out, *flags)
-    words = "mxfp4 with MXFP4 activations, as atom serves it on MI355"
+    words = "mxfp4 with MXFP4 activations, simulating atom on MI355"
     assert status == 0 and f"That is for {words}." in " ".join(printed.split())
     assert f"<dd>{words}</dd>" in (tmp_path / "report.html").read_text("utf-8")
 

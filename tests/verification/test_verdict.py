@@ -12,7 +12,7 @@ def test_the_verdict_gives_the_files_and_the_loss_apart(out):
     assert result["files_right"] and not result["passed"]
     headline, files, loss = result["verdict"].values()
     assert headline == "FAILED: 1 problem" and files.startswith("Right")
-    assert f"KL is {result['kl']:.4f} nats" in loss and re.search(r"granite.* 0.0764 for mxfp4", loss)
+    assert f"KL is {result['kl']:.4f} on " in loss and re.search(r"granite.* 0.0764 for mxfp4", loss)
 
 
 def test_the_usual_costs_are_those_of_the_manual():

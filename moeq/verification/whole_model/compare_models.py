@@ -139,7 +139,7 @@ class _SideBySide:
     def _run_layers(self, forced: list[ForcedLayers]) -> None:
         leader = self.all_runs[0]
         sizes = {layer.name: stored_bytes(layer) for layer in leader.model.checkpoint.layers}
-        with progress_bar("Running on the text", sum(sizes.values())) as progress:
+        with progress_bar("Running the text through the weights", sum(sizes.values())) as progress:
             while all(list(self.parallel_map(ModelRun.advance, self.all_runs))):
                 if leader.activations:
                     self._run_experts()
