@@ -68,7 +68,7 @@ def _layers_text(result: Result) -> str:
         text += f" (backend {result['backend']})"
     if result["layers"] and result["passed"]:
         worst = max(result["layers"], key=lambda layer: layer["relative_error"] or 0)
-        text += f"; all within bounds, and at most {figure(worst['relative_error'], '.1%')} off the source"
+        text += f"; within bounds. The furthest off is {worst['name']}, by {figure(worst['relative_error'], '.1%')}"
     return one_line(text)
 
 

@@ -101,7 +101,7 @@ def test_so_are_the_commands_that_quantize_more_than_the_experts(headers_of, cap
 def test_the_output_is_never_inside_the_source(tiny, capsys, monkeypatch):
     monkeypatch.chdir(tiny)
     choice = moeq.plan(".", gpu="sm89-20gb")["choices"][0]
-    assert summary_of(capsys, choice, "--dry-run")["output"] == f"{tiny}-{choice['scheme']}"
+    assert summary_of(capsys, choice, "--dry-run")["output"] == f"{tiny}-{choice['scheme']}-ada"
 
 
 def test_a_calibrated_command_runs(tmp_path, capsys):

@@ -97,7 +97,7 @@ def test_an_include_that_sends_nothing_is_refused(hub, checkpoint, pattern):
 def test_a_dry_run_shows_both_lists_and_the_visibility(hub, checkpoint, capsys):
     write(checkpoint, dict.fromkeys(["args.json", "plot.png", "wandb/a", "wandb/b", "odd\nname"], "text"))
     status, out, _ = run_moeq(capsys, "upload", checkpoint, REPO, "--dry-run", "--include", "*.png")
-    sent, held = out.partition("\n\n")[0].split("Held back")
+    sent, held = out.rpartition("\n\n")[2].split("Held back")
     assert status == 0 and "Visibility: private, since the source is a local folder" in sent and "  plot.png" in sent
     assert held.splitlines()[1:] == ["  args.json", r"  'odd\nname'", "  wandb/ (2 files)"]
 
