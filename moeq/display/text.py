@@ -41,16 +41,19 @@ def labelled_lines(values: Mapping[str, str | None]) -> str:
     for label, value in values.items():
         margin = f"{label:<9} "
         for line in value.split("\n") if value else ():
-            lines.append(wrapped(margin + line, indent=len(margin) + 2))
+            lines.append(wrapped(line, margin))
             margin = " " * len(margin)
     return "\n".join(lines)
 
 
-def wrapped(text: str, indent: int = 2) -> str:
-    """Return a line that is broken between words to fit the terminal, with `indent` spaces before each later part."""
+def wrapped(text: str, margin: str = "") -> str:
+    """Return `margin` and a line that is broken between words to fit the terminal. Later parts are indented."""
     narrowest, widest = WIDTHS
     width = min(max(shutil.get_terminal_size((widest, 0)).columns, narrowest), widest)
-    return textwrap.fill(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(
+        width, margin, " " * (len(margin) + 2), break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.fill(text)
 
 
 def size_text(nbytes: float) -> str:

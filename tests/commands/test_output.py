@@ -1,5 +1,6 @@
 """An ordinary run prints at most 16 lines that fit a terminal, and says each thing once."""
 
+import re
 import shlex
 
 import pytest
@@ -30,6 +31,7 @@ def printed_by(request, root, capsys, monkeypatch):
 
     def run(command):
         code, out, errors = run_moeq(capsys, *command.split())
+        out = re.sub(rf"({re.escape(str(root))}.*)\n {{12}}", r"\1 ", out)  # a long temporary path may wrap its line
         lines = [*errors.splitlines(), *out.splitlines()]
         assert code == 0 and "Warning" not in errors, errors
         assert len(lines) <= MOST_LINES and len(set(lines)) == len(lines), errors + out

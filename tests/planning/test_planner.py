@@ -119,7 +119,7 @@ def test_every_family_is_planned_and_all_its_weights_are_counted(tmp_path, model
 
 def test_the_text_is_short_and_has_the_first_choice_s_commands(small):
     result = moeq.plan(small, gpu="b200", gpus=2)
-    lines, first = plan_text(result).splitlines(), result["choices"][0]
+    lines, first = plan_text(result | {"model": "Qwen/Qwen3-30B-A3B"}).splitlines(), result["choices"][0]
     assert len(lines) <= 22 and lines.index(f"1  {first['command']}") + 1 == lines.index(f"   {first['serve_command']}")
 
 
