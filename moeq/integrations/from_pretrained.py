@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.quantizers import AutoQuantizationConfig
 
 from moeq.checkpoint.documents import read_json
@@ -16,15 +16,12 @@ from moeq.checkpoint.record import RECORD
 from moeq.errors import MoeqError
 from moeq.integrations.transformers_loader import QUANT_METHOD, load_pretrained
 from moeq.json_types import Json
-from moeq.modeling.adapter import cached_file, stock_from_pretrained
+from moeq.modeling.adapter import cached_file, stock_auto_config, stock_from_pretrained, stock_parse_quantization
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 """The options of `from_pretrained` that say how files are fetched."""
 LOADER_OPTIONS = ("dtype", "torch_dtype", "trust_remote_code", "attn_implementation")
 """The options of `from_pretrained` that the model's loader needs, even if the config takes them too."""
-
-_stock_auto_config = AutoConfig.from_pretrained.__func__
-_stock_parse_quantization = AutoQuantizationConfig.from_dict.__func__
 
 
 class _OwnQuantization(dict[str, Any]):
@@ -35,10 +32,10 @@ class _OwnQuantization(dict[str, Any]):
     """
 
 
-@functools.wraps(_stock_auto_config)
+@functools.wraps(stock_auto_config)
 def auto_config(cls: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
     """Read a config as `AutoConfig` does, and mark its `quantization_config` if moeq wrote it."""
-    found = _stock_auto_config(cls, pretrained_model_name_or_path, **options)
+    found = stock_auto_config(cls, pretrained_model_name_or_path, **options)
     config = found[0] if isinstance(found, tuple) else found
     quantization = getattr(config, "quantization_config", None)
     if isinstance(quantization, dict) and _config_if_ours(os.fspath(pretrained_model_name_or_path), options):
@@ -46,12 +43,12 @@ def auto_config(cls: Any, pretrained_model_name_or_path: Any, **options: Any) ->
     return found
 
 
-@functools.wraps(_stock_parse_quantization)
+@functools.wraps(stock_parse_quantization)
 def parse_quantization(cls: Any, quantization_config_dict: Json) -> Any:
     """Parse a `quantization_config` as transformers does, but leave a marked one as it is."""
     if isinstance(quantization_config_dict, _OwnQuantization):
         return quantization_config_dict
-    return _stock_parse_quantization(cls, quantization_config_dict)
+    return stock_parse_quantization(cls, quantization_config_dict)
 
 
 @functools.wraps(stock_from_pretrained)
@@ -80,7 +77,7 @@ def _says_the_same(asked: Any, declared: Json) -> bool:
         return asked == declared
     if asked.quant_method != declared.get("quant_method"):
         return False
-    return asked.to_dict() == _stock_parse_quantization(AutoQuantizationConfig, declared).to_dict()
+    return asked.to_dict() == stock_parse_quantization(AutoQuantizationConfig, declared).to_dict()
 
 
 def _read_config(cls: Any, path: str | Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import cached_file as cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin as QuantizationConfigMixin
 
@@ -23,6 +24,8 @@ from moeq.errors import RunError
 
 stock_from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
 """The `from_pretrained` that transformers has before `moeq.hf` wraps it, as a function that takes the class first."""
+stock_auto_config = transformers.AutoConfig.from_pretrained.__func__
+stock_parse_quantization = AutoQuantizationConfig.from_dict.__func__
 
 HARD_CODED_SETTINGS = {"GptOssExperts": {"limit": "swiglu_limit"}}
 """The attributes that transformers 5.17 hard-codes, by class, each with the config key that later releases follow."""

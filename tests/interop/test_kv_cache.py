@@ -20,7 +20,7 @@ pytest.importorskip("quark.torch")
 from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
 from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors, import_model_from_safetensors
 
-pytestmark = pytest.mark.interop
+pytestmark = [pytest.mark.interop, pytest.mark.usefixtures("without_moeq_hf")]
 
 CT = "compressed-tensors"
 
@@ -30,12 +30,6 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source") / "model"
     tiny_model("qwen3_moe", folder, hidden=128, intermediate=128, experts=4)
     return folder
-
-
-@pytest.fixture(autouse=True)
-def without_moeq_hf(monkeypatch):
-    original = transformers.PreTrainedModel.from_pretrained.__wrapped__
-    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(original))
 
 
 def stock(folder):

@@ -20,7 +20,7 @@ from tests.support.tiny import load_all
 
 pytest.importorskip("compressed_tensors")
 pytest.importorskip("accelerate")
-pytestmark = pytest.mark.interop
+pytestmark = [pytest.mark.interop, pytest.mark.usefixtures("without_moeq_hf")]
 
 CT = "compressed-tensors"
 OUTPUTS = [{"format": name} for name in FORMATS if name != "moeq"] + [{"target": name} for name in TARGETS]
@@ -42,13 +42,6 @@ def sources(tmp_path_factory):
         return folder
 
     return source
-
-
-@pytest.fixture(autouse=True)
-def without_moeq_hf(monkeypatch):
-    """Any other test in this process may have imported it."""
-    original = transformers.PreTrainedModel.from_pretrained.__wrapped__
-    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(original))
 
 
 def stock(folder):
