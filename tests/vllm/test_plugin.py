@@ -201,7 +201,7 @@ print("NEW", *set(sys.modules) - before)
     new = {name.split(".")[0] if name[:4] != "moeq" else name for name in done.stdout.split("NEW")[1].split()}
     plugin = {f"moeq.integrations.vllm{part}" for part in ("", ".plugin", ".config", ".versions")}
     package = {"moeq", "moeq.api", "moeq.arguments", "moeq.errors", "moeq.version", "moeq.json_types"}
-    package.add("moeq.integrations")
+    package |= {"moeq.integrations", "moeq.planning", "moeq.planning.result"}
     assert new - sys.stdlib_module_names <= plugin | package
 
 
