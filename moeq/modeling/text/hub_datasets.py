@@ -1,8 +1,11 @@
 """The rows of a dataset on the Hub, which the `datasets` library streams."""
 
+import atexit
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -50,6 +53,7 @@ def dataset_rows(address: DatasetAddress, name: str) -> Iterator[Json]:
     import datasets
     from huggingface_hub import HfApi
 
+    _pause_at_exit()
     try:
         with time_limit(SILENCE_SECONDS):
             commit = HfApi().dataset_info(address.id, revision=address.revision, timeout=FIRST_CONTACT_SECONDS).sha
@@ -64,6 +68,12 @@ def dataset_rows(address: DatasetAddress, name: str) -> Iterator[Json]:
             f"There is no file {name}, and it cannot be read as a dataset on the Hub ({explain(error)}). "
             "Give OWNER/NAME:CONFIG:SPLIT; for a gated or private dataset, run `hf auth login`."
         ) from error
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Let Arrow's threads end before Python does. One that asks for the GIL later aborts (apache/arrow#45214)."""
+    atexit.register(time.sleep, 1)
 
 
 def _split_name(address: DatasetAddress, splits: list[str], name: str) -> str:
