@@ -2,37 +2,13 @@
 
 from typing import NamedTuple
 
+from moeq.engines.usual_kl import USUAL_KL
 from moeq.formats.schemes import SCHEMES, WHOLE, Scheme
 
 MEASURED_ON = "granite-3.1-1b-a400m"
-NEAREST_KL = {
-    "fp8-tensor": 0.0084,
-    "fp8-channel": 0.0085,
-    "fp8-block": 0.0076,
-    "fp8-block-ue8m0": 0.0093,
-    "mxfp8": 0.0093,
-    "mxfp4": 0.0764,
-    "mxfp4-a8": 0.0800,
-    "mxfp4-a4": 0.1685,
-    "nvfp4-a16": 0.0480,
-    "nvfp4": 0.0820,
-    "w8a8": 0.0094,
-    "w8a16": 0.0034,
-    "w4a8": 0.0986,
-    "w4a8-fp8": 0.0990,
-    "w4a16": 0.0979,
-}
+NEAREST_KL = {name: kl["nearest"] for name, kl in USUAL_KL.items()}
 """The KL of each preset by nearest rounding."""
-GPTQ_KL = {
-    "mxfp4": 0.0391,
-    "mxfp4-a8": 0.0420,
-    "mxfp4-a4": 0.1046,
-    "nvfp4-a16": 0.0195,
-    "nvfp4": 0.0572,
-    "w4a8": 0.0483,
-    "w4a8-fp8": 0.0454,
-    "w4a16": 0.0431,
-}
+GPTQ_KL = {name: kl["gptq"] for name, kl in USUAL_KL.items() if SCHEMES[name].weights.element.bits < 8}
 """The KL by GPTQ of each preset that a plan calibrates."""
 EXTRA_KL = {"dense": 0.0095, "kv_cache": 0.0089}
 """What each flag added to the KL of block FP8, by its keyword."""

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import moeq
-from moeq.verification.verdict import USUAL_KL
+from moeq.engines.usual_kl import USUAL_KL
 
 
 def test_the_verdict_gives_the_files_and_the_loss_apart(out):

@@ -166,11 +166,12 @@ def _run_experts(
         x = as_fnuz(x)  # the matmul makes up for the halving
     settings = _Settings(metadata, _config(info, caps, topk_ids, expert_map), caps, weight_on_input, out_dtype)
     inputs = [None if one is None else as_recorded(one) for one in (x_scale, x, topk_ids, topk_weights, expert_map)]
+    arguments = inputs + buffers
     with torch.cuda.device_of(x):
         if INTERPRETED:
-            return _launch(settings, inputs + buffers, Queue())
-        signature = tuple([None if one is None else (one.shape, one.dtype, one.device) for one in inputs + buffers])
-        return _replay_for(settings, signature)([one for one in inputs + buffers if one is not None])
+            return _launch(settings, arguments, Queue())
+        signature = tuple([None if one is None else (one.shape, one.dtype, one.device) for one in arguments])
+        return _replay_for(settings, signature)([one for one in arguments if one is not None])
 
 
 _run_experts_op = torch.library.custom_op("moeq::run_experts", _run_experts, mutates_args=())

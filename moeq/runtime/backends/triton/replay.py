@@ -87,7 +87,7 @@ class Replay:
         self.launches = []
         for launch in recording.launches:
             kernel = launch.compile()
-            # `kernel[grid]` would also call Triton's launch hooks, which takes as long as the launch.
+            # `kernel[grid]` would also call Triton's launch hooks, which costs microseconds even when there are none.
             run = partial(kernel.run, *(*launch.grid, 1, 1)[:3])
             handles = kernel.function, kernel.packed_metadata, *NO_LAUNCH_HOOKS
             arguments = (launch.arguments[name] for name in launch.kernel.arg_names)
